@@ -1,0 +1,1 @@
+"""Compile neural networks to machine code for AMD's DPUCZDX8G."""
