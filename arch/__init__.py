@@ -1,0 +1,7 @@
+"""The DPU configurations that vaikit compiles for, and the ways to name one."""
+
+from vaikit.arch.boards import BOARDS, Board
+from vaikit.arch.resolve import resolve_target
+from vaikit.arch.target import Target
+
+__all__ = ["BOARDS", "Board", "Target", "resolve_target"]

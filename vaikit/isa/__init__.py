@@ -1,0 +1,29 @@
+"""The DPUCZDX8G's instruction set: machine code, assembly text and the cycle yardstick."""
+
+from vaikit.isa.codec import decode, decode_listing, disassemble, encode
+from vaikit.isa.columns import Columns, Listing
+from vaikit.isa.table import FORMS, Activation, AluMode, Engine, Field, Form, Instruction
+from vaikit.isa.timing import FETCH_DEPTH, STARTUP_CYCLES, Timing, estimate
+from vaikit.isa.tokens import Channel, token_channels
+
+__all__ = [
+    "FETCH_DEPTH",
+    "FORMS",
+    "STARTUP_CYCLES",
+    "Activation",
+    "AluMode",
+    "Channel",
+    "Columns",
+    "Engine",
+    "Field",
+    "Form",
+    "Instruction",
+    "Listing",
+    "Timing",
+    "decode",
+    "decode_listing",
+    "disassemble",
+    "encode",
+    "estimate",
+    "token_channels",
+]
