@@ -1,0 +1,63 @@
+"""A typed, read-only view of one quantized DPU subgraph, and the machine code made from it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vaikit.ir.ops import DpuOp, Shape
+
+CONSTANT_REGION, WORKSPACE_REGION, INPUT_REGION, OUTPUT_REGION = range(4)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An int8 tensor that stands for its integers times 2**-position. A computed one has 1 on axis 0."""
+
+    name: str
+    shape: Shape
+    position: int
+    data: np.ndarray | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    name: str
+    op: DpuOp
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+    layers: tuple[str, ...] = ()
+
+    @property
+    def macs(self) -> int:
+        return self.op.macs([tensor.shape for tensor in self.inputs])
+
+
+@dataclass(frozen=True, eq=False)
+class DpuGraph:
+    """One call of the DPU. Steps are in an order that can run, and tensors are told apart by identity."""
+
+    name: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Address:
+    region: int
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class MachineCode:
+    """A DpuGraph's program, with the memory that it needs."""
+
+    code: bytes
+    constants: bytes
+    """The constant region, in the order that the code reads it."""
+    region_sizes: dict[int, int]
+    """Bytes in each region that is used."""
+    addresses: dict[str, Address]
+    """Where each input and output lies, dense, by tensor name."""
+    step_of_instruction: tuple[int, ...]
+    """For each instruction, the index of the step that it serves."""

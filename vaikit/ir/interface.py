@@ -1,0 +1,61 @@
+"""What a model takes and gives, as its user knows it. It is kept in the model's metadata."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+_KEY = "vaikit.interface"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output; the graph's value has the same name.
+
+    A complex port is float32 in the graph, with a last axis of 2 for the real and imaginary parts.
+    """
+
+    name: str
+    dtype: str
+    """NumPy's name for the type in the user's model."""
+    shape: tuple[int | None, ...] | None
+    """As compiled: None for a dimension, or a rank, that stays unknown."""
+    batched: bool = False
+    """Axis 0 counts samples."""
+
+
+@dataclass(frozen=True)
+class State:
+    """A graph input that starts as zeros and, in each later call, is given the last value of a graph output."""
+
+    input: str
+    output: str
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    states: tuple[State, ...] = ()
+    independent_samples: bool = True
+    """A batch of another size may be run in pieces, joined along axis 0 of the batched ports."""
+
+
+def set_interface(model: ir.Model, interface: Interface) -> None:
+    model.metadata_props[_KEY] = json.dumps(dataclasses.asdict(interface))
+
+
+def interface_of(model: ir.Model) -> Interface:
+    stored = json.loads(model.metadata_props[_KEY])
+    return Interface(
+        inputs=tuple(_port(port) for port in stored["inputs"]),
+        outputs=tuple(_port(port) for port in stored["outputs"]),
+        states=tuple(State(**state) for state in stored["states"]),
+        independent_samples=stored["independent_samples"],
+    )
+
+
+def _port(stored: dict) -> Port:
+    shape = stored["shape"]
+    return Port(stored["name"], stored["dtype"], None if shape is None else tuple(shape), stored["batched"])

@@ -1,0 +1,102 @@
+"""What vaikit stores on onnx-ir nodes and values. All of it survives saving the model."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.ir.ops import OPS_BY_NAME, DpuOp, Shape
+
+DOMAIN = "vaikit"
+OPSET = 17
+IR_VERSION = 8
+
+# Two operators of the domain are not DPU operators.
+# FixPoint(x), attribute `position`: x rounded to int8 at that position, as a quantized source model prescribes.
+FIX_POINT = "FixPoint"
+# Python(*inputs), attributes `function` and `source`: a user's NumPy function, with the text of its file.
+PYTHON = "Python"
+
+_LAYERS = "vaikit.layers"
+_POSITION = "vaikit.position"
+_SUBGRAPH = "vaikit.subgraph"
+
+
+def layers_of(node: ir.Node) -> tuple[str, ...]:
+    """The user's layers that this node came from; by default, the node's own name."""
+    if _LAYERS in node.metadata_props:
+        return tuple(json.loads(node.metadata_props[_LAYERS]))
+    return (node.name,) if node.name else ()
+
+
+def set_layers(node: ir.Node, layers: Iterable[str]) -> None:
+    node.metadata_props[_LAYERS] = json.dumps(list(dict.fromkeys(layers)))
+
+
+def position_of(value: ir.Value) -> int | None:
+    """A quantized value stands for its integers times 2**-position."""
+    position = value.metadata_props.get(_POSITION)
+    return None if position is None else int(position)
+
+
+def set_position(value: ir.Value, position: int) -> None:
+    value.metadata_props[_POSITION] = str(int(position))
+
+
+def subgraph_of(node: ir.Node) -> str | None:
+    return node.metadata_props.get(_SUBGRAPH)
+
+
+def set_subgraph(node: ir.Node, name: str) -> None:
+    node.metadata_props[_SUBGRAPH] = name
+
+
+def static_shape(value: ir.Value | None) -> Shape | None:
+    """The value's shape, if every dimension is known."""
+    if value is None or value.shape is None or not value.shape.is_static():
+        return None
+    return value.shape.numpy()
+
+
+def known_shape(value: ir.Value | None) -> Shape:
+    """The shape of a value that must be static, such as a DPU operator's."""
+    shape = static_shape(value)
+    if shape is None:
+        raise ValueError(f"{value} has no static shape")
+    return shape
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    if value is None or value.const_value is None:
+        return None
+    return value.const_value.numpy()
+
+
+def dpu_op(node: ir.Node | None) -> DpuOp | None:
+    """The DPU operator that a node holds, if it holds one."""
+    if node is None or node.domain != DOMAIN or node.op_type not in OPS_BY_NAME:
+        return None
+    attributes = {
+        name: tuple(attribute.value) if attribute.type == ir.AttributeType.INTS else attribute.value
+        for name, attribute in node.attributes.items()
+    }
+    return OPS_BY_NAME[node.op_type](**attributes)
+
+
+def dpu_node(op: DpuOp, inputs: Sequence[ir.Value], name: str | None = None) -> ir.Node:
+    """A node, in no graph yet, whose output has its type and shape."""
+    attributes = [_attribute(field, value) for field, value in dataclasses.asdict(op).items()]
+    node = ir.Node(DOMAIN, type(op).__name__, inputs, attributes, name=name)
+    node.outputs[0].dtype = ir.DataType.FLOAT
+    node.outputs[0].shape = ir.Shape(op.output_shape([known_shape(value) for value in inputs]))
+    return node
+
+
+def _attribute(name: str, value: str | int | Sequence[int]) -> ir.Attr:
+    if isinstance(value, str):
+        return ir.AttrString(name, value)
+    if isinstance(value, Sequence):
+        return ir.AttrInt64s(name, [int(item) for item in value])
+    return ir.AttrInt64(name, int(value))
