@@ -1,0 +1,134 @@
+"""The contents of an xmodel, as plain data."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from vaikit.errors import ModelError
+from vaikit.xmodel.attributes import Attributes
+
+
+class DataType(IntEnum):
+    """Element types. XINT is fixed point."""
+
+    INT = 0
+    UINT = 1
+    XINT = 2
+    XUINT = 3
+    FLOAT = 4
+    BFLOAT = 5
+
+
+@dataclass(kw_only=True)
+class Element:
+    """What every part of the file has."""
+
+    attributes: Attributes = field(default_factory=dict)
+    other_fields: bytes = field(default=b"", repr=False)
+    """Serialized fields that vaikit does not interpret, such as the operator definitions; written back unchanged."""
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The value of an attribute."""
+        attribute = self.attributes.get(name)
+        return default if attribute is None else attribute.value
+
+
+@dataclass
+class Tensor(Element):
+    name: str
+    shape: tuple[int, ...]
+    data_type: int = DataType.XINT
+    bit_width: int = 8
+
+
+@dataclass
+class Op(Element):
+    name: str
+    type: str
+    output: Tensor
+    arguments: dict[str, list[str]] = field(default_factory=dict)
+    """The names of the ops, not of the tensors, that feed each argument."""
+
+    @property
+    def inputs(self) -> list[str]:
+        """The ops that feed any argument."""
+        return [name for names in self.arguments.values() for name in names]
+
+
+@dataclass
+class Subgraph(Element):
+    """A leaf lists ops; any other subgraph lists children."""
+
+    name: str
+    op_names: list[str] = field(default_factory=list)
+    children: list[Subgraph] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Subgraph]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def all_op_names(self) -> list[str]:
+        return [name for subgraph in self.walk() for name in subgraph.op_names]
+
+
+@dataclass
+class Graph(Element):
+    name: str
+    ops: list[Op] = field(default_factory=list)
+    root: Subgraph | None = None
+
+    def ops_by_name(self) -> dict[str, Op]:
+        return {op.name: op for op in self.ops}
+
+    def sorted_ops(self) -> list[Op]:
+        """The ops, each after those that feed it, and otherwise in file order."""
+        places = {op.name: place for place, op in enumerate(self.ops)}
+        needs = [{places[name] for name in op.inputs} for op in self.ops]
+        return [self.ops[place] for place in _topological_order(needs, "operators")]
+
+    def sorted_subgraphs(self) -> list[Subgraph]:
+        """The root's children, each after those that feed it, and otherwise in file order."""
+        children = self.root.children if self.root else []
+        ops = self.ops_by_name()
+        places = {name: place for place, child in enumerate(children) for name in child.all_op_names()}
+        needs: list[set[int]] = [set() for _ in children]
+        for name, place in places.items():
+            needs[place] |= {places.get(source, place) for source in ops[name].inputs} - {place}
+        return [children[place] for place in _topological_order(needs, "subgraphs")]
+
+    def structure_problems(self) -> Iterator[str]:
+        """Names that repeat or refer to nothing. The other methods assume that there are none."""
+        ops: set[str] = set()
+        for op in self.ops:
+            if op.name in ops:
+                yield f"two operators are named {op.name!r}"
+            ops.add(op.name)
+        for op in self.ops:
+            yield from (f"operator {op.name!r} reads the missing operator {n!r}" for n in op.inputs if n not in ops)
+        for name in self.root.all_op_names() if self.root else ():
+            if name not in ops:
+                yield f"a subgraph lists the missing operator {name!r}"
+
+
+def _topological_order(needs: list[set[int]], what: str) -> list[int]:
+    users: list[list[int]] = [[] for _ in needs]
+    for node, sources in enumerate(needs):
+        for source in sources:
+            users[source].append(node)
+    waiting = [len(sources) for sources in needs]
+    ready = [node for node, count in enumerate(waiting) if not count]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for user in users[order[-1]]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, user)
+    if len(order) < len(needs):
+        raise ModelError(f"The xmodel's {what} feed each other in a cycle. The file is damaged; compile it again.")
+    return order
