@@ -1,0 +1,128 @@
+"""The user's NumPy functions, which stand in for nodes that a model file cannot describe."""
+
+import sys
+import types
+from collections.abc import Callable, Sequence
+from importlib.util import decode_source
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.ir.names import suggestion
+from vaikit.ir.nodes import DOMAIN, PYTHON, constant_of
+
+BUILT_IN = {"gather_tree": Path(__file__).with_name("gather_tree.py")}
+
+# An output's type and shape, either of which may be unknown.
+OutputType = tuple[ir.DataType | None, ir.Shape | None]
+
+# Sizes tried for unknown dimensions. An output dimension that differs between the trials stays unknown.
+_TRIAL_SIZES = (8, 12)
+
+
+def read_binding(spec: str) -> tuple[str, str]:
+    """The name of the function that `spec` means, and the text of its file."""
+    path, function = _locate(spec)
+    try:
+        return function, decode_source(path.read_bytes())
+    except (OSError, SyntaxError, UnicodeDecodeError) as error:
+        raise ModelError(f"Cannot read {path}, which --bind names: {error}. Check the path.") from error
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    """Runs the file that `spec` names, and gives its function."""
+    name, source = read_binding(spec)
+    path, _ = _locate(spec)
+    module = types.ModuleType("vaikit_binding")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    try:
+        exec(compile(source, str(path), "exec"), vars(module))
+    except Exception as error:
+        raise ModelError(f"{path}, which --bind names, fails to load: {error!r}. Mend that file.") from error
+    function = vars(module).get(name)
+    if not callable(function):
+        defined = [key for key, value in vars(module).items() if callable(value)]
+        raise ModelError(f"{path} defines no function {name!r}.{suggestion(name, defined)} Check --bind.")
+    return function
+
+
+def python_node(
+    spec: str, inputs: Sequence[ir.Value], name: str, outputs: Sequence[OutputType] | None = None
+) -> ir.Node:
+    """A node, in no graph yet, that calls the function. A trial call tells what `outputs` leaves unknown."""
+    function = load_function(spec)
+    if outputs is None or any(dtype is None for dtype, _ in outputs):
+        tried = _trial_outputs(function, inputs, name)
+        if outputs is not None and len(outputs) != len(tried):
+            raise ModelError(
+                f"The function bound to {name!r} returns {len(tried)} arrays, but that node has {len(outputs)} "
+                "outputs. Return one array for each."
+            )
+        outputs = tried
+    function_name, source = read_binding(spec)
+    attributes = [ir.AttrString("function", function_name), ir.AttrString("source", source)]
+    node = ir.Node(DOMAIN, PYTHON, inputs, attributes, num_outputs=len(outputs), name=name)
+    for index, (value, (dtype, shape)) in enumerate(zip(node.outputs, outputs, strict=True)):
+        value.name = f"{name}:{index}"
+        value.type = ir.TensorType(dtype or ir.DataType.FLOAT)
+        value.shape = shape
+    return node
+
+
+def _locate(spec: str) -> tuple[Path, str]:
+    if spec in BUILT_IN:
+        return BUILT_IN[spec], spec
+    file, _, function = spec.rpartition(":")
+    if not file or not function.isidentifier():
+        raise ModelError(
+            f"Cannot bind {spec!r}. Write --bind NODE=file.py:function, or name a built-in: {', '.join(BUILT_IN)}."
+        )
+    return Path(file), function
+
+
+def _trial_outputs(function: Callable[..., Any], inputs: Sequence[ir.Value], name: str) -> list[OutputType]:
+    trials = [_call(function, inputs, name, size, seed) for seed, size in enumerate(_TRIAL_SIZES)]
+    outputs: list[OutputType] = []
+    for first, second in zip(*trials, strict=False):
+        dtype = ir.DataType.FLOAT if first.dtype.kind == "f" else ir.DataType.from_numpy(first.dtype)
+        sizes = [one if one == other else None for one, other in zip(first.shape, second.shape, strict=False)]
+        outputs.append((dtype, ir.Shape(sizes) if first.ndim == second.ndim else None))
+    return outputs
+
+
+def _call(
+    function: Callable[..., Any], inputs: Sequence[ir.Value], name: str, unknown_size: int, seed: int
+) -> list[np.ndarray]:
+    random = np.random.default_rng(seed)
+    arrays = [_trial_input(value, name, unknown_size, random) for value in inputs]
+    try:
+        returned = function(*arrays)
+        results = [np.asarray(part) for part in (returned if isinstance(returned, tuple | list) else [returned])]
+    except Exception as error:
+        given = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
+        raise ModelError(
+            f"The function bound to {name!r} failed on trial inputs ({given}): {error!r}. "
+            "It must take one NumPy array for each of the node's inputs."
+        ) from error
+    if not results or any(result.dtype.kind not in "fiub" for result in results):
+        raise ModelError(f"The function bound to {name!r} must return a real NumPy array, or a tuple of them.")
+    return results
+
+
+def _trial_input(value: ir.Value, name: str, unknown_size: int, random: np.random.Generator) -> np.ndarray:
+    constant = constant_of(value)
+    if constant is not None:
+        return constant.copy()
+    if value.shape is None or value.dtype is None:
+        raise ModelError(
+            f"Cannot try the function bound to {name!r}: the shape of its input {value.name!r} is unknown. "
+            "Fix the model's input shapes with --shape."
+        )
+    shape = [size if isinstance(size, int) else unknown_size for size in value.shape]
+    if value.dtype.is_floating_point():
+        return random.standard_normal(shape).astype(value.dtype.numpy())
+    return np.zeros(shape, value.dtype.numpy())  # Zero is a valid index.

@@ -1,0 +1,70 @@
+"""What the user says about how to read a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vaikit.errors import ModelError
+from vaikit.frontends.limits import check_tensor_size
+from vaikit.ir.names import suggestion
+
+Dims = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Full shapes, batch included, by input name."""
+    inputs: tuple[str, ...] = ()
+    """Tensors to start from, in place of the model's own inputs."""
+    outputs: tuple[str, ...] = ()
+    trust: bool = False
+    """Code stored in the model's file may run."""
+    bindings: Mapping[str, str] = field(default_factory=dict)
+    """From a node or layer to "gather_tree" or "file.py:function"."""
+    custom_layers: Path | None = None
+
+
+def resolve_shapes(declared: Mapping[str, Sequence[int | None] | None], options: ReadOptions) -> dict[str, Dims | None]:
+    """Each input's shape once `--shape` is applied and an unknown batch is 1. The key "" means the only input."""
+    given = dict(options.shapes)
+    if "" in given and len(declared) == 1:
+        given[next(iter(declared))] = given.pop("")
+    for name in given:
+        if name not in declared:
+            raise ModelError(
+                f"--shape names {name!r}, which is not an input of the model.{suggestion(name, declared)} "
+                f"Its inputs are: {', '.join(declared)}."
+            )
+    resolved: dict[str, Dims | None] = {}
+    for name, shape in declared.items():
+        if name in given:
+            _check_given_shape(name, given[name], shape)
+            dims: Dims | None = tuple(given[name])
+        elif shape is None:
+            dims = None
+        else:
+            dims = tuple(1 if axis == 0 and size is None else size for axis, size in enumerate(shape))
+        check_tensor_size(f"Input {name!r}", dims or ())
+        resolved[name] = dims
+    return resolved
+
+
+def _check_given_shape(name: str, given: Sequence[int], declared: Sequence[int | None] | None) -> None:
+    flag = f"--shape {name}={','.join(map(str, given))}"
+    if any(size < 1 for size in given):
+        raise ModelError(f"{flag}: every size must be at least 1.")
+    if declared is None:
+        return
+    pattern = ",".join("?" if size is None else str(size) for size in declared)
+    if len(given) != len(declared):
+        raise ModelError(
+            f"{flag} has {len(given)} sizes, but that input has {len(declared)}: {pattern}. "
+            "Give every size, the batch included."
+        )
+    for axis, (size, fixed) in enumerate(zip(given, declared, strict=True)):
+        if fixed is not None and size != fixed:
+            raise ModelError(
+                f"{flag}: the model fixes axis {axis} at {fixed}. Keep to {pattern}, or save the model with the "
+                "shape that you want."
+            )
