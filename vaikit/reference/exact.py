@@ -1,0 +1,178 @@
+"""The DPU's integer arithmetic, done exactly in floating point so that BLAS does the work.
+
+Between steps a tensor is a float32 array of whole numbers. float32 holds every whole number up to 2**24 and scaling by a
+power of two never rounds, so a sum is exact, in any order, while the magnitudes of its terms add up to no more than that.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from vaikit.errors import DataError
+from vaikit.ir import ops
+from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
+from vaikit.reference import kernels
+
+Kernel = Callable[[Sequence[np.ndarray]], np.ndarray]
+
+_EXACT_LIMIT = 2**24
+_HARD_SIGMOID_FACTOR = 2731 / 2**14
+
+
+def round_to_grid(values: np.ndarray, position: int) -> np.ndarray:
+    """The int8 integers that the DPU makes of real values, as a new float32 array."""
+    # Halves are counted first: adding 0.5 straight away would carry the float just below 0.5 up to 1.
+    halves = np.floor(values * 2.0 ** (position + 1))
+    halves += 1
+    halves *= 0.5
+    return _floor_and_clip(halves)
+
+
+def _floor_and_clip(values: np.ndarray, low: float = -128, high: float = 127) -> np.ndarray:
+    np.floor(values, out=values)
+    return np.clip(values, low, high, out=values).astype(np.float32, copy=False)
+
+
+def _rescale(integers: np.ndarray, shift: int, activation: str = "none") -> np.ndarray:
+    """Rounds whole numbers times 2**shift, in place. In float32 they must be below 2**23."""
+    if shift:
+        integers *= 2.0**shift
+    if shift < 0:
+        integers += 0.5
+    return _floor_and_clip(integers, 0 if activation == "relu" else -128)
+
+
+def _rescaled_copy(integers: np.ndarray, shift: int) -> np.ndarray:
+    return _rescale(integers.copy(), shift) if shift else integers
+
+
+class _Convolution:
+    def __init__(self, op: ops.Convolution, step: Step) -> None:
+        image, weights, bias = step.inputs
+        assert weights.data is not None and bias.data is not None
+        self.op = op
+        self.six = 6 * 2.0**step.output.position
+        cut = image.position + weights.position - step.output.position
+        self.parts = [part * np.float32(2.0**-cut) for part in _exact_parts(op, weights.data)]
+        self.bias = bias.data * 2.0 ** (step.output.position - bias.position)
+        # The sums are whole multiples of 2**-cut, so the finer bits of the offset cannot change the floor.
+        offset = np.floor((self.bias + 0.5) * 2.0**cut)
+        self.offset = (offset * 2.0**-cut).astype(np.float32)
+        # Adding the offset then rounds only beyond 2**(24 - cut), where the output has long been saturated.
+        self.fits_float32 = (
+            len(self.parts) == 1
+            and 0 <= cut <= 16
+            and op.activation != "leaky_relu"
+            and abs(offset).max() <= _EXACT_LIMIT
+        )
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        sums = kernels.convolve(self.op, inputs[0], self.parts[0])
+        if self.fits_float32:
+            sums += self.offset
+            high = min(127, np.floor(self.six + 0.5)) if self.op.activation == "relu6" else 127
+            return _floor_and_clip(sums, -128 if self.op.activation == "none" else 0, high)
+        total = sums + self.bias
+        for part in self.parts[1:]:
+            total += kernels.convolve(self.op, inputs[0], part)
+        kernels.activate(total, self.op.activation, self.six)
+        total += 0.5
+        return _floor_and_clip(total)
+
+
+def _exact_parts(op: ops.Convolution, weights: np.ndarray) -> list[np.ndarray]:
+    """Arrays that add up to the weights, each light enough that no int8 image can take a sum past 2**24."""
+    axes = (0, 1, 2) if isinstance(op, kernels.DEPTHWISE) else (1, 2, 3)
+    values = weights.astype(np.float32)
+    if 128 * np.abs(values).sum(axes, dtype=np.float64).max() <= _EXACT_LIMIT:
+        return [values]
+    # Each channel's taps are dealt out in runs whose magnitudes add up to less than the limit.
+    magnitudes = np.abs(weights.astype(np.int32))
+    if isinstance(op, kernels.DEPTHWISE):
+        running = magnitudes.reshape(-1, weights.shape[3]).cumsum(0)
+    else:
+        running = magnitudes.reshape(len(weights), -1).cumsum(1)
+    run = running.reshape(weights.shape) // (_EXACT_LIMIT // 128 - 128)
+    return [np.where(run == index, values, 0) for index in range(run.max() + 1)]
+
+
+def _add(op: ops.Add, step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    positions = [tensor.position for tensor in step.inputs]
+    common = min(max(positions), min(positions) + 2)
+    terms = []
+    for values, position in zip(inputs, positions, strict=True):
+        term = values if position == common else values * 2.0 ** (common - position)
+        terms.append(np.floor(term, out=term) if position > common else term)
+    return _rescale(terms[0] + terms[1], step.output.position - common, op.activation)
+
+
+def _compute(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    op = step.op
+    shift = step.output.position - step.inputs[0].position
+    match op:
+        case ops.MaxPool():
+            return _rescale(kernels.pool(op, inputs[0]), shift)
+        case ops.AveragePool():
+            multiplier, factor_shift = op.factor
+            return _rescale(kernels.pool(op, inputs[0]).astype(np.float64) * multiplier, shift - factor_shift)
+        case ops.Add():
+            return _add(op, step, inputs)
+        case ops.Mul() | ops.ChannelMul():
+            return _rescale(inputs[0] * inputs[1], shift - step.inputs[1].position, getattr(op, "activation", "none"))
+        case ops.HardSigmoid():
+            lifted = np.maximum(inputs[0].astype(np.float64) + 3 * 2.0 ** step.inputs[0].position, 0)
+            return round_to_grid(lifted * _HARD_SIGMOID_FACTOR, shift)
+    shifts = [step.output.position - tensor.position for tensor in step.inputs]
+    return kernels.move(op, [_rescaled_copy(*pair) for pair in zip(inputs, shifts, strict=True)])
+
+
+def prepare(step: Step) -> Callable[[Sequence[np.ndarray | None]], np.ndarray]:
+    """A function of the step's inputs, as float32 whole numbers with None for each constant. It leaves them unchanged."""
+    if isinstance(step.op, ops.Convolution):
+        kernel: Kernel = _Convolution(step.op, step)
+        operands = step.inputs[:1]
+    else:
+        kernel = partial(_compute, step)
+        operands = step.inputs
+    constants = [None if tensor.data is None else tensor.data.astype(np.float32) for tensor in operands]
+
+    def run(inputs: Sequence[np.ndarray | None]) -> np.ndarray:
+        pairs = zip(inputs, constants, strict=False)
+        return kernel([np.asarray(given if constant is None else constant) for given, constant in pairs])
+
+    return run
+
+
+class ReferenceExecutor:
+    """Runs one DpuGraph many times, with its weights prepared once."""
+
+    def __init__(self, graph: DpuGraph) -> None:
+        self.graph = graph
+        self._kernels = [prepare(step) for step in graph.steps]
+        self._last_reader = {tensor: step for step in graph.steps for tensor in step.inputs}
+
+    def run(self, inputs: Mapping[str, np.ndarray], *, keep_all: bool = False) -> dict[str, np.ndarray]:
+        """int8 in and out, by tensor name, with any size on axis 0. `keep_all` returns every step's output."""
+        values = {tensor: self._input(tensor, inputs) for tensor in self.graph.inputs}
+        wanted = [*self.graph.outputs, *(step.output for step in self.graph.steps if keep_all)]
+        kept = set(wanted)
+        for step, kernel in zip(self.graph.steps, self._kernels, strict=True):
+            values[step.output] = kernel([values.get(tensor) for tensor in step.inputs])
+            for tensor in step.inputs:
+                if self._last_reader[tensor] is step and tensor not in kept:
+                    values.pop(tensor, None)
+        return {tensor.name: values[tensor].astype(np.int8, order="C") for tensor in wanted}
+
+    def _input(self, tensor: Tensor, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+        if tensor.name not in inputs:
+            raise DataError(f"{self.graph.name} needs the input '{tensor.name}', but was given {sorted(inputs)}.")
+        array = np.asarray(inputs[tensor.name])
+        if array.dtype != np.int8 or array.shape[1:] != tensor.shape[1:]:
+            raise DataError(f"The input '{tensor.name}' must be int8 {tensor.shape}, not {array.dtype} {array.shape}.")
+        return array.astype(np.float32)
+
+
+def execute(graph: DpuGraph, inputs: Mapping[str, np.ndarray], *, keep_all: bool = False) -> dict[str, np.ndarray]:
+    """One run of a ReferenceExecutor."""
+    return ReferenceExecutor(graph).run(inputs, keep_all=keep_all)
