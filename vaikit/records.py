@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 Device = Literal["DPU", "CPU"]
@@ -106,3 +107,133 @@ class Accuracy:
     synthetic: bool
     output_sqnr_db: dict[str, float]
     layers: tuple[LayerError, ...] = ()
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    name: str
+    fingerprint: str
+    board: str | None
+    cores: int
+    clock_mhz: int
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """What one DPU node costs in one call. Nodes overlap in time, so `cycles` is this node's share of the whole."""
+
+    node: str
+    op: str
+    layers: tuple[str, ...]
+    macs: int
+    cycles: int
+    compute_cycles: int
+    """How long the busier of the conv and misc engines works for it."""
+    memory_cycles: int
+    """How long the busier of the load and save engines works for it."""
+
+    @property
+    def bound(self) -> Literal["compute", "memory"]:
+        return "compute" if self.compute_cycles >= self.memory_cycles else "memory"
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of an engine's time, in cycles. Short neighbours are merged, so it may be `busy` for only a part."""
+
+    start: int
+    end: int
+    busy: int
+    step: int | None
+    """The index in ProgramCost.steps of the node that it works for the longest, where that is known."""
+
+
+@dataclass(frozen=True)
+class ProgramCost:
+    """The estimated cost of one call of a DPU subgraph."""
+
+    subgraph: str
+    calls: int
+    cycles: int
+    ddr_bytes: int
+    instructions: int
+    memory_bytes: dict[str, int]
+    """Board memory: "code", "constants", "workspace", and "inputs and outputs"."""
+    busy_cycles: dict[str, int]
+    """For each engine: "load", "save", "conv" and "misc"."""
+    timeline: dict[str, tuple[Span, ...]]
+    """For each engine."""
+    steps: tuple[StepCost, ...] = ()
+    """Empty for code from AMD's compiler."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """Something that was verified, or that was not."""
+
+    title: str
+    passed: bool | None
+    """None where the check was not made."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A partition in brief, such as the one that --approximate would give."""
+
+    dpu_mac_share: float
+    dpu_subgraphs: int
+    cpu_nodes: int
+
+    @classmethod
+    def of(cls, subgraphs: tuple[PlacedSubgraph, ...]) -> "Placement":
+        dpu = [subgraph for subgraph in subgraphs if subgraph.device == "DPU"]
+        dpu_macs, macs = (sum(node.macs for each in group for node in each.nodes) for group in (dpu, subgraphs))
+        cpu_nodes = sum(len(subgraph.nodes) for subgraph in subgraphs if subgraph.device == "CPU")
+        return cls(dpu_macs / macs if macs else float(bool(dpu)), len(dpu), cpu_nodes)
+
+
+@dataclass(frozen=True)
+class Report:
+    """All that is known of one model on one target. With several input lengths, it describes the longest."""
+
+    name: str
+    target: TargetInfo
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    subgraphs: tuple[PlacedSubgraph, ...]
+    rewrites: tuple[Rewrite, ...] = ()
+    notes: tuple[Note, ...] = ()
+    accuracy: Accuracy | None = None
+    """None from `inspect`, and for a rebuilt xmodel."""
+    approximation_sqnr_db: dict[str, float] | None = None
+    """For each output, what --approximate alone does to the float model."""
+    with_approximate: Placement | None = None
+    """What --approximate would give, where it would change anything."""
+    programs: tuple[ProgramCost, ...] = ()
+    """One for each DPU subgraph, once there is machine code."""
+    checks: tuple[Check, ...] = ()
+    cpu_seconds: dict[str, float] | None = None
+    """For each CPU subgraph, measured on the host that compiled; None unless the user asked for it."""
+
+    @property
+    def placement(self) -> Placement:
+        return Placement.of(self.subgraphs)
+
+    @property
+    def crossings(self) -> int:
+        """How often one run passes between the DPU and the CPU."""
+        return sum(first.device != second.device for first, second in pairwise(self.subgraphs))
+
+    @property
+    def dpu_cycles(self) -> int:
+        return sum(program.cycles * program.calls for program in self.programs)
+
+    @property
+    def dpu_milliseconds(self) -> float:
+        return self.dpu_cycles / self.target.clock_mhz / 1000
+
+    @property
+    def board_memory_bytes(self) -> int:
+        """For one runner of each DPU subgraph."""
+        return sum(sum(program.memory_bytes.values()) for program in self.programs)
