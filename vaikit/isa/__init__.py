@@ -1,10 +1,10 @@
 """The DPUCZDX8G's instruction set: machine code, assembly text and the cycle yardstick."""
 
 from vaikit.isa.codec import decode, decode_listing, disassemble, encode
-from vaikit.isa.columns import Columns, Listing
+from vaikit.isa.columns import Columns, Listing, select
 from vaikit.isa.table import FORMS, Activation, AluMode, Engine, Field, Form, Instruction
 from vaikit.isa.timing import FETCH_DEPTH, STARTUP_CYCLES, Timing, estimate
-from vaikit.isa.tokens import Channel, token_channels
+from vaikit.isa.tokens import Channel, awaited_instructions, token_channels
 
 __all__ = [
     "FETCH_DEPTH",
@@ -20,10 +20,12 @@ __all__ = [
     "Instruction",
     "Listing",
     "Timing",
+    "awaited_instructions",
     "decode",
     "decode_listing",
     "disassemble",
     "encode",
     "estimate",
+    "select",
     "token_channels",
 ]

@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations, permutations
 
-from vaikit.errors import ModelError
+from vaikit.errors import ModelError, VaikitError
+from vaikit.isa import decode_listing, estimate
 from vaikit.xmodel.attributes import AttrType
 from vaikit.xmodel.graph import Graph, Op, Subgraph, Tensor
 from vaikit.xmodel.program import DpuProgram, RegionKind, RuntimeDemandError, Wiring, read_program, require
+
+_TIMEOUT_SECONDS = 10
 
 _DPU_SUBGRAPH_ATTRIBUTES = {
     "mc_code": AttrType.BYTES,
@@ -84,7 +87,12 @@ def _dpu_subgraph_problems(subgraph: Subgraph, wiring: Wiring) -> list[str]:
         program = read_program(subgraph, wiring)
     except RuntimeDemandError as error:
         return [error.problem]
-    found = (*_layout_problems(subgraph), *_region_problems(subgraph, program, stored), *_port_problems(program))
+    found = (
+        *_layout_problems(subgraph),
+        *_region_problems(subgraph, program, stored),
+        *_port_problems(program),
+        *_code_problems(program),
+    )
     return [f"subgraph {subgraph.name!r}: {problem}" for problem in found]
 
 
@@ -95,8 +103,18 @@ def _layout_problems(subgraph: Subgraph) -> Iterator[str]:
         yield "it must have children, all of them leaves"
     if not set(subgraph.get("children_topological_sort")) <= {child.name for child in subgraph.children}:
         yield "children_topological_sort names a subgraph that is not its child"
-    if not subgraph.get("mc_code"):
+
+
+def _code_problems(program: DpuProgram) -> Iterator[str]:
+    if not program.code:
         yield "its mc_code is empty"
+    try:
+        seconds = estimate(decode_listing(program.code), program.target).cycles / (program.target.clock_mhz * 1e6)
+    except VaikitError as error:
+        yield str(error)
+        return
+    if seconds > _TIMEOUT_SECONDS:
+        yield f"it would take about {seconds:.0f} seconds, and a call times out after {_TIMEOUT_SECONDS}"
 
 
 def _region_problems(subgraph: Subgraph, program: DpuProgram, stored: list[Op]) -> Iterator[str]:

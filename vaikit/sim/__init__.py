@@ -1,0 +1,8 @@
+"""Running and checking DPU machine code. Nothing here sees the graph or the code generator."""
+
+from vaikit.sim.checks import check_program
+from vaikit.sim.forms import find_unproven_forms
+from vaikit.sim.races import find_races
+from vaikit.sim.simulator import Simulator, simulate
+
+__all__ = ["Simulator", "check_program", "find_races", "find_unproven_forms", "simulate"]

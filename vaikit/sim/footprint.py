@@ -1,0 +1,139 @@
+"""The exact bank lines and DDR bytes that each instruction reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from vaikit.isa import AluMode, Columns, select
+from vaikit.sim.geometry import has_masks, lines_for, operand_rows, output_rows, spread, window_rows
+from vaikit.sim.work import Work
+
+Values = np.ndarray | int
+
+
+class Runs(NamedTuple):
+    """An instruction touches some pieces of `width` addresses, `stride` apart, in a bank or DDR region."""
+
+    instruction: np.ndarray
+    space: np.ndarray
+    start: np.ndarray
+    pieces: np.ndarray
+    stride: np.ndarray
+    width: np.ndarray
+
+    @property
+    def end(self) -> np.ndarray:
+        return self.start + (self.pieces - 1) * self.stride + self.width
+
+    def take(self, which: np.ndarray) -> Runs:
+        return Runs(*(column[which] for column in self))
+
+
+class Footprint(NamedTuple):
+    reads: Runs
+    writes: Runs
+
+
+def bank_footprint(work: Work) -> Footprint:
+    depth = work.target.bank_depth
+    return Footprint(_unwrapped(_joined(_bank_reads(work)), depth), _unwrapped(_joined(_bank_writes(work)), depth))
+
+
+def ddr_footprint(work: Work) -> Footprint:
+    saves = work.saves
+    writes = _runs(
+        saves["index"], saves["reg_id"], saves["ddr_addr"], saves["length"], saves["jump_write"], saves["channel"]
+    )
+    return Footprint(_ddr_reads(work), writes)
+
+
+def _runs(index: np.ndarray, space: Values, start: Values, count: Values, stride: Values, width: Values) -> Runs:
+    """Empty runs are dropped, and pieces that touch each other become one."""
+    runs = Runs(*np.broadcast_arrays(index, space, start, count, stride, width))
+    runs = runs.take((runs.pieces > 0) & (runs.width > 0))
+    solid = runs.stride <= runs.width
+    width = np.where(solid, runs.end - runs.start, runs.width)
+    return runs._replace(pieces=np.where(solid, 1, runs.pieces), stride=np.maximum(runs.stride, width), width=width)
+
+
+def _joined(parts: Iterable[Runs]) -> Runs:
+    return Runs(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
+
+
+def _unwrapped(runs: Runs, depth: int) -> Runs:
+    """A run that passes the bank's end is repeated a bank's depth lower, where its tail really lies."""
+    runs = runs._replace(start=runs.start % depth)
+    owner, lap = spread((runs.end - 1) // depth + 1)
+    runs = runs.take(owner)
+    return runs._replace(start=runs.start - lap * depth)
+
+
+def _ddr_reads(work: Work) -> Runs:
+    loads = work.loads
+    length, jump, channel = loads["length"], loads["jump_read"], loads["channel"]
+    # Where masks apply the pixels touch or overlap, so the masks only trim the ends of one solid run.
+    padded_channel = lines_for(channel, work.target) * work.target.channel_parallel
+    first_masked = length - loads["pad_idx"]
+    unmasked_end = np.where(first_masked > 0, (first_masked - 1) * jump + channel, 0)
+    masked_end = np.minimum(first_masked * jump + padded_channel - loads["pad_end"], (length - 1) * jump + channel)
+    masks = has_masks(loads)
+    skipped = np.where(masks, loads["pad_start"], 0)
+    width = np.where(masks, np.maximum(unmasked_end, masked_end) - skipped, channel)
+    return _runs(loads["index"], loads["reg_id"], loads["ddr_addr"] + skipped, np.where(masks, 1, length), jump, width)
+
+
+def _transfer(work: Work, kind: Columns, jump: str) -> Runs:
+    lines = lines_for(kind["channel"], work.target)
+    return _runs(kind["index"], kind["bank_id"], kind["bank_addr"], kind["length"], kind[jump], lines)
+
+
+def _bank_writes(work: Work) -> Iterator[Runs]:
+    yield _transfer(work, work.loads, "jump_write")
+    for kind in (work.convs, work.alus, work.elews):
+        owner, _, bank, line = output_rows(kind, work.target)
+        width = 1 if kind is work.convs else kind["channel_group"][owner]
+        yield _runs(kind["index"][owner], bank, line, kind["length"][owner], kind["jump_write"][owner], width)
+
+
+def _bank_reads(work: Work) -> Iterator[Runs]:
+    yield _transfer(work, work.saves, "jump_read")
+    yield _window_reads(work, work.convs)
+    yield _window_reads(work, work.alus)
+    yield from _parameter_reads(work)
+    for kind in work.operands:
+        owner, _, bank, line = operand_rows(kind, work.target)
+        length, jump, width = (kind[field][owner] for field in ("length", "jump_read", "channel_group"))
+        yield _runs(kind["index"][owner], bank, line, length, jump, width)
+
+
+def _window_reads(work: Work, kind: Columns) -> Runs:
+    """Padding is not read, and nor is what a stride larger than the kernel steps over."""
+    rows = window_rows(kind, work.target)
+    is_used = rows.number % kind["stride_h"][rows.owner] < kind["kernel_h"][rows.owner]
+    has_gaps = kind["stride_w"] > kind["kernel_w"]
+    row, column = spread(is_used * np.where(has_gaps, kind["kernel_w"], 1)[rows.owner])
+    owner = rows.owner[row]
+    step = np.where(has_gaps, kind["stride_w"], 1)[owner]
+    first = column + np.maximum(-((column - kind["pad_left"][owner]) // step), 0) * step
+    count = -((first - kind["pixels_end"][owner]) // step)
+    jump = kind["jump_read"][owner]
+    start = rows.line[row] + first * jump
+    return _runs(kind["index"][owner], rows.bank[row], start, count, step * jump, kind["channel_group"][owner])
+
+
+def _parameter_reads(work: Work) -> Iterator[Runs]:
+    convs, alus, target = work.convs, work.alus, work.target
+    lines = convs["kernel_h"] * convs["kernel_w"] * convs["channel_group"]
+    for bank in range(target.conv_weight_bank, target.alu_weight_bank):
+        yield _runs(convs["index"], bank, convs["bank_addr_weights"], 1, 1, lines)
+    yield _runs(convs["index"], target.bias_bank, convs["bank_addr_bias"], 1, 1, 1)
+    kind = select(alus, np.isin(alus["exec_mode"], (AluMode.DEPTHWISE, AluMode.DEPTHWISE_NO_BIAS)))
+    taps, width = kind["kernel_h"] * kind["kernel_w"], kind["channel_group"]
+    yield _runs(
+        kind["index"], target.alu_weight_bank, kind["bank_addr_weights"], taps, kind["jump_read_weights"], width
+    )
+    kind = select(alus, alus["exec_mode"] == AluMode.DEPTHWISE)
+    yield _runs(kind["index"], target.bias_bank, kind["bank_addr_bias"], 1, 1, kind["channel_group"])

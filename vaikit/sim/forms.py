@@ -1,0 +1,106 @@
+"""Proven forms: with no board to try others on, generated code keeps to what AMD's own programs do."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from vaikit.arch import Target
+from vaikit.errors import MachineCodeError
+from vaikit.isa import Activation, Columns, Engine, Instruction, Listing, token_channels
+from vaikit.sim.geometry import has_masks
+from vaikit.sim.limits import find_broken_limits
+from vaikit.sim.work import Offence, Work, at_most, one_of
+
+MAX_CONV_SHIFT_CUT = 16
+MAX_CONV_SHIFT_BIAS = 17
+MAX_PENDING_TOKENS = 32
+
+
+def find_unproven_forms(instructions: Sequence[Instruction] | Listing, target: Target) -> list[str]:
+    """One line for each limit of the DPU, and each proven form, that the program departs from."""
+    try:
+        work = Work(Listing.of(instructions), target)
+    except MachineCodeError as error:
+        return [str(error)]
+    offences = (*_fields(work), *_augmentation(work), *_wrapping(work), *_own_bits(work), *_save_pairs(work.saves))
+    return [*find_broken_limits(work), *work.report(offences), *_token_problems(work.listing), *_ending(work.listing)]
+
+
+def _fields(work: Work) -> Iterator[Offence]:
+    yield at_most(work.convs, "shift_cut", MAX_CONV_SHIFT_CUT)
+    yield at_most(work.convs, "shift_bias", MAX_CONV_SHIFT_BIAS)
+    yield one_of(work.alus, "act_type", (Activation.NONE, Activation.RELU, Activation.RELU6))
+    yield at_most(work.elews, "num", 2)
+    for kind, fields in (
+        (work.loads, ("const_value",)),
+        (work.saves, ("const_value",)),
+        (work.alus, ("shift_prelu_n", "shift_prelu_p", "stride_offset_out")),
+    ):
+        yield from (one_of(kind, field, [0]) for field in fields)
+
+
+def _augmentation(work: Work) -> Iterator[Offence]:
+    loads, target = work.loads, work.target
+    masked = (loads["pad_start"] > 0) | (loads["pad_end"] > 0) | (loads["pad_idx"] > 1)
+    augmenting = masked | ((loads["jump_read"] < loads["channel"]) & (loads["length"] > 1))
+    shown = ("jump_read", "channel")
+    if not target.channel_augmentation:
+        yield Offence("this DPU has no channel augmentation", loads, augmenting, shown)
+    limit = 2 * target.channel_parallel
+    too_wide = augmenting & (loads["channel"] > limit)
+    yield Offence(f"channel augmentation takes at most {limit} bytes a pixel", loads, too_wide, shown)
+    yield Offence("masks have no effect on this load", loads, masked & ~has_masks(loads), shown)
+
+
+def _wrapping(work: Work) -> Iterator[Offence]:
+    banks = work.target.pixel_parallel
+    for kind in (work.convs, work.alus, work.elews):
+        steps = (kind["valid_pixel_parallel"] - 1 + kind["stride_offset_out"]) // kind["stride_out"]
+        wraps = kind["bank_id_out"] % banks + steps >= banks
+        yield Offence("its output rows wrap round their bank group", kind, wraps, ("bank_id_out",))
+    for kind in work.operands:
+        wraps = kind["bank_id_in"] % banks + (kind["valid_pixel_parallel"] - 1) * kind["jump_bank"] >= banks
+        yield Offence("an operand's rows wrap round their bank group", kind, wraps, ("bank_id_in",))
+
+
+def _own_bits(work: Work) -> Iterator[Offence]:
+    for name, kind in work.listing.columns.items():
+        own = 1 << work.listing.engines[kind["index"]]
+        shown = ("dpdon", "dpdby")
+        if name.endswith("INIT") or name == "END":
+            others = (kind["dpdon"] != own) | (kind["dpdby"] != own)
+            yield Offence("dpdon and dpdby must hold its own engine's bit and no other", kind, others, shown)
+        elif name != "SAVE":
+            lacking = kind["dpdon"] & kind["dpdby"] & own == 0
+            yield Offence("dpdon and dpdby must hold its own engine's bit", kind, lacking, shown)
+
+
+def _save_pairs(saves: Columns) -> Iterator[Offence]:
+    own = 1 << Engine.SAVE
+    opens = (saves["hp_id"] == 0) & (saves["dpdon"] & own > 0)
+    is_lone = opens & (saves["dpdby"] & own > 0)
+    is_first = opens & (saves["dpdby"] == 0)
+    is_second = (saves["hp_id"] == 1) & (saves["dpdon"] == 0) & (saves["dpdby"] & own > 0)
+    starts_pair = is_first & np.append(is_second[1:], False)
+    proper = is_lone | starts_pair | np.roll(starts_pair, 1)
+    rule = "a SAVE is alone on port 0, or in a pair where port 0 only waits and then port 1 only posts"
+    yield Offence(rule, saves, ~proper, ("hp_id", "dpdon", "dpdby"))
+
+
+def _token_problems(listing: Listing) -> Iterator[str]:
+    for channel in token_channels(listing):
+        if not len(channel.posts):
+            continue
+        if (channel.source, channel.sink) == (Engine.LOAD, Engine.SAVE):
+            yield f"{listing.describe(channel.posts[0])}: no token may pass from load to save"
+        pending = np.arange(1, len(channel.posts) + 1) - np.searchsorted(channel.takes, channel.posts)
+        if pending.max() > MAX_PENDING_TOKENS:
+            yield (
+                f"{listing.describe(channel.posts[pending.argmax()])}: {pending.max()} tokens for the "
+                f"{channel.sink.name.lower()} engine are pending, and at most {MAX_PENDING_TOKENS} may be"
+            )
+
+
+def _ending(listing: Listing) -> Iterator[str]:
+    if listing.columns["END"]["index"].tolist() != [listing.count - 1]:
+        yield "the program must have one END, as its last instruction"

@@ -1,0 +1,135 @@
+"""What code must keep to before it means anything: the DPU's limits, and the features that vaikit models."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from vaikit.isa import Activation, AluMode, Columns
+from vaikit.sim.geometry import MAX_LAPS, has_masks, lines_for
+from vaikit.sim.work import Offence, Work, at_most, one_of
+from vaikit.xmodel import Region, RegionKind
+
+MAX_CONV_STRIDE = 8
+MAX_SHIFT_BIAS = 20
+
+# Far more than the banks hold, so only damaged code reaches it; it bounds the simulator's time and memory.
+_MAX_WINDOW_LINES = 1 << 21
+_MAX_TAP_LINES = 1 << 24
+
+
+def find_broken_limits(work: Work) -> list[str]:
+    return list(work.report((*_transfers(work), *_convs(work), *_alus(work), *_elews(work), *_unmodelled(work))))
+
+
+def find_stray_accesses(work: Work, regions: dict[int, Region]) -> list[str]:
+    """Loads and saves outside the declared DDR regions, and saves to constants."""
+    offences = []
+    for kind, jump in ((work.loads, "jump_read"), (work.saves, "jump_write")):
+        offences.append(one_of(kind, "reg_id", regions)._replace(rule="its region is not declared"))
+        for number, region in regions.items():
+            outside = (kind["reg_id"] == number) & (ddr_end(kind, jump) > region.size)
+            rule = f"it reaches past the {region.size} bytes of region {number}"
+            offences.append(Offence(rule, kind, outside, ("ddr_addr", "length", jump, "channel")))
+    constants = [number for number, region in regions.items() if region.kind == RegionKind.CONST]
+    offences.append(Offence("it writes to constants", work.saves, np.isin(work.saves["reg_id"], constants)))
+    return list(work.report(offences))
+
+
+def ddr_end(kind: Columns, jump: str) -> np.ndarray:
+    return kind["ddr_addr"] + (kind["length"] - 1) * kind[jump] + kind["channel"]
+
+
+def _image_bank(work: Work, kind: Columns, field: str) -> Offence:
+    count = work.target.conv_weight_bank
+    return at_most(kind, field, count - 1)._replace(rule=f"{field} must be an image bank, below {count}")
+
+
+def _activations(has_leaky_relu: bool) -> set[Activation]:
+    return set(Activation) - (set() if has_leaky_relu else {Activation.LEAKY_RELU})
+
+
+def _transfers(work: Work) -> Iterator[Offence]:
+    loads, saves, target = work.loads, work.saves, work.target
+    yield at_most(loads, "bank_id", target.bank_count - 1)
+    yield _image_bank(work, saves, "bank_id")
+    lines = lines_for(loads["channel"], target)
+    yield Offence("it is larger than a bank", loads, loads["length"] * lines > target.bank_depth, ("length", "channel"))
+    for kind, pixel_size in ((loads, lines), (saves, saves["channel"])):
+        overlapping = (kind["length"] > 1) & (kind["jump_write"] < pixel_size)
+        yield Offence("its pixels overwrite each other", kind, overlapping, ("jump_write", "channel"))
+    last_end_mask = loads["pad_end"] + (loads["pad_idx"] - 1) * loads["jump_read"]
+    empty = (loads["pad_start"] >= loads["channel"]) | (last_end_mask >= lines * target.channel_parallel)
+    shown = ("channel", "pad_start", "pad_end", "pad_idx")
+    yield Offence("a mask covers a whole pixel", loads, has_masks(loads) & empty, shown)
+
+
+def _windows(work: Work, kind: Columns) -> Iterator[Offence]:
+    rows = work.target.pixel_parallel
+    yield _image_bank(work, kind, "bank_id_in")
+    yield _image_bank(work, kind, "bank_id_out")
+    yield at_most(kind, "shift_bias", MAX_SHIFT_BIAS)
+    yield at_most(kind, "channel_offset", work.target.channel_parallel - 1)
+    for offset, stride in (("stride_offset_in", "stride_h"), ("stride_offset_out", "stride_out")):
+        yield Offence(f"{offset} must be below {stride}", kind, kind[offset] >= kind[stride], (offset, stride))
+    last_bank = kind["bank_id_in"] % rows + (kind["window_rows"] - 1 + kind["stride_offset_in"]) // kind["stride_h"]
+    rule = f"its window goes round the bank group more than {MAX_LAPS} times"
+    yield Offence(rule, kind, last_bank >= MAX_LAPS * rows, ("bank_id_in", "kernel_h", "stride_h"))
+    window_lines = kind["window_rows"] * kind["window_pixels"] * kind["channel_group"]
+    tap_lines = kind["length"] * kind["kernel_h"] * kind["kernel_w"] * kind["channel_group"]
+    too_large = (window_lines > _MAX_WINDOW_LINES) | (tap_lines > _MAX_TAP_LINES)
+    yield Offence("its window is far larger than the banks", kind, too_large, ("length", "channel_group"))
+
+
+def _weights_fit(work: Work, kind: Columns, has_weights: np.ndarray | bool) -> Offence:
+    too_many = kind["kernel_h"] * kind["kernel_w"] * kind["channel_group"] > work.target.bank_depth
+    shown = ("kernel_h", "kernel_w", "channel_group")
+    return Offence("its weights are larger than a bank", kind, has_weights & too_many, shown)
+
+
+def _convs(work: Work) -> Iterator[Offence]:
+    convs, target = work.convs, work.target
+    yield from _windows(work, convs)
+    yield at_most(convs, "valid_pixel_parallel", target.pixel_parallel)
+    yield at_most(convs, "stride_h", MAX_CONV_STRIDE)
+    yield at_most(convs, "stride_w", MAX_CONV_STRIDE)
+    yield at_most(convs, "stride_out", target.max_conv_stride_out)
+    yield one_of(convs, "act_type", _activations(target.conv_leaky_relu))
+    yield _weights_fit(work, convs, True)
+
+
+def _alus(work: Work) -> Iterator[Offence]:
+    alus, target = work.alus, work.target
+    yield from _windows(work, alus)
+    yield at_most(alus, "valid_pixel_parallel", target.alu_parallel)
+    yield at_most(alus, "stride_out", target.max_alu_stride_out)
+    yield one_of(alus, "act_type", _activations(target.alu_leaky_relu))
+    yield _weights_fit(work, alus, np.isin(alus["exec_mode"], (AluMode.DEPTHWISE, AluMode.DEPTHWISE_NO_BIAS)))
+    pointwise = alus["kernel_h"] * alus["kernel_w"] * alus["stride_h"] * alus["stride_w"] == 1
+    is_sigmoid = alus["exec_mode"] == AluMode.HARD_SIGMOID
+    yield Offence("a hard sigmoid must have kernel and stride 1", alus, is_sigmoid & ~pointwise)
+
+
+def _elews(work: Work) -> Iterator[Offence]:
+    elews, target = work.elews, work.target
+    yield _image_bank(work, elews, "bank_id_out")
+    yield at_most(elews, "valid_pixel_parallel", target.alu_parallel)
+    yield at_most(elews, "elew_type", 1)
+    yield Offence("a product must have two operands", elews, (elews["elew_type"] == 1) & (elews["num"] != 2), ("num",))
+    too_long = elews["length"] * elews["channel_group"] > target.bank_depth
+    yield Offence("its rows are larger than a bank", elews, too_long, ("length", "channel_group"))
+    for operands in work.operands:
+        yield _image_bank(work, operands, "bank_id_in")
+        too_far = operands["jump_bank"] * operands["valid_pixel_parallel"] > target.pixel_parallel
+        yield Offence("an operand's rows overfill a bank group", operands, too_far, ("jump_bank",))
+
+
+def _unmodelled(work: Work) -> Iterator[Offence]:
+    """Features that the instruction set has, but that none of AMD's known programs uses."""
+    unused_fields = (
+        (work.loads, ("broadcast", "mode_avg")),
+        (work.saves, ("const_en", "argmax")),
+        (work.listing.columns["ELEWINIT"], ("share_pp",)),
+    )
+    offences = [one_of(kind, field, [0]) for kind, fields in unused_fields for field in fields]
+    for offence in (*offences, one_of(work.alus, "exec_mode", AluMode), one_of(work.alus, "kernel_d", [1])):
+        yield offence._replace(rule=f"{offence.rule}, as vaikit models no other value")
