@@ -1,7 +1,7 @@
 """The facts that stages leave for reports. They are plain data: the terminal, JSON and HTML are all made from them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
@@ -97,6 +97,8 @@ class LayerError:
     """From this node's weights and output rounding alone."""
     clipped_share: float
     remedy: str = ""
+    harm_share: float = 0.0
+    """This node's part of the error at the model's outputs."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,30 @@ class Accuracy:
     synthetic: bool
     output_sqnr_db: dict[str, float]
     layers: tuple[LayerError, ...] = ()
+    """The most harmful first."""
+    input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The least and the greatest value of each real-valued input."""
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The shares of samples whose label is among the `k` highest scores."""
+
+    k: int
+    float_share: float
+    int8_share: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The float and the quantized model side by side on the user's data."""
+
+    accuracy: Accuracy
+    top_k: tuple[TopK, ...] = ()
+    """Empty without labels."""
+    agreement: float | None = None
+    """For a classifier, the share of samples on which both models choose the same class."""
+    notes: tuple[Note, ...] = ()
 
 
 @dataclass(frozen=True)
