@@ -1,0 +1,88 @@
+"""How XIR spells what vaikit's operators spell differently. XIR puts width first, and flips transposed weights."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from vaikit import xmodel
+from vaikit.errors import ModelError
+from vaikit.ir import ops
+from vaikit.ir.ops import Pads, Pair, Shape
+
+CONVOLUTIONS: dict[str, type[ops.Convolution]] = {
+    "conv2d": ops.Conv,
+    "depthwise-conv2d": ops.DepthwiseConv,
+    "transposed-conv2d": ops.ConvTranspose,
+    "transposed-depthwise-conv2d": ops.DepthwiseConvTranspose,
+}
+ACTIVATIONS: dict[str, ops.Activation] = {"NONE": "none", "RELU": "relu", "RELU6": "relu6", "LEAKYRELU": "leaky_relu"}
+PAD_MODES = {"CONSTANT": "zero", "EDGE": "edge", "REFLECT": "reflect", "SYMMETRIC": "symmetric"}
+
+# The DPU's hard sigmoid multiplies by 2731 / 2**14 for 1/6.
+HARD_SIGMOID_SHIFT = 14
+HARD_SIGMOID_GAIN = 6 * 2731 / 2**HARD_SIGMOID_SHIFT
+
+# What a malformed operator raises when its attributes are used.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+class UnsupportedFormError(Exception):
+    """An operator is used in a way that vaikit does not read. The reader adds which operator it is."""
+
+
+def unreadable(op: xmodel.Op, error: Exception) -> ModelError:
+    cause = str(error) if isinstance(error, UnsupportedFormError) else f"it is malformed ({error!r})"
+    return ModelError(
+        f"Cannot read operator {op.name!r} ({op.type}) of the xmodel: {cause}. "
+        "Compile the model that this file was made from instead."
+    )
+
+
+def pair(op: xmodel.Op, name: str) -> Pair:
+    """A kernel, stride or dilation as (rows, columns)."""
+    width, height = op.get(name, (1, 1))
+    if min(width, height) < 1:
+        raise UnsupportedFormError(f"its {name} is {[width, height]}")
+    return (height, width)
+
+
+def pads(op: xmodel.Op) -> Pads:
+    left, right, top, bottom = op.get("pad", (0, 0, 0, 0))
+    return (top, left, bottom, right)
+
+
+def xir_pads(padding: Pads) -> list[int]:
+    top, left, bottom, right = padding
+    return [left, right, top, bottom]
+
+
+def flipped(weights: np.ndarray) -> np.ndarray:
+    """Turns a transposed convolution's weights from XIR's form into the scatter form, and back."""
+    return weights[:, ::-1, ::-1]
+
+
+def average_gain(kernel: Pair) -> float:
+    """The DPU's average over the true one."""
+    multiplier, shift = ops.AveragePool(kernel).factor
+    return multiplier * math.prod(kernel) / 2**shift
+
+
+def slice_ranges(op: xmodel.Op, shape: Shape) -> list[range]:
+    """The indices that a strided slice keeps of each axis, by TensorFlow's rules."""
+    if op.get("ellipsis_mask") or op.get("new_axis_mask"):
+        raise UnsupportedFormError("it has an ellipsis or a new axis")
+    ranges = [range(size) for size in shape]
+    for axis, (begin, end, step) in enumerate(zip(op.get("begin"), op.get("end"), op.get("strides"), strict=True)):
+        open_begin, open_end, shrunk = (
+            op.get(mask, 0) >> axis & 1 for mask in ("begin_mask", "end_mask", "shrink_axis_mask")
+        )
+        if shrunk:
+            ranges[axis] = ranges[axis][begin:][:1]
+        else:
+            ranges[axis] = ranges[axis][None if open_begin else begin : None if open_end else end : step]
+    return ranges
+
+
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

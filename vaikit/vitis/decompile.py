@@ -1,0 +1,116 @@
+"""Recovers the quantized graph of each DPU subgraph from a compiled xmodel, AMD's or vaikit's."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from vaikit import xmodel
+from vaikit.ir import ops
+from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
+from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, pair, unreadable
+from vaikit.vitis.fixed_readers import READERS, Call
+from vaikit.vitis.steps import StepBuilder
+
+_MOST_VALUES = 2**31 - 1
+_LARGEST_POSITION = 127
+
+
+def dpu_graphs(graph: xmodel.Graph) -> list[DpuGraph]:
+    """Every DPU subgraph, in an order that can run. Inputs and outputs have the runtime's names and order."""
+    sorted_ops = graph.sorted_ops()
+    by_name = graph.ops_by_name()
+    subgraphs = [child for child in graph.sorted_subgraphs() if child.get("device") == "DPU"]
+    graphs = []
+    for subgraph, program in zip(subgraphs, xmodel.dpu_subgraphs(graph), strict=True):
+        inside = set(subgraph.all_op_names())
+        graphs.append(_SubgraphReader(program, by_name).read([op for op in sorted_ops if op.name in inside]))
+    return graphs
+
+
+class _SubgraphReader:
+    def __init__(self, program: xmodel.DpuProgram, by_name: dict[str, xmodel.Op]) -> None:
+        self.program = program
+        self.by_name = by_name
+        self.steps = StepBuilder()
+        self.inputs = {port.name: Tensor(port.name, port.shape, port.position) for port in program.inputs}
+        self.results: dict[str, Tensor] = {}
+
+    def read(self, subgraph_ops: list[xmodel.Op]) -> DpuGraph:
+        for op in subgraph_ops:
+            self.steps.layer = op.name
+            try:
+                self.results[op.name] = self._read_op(op)
+            except (UnsupportedFormError, *MALFORMED) as error:
+                raise unreadable(op, error) from error
+        by_tensor = {op.output.name: self.results[op.name] for op in subgraph_ops}
+        return self._graph_with_outputs({port.name: by_tensor[port.name] for port in self.program.outputs})
+
+    def _read_op(self, op: xmodel.Op) -> Tensor:
+        shape, position = op.output.shape, op.output.get("fix_point")
+        if op.output.bit_width != 8 or not isinstance(position, int) or abs(position) > _LARGEST_POSITION:
+            raise UnsupportedFormError("its result is not an 8-bit fixed-point tensor")
+        if not 0 < math.prod(shape) <= _MOST_VALUES:
+            raise UnsupportedFormError(f"its result has the impossible shape {shape}")
+        if op.type == "const-fix":
+            return Tensor(op.output.name, shape, position, self._values(op))
+        if shape[0] != 1:
+            raise UnsupportedFormError(f"its result {shape} is a batch, and the DPU takes one sample a call")
+        if op.type == "upload":
+            return self.inputs[self.by_name[op.inputs[0]].output.name]
+        if op.type == "download":
+            return self.results[op.inputs[0]]
+        reader = READERS.get(op.type.removesuffix("-fix"))
+        if reader is None:
+            raise UnsupportedFormError("vaikit generates no DPU code for this operator")
+        first_step = len(self.steps.steps)
+        result = reader(Call(op, self._arguments(op), self.steps))
+        if [size for size in result.shape if size != 1] != [size for size in shape if size != 1]:
+            raise UnsupportedFormError(f"it declares the shape {shape}, but its attributes give {result.shape}")
+        result = self.steps.reshaped(result, shape)
+        is_new = len(self.steps.steps) > first_step
+        return self.steps.name_result(result, op.name, op.output.name) if is_new else result
+
+    def _values(self, op: xmodel.Op) -> np.ndarray:
+        tensor = op.output
+        if op.get("data"):
+            return np.frombuffer(op.get("data"), np.int8).reshape(tensor.shape)
+        region = self.program.regions[tensor.get("reg_id")].data
+        return np.frombuffer(region, np.int8, math.prod(tensor.shape), tensor.get("ddr_addr")).reshape(tensor.shape)
+
+    def _arguments(self, op: xmodel.Op) -> dict[str, list[Tensor]]:
+        arguments = {name: [self.results[source] for source in sources] for name, sources in op.arguments.items()}
+        if op.type.startswith("transposed") and not self.by_name[op.arguments["weights"][0]].get("data"):
+            arguments["weights"] = [_ungrouped(arguments["weights"][0], pair(op, "stride"))]
+        return arguments
+
+    def _graph_with_outputs(self, results: dict[str, Tensor]) -> DpuGraph:
+        """Each output becomes a computed tensor of its own, with the port's name."""
+        renamed: dict[Tensor, Tensor] = {}
+        for name, result in results.items():
+            if result in renamed or result in self.inputs.values() or result.data is not None:
+                self.steps.layer = name
+                image = self.steps.reshaped(result, (1, 1, 1, 1)[len(result.shape) :] + result.shape)
+                result = self.steps.reshaped(self.steps.add(ops.Identity(), [image]), result.shape)
+            renamed[result] = dataclasses.replace(result, name=name)
+        steps = tuple(
+            Step(
+                step.name,
+                step.op,
+                tuple(renamed.get(tensor, tensor) for tensor in step.inputs),
+                renamed.get(step.output, step.output),
+                step.layers,
+            )
+            for step in self.steps.steps
+        )
+        return DpuGraph(self.program.name, tuple(self.inputs.values()), tuple(renamed.values()), steps)
+
+
+def _ungrouped(weights: Tensor, strides: ops.Pair) -> Tensor:
+    """In its constant region, AMD's compiler groups a transposed convolution's taps by the phase that uses them."""
+    assert weights.data is not None
+    count, rows, columns, channels = weights.shape
+    row, column = np.divmod(np.arange(rows * columns), columns)
+    stored_order = np.lexsort((column % strides[1], row % strides[0]))
+    taps = weights.data.reshape(count, rows * columns, channels)[:, np.argsort(stored_order)]
+    return dataclasses.replace(weights, data=taps.reshape(weights.shape))

@@ -1,0 +1,37 @@
+"""Names for an xmodel's operators and tensors. AMD's tools print them, match them and make file names of them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+_LONGEST = 160
+
+
+class Names:
+    """Hands out names that are safe and that no earlier one has taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._repeats: Counter[str] = Counter()
+
+    def new(self, wanted: str) -> str:
+        name = stem = safe_name(wanted)
+        while name in self._taken:
+            self._repeats[stem] += 1
+            name = f"{stem}_{self._repeats[stem]}"
+        self._taken.add(name)
+        return name
+
+    def for_ports(self, wanted: Sequence[str]) -> list[str]:
+        """Names of which none lies inside another, since the runtime finds a buffer by a part of its name."""
+        names = [self.new(name) for name in wanted]
+        # Safe names hold no bracket and start with no digit, so no other name can hold or lie inside the suffix.
+        return [
+            f"{name}({index})" if sum(name in other for other in names) > 1 else name
+            for index, name in enumerate(names)
+        ]
+
+
+def safe_name(wanted: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]", "_", wanted)[-_LONGEST:]
+    return name if re.match(r"[A-Za-z_]", name) else f"t_{name}"
