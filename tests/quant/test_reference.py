@@ -10,7 +10,6 @@ from vaikit.errors import DataError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
 from vaikit.reference import execute
-from vaikit.reference.exact import round_to_grid
 
 TWO = Fraction(2)
 
@@ -130,11 +129,6 @@ def test_blocks_are_in_tensorflow_order():
     wide = run(ops.DepthToSpace(2), [(deep, 0)], 0)
     np.testing.assert_array_equal(wide[0, :, :, 0], [[0, 1, 4, 5], [2, 3, 6, 7]])
     np.testing.assert_array_equal(run(ops.SpaceToDepth(2), [(wide, 0)], 0), deep)
-
-
-def test_rounding_is_half_up_and_saturates():
-    values = np.array([np.nextafter(np.float32(0.5), np.float32(0)), 0.5, -0.5, -1.5, 1e30, -1e30], np.float32)
-    assert round_to_grid(values, 0).tolist() == [0, 1, 0, -1, 127, -128]
 
 
 def test_float_input_is_refused():

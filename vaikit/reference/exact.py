@@ -1,7 +1,7 @@
 """The DPU's integer arithmetic, done exactly in floating point so that BLAS does the work.
 
-Between steps a tensor is a float32 array of whole numbers. float32 holds every whole number up to 2**24 and scaling by a
-power of two never rounds, so a sum is exact, in any order, while the magnitudes of its terms add up to no more than that.
+Between steps a tensor is a float32 array of whole numbers. float32 holds every whole number up to 2**24 and scaling
+by a power of two never rounds, so a sum is exact, in any order, while its terms' magnitudes add up to no more.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,15 +18,6 @@ Kernel = Callable[[Sequence[np.ndarray]], np.ndarray]
 
 _EXACT_LIMIT = 2**24
 _HARD_SIGMOID_FACTOR = 2731 / 2**14
-
-
-def round_to_grid(values: np.ndarray, position: int) -> np.ndarray:
-    """The int8 integers that the DPU makes of real values, as a new float32 array."""
-    # Halves are counted first: adding 0.5 straight away would carry the float just below 0.5 up to 1.
-    halves = np.floor(values * 2.0 ** (position + 1))
-    halves += 1
-    halves *= 0.5
-    return _floor_and_clip(halves)
 
 
 def _floor_and_clip(values: np.ndarray, low: float = -128, high: float = 127) -> np.ndarray:
@@ -122,13 +113,13 @@ def _compute(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return _rescale(inputs[0] * inputs[1], shift - step.inputs[1].position, getattr(op, "activation", "none"))
         case ops.HardSigmoid():
             lifted = np.maximum(inputs[0].astype(np.float64) + 3 * 2.0 ** step.inputs[0].position, 0)
-            return round_to_grid(lifted * _HARD_SIGMOID_FACTOR, shift)
+            return _floor_and_clip(lifted * _HARD_SIGMOID_FACTOR * 2.0**shift + 0.5)
     shifts = [step.output.position - tensor.position for tensor in step.inputs]
     return kernels.move(op, [_rescaled_copy(*pair) for pair in zip(inputs, shifts, strict=True)])
 
 
 def prepare(step: Step) -> Callable[[Sequence[np.ndarray | None]], np.ndarray]:
-    """A function of the step's inputs, as float32 whole numbers with None for each constant. It leaves them unchanged."""
+    """A function of the step's inputs, as float32 whole numbers with None for constants. It leaves them unchanged."""
     if isinstance(step.op, ops.Convolution):
         kernel: Kernel = _Convolution(step.op, step)
         operands = step.inputs[:1]

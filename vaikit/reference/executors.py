@@ -1,0 +1,136 @@
+"""Whole models, in float and in the DPU's arithmetic."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import DataError
+from vaikit.ir.dpu_graph import Step, Tensor
+from vaikit.ir.interface import interface_of
+from vaikit.ir.nodes import constant_of, dpu_op, known_shape, position_of, subgraph_of
+from vaikit.reference.exact import prepare
+from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stages, real_constant, stack
+from vaikit.runner import quantize
+
+Feeds = Mapping[str, np.ndarray]
+Observer = Callable[[ir.Value, Stack], None]
+
+
+def is_on_dpu(node: ir.Node | None) -> bool:
+    return node is not None and (subgraph_of(node) or "").startswith("dpu")
+
+
+def placed_position(value: ir.Value) -> int:
+    position = position_of(value)
+    if position is None:
+        raise ValueError(f"{value.name} has no position: the model is not quantized")
+    return position
+
+
+def exact_stage(stage: Stage) -> Stage:
+    """A quantized node's stage, which takes and gives whole numbers instead of real values."""
+    node, op = stage.dpu_node, dpu_op(stage.dpu_node)
+    assert node is not None and op is not None
+    *operands, output = (
+        Tensor(value.name or "", known_shape(value), placed_position(value), constant_of(value))
+        for value in (*node.inputs, *node.outputs)
+        if value is not None
+    )
+    kernel = prepare(Step(node.name or "", op, tuple(operands), output))
+
+    def run(stacks: Sequence[Stack], count: int) -> list[Stack]:
+        given: dict[ir.Value | None, np.ndarray] = {
+            value: as_batch(samples).astype(np.float32, copy=False)
+            for value, samples in zip(stage.inputs, stacks, strict=True)
+        }
+        return [as_stack(kernel([given.get(value) for value in node.inputs]), count)]
+
+    return Stage(stage.inputs, stage.outputs, run, node)
+
+
+def integers_of(value: ir.Value, held: Stack) -> np.ndarray:
+    """Running a quantized model holds whole numbers for what the DPU makes, and real values for the rest."""
+    return np.asarray(held) if is_on_dpu(value.producer()) else quantize(np.asarray(held), placed_position(value))
+
+
+def reals_of(value: ir.Value, held: Stack) -> Stack:
+    return np.asarray(held) * np.float32(2.0 ** -placed_position(value)) if is_on_dpu(value.producer()) else held
+
+
+def run_quantized(stage: Stage, values: Mapping[ir.Value, Stack], count: int) -> list[Stack]:
+    """One stage of a quantized model; an exact_stage where it is on the DPU."""
+    convert = integers_of if is_on_dpu(stage.dpu_node) else reals_of
+    return stage.run([convert(value, values[value]) for value in stage.inputs], count)
+
+
+class FloatExecutor:
+    """Runs a model of any stage without rounding its activations. Feeds and results are the graph's, by name."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.stages = plan_stages(model)
+        last_reader = {value: stage for stage in self.stages for value in stage.inputs}
+        self.spent = {
+            stage: [
+                value
+                for value in (*stage.inputs, *stage.outputs)
+                if last_reader.get(value, stage) is stage and not value.is_graph_output()
+            ]
+            for stage in self.stages
+        }
+        """The values that nothing needs after each stage."""
+
+    def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
+        """A state that is not fed is zero."""
+        return {name: np.asarray(samples[0]) for name, samples in self.run_many([feeds]).items()}
+
+    def run_many(self, samples: Sequence[Feeds], observe: Observer | None = None) -> dict[str, Stack]:
+        """Independent runs, done together. `observe` sees the inputs and every value that passes between stages."""
+        values = self.start(samples)
+        if observe:
+            for value, held in values.items():
+                observe(value, held)
+        for stage in self.stages:
+            values.update(zip(stage.outputs, self._run_stage(stage, values, len(samples)), strict=True))
+            if observe:
+                for value in stage.outputs:
+                    observe(value, values[value])
+            for value in self.spent[stage]:
+                del values[value]
+        return self.results(values, len(samples))
+
+    def start(self, samples: Sequence[Feeds]) -> dict[ir.Value, Stack]:
+        inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
+        return {value: stack([self._input(value, feeds) for feeds in samples]) for value in inputs}
+
+    def results(self, values: Mapping[ir.Value, Stack], count: int) -> dict[str, Stack]:
+        return {
+            value.name or "": values[value] if value in values else stack([real_constant(value)] * count)
+            for value in self.model.graph.outputs
+        }
+
+    def _run_stage(self, stage: Stage, values: Mapping[ir.Value, Stack], count: int) -> list[Stack]:
+        return stage.run([values[value] for value in stage.inputs], count)
+
+    def _input(self, value: ir.Value, feeds: Feeds) -> np.ndarray:
+        dtype = (value.dtype or ir.DataType.FLOAT).numpy()
+        if value.name in feeds:
+            return np.asarray(feeds[value.name], dtype)
+        if any(state.input == value.name for state in interface_of(self.model).states):
+            return np.zeros(known_shape(value), dtype)
+        raise DataError(f"The model needs the input {value.name!r}, but was given {sorted(feeds)}.")
+
+
+class QuantizedExecutor(FloatExecutor):
+    """Runs a quantized model as its deployment does. An observer is shown what is held: see `reals_of`."""
+
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(model)
+        self._exact = {stage: exact_stage(stage) for stage in self.stages if is_on_dpu(stage.dpu_node)}
+
+    def results(self, values: Mapping[ir.Value, Stack], count: int) -> dict[str, Stack]:
+        return super().results({value: reals_of(value, held) for value, held in values.items()}, count)
+
+    def _run_stage(self, stage: Stage, values: Mapping[ir.Value, Stack], count: int) -> list[Stack]:
+        return run_quantized(self._exact.get(stage, stage), values, count)

@@ -1,0 +1,177 @@
+"""A model of any stage as a list of things to call: vaikit's own operators one by one, and the rest on onnxruntime.
+
+A stage works on many samples at once. A value's Stack has one entry for each sample, and is a list only where their
+shapes differ.
+"""
+
+import itertools
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from vaikit.errors import ModelError
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, IR_VERSION, constant_of, dpu_op, position_of
+from vaikit.reference.kernels import compute_float
+from vaikit.runner import quantize
+
+Stack = np.ndarray | list[np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    inputs: tuple[ir.Value, ...]
+    """Computed values only."""
+    outputs: tuple[ir.Value, ...]
+    run: Callable[[Sequence[Stack], int], list[Stack]]
+    """Takes the inputs and the number of samples."""
+    dpu_node: ir.Node | None = None
+    """The node, where the stage is one DPU operator, wherever that is placed."""
+
+
+def stack(arrays: Sequence[np.ndarray]) -> Stack:
+    return np.stack(arrays) if len({array.shape for array in arrays}) == 1 else list(arrays)
+
+
+def as_batch(samples: Stack) -> np.ndarray:
+    """All samples joined along axis 0, as DPU operators take them."""
+    array = np.asarray(samples)
+    return array.reshape(-1, *array.shape[2:])
+
+
+def as_stack(batch: np.ndarray, count: int) -> np.ndarray:
+    return batch.reshape(count, -1, *batch.shape[1:])
+
+
+def real_constant(value: ir.Value) -> np.ndarray:
+    """A constant, with any quantization undone."""
+    array, position = constant_of(value), position_of(value)
+    assert array is not None
+    return array * np.float32(2.0**-position) if position is not None and array.dtype == np.int8 else array
+
+
+def computed_inputs(node: ir.Node) -> tuple[ir.Value, ...]:
+    return tuple(dict.fromkeys(value for value in node.inputs if value is not None and not _is_constant(value)))
+
+
+def _is_constant(value: ir.Value) -> bool:
+    return value.const_value is not None and value.producer() is None
+
+
+def plan_stages(model: ir.Model) -> list[Stage]:
+    last_reader = {value: node for node in model.graph for value in _reads(node)}
+    stages = []
+    for is_own, group in itertools.groupby(model.graph, lambda node: node.domain == DOMAIN):
+        nodes = list(group)
+        if is_own:
+            stages += [_own_stage(node) for node in nodes]
+            continue
+        inside = {*nodes, None}
+        made = (value for node in nodes for value in node.outputs)
+        outputs = [value for value in made if value.is_graph_output() or last_reader.get(value) not in inside]
+        if outputs:
+            stages.append(_onnx_stage(model, nodes, outputs))
+    return stages
+
+
+def _reads(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, and the values that its bodies capture."""
+    yield from (value for value in node.inputs if value is not None)
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            body = attribute.as_graph()
+            used = itertools.chain(*map(_reads, body), body.outputs)
+            yield from (value for value in used if value.graph is not body)
+
+
+def _own_stage(node: ir.Node) -> Stage:
+    inputs = computed_inputs(node)
+
+    def with_constants(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given = dict(zip(inputs, arrays, strict=True))
+        return [given[value] if value in given else real_constant(value) for value in node.inputs if value is not None]
+
+    op = dpu_op(node)
+    if op is None:
+        function = partial(_fix_point, node) if node.op_type == FIX_POINT else _python_function(node)
+        return Stage(inputs, tuple(node.outputs), _one_by_one(lambda arrays: function(with_constants(arrays))))
+
+    def run(stacks: Sequence[Stack], count: int) -> list[Stack]:
+        result = compute_float(op, with_constants([as_batch(samples) for samples in stacks]))
+        return [as_stack(result, count) if stacks else np.stack([result] * count)]
+
+    return Stage(inputs, tuple(node.outputs), run, node)
+
+
+def _one_by_one(
+    function: Callable[[list[np.ndarray]], list[np.ndarray]],
+) -> Callable[[Sequence[Stack], int], list[Stack]]:
+    def run(stacks: Sequence[Stack], count: int) -> list[Stack]:
+        results = [function([np.asarray(samples[index]) for samples in stacks]) for index in range(count)]
+        return [stack(arrays) for arrays in zip(*results, strict=True)]
+
+    return run
+
+
+def _fix_point(node: ir.Node, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    position = node.attributes["position"].as_int()
+    return [quantize(arrays[0], position) * np.float32(2.0**-position)]
+
+
+def _python_function(node: ir.Node) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+    name = node.attributes["function"].as_string()
+    module = sys.modules["vaikit_binding"] = types.ModuleType("vaikit_binding")  # Dataclasses look their module up.
+    try:
+        exec(compile(node.attributes["source"].as_string(), f"<{name}>", "exec"), vars(module))
+        function = vars(module)[name]
+    except Exception as error:
+        raise ModelError(f"The file bound to {node.name!r} fails to load: {error!r}. Mend that file.") from error
+
+    def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        try:
+            results: Any = function(*(array.copy() for array in arrays))
+            if not isinstance(results, tuple) and not (isinstance(results, list) and len(results) == len(node.outputs)):
+                results = (results,)
+            dtypes = [(value.dtype or ir.DataType.FLOAT).numpy() for value in node.outputs]
+            return [np.asarray(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
+        except Exception as error:
+            raise ModelError(f"The function {name!r}, bound to {node.name!r}, failed: {error!r}. Mend it.") from error
+
+    return call
+
+
+def _onnx_stage(model: ir.Model, nodes: list[ir.Node], outputs: list[ir.Value]) -> Stage:
+    made = {value for node in nodes for value in node.outputs}
+    outside = [value for value in dict.fromkeys(itertools.chain(*map(_reads, nodes))) if value not in made]
+    inputs = [value for value in outside if not _is_constant(value)]
+    opsets = {domain: version for domain, version in model.opset_imports.items() if domain != DOMAIN}
+    constants = [value for value in outside if _is_constant(value)]
+    view = ir.GraphView(inputs, outputs, nodes=nodes, initializers=constants, opset_imports=opsets, name="stage")
+    proto = ir.to_proto(ir.Model(view, ir_version=IR_VERSION))  # type: ignore[arg-type]
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    # Idle threads that spin would take the cores from the NumPy stages.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # The optimizer changes the results of QuantizeLinear and DequantizeLinear.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    try:
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception as error:
+        raise ModelError(f"onnxruntime cannot load the part of the model from {nodes[0].name!r} on: {error}") from error
+    names = [value.name for value in inputs]
+
+    def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        try:
+            return session.run(None, dict(zip(names, arrays, strict=True)))
+        except Exception as error:
+            raise ModelError(
+                f"The model fails on this data: {error}\nCheck the inputs' sizes, and the range of any indices."
+            ) from error
+
+    return Stage(tuple(inputs), tuple(outputs), _one_by_one(call))
