@@ -17,7 +17,7 @@ CONVOLUTIONS: dict[str, type[ops.Convolution]] = {
     "transposed-depthwise-conv2d": ops.DepthwiseConvTranspose,
 }
 ACTIVATIONS: dict[str, ops.Activation] = {"NONE": "none", "RELU": "relu", "RELU6": "relu6", "LEAKYRELU": "leaky_relu"}
-PAD_MODES = {"CONSTANT": "zero", "EDGE": "edge", "REFLECT": "reflect", "SYMMETRIC": "symmetric"}
+PAD_MODES = {"CONSTANT": "zero", "REFLECT": "reflect", "SYMMETRIC": "symmetric"}
 
 # The DPU's hard sigmoid multiplies by 2731 / 2**14 for 1/6.
 HARD_SIGMOID_SHIFT = 14

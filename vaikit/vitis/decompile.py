@@ -80,8 +80,8 @@ class _SubgraphReader:
 
     def _arguments(self, op: xmodel.Op) -> dict[str, list[Tensor]]:
         arguments = {name: [self.results[source] for source in sources] for name, sources in op.arguments.items()}
-        if op.type.startswith("transposed") and not self.by_name[op.arguments["weights"][0]].get("data"):
-            arguments["weights"] = [_ungrouped(arguments["weights"][0], pair(op, "stride"))]
+        if "weights" in arguments and not self.by_name[op.arguments["weights"][0]].get("data"):
+            _undo_amds_storage(op, arguments)
         return arguments
 
     def _graph_with_outputs(self, results: dict[str, Tensor]) -> DpuGraph:
@@ -106,8 +106,21 @@ class _SubgraphReader:
         return DpuGraph(self.program.name, tuple(self.inputs.values()), tuple(renamed.values()), steps)
 
 
+def _undo_amds_storage(convolution: xmodel.Op, arguments: dict[str, list[Tensor]]) -> None:
+    """What AMD's constant region holds is not always what the graph says of it."""
+    (image,), (weights,) = arguments["input"], arguments["weights"]
+    if convolution.type.startswith("transposed"):
+        arguments["weights"] = [_ungrouped(weights, pair(convolution, "stride"))]
+    # A bias that is finer than the accumulator is stored coarser, and keeps its old `fix_point`.
+    finest = image.position + weights.position + 1
+    arguments["bias"] = [
+        dataclasses.replace(bias, position=finest) if bias.position > finest else bias
+        for bias in arguments.get("bias", ())
+    ]
+
+
 def _ungrouped(weights: Tensor, strides: ops.Pair) -> Tensor:
-    """In its constant region, AMD's compiler groups a transposed convolution's taps by the phase that uses them."""
+    """A transposed convolution's taps are stored grouped by the phase of the stride that uses them."""
     assert weights.data is not None
     count, rows, columns, channels = weights.shape
     row, column = np.divmod(np.arange(rows * columns), columns)

@@ -1,0 +1,205 @@
+"""Writes the compiled xmodel: machine code for the board's runtime, beside the quantized graph it was made from."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vaikit import xmodel
+from vaikit.arch import Target
+from vaikit.ir.dpu_graph import CONSTANT_REGION, WORKSPACE_REGION, Address, DpuGraph, MachineCode, Step, Tensor
+from vaikit.vitis.conventions import dense_strides
+from vaikit.vitis.names import Names, safe_name
+from vaikit.vitis.operations import operations
+from vaikit.xmodel import Attribute, AttrType, DataType, RegionKind, infer_attributes
+
+Program = tuple[DpuGraph, MachineCode]
+
+_REGION_KINDS = {CONSTANT_REGION: RegionKind.CONST, WORKSPACE_REGION: RegionKind.WORKSPACE}
+_CPU_RUNNER = dict.fromkeys(("ref", "run", "sim"), "libvart-cpu-runner.so")
+
+
+def assemble(name: str, programs: Sequence[Program], target: Target) -> tuple[xmodel.Graph, dict[str, dict[str, str]]]:
+    """The compiled xmodel and, for each graph's name, what its inputs and outputs are called in the file.
+
+    Each graph lies between inputs and float outputs of its own, as a network of one DPU subgraph does in AMD's files.
+    """
+    names = Names()
+    port_names = {}
+    for graph, _ in programs:
+        wanted = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
+        port_names[graph.name] = dict(zip(wanted, names.for_ports(wanted), strict=True))
+
+    all_ops: list[xmodel.Op] = []
+    children = []
+    for graph, code in programs:
+        ports = port_names[graph.name]
+        feeds = {tensor.name: _data_op(ports[tensor.name], tensor) for tensor in graph.inputs}
+        downloads = {tensor.name: (ports[tensor.name], ports[tensor.name]) for tensor in graph.outputs}
+        writer = _SubgraphWriter(code, names)
+        subgraph = writer.write(graph, target, feeds, downloads)
+        floats = [
+            _float_op(names.new(f"{ports[tensor.name]}_float"), ports[tensor.name], tensor) for tensor in graph.outputs
+        ]
+        all_ops += [*feeds.values(), *writer.ops, *floats]
+        children += [_leaf([op], device="USER") for op in feeds.values()]
+        children += [subgraph, *(_leaf([op], device="CPU", runner=_CPU_RUNNER) for op in floats)]
+    workload = _uint64(sum(child.get("workload") for child in children))
+    root = xmodel.Subgraph("root", children=children, attributes=infer_attributes(workload=workload))
+    return xmodel.Graph(safe_name(name), all_ops, root), port_names
+
+
+def reassemble(original: xmodel.Graph, programs: Sequence[Program], target: Target) -> xmodel.Graph:
+    """A compiled file with new DPU subgraphs. Their names, their inputs' and outputs', and all else, stay."""
+    assert original.root is not None
+    by_name = {graph.name: (graph, code) for graph, code in programs}
+    replaced = {name for child in original.root.children if child.name in by_name for name in child.all_op_names()}
+    all_ops = [op for op in original.ops if op.name not in replaced]
+    producers = {op.output.name: op for op in original.ops}
+    outputs = [producers[tensor.name] for graph, _ in programs for tensor in graph.outputs]
+    names = Names(name for op in (*all_ops, *outputs) for name in (op.name, op.output.name))
+
+    children = []
+    for child in original.root.children:
+        if child.name in by_name:
+            graph, code = by_name[child.name]
+            writer = _SubgraphWriter(code, names)
+            feeds = {tensor.name: producers[tensor.name] for tensor in graph.inputs}
+            downloads = {tensor.name: (producers[tensor.name].name, tensor.name) for tensor in graph.outputs}
+            child = writer.write(graph, target, feeds, downloads)
+            all_ops += writer.ops
+        children.append(child)
+    # `libs_info` names the compiler that made the code.
+    attributes = {name: value for name, value in original.attributes.items() if name != "libs_info"}
+    root = dataclasses.replace(original.root, children=children)
+    rebuilt = dataclasses.replace(original, ops=all_ops, root=root, attributes=attributes)
+    rebuilt.ops = rebuilt.sorted_ops()
+    return rebuilt
+
+
+def companion_files(graph: xmodel.Graph, file_name: str, contents: bytes) -> dict[str, str]:
+    """The texts of `meta.json` and `md5sum.txt`, which AMD's compiler writes beside an xmodel."""
+    programs = xmodel.dpu_subgraphs(graph)
+    meta = {
+        "lib": "libvart-dpu-runner.so",
+        "filename": file_name,
+        "kernel": [program.name for program in programs],
+        "target": programs[0].target.name,
+    }
+    digest = hashlib.md5(contents, usedforsecurity=False).hexdigest()
+    return {"meta.json": json.dumps(meta, indent=4), "md5sum.txt": f"{digest}\n"}
+
+
+class _SubgraphWriter:
+    """The operators of one DPU subgraph, with a leaf subgraph for each step."""
+
+    def __init__(self, code: MachineCode, names: Names) -> None:
+        self.code = code
+        self.names = names
+        self.ops: list[xmodel.Op] = []
+        self.producers: dict[Tensor, xmodel.Op] = {}
+        self.leaves: list[xmodel.Subgraph] = []
+
+    def write(
+        self, graph: DpuGraph, target: Target, feeds: Mapping[str, xmodel.Op], downloads: Mapping[str, tuple[str, str]]
+    ) -> xmodel.Subgraph:
+        """By tensor name, `feeds` has the operator outside, and `downloads` the names of an operator and its tensor."""
+        for tensor in graph.inputs:
+            upload = self._add(f"{feeds[tensor.name].name}_upload", "upload", tensor, {"input": [feeds[tensor.name]]})
+            _place(upload.output, self.code.addresses[tensor.name])
+            self.leaves.append(_leaf([upload], skip_code_gen=True))
+        first_step = len(self.leaves)
+        for step in graph.steps:
+            self._write_step(step)
+        order = [leaf.name for leaf in self.leaves[first_step:]]
+        for tensor in graph.outputs:
+            self._write_download(tensor, *downloads[tensor.name])
+        attributes = xmodel.program_attributes(self._program(graph, target)) | infer_attributes(
+            workload=_uint64(sum(leaf.get("workload") for leaf in self.leaves)),
+            children_topological_sort=Attribute(AttrType.STRING_LIST, order),
+        )
+        return xmodel.Subgraph(graph.name, children=self.leaves, attributes=attributes)
+
+    def _write_step(self, step: Step) -> None:
+        first = len(self.ops)
+        for operation in operations(step):
+            arguments = {name: list(map(self._producer, tensors)) for name, tensors in operation.arguments.items()}
+            self._add(step.name, operation.type, operation.output, arguments, **operation.attributes)
+        self.leaves.append(_leaf(self.ops[first:], workload=2 * step.macs))
+
+    def _write_download(self, tensor: Tensor, op_name: str, tensor_name: str) -> None:
+        source = self.producers[tensor]
+        _place(source.output, self.code.addresses[tensor.name])
+        output = _fixed_tensor(tensor_name, tensor)
+        attributes = infer_attributes(device="DPU")
+        self.ops.append(xmodel.Op(op_name, "download", output, {"input": [source.name]}, attributes=attributes))
+        self.leaves.append(_leaf(self.ops[-1:], skip_code_gen=True))
+
+    def _producer(self, tensor: Tensor) -> xmodel.Op:
+        if tensor.data is not None and tensor not in self.producers:
+            self._add(
+                tensor.name, "const-fix", tensor, {}, shape=tensor.shape, data_type="XINT8", data=tensor.data.tobytes()
+            )
+        return self.producers[tensor]
+
+    def _add(
+        self, wanted: str, op_type: str, tensor: Tensor, sources: Mapping[str, list[xmodel.Op]], /, **attributes: Any
+    ) -> xmodel.Op:
+        name = self.names.new(wanted)
+        # The runtime reads these three of every tensor. Location 0 tells it not to look for the values in DDR.
+        output = _fixed_tensor(name, tensor, location=0, reg_id=0, ddr_addr=0)
+        arguments = {argument: [op.name for op in source_ops] for argument, source_ops in sources.items()}
+        op = xmodel.Op(name, op_type, output, arguments, attributes=infer_attributes(device="DPU", **attributes))
+        self.ops.append(op)
+        self.producers[tensor] = op
+        return op
+
+    def _program(self, graph: DpuGraph, target: Target) -> xmodel.DpuProgram:
+        regions = {
+            number: xmodel.Region(
+                _REGION_KINDS.get(number, RegionKind.INTERFACE),
+                size,
+                self.code.constants.ljust(size, b"\0") if number == CONSTANT_REGION else b"",
+            )
+            for number, size in sorted(self.code.region_sizes.items())
+            if size
+        }
+        return xmodel.DpuProgram(graph.name, target.fingerprint, self.code.code, regions, (), ())
+
+
+def _fixed_tensor(name: str, tensor: Tensor, **placement: int) -> xmodel.Tensor:
+    return xmodel.Tensor(name, tensor.shape, attributes=infer_attributes(**fix_attributes(tensor), **placement))
+
+
+def fix_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {"fix_point": int(tensor.position), "bit_width": 8, "if_signed": True, "round_mode": "DPU_ROUND"}
+
+
+def _place(tensor: xmodel.Tensor, address: Address) -> None:
+    tensor.attributes |= infer_attributes(
+        location=1, reg_id=address.region, ddr_addr=address.offset, stride=dense_strides(tensor.shape)
+    )
+
+
+def _data_op(name: str, tensor: Tensor) -> xmodel.Op:
+    attributes = infer_attributes(device="USER", shape=tensor.shape, data_type="XINT8")
+    return xmodel.Op(name, "data-fix", _fixed_tensor(name, tensor), attributes=attributes)
+
+
+def _float_op(name: str, source: str, tensor: Tensor) -> xmodel.Op:
+    output = xmodel.Tensor(name, tensor.shape, DataType.FLOAT, 32)
+    attributes = infer_attributes(device="CPU", **fix_attributes(tensor))
+    return xmodel.Op(name, "fix2float", output, {"input": [source]}, attributes=attributes)
+
+
+def _leaf(members: Sequence[xmodel.Op], workload: int = 0, **attributes: Any) -> xmodel.Subgraph:
+    return xmodel.Subgraph(
+        f"subgraph_{members[-1].name}",
+        [op.name for op in members],
+        attributes=infer_attributes(workload=_uint64(workload), **attributes),
+    )
+
+
+def _uint64(value: int) -> Attribute:
+    return Attribute(AttrType.UINT64, int(value))
