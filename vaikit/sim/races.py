@@ -29,6 +29,8 @@ class _Race(NamedTuple):
     other: int
     space: int
     address: int
+    in_step: bool
+    """Whether both runs pass over the same addresses in the same order."""
 
 
 def find_races(instructions: Sequence[Instruction] | Listing, target: Target) -> list[str]:
@@ -40,11 +42,24 @@ def find_races(instructions: Sequence[Instruction] | Listing, target: Target) ->
         return [str(error)]
     if broken := find_broken_limits(work):
         return broken
+    banks = bank_footprint(work)
     races = chain(
-        _describe_races(work.listing, clocks, bank_footprint(work), target.bank_depth, "line {1} of bank {0}"),
+        _self_overwrites(work, banks),
+        _describe_races(work.listing, clocks, banks, target.bank_depth, "line {1} of bank {0}"),
         _describe_races(work.listing, clocks, ddr_footprint(work), _DDR_REACH, "byte {1} of region {0}"),
     )
     return [*islice(races, MAX_REPORTED), *_left_over_tokens(work.listing)]
+
+
+def _self_overwrites(work: Work, banks: Footprint) -> Iterator[str]:
+    """An engine writes results while it is still reading, so only an ELEW may work in place, and only exactly."""
+    indices = np.arange(work.listing.count)
+    elews = set(work.elews["index"].tolist())
+    seen = set()
+    for race in _collisions(banks.writes, banks.reads, (indices - 1, indices + 1), work.target.bank_depth):
+        if race.writer not in seen and not (race.in_step and race.writer in elews):
+            seen.add(race.writer)
+            yield f"race: {work.listing.describe(race.writer)} overwrites its own input in bank {race.space}"
 
 
 def _left_over_tokens(listing: Listing) -> Iterator[str]:
@@ -126,9 +141,12 @@ def _overlaps(ones: Runs, others: Runs) -> Iterator[_Race]:
         other_piece = np.maximum((start - other.start - other.width) // other.stride + 1, 0)
         other_start = other.start + other_piece * other.stride
         hits = np.flatnonzero((other_piece < other.pieces) & (other_start < start + one.width))
+        in_step = (one.start == other.start) & (one.stride == other.stride)
         for hit in hits[np.unique(pair[hits], return_index=True)[1]]:
-            address = max(start[hit], other_start[hit])
-            yield _Race(int(one.instruction[hit]), int(other.instruction[hit]), int(one.space[hit]), int(address))
+            address = int(max(start[hit], other_start[hit]))
+            yield _Race(
+                int(one.instruction[hit]), int(other.instruction[hit]), int(one.space[hit]), address, in_step[hit]
+            )
 
 
 def _spread_in_batches(counts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
