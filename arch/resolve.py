@@ -27,15 +27,11 @@ def resolve_target(spec: str | int | os.PathLike[str] | Target) -> Target:
     if not isinstance(spec, str):
         raise unknown_name_error(repr(spec))
     # A file wins over a name, but a folder that happens to be called ZCU104 does not.
-    if not os.path.isfile(spec) and (target := _from_word(spec)):
+    if "/" not in spec and not os.path.isfile(spec) and (target := target_from_name(spec)):
         return target
     if os.path.exists(os.path.expanduser(spec)) or re.search(r"[/\\]|\.(json|txt)$", spec, re.IGNORECASE):
         return _from_file(Path(os.path.expanduser(spec)))
     raise unknown_name_error(spec)
-
-
-def _from_word(spec: str) -> Target | None:
-    return None if "/" in spec else target_from_name(spec)
 
 
 def _from_file(path: Path) -> Target:
@@ -65,17 +61,22 @@ def _from_text(text: str) -> Target:
             return target
         raise TargetError(f"The file {'holds no JSON object' if text.strip() else 'is empty'}. {_EXPECTED}")
     try:
-        document, _ = json.JSONDecoder().raw_decode(text, start.start())
+        document, end = json.JSONDecoder(object_pairs_hook=_with_lower_keys).raw_decode(text, start.start())
     except (ValueError, RecursionError) as error:
         raise TargetError(f"The file is not valid JSON ({error}). {_EXPECTED}") from None
-    document = _with_lower_keys(document)
+    if re.search(r'"(fingerprint|target)"', text[end:], re.IGNORECASE):
+        raise TargetError("The file describes more than one target. Keep only the one to use.")
     if isinstance(document.get("kernels"), list):
-        return _from_query([_with_lower_keys(kernel) for kernel in document["kernels"] if isinstance(kernel, dict)])
+        return _from_query([kernel for kernel in document["kernels"] if isinstance(kernel, dict)])
     return _from_arch_json(document)
 
 
-def _with_lower_keys(document: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in document.items()}
+def _with_lower_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document: dict[str, Any] = {}
+    for key, value in pairs:
+        if document.setdefault(key.strip().lower(), value) != value:
+            raise TargetError(f'"{key}" is given twice, with different values. Remove the wrong one.')
+    return document
 
 
 def _from_value(value: object) -> Target:

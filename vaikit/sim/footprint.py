@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vaikit.isa import AluMode, Columns, select
-from vaikit.sim.geometry import has_masks, lines_for, operand_rows, output_rows, spread, window_rows
+from vaikit.sim.geometry import has_masks, lines_for, operand_rows, output_rows, spread, unmasked_end, window_rows
 from vaikit.sim.work import Work
 
 Values = np.ndarray | int
@@ -73,16 +73,10 @@ def _unwrapped(runs: Runs, depth: int) -> Runs:
 
 def _ddr_reads(work: Work) -> Runs:
     loads = work.loads
-    length, jump, channel = loads["length"], loads["jump_read"], loads["channel"]
-    # Where masks apply the pixels touch or overlap, so the masks only trim the ends of one solid run.
-    padded_channel = lines_for(channel, work.target) * work.target.channel_parallel
-    first_masked = length - loads["pad_idx"]
-    unmasked_end = np.where(first_masked > 0, (first_masked - 1) * jump + channel, 0)
-    masked_end = np.minimum(first_masked * jump + padded_channel - loads["pad_end"], (length - 1) * jump + channel)
     masks = has_masks(loads)
-    skipped = np.where(masks, loads["pad_start"], 0)
-    width = np.where(masks, np.maximum(unmasked_end, masked_end) - skipped, channel)
-    return _runs(loads["index"], loads["reg_id"], loads["ddr_addr"] + skipped, np.where(masks, 1, length), jump, width)
+    start = loads["ddr_addr"] + masks * loads["pad_start"]
+    width = np.where(masks, unmasked_end(loads, work.target) - start, loads["channel"])
+    return _runs(loads["index"], loads["reg_id"], start, np.where(masks, 1, loads["length"]), loads["jump_read"], width)
 
 
 def _transfer(work: Work, kind: Columns, jump: str) -> Runs:

@@ -37,6 +37,20 @@ def has_masks(loads: Columns) -> np.ndarray:
     return (loads["jump_read"] <= loads["channel"]) & (loads["channel"] <= MAX_MASKED_CHANNEL)
 
 
+def ddr_end(kind: Columns, jump: str) -> np.ndarray:
+    return kind["ddr_addr"] + (kind["length"] - 1) * kind[jump] + kind["channel"]
+
+
+def unmasked_end(loads: Columns, target: Target) -> np.ndarray:
+    """Where the bytes that each LOAD keeps end. Masked pixels touch or overlap, so masks only trim one solid run."""
+    first_masked = loads["length"] - loads["pad_idx"]
+    address = loads["ddr_addr"] + first_masked * loads["jump_read"]
+    before = np.where(first_masked > 0, address - loads["jump_read"] + loads["channel"], 0)
+    masked = address + lines_for(loads["channel"], target) * target.channel_parallel - loads["pad_end"]
+    end = ddr_end(loads, "jump_read")
+    return np.where(has_masks(loads), np.minimum(np.maximum(before, masked), end), end)
+
+
 def with_window(kind: Columns) -> Columns:
     """Add the size of the CONV or ALU input window, and the ends of the part that is not padding."""
     last_row = (kind["valid_pixel_parallel"] - 1) * kind["stride_h"]

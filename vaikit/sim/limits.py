@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from vaikit.isa import Activation, AluMode, Columns
-from vaikit.sim.geometry import MAX_LAPS, has_masks, lines_for
+from vaikit.sim.geometry import MAX_LAPS, ddr_end, has_masks, lines_for, unmasked_end
 from vaikit.sim.work import Offence, Work, at_most, one_of
 from vaikit.xmodel import Region, RegionKind
 
@@ -21,22 +21,20 @@ def find_broken_limits(work: Work) -> list[str]:
     return list(work.report((*_transfers(work), *_convs(work), *_alus(work), *_elews(work), *_unmodelled(work))))
 
 
-def find_stray_accesses(work: Work, regions: dict[int, Region]) -> list[str]:
+def find_stray_accesses(work: Work, regions: dict[int, Region], *, allow_masked: bool = False) -> list[str]:
     """Loads and saves outside the declared DDR regions, and saves to constants."""
+    loads, saves = work.loads, work.saves
+    load_ends = unmasked_end(loads, work.target) if allow_masked else ddr_end(loads, "jump_read")
     offences = []
-    for kind, jump in ((work.loads, "jump_read"), (work.saves, "jump_write")):
+    for kind, jump, ends in ((loads, "jump_read", load_ends), (saves, "jump_write", ddr_end(saves, "jump_write"))):
         offences.append(one_of(kind, "reg_id", regions)._replace(rule="its region is not declared"))
         for number, region in regions.items():
-            outside = (kind["reg_id"] == number) & (ddr_end(kind, jump) > region.size)
+            outside = (kind["reg_id"] == number) & (ends > region.size)
             rule = f"it reaches past the {region.size} bytes of region {number}"
             offences.append(Offence(rule, kind, outside, ("ddr_addr", "length", jump, "channel")))
     constants = [number for number, region in regions.items() if region.kind == RegionKind.CONST]
-    offences.append(Offence("it writes to constants", work.saves, np.isin(work.saves["reg_id"], constants)))
+    offences.append(Offence("it writes to constants", saves, np.isin(saves["reg_id"], constants)))
     return list(work.report(offences))
-
-
-def ddr_end(kind: Columns, jump: str) -> np.ndarray:
-    return kind["ddr_addr"] + (kind["length"] - 1) * kind[jump] + kind["channel"]
 
 
 def _image_bank(work: Work, kind: Columns, field: str) -> Offence:

@@ -10,8 +10,8 @@ import numpy as np
 from vaikit.errors import DataError, MachineCodeError, ModelError
 from vaikit.isa import Columns, decode_listing
 from vaikit.sim.engines import Engines, Step
-from vaikit.sim.geometry import Rows, operand_rows, output_rows, window_rows
-from vaikit.sim.limits import ddr_end, find_broken_limits, find_stray_accesses
+from vaikit.sim.geometry import Rows, ddr_end, operand_rows, output_rows, window_rows
+from vaikit.sim.limits import find_broken_limits, find_stray_accesses
 from vaikit.sim.memory import Banks, garbage
 from vaikit.sim.work import Work
 from vaikit.xmodel import DpuProgram, Graph, Port, RegionKind, dpu_subgraphs
@@ -27,7 +27,8 @@ class Simulator:
         self._seed = seed
         self._target = program.target
         work = Work(decode_listing(program.code), self._target)
-        if problems := find_broken_limits(work) + find_stray_accesses(work, program.regions):
+        # AMD's compiler lets the masked tail of a load hang over the end of its region.
+        if problems := find_broken_limits(work) + find_stray_accesses(work, program.regions, allow_masked=True):
             raise MachineCodeError(f"Subgraph {program.name!r} cannot be simulated: {'; '.join(problems)}.")
         ends = work.listing.columns["END"]["index"]
         if not len(ends):
