@@ -179,6 +179,7 @@ def test_an_input_feeds_only_its_upload(graph):
 
 def test_structure_demands(graph):
     assert_demands(replace(graph, root=None), "has not been compiled")
+    assert_demands(replace(graph, ops=graph.ops[::-1]), "comes before one that feeds it")
     graph.root.children[0].op_names.append("work")
     assert_demands(graph, "'work' is in 2 leaf subgraphs")
     graph.ops[0].arguments = {"input": ["y"]}

@@ -27,7 +27,7 @@ class Engines:
         self.ddr = ddr
         self._weight_banks = np.arange(target.conv_weight_bank, target.alu_weight_bank)
         self._patches_key: object = None
-        self._patches = np.empty(0, np.float32)
+        self._patches: np.ndarray = np.empty(0, np.float32)
 
     def load(self, step: Step) -> None:
         values = strided(self.ddr[step.reg_id], step.ddr_addr, step.length, step.jump_read, step.channel)
@@ -70,10 +70,11 @@ class Engines:
     def elew(self, step: Step) -> None:
         quarters = []
         for operand in step.operands:
-            values = self.banks.read_rows(*operand.input_rows, step.length, operand.jump_read, step.channel_group)
+            banks, starts = operand.input_rows
+            values = self.banks.read_rows(banks, starts, step.length, operand.jump_read, step.channel_group)
             quarters.append(values.astype(np.int32) << 2 >> operand.shift_read)
         scale = _signed_shift(step.shift_write, 16)
-        result = quarters[0] * quarters[1] * (scale / 16) if step.elew_type else sum(quarters) * (scale / 4)
+        result = quarters[0] * quarters[1] * (scale / 16) if step.elew_type else np.sum(quarters, axis=0) * (scale / 4)
         self._write(step, _activate(result, step.act_type))
 
     def _load_mask(self, step: Step) -> np.ndarray:
@@ -129,7 +130,8 @@ class Engines:
         np.floor(result, out=result)
         values = result.clip(-128, 127, out=result).astype(np.int8)
         rows = values.reshape(step.valid_pixel_parallel, step.length, -1)
-        self.banks.write_rows(*step.output_rows, step.jump_write, rows)
+        banks, starts = step.output_rows
+        self.banks.write_rows(banks, starts, step.jump_write, rows)
 
 
 def _taps(window: np.ndarray, step: Step) -> np.ndarray:

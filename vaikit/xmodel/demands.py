@@ -61,7 +61,8 @@ def _tree_problems(graph: Graph, root: Subgraph) -> Iterator[str]:
         if homes[op.name] != 1:
             yield f"operator {op.name!r} is in {homes[op.name]} leaf subgraphs, not in one"
     try:
-        graph.sorted_ops()
+        if [op.name for op in graph.sorted_ops()] != [op.name for op in graph.ops]:
+            yield "an operator comes before one that feeds it, and the file is read in one pass"
         graph.sorted_subgraphs()
     except ModelError:
         yield "operators or subgraphs feed each other in a cycle"
