@@ -62,7 +62,9 @@ def detect_format(path: str | os.PathLike[str]) -> Format:
             return _folder_format(path)
         if not path.exists():
             is_checkpoint = Path(f"{path}.index").exists()
-            raise _refusal(path, _CHECKPOINT) if is_checkpoint else ModelError(f"{path} does not exist. Check the path.")
+            raise (
+                _refusal(path, _CHECKPOINT) if is_checkpoint else ModelError(f"{path} does not exist. Check the path.")
+            )
         if not path.is_file():
             raise _refusal(path, "not a regular file. Save the model to a file, and give that")
         check_file_size(path)

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+import onnx_ir as ir
+
 
 class UniqueNames:
     """Hands out each name once, adding a number to repeats."""
@@ -25,3 +27,21 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     containing = [candidate for candidate in candidates if name and name.lower() in candidate.lower()]
     nearest = list(dict.fromkeys([*difflib.get_close_matches(name, candidates), *containing]))[:3]
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def make_names_unique(graph: ir.Graph) -> None:
+    """Renames repeats, across all nested graphs. The graph's inputs and outputs keep their names."""
+    values = dict.fromkeys([*graph.inputs, *graph.outputs])
+    nodes: list[ir.Node] = []
+    for scope in (graph, *graph.subgraphs()):
+        nodes.extend(scope)
+        values.update(dict.fromkeys([*scope.inputs, *scope.initializers.values()]))
+        # An empty name marks an optional output that is left out.
+        values.update(dict.fromkeys(value for node in scope for value in node.outputs if value.name != ""))
+    for items in (values, nodes):
+        names = UniqueNames(item.name for item in items if item.name)
+        seen = set()
+        for item in items:
+            if not item.name or item.name in seen:
+                item.name = names.claim(item.name or getattr(item, "op_type", "value"))
+            seen.add(item.name)

@@ -100,3 +100,45 @@ def _attribute(name: str, value: str | int | Sequence[int]) -> ir.Attr:
     if isinstance(value, Sequence):
         return ir.AttrInt64s(name, [int(item) for item in value])
     return ir.AttrInt64(name, int(value))
+
+
+def constant_value(array: np.ndarray, name: str | None = None) -> ir.Value:
+    """A constant, in no graph yet, that shares the array's memory."""
+    tensor = ir.tensor(np.asarray(array), name=name)
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+
+
+def is_python(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type == PYTHON
+
+
+def is_on_dpu(node: ir.Node) -> bool:
+    return (subgraph_of(node) or "").startswith("dpu_")
+
+
+def bodies_of(node: ir.Node) -> list[ir.Graph]:
+    """The graphs inside a loop or a conditional."""
+    return [attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+
+
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs and the outer values that its bodies capture, each once."""
+    read = dict.fromkeys(value for value in node.inputs if value is not None)
+    for body in bodies_of(node):
+        used = [*(value for inner in body for value in values_read(inner)), *body.outputs]
+        own = {*body.inputs, *body.initializers.values(), *(value for inner in body for value in inner.outputs)}
+        read.update(dict.fromkeys(value for value in used if value not in own))
+    return list(read)
+
+
+def computed_inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in values_read(node) if value.const_value is None]
+
+
+def remove_node(node: ir.Node) -> None:
+    """Takes a node out of its graph, so that neither it nor its bodies count as users of any value."""
+    for user in (node, *(inner for body in bodies_of(node) for inner in body.all_nodes())):
+        for index in range(len(user.inputs)):
+            user.replace_input_with(index, None)
+    if node.graph is not None:
+        node.graph.remove(node)

@@ -1,0 +1,44 @@
+"""Target-independent clean-up, in time linear in the size of the graph."""
+
+import onnx_ir as ir
+
+from vaikit.ir.names import make_names_unique
+from vaikit.records import Rewrite
+from vaikit.transforms.simplify.analysis import Analysis
+from vaikit.transforms.simplify.cleanup import Cleanup, remove_dead_nodes, state_fact
+from vaikit.transforms.simplify.facts import stated_fact
+from vaikit.transforms.simplify.loops import redirect, uncarry_invariants
+
+__all__ = ["infer_node", "remove_dead_nodes", "simplify"]
+
+
+def simplify(model: ir.Model) -> list[Rewrite]:
+    """Infers shapes, folds constants, removes idle, repeated and dead nodes, and hoists work out of loops.
+
+    The nodes must be in an order that can run. Afterwards every constant is an initializer of the main graph, each
+    output is made by a node, and names are unique.
+    """
+    graph = model.graph
+    for value in list(graph.outputs):
+        if value.is_initializer() and value.is_graph_output():
+            redirect(value, value)
+            value.name = f"{value.name}/constant"
+    uncarry_invariants(graph)
+    remove_dead_nodes(graph)
+    facts = Analysis()
+    facts.visit_graph(graph, [stated_fact(value) for value in graph.inputs])
+    for value in graph.initializers.values():
+        state_fact(value, facts[value])
+    cleanup = Cleanup(graph, facts)
+    cleanup.clean(graph)
+    remove_dead_nodes(graph)
+    make_names_unique(graph)
+    return cleanup.rewrites
+
+
+def infer_node(node: ir.Node) -> None:
+    """Gives one new node's outputs their types and shapes, from those of its inputs."""
+    facts = Analysis(folds=False)
+    facts.visit(node)
+    for value in node.outputs:
+        state_fact(value, facts[value])

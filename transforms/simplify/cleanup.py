@@ -1,0 +1,217 @@
+"""Changes a graph by what the analysis found: constants folded, and idle, repeated and dead nodes removed."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.ir.names import UniqueNames
+from vaikit.ir.nodes import (
+    bodies_of,
+    constant_value,
+    is_python,
+    layers_of,
+    position_of,
+    remove_node,
+    set_layers,
+    values_read,
+)
+from vaikit.records import Rewrite
+from vaikit.transforms.simplify.analysis import MADE_UP_PREFIX, RANDOM_OPS, Analysis
+from vaikit.transforms.simplify.facts import Fact
+from vaikit.transforms.simplify.loops import hoist_invariants, redirect
+
+_IDLE_IF_SHAPE_IS_KEPT = frozenset({"Reshape", "Flatten", "Squeeze", "Expand", "Tile", "Split"})
+_LARGEST_CONSTANT_COMPARED = 64
+
+
+def state_fact(value: ir.Value, fact: Fact) -> None:
+    """Writes a fact's type and shape on its value."""
+    if isinstance(fact.type, ir.TensorType):
+        value.type = ir.TensorType(fact.type.dtype)  # Types are mutable, so values do not share them.
+    elif fact.type is not None:
+        value.type = fact.type
+    dims = fact.dims
+    value.shape = None if dims is None else ir.Shape(None if str(d).startswith(MADE_UP_PREFIX) else d for d in dims)
+
+
+class Cleanup:
+    def __init__(self, main: ir.Graph, facts: Analysis) -> None:
+        self.rewrites: list[Rewrite] = []
+        self._main = main
+        self._facts = facts
+        self._constant_names = UniqueNames(main.initializers)
+
+    def clean(self, graph: ir.Graph) -> None:
+        for value in graph.inputs:
+            if graph is not self._main:
+                state_fact(value, self._facts[value])
+        self._lift_constants(graph)
+        seen: dict[Hashable, ir.Node] = {}
+        pending = list(reversed(graph))
+        while pending:
+            node = pending.pop()
+            for value in node.outputs:
+                state_fact(value, self._facts[value])
+            if (node.domain, node.op_type) == ("", "If") and (branch := self._facts.taken_branch(node)) is not None:
+                pending.extend(reversed(self._inline(node, branch)))
+            elif bodies_of(node):
+                self._clean_bodies(node, seen)
+            elif not (self._fold(node) or self._bypass(node)):
+                self._fix_reshape(node)
+                self._merge(node, seen)
+
+    def _clean_bodies(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> None:
+        if node.domain or node.op_type not in ("If", "Loop", "Scan"):
+            return
+        for body in bodies_of(node):
+            self.clean(body)
+            remove_dead_nodes(body)
+        if node.op_type == "If":
+            return
+        hoisted = hoist_invariants(node, self._facts)
+        if hoisted:
+            layers = tuple(dict.fromkeys(layer for moved in hoisted for layer in layers_of(moved)))
+            description = f"Work that is the same in every iteration of {node.name} runs once, before the loop"
+            self.rewrites.append(Rewrite("hoist_loop_invariants", description, layers))
+        for moved in hoisted:
+            self._merge(moved, seen)
+
+    def _lift_constants(self, graph: ir.Graph) -> None:
+        """All constants live in the main graph, where any node can read them wherever it is moved."""
+        if graph is self._main:
+            return
+        for value in list(graph.initializers.values()):
+            if value.is_graph_output():
+                redirect(value, value)
+            self._register(graph.initializers.pop(value.name or ""))
+
+    def _register(self, value: ir.Value) -> ir.Value:
+        value.name = self._constant_names.claim(value.name or "constant")
+        self._main.register_initializer(value)
+        return value
+
+    def _inline(self, node: ir.Node, branch: ir.Graph) -> list[ir.Node]:
+        """Puts the branch's nodes in the place of the If, and gives them."""
+        assert node.graph is not None
+        self._lift_constants(branch)
+        results, moved = list(branch.outputs), list(branch)
+        branch.outputs.clear()
+        branch.remove(moved)
+        node.graph.insert_before(node, moved)
+        for old, new in zip(node.outputs, results, strict=True):
+            self._replace(old, new)
+        remove_node(node)
+        return moved
+
+    def _fold(self, node: ir.Node) -> bool:
+        constants = [self._facts[value].constant for value in node.outputs]
+        if any(constant is None for constant in constants):
+            return False
+        if node.op_type == "Identity" and node.inputs[0] is not None and node.inputs[0].const_value is not None:
+            return node.outputs[0].is_graph_output() or self._bypass(node)
+        for value, constant in zip(node.outputs, constants, strict=True):
+            assert constant is not None
+            name = f"{value.name}/constant" if value.is_graph_output() else value.name
+            redirect(value, self._register(constant_value(constant, name)))
+        remove_node(node)
+        return True
+
+    def _bypass(self, node: ir.Node) -> bool:
+        source = node.inputs[0] if node.inputs else None
+        if source is None or node.domain or not self._is_idle(node) or position_of(node.outputs[0]) is not None:
+            return False
+        if node.op_type != "Identity" or not node.outputs[0].is_graph_output() or _can_be_output(source, node.graph):
+            self._replace(node.outputs[0], source)
+            remove_node(node)
+        return True
+
+    def _is_idle(self, node: ir.Node) -> bool:
+        if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+            return False
+        source, result = self._facts[node.inputs[0]], self._facts[node.outputs[0]]
+        keeps_shape = source.dims is not None and source.dims == result.dims and None not in source.dims
+        settings = [self._facts[value].constant for value in node.inputs[1:]]
+        match node.op_type:
+            case "Identity":
+                return True
+            case "Dropout":
+                return len(settings) < 2 or node.inputs[2] is None or (settings[1] is not None and not settings[1])
+            case "Cast":
+                return source.dtype is not None and source.dtype == result.dtype
+            case "Concat" | "Sum" | "Mean" | "Max" | "Min":
+                return len(node.inputs) == 1
+            case "Transpose":
+                order = node.attributes.get_ints("perm")
+                return order is not None and list(order) == sorted(order)
+            case "Pad":
+                return bool(settings) and settings[0] is not None and not settings[0].any()
+            case "Slice":
+                forward = len(settings) < 4 or (settings[3] is not None and bool((settings[3] > 0).all()))
+                return keeps_shape and forward
+        return keeps_shape and node.op_type in _IDLE_IF_SHAPE_IS_KEPT
+
+    def _replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Where `old` is an output, `new` takes its place and name if it can."""
+        if self._facts[new].size is None and self._facts[old].size is not None and new.producer() is not None:
+            state_fact(new, self._facts[old])
+        if old.is_graph_output() and _can_be_output(new, old.graph):
+            new.name = old.name
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        else:
+            redirect(old, new)
+
+    def _fix_reshape(self, node: ir.Node) -> None:
+        """A computed shape with at most one unknown size becomes a constant, which frees it from what it read."""
+        if (node.domain, node.op_type) != ("", "Reshape") or self._facts[node.inputs[1]].constant is not None:
+            return
+        dims = self._facts[node.outputs[0]].dims
+        sizes = [size if isinstance(size, int) else -1 for size in dims or ()]
+        if dims is not None and sizes.count(-1) <= 1 and 0 not in sizes:
+            node.replace_input_with(1, self._register(constant_value(np.array(sizes, np.int64), f"{node.name}/shape")))
+
+    def _merge(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> None:
+        key = self._key(node)
+        first = node if key is None else seen.setdefault(key, node)
+        if first is node:
+            return
+        set_layers(first, (*layers_of(first), *layers_of(node)))
+        for old, new in zip(node.outputs, first.outputs, strict=True):
+            self._replace(old, new)
+        remove_node(node)
+
+    def _key(self, node: ir.Node) -> Hashable | None:
+        """Equal for nodes that compute the same."""
+        if node.op_type in RANDOM_OPS or is_python(node) or not node.inputs:
+            return None
+        attributes = []
+        for name, attribute in sorted(node.attributes.items()):
+            content = attribute.value
+            if attribute.type == ir.AttributeType.TENSOR:
+                content = (content.dtype, repr(content.numpy().tolist()))
+            attributes.append((name, tuple(content) if isinstance(content, list) else content))
+        outputs = tuple((value.name == "", position_of(value)) for value in node.outputs)
+        return (node.domain, node.op_type, tuple(map(self._input_key, node.inputs)), tuple(attributes), outputs)
+
+    def _input_key(self, value: ir.Value | None) -> Hashable:
+        constant = self._facts[value].constant
+        if value is None or constant is None or constant.size > _LARGEST_CONSTANT_COMPARED:
+            return value
+        return (constant.dtype, constant.shape, constant.tobytes(), position_of(value))
+
+
+def _can_be_output(value: ir.Value, graph: ir.Graph | None) -> bool:
+    producer = value.producer()
+    return producer is not None and producer.graph is graph and not value.is_graph_output()
+
+
+def remove_dead_nodes(graph: ir.Graph) -> None:
+    live = set(graph.outputs)
+    for node in list(reversed(graph)):
+        if live.isdisjoint(node.outputs):
+            remove_node(node)
+        else:
+            live.update(values_read(node))
+    for name, value in list(graph.initializers.items()):
+        if value not in live:
+            del graph.initializers[name]

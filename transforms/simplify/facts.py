@@ -1,0 +1,85 @@
+"""What is known about a value before the model runs."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+# A size, or the name of an unknown one. Equal names mean equal sizes; None is unknown and unnamed.
+Dim = int | str | None
+Dims = tuple[Dim, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Fact:
+    type: ir.TypeProtocol | None = None
+    dims: Dims | None = None
+    constant: np.ndarray | None = None
+    partial: np.ndarray | None = None
+    """An object array of Dims: the content of a small tensor that is computed from shapes, known in part."""
+
+    @property
+    def dtype(self) -> ir.DataType | None:
+        return None if self.type is None else self.type.dtype
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements of a tensor."""
+        if self.dims is None or not isinstance(self.type, ir.TensorType):
+            return None
+        sizes = [size for size in self.dims if isinstance(size, int)]
+        return math.prod(sizes) if len(sizes) == len(self.dims) else None
+
+    @property
+    def elements(self) -> list[Dim] | None:
+        """The flat content of a shape-like tensor, as far as it is known."""
+        if self.constant is not None:
+            return self.constant.ravel().tolist()
+        if self.partial is not None:
+            return self.partial.ravel().tolist()
+        return [None] * self.size if self.size is not None and self.size <= SHAPE_LIKE_SIZE else None
+
+
+UNKNOWN = Fact()
+SHAPE_LIKE_SIZE = 64
+
+
+def constant_fact(array: np.ndarray) -> Fact:
+    array = np.asarray(array)
+    return Fact(ir.TensorType(ir.DataType.from_numpy(array.dtype)), array.shape, array)
+
+
+def stated_fact(value: ir.Value | None) -> Fact:
+    """What the value says of itself."""
+    if value is None:
+        return UNKNOWN
+    tensor = value.const_value
+    if tensor is not None:
+        content = None if tensor.dtype == ir.DataType.STRING else tensor.numpy()
+        return Fact(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()), content)
+    if value.shape is None:
+        return Fact(value.type)
+    dims = (size.value if isinstance(size, ir.SymbolicDim) else size if size >= 0 else None for size in value.shape)
+    return Fact(value.type, tuple(dims))
+
+
+def common_dims(first: Dims | None, second: Dims | None) -> Dims | None:
+    """What holds of a value that may have either shape."""
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(one if one == other else None for one, other in zip(first, second, strict=True))
+
+
+def filled_dims(found: Dims | None, hint: Dims | None) -> Dims | None:
+    """`found`, with its unknown sizes taken from `hint`."""
+    if found is None or hint is None or len(found) != len(hint):
+        return hint if found is None else found
+    return tuple(
+        other if one is None or (isinstance(other, int) and not isinstance(one, int)) else one
+        for one, other in zip(found, hint, strict=True)
+    )
+
+
+def static_only(dims: Dims | None) -> Dims | None:
+    return None if dims is None else tuple(size if isinstance(size, int) else None for size in dims)

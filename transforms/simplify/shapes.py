@@ -1,0 +1,241 @@
+"""The types and shapes of a standard node's outputs: ONNX's own inference, and what that misses."""
+
+import dataclasses
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from vaikit.ir.nodes import OPSET
+from vaikit.transforms.simplify.facts import UNKNOWN, Dim, Dims, Fact, filled_dims
+
+# Inference reads constants such as axes and sizes. Weights are never handed to it.
+_LARGEST_CONSTANT_READ = 256
+
+_SAME_AS_INPUT = frozenset(
+    "Abs Ceil Clip Cos Elu Erf Exp Floor HardSigmoid HardSwish Identity LeakyRelu Log LogSoftmax Neg PRelu "  # noqa: SIM905
+    "Reciprocal Relu Round Selu Sigmoid Sign Sin Softmax Softplus Softsign Sqrt Tanh".split()
+)
+
+
+def infer_outputs(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
+    """A node that is malformed, or has inputs of unknown type, gives unknown outputs."""
+    if node.op_type in _SAME_AS_INPUT and inputs and len(node.outputs) == 1:
+        return [Fact(inputs[0].type, inputs[0].dims)]
+    outputs = _onnx_inference(node, inputs)
+    if node.op_type in _REFINEMENTS and outputs[0].type is not None:
+        refined = filled_dims(_REFINEMENTS[node.op_type](node, inputs), outputs[0].dims)
+        outputs = [dataclasses.replace(output, dims=refined) for output in outputs]
+    return outputs
+
+
+@functools.cache
+def _schema(op_type: str, domain: str) -> onnx.defs.OpSchema | None:
+    return onnx.defs.get_schema(op_type, OPSET, domain) if onnx.defs.has(op_type, OPSET, domain) else None
+
+
+def _onnx_inference(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
+    unknown = [UNKNOWN] * len(node.outputs)
+    schema = _schema(node.op_type, node.domain)
+    names = ["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)]
+    given = {name: fact for name, fact in zip(names, inputs, strict=True) if name}
+    if schema is None or any(fact.type is None for fact in given.values()):
+        return unknown
+    outputs = [f"out{index}" for index in range(len(node.outputs))]
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, input=names, output=outputs)
+    for attribute in node.attributes.values():
+        ir.serde.serialize_attribute_into(proto.attribute.add(), attribute)
+    types = {name: _type_proto(fact) for name, fact in given.items()}
+    data = {
+        name: onnx.numpy_helper.from_array(fact.constant)
+        for name, fact in given.items()
+        if fact.constant is not None and fact.constant.size <= _LARGEST_CONSTANT_READ and fact.constant.ndim <= 1
+    }
+    try:
+        found = onnx.shape_inference.infer_node_outputs(
+            schema, proto, types, data, opset_imports=[onnx.helper.make_opsetid("", OPSET)]
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, IndexError):
+        return unknown
+    return [_fact(found[name]) if name in found else UNKNOWN for name in outputs]
+
+
+def _type_proto(fact: Fact) -> onnx.TypeProto:
+    assert fact.type is not None
+    if isinstance(fact.type, ir.TensorType):
+        return onnx.helper.make_tensor_type_proto(fact.type.dtype, fact.dims)
+    proto = ir.serde.serialize_type(fact.type)
+    if fact.dims is not None:
+        ir.serde.serialize_shape_into(proto, ir.Shape(fact.dims))
+    return proto
+
+
+def _fact(proto: onnx.TypeProto) -> Fact:
+    if proto.HasField("sequence_type"):
+        return Fact(ir.serde.deserialize_type_proto_for_type(proto), _fact(proto.sequence_type.elem_type).dims)
+    dims = None
+    if proto.tensor_type.HasField("shape"):
+        dims = tuple(
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+            for dim in proto.tensor_type.shape.dim
+        )
+    return Fact(ir.serde.deserialize_type_proto_for_type(proto), dims)
+
+
+def _reshape(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
+    source, sizes = inputs[0].dims, inputs[1].elements
+    if sizes is None:
+        return None
+    if not node.attributes.get_int("allowzero", 0):
+        sizes = [
+            (source[axis] if source and axis < len(source) else None) if size == 0 else size
+            for axis, size in enumerate(sizes)
+        ]
+    sizes = [None if isinstance(size, int) and size < 0 else size for size in sizes]
+    if source is not None:
+        for axis, size in enumerate(sizes):
+            if not isinstance(size, int):
+                sizes[axis] = _quotient(source, sizes[:axis] + sizes[axis + 1 :]) or size
+    return tuple(sizes)
+
+
+def _quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dim:
+    """The product of `whole` over that of `part`, if that is a number or a single name."""
+    if None in whole or None in part:
+        return None
+    top, bottom = (math.prod(size for size in dims if isinstance(size, int)) for dims in (whole, part))
+    above, below = (Counter(size for size in dims if isinstance(size, str)) for dims in (whole, part))
+    if bottom == 0 or top % bottom or below - above:
+        return None
+    left = list((above - below).elements())
+    if not left:
+        return top // bottom
+    return left[0] if len(left) == 1 and top == bottom else None
+
+
+def _expand(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
+    source, sizes = inputs[0].dims, inputs[1].elements
+    if source is None or sizes is None:
+        return None
+    rank = max(len(source), len(sizes))
+    padded = ([1] * (rank - len(dims)) + list(dims) for dims in (source, sizes))
+    return tuple(_broadcast(one, other) for one, other in zip(*padded, strict=True))
+
+
+def _broadcast(one: Dim, other: Dim) -> Dim:
+    if one == 1 or one == other:
+        return other
+    if other == 1 or isinstance(one, int):
+        return one
+    return other if isinstance(other, int) else None
+
+
+def _constant_of_shape(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
+    sizes = inputs[0].elements
+    return None if sizes is None or any(isinstance(size, int) and size < 0 for size in sizes) else tuple(sizes)
+
+
+def _resize(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
+    if len(inputs) > 3 and inputs[3].elements:
+        return tuple(inputs[3].elements)
+    return _kept_where(inputs[0].dims, inputs[2].elements if len(inputs) > 2 else None, 1)
+
+
+def _tile(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
+    source, repeats = inputs[0].dims, inputs[1].elements
+    if source is None or repeats is None or len(source) != len(repeats):
+        return None
+    return tuple(_quotient(pair, ()) for pair in zip(source, repeats, strict=True))
+
+
+def _pad(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
+    source, pads = inputs[0].dims, inputs[1].elements
+    if source is None or pads is None or len(pads) != 2 * len(source):
+        return None
+    return tuple(_padded(size, pads[axis], pads[axis + len(source)]) for axis, size in enumerate(source))
+
+
+def _padded(size: Dim, before: Dim, after: Dim) -> Dim:
+    if isinstance(size, int) and isinstance(before, int) and isinstance(after, int):
+        return max(size + before + after, 0)
+    return size if before == after == 0 else None
+
+
+def _kept_where(source: Dims | None, factors: Sequence[Dim] | None, neutral: int) -> Dims | None:
+    if source is None or factors is None or len(source) != len(factors):
+        return None
+    return tuple(size if factor == neutral else None for size, factor in zip(source, factors, strict=True))
+
+
+def _slice(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
+    """Axes that are not cut, or are cut at known places, have sizes even if other bounds are unknown."""
+    source, starts, ends = inputs[0].dims, inputs[1].elements, inputs[2].elements
+    if source is None or starts is None or ends is None:
+        return None
+    given = [len(node.inputs) > index and node.inputs[index] is not None for index in (3, 4)]
+    axes = inputs[3].elements if given[0] else range(len(starts))
+    steps = inputs[4].elements if given[1] else [1] * len(starts)
+    if axes is None or steps is None:
+        return None
+    dims = list(source)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=False):
+        if not isinstance(axis, int) or not -len(dims) <= axis < len(dims):
+            return None
+        dims[axis] = _sliced(dims[axis], start, end, step)
+    return tuple(dims)
+
+
+def _sliced(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
+    if start == 0 and step == 1 and end is not None and (end == size or (isinstance(end, int) and end >= 2**31 - 1)):
+        return size
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int) and step > 0:
+        return len(range(size)[start:end:step])
+    return None
+
+
+def _pool(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
+    """With ceil_mode, onnxruntime drops a last window that starts in the padding; ONNX's inference may count it."""
+    source, attributes = inputs[0].dims, node.attributes
+    if source is None or not attributes.get_int("ceil_mode", 0):
+        return None
+    padding = attributes.get_string("auto_pad", "NOTSET")
+    kernel = attributes.get_ints("kernel_shape", ())
+    rank = len(kernel)
+    strides, dilations = (attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = attributes.get_ints("pads", [0] * 2 * rank)
+    dims = list(source)
+    for axis, size in enumerate(source[2:]):
+        if not isinstance(size, int) or padding.startswith("SAME"):
+            dims[2 + axis] = -(-size // strides[axis]) if isinstance(size, int) else None
+            continue
+        span = size + pads[axis] + pads[rank + axis] - (kernel[axis] - 1) * dilations[axis] - 1
+        dims[2 + axis] = min(-(-span // strides[axis]) + 1, -(-(size + pads[axis]) // strides[axis]))
+    return tuple(dims)
+
+
+def _stft(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
+    signal, step, window, length = (*inputs, UNKNOWN, UNKNOWN)[:4]
+    frame = window.dims[0] if window.dims else (length.elements or [None])[0]
+    if not signal.dims or not isinstance(frame, int):
+        return None
+    samples, hop = signal.dims[1], (step.elements or [None])[0]
+    frames = (samples - frame) // hop + 1 if isinstance(samples, int) and isinstance(hop, int) and hop > 0 else None
+    return (signal.dims[0], frames, frame // 2 + 1 if node.attributes.get_int("onesided", 1) else frame, 2)
+
+
+# Each gives the shape of all of its node's outputs, which wins over ONNX's where it is known.
+_REFINEMENTS: dict[str, Callable[[ir.Node, Sequence[Fact]], Dims | None]] = {
+    "AveragePool": _pool,
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "MaxPool": _pool,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "STFT": _stft,
+    "Slice": _slice,
+    "Tile": _tile,
+}

@@ -1,0 +1,102 @@
+"""vaikit's own model file: ONNX that keeps the DPU operators, positions, placement and interface."""
+
+import os
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from vaikit.errors import ModelError
+from vaikit.ir.interface import interface_of
+from vaikit.ir.names import make_names_unique
+from vaikit.ir.nodes import DOMAIN, IR_VERSION, constant_of, dpu_op, is_on_dpu, known_shape, position_of
+
+FORMAT_VERSION = 1
+_FORMAT_KEY = "vaikit.format"
+_IR_VERSION_WITH_NODE_METADATA = 10
+
+
+def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
+    """The same model always gives the same bytes."""
+    make_names_unique(model.graph)
+    proto = ir.serde.serialize_model(model)
+    proto.ir_version = _IR_VERSION_WITH_NODE_METADATA
+    if DOMAIN not in model.opset_imports:
+        proto.opset_import.add(domain=DOMAIN, version=1)
+    proto.metadata_props.add(key=_FORMAT_KEY, value=str(FORMAT_VERSION))
+    Path(path).write_bytes(proto.SerializeToString(deterministic=True))
+
+
+def load_model(path: str | os.PathLike[str]) -> ir.Model:
+    """Python nodes come back as they were stored: whoever runs them must have reason to trust the file."""
+    try:
+        proto = onnx.ModelProto.FromString(Path(path).read_bytes())
+    except (OSError, DecodeError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Make it again from the original model.") from error
+    return model_from_proto(proto, path)
+
+
+def is_stored_model(proto: onnx.ModelProto) -> bool:
+    return any(entry.key == _FORMAT_KEY for entry in proto.metadata_props)
+
+
+def is_quantized(model: ir.Model) -> bool:
+    """Whether quantization has run: the model has DPU subgraphs, and all that they touch has its position."""
+    touched = [value for node in model.graph if is_on_dpu(node) for value in (*node.inputs, *node.outputs) if value]
+    return bool(touched) and all(
+        position_of(value) is not None and (value.const_value is None or value.dtype == ir.DataType.INT8)
+        for value in touched
+    )
+
+
+def model_from_proto(proto: onnx.ModelProto, path: str | os.PathLike[str]) -> ir.Model:
+    version = {entry.key: entry.value for entry in proto.metadata_props}.get(_FORMAT_KEY)
+    if version is None:
+        raise ModelError(f"{path} is not a model that vaikit wrote. Make it again from the original model.")
+    if version != str(FORMAT_VERSION):
+        raise ModelError(
+            f"{path} has format version {version!r}, and this vaikit reads version {FORMAT_VERSION}. "
+            "Update vaikit, or make the file again from the original model."
+        )
+    try:
+        model = ir.serde.deserialize_model(proto)
+        _check(model)
+    except Exception as error:  # A damaged file can fail anywhere in onnx-ir, or in an operator's shape rule.
+        raise ModelError(f"{path} is damaged ({error}). Make it again from the original model.") from error
+    del model.metadata_props[_FORMAT_KEY]
+    model.ir_version = IR_VERSION
+    return model
+
+
+def _check(model: ir.Model) -> None:
+    interface = interface_of(model)
+    names = {value.name for value in (*model.graph.inputs, *model.graph.outputs)}
+    if any(port.name not in names for port in (*interface.inputs, *interface.outputs)):
+        raise ValueError("its interface names tensors that it lacks")
+    defined = set()
+    for graph in model.graphs():
+        defined.update([*graph.inputs, *graph.initializers.values()])
+        for value in graph.initializers.values():
+            _check_inline(value.const_value)
+            constant_of(value)
+            position_of(value)
+    for node in model.graph.all_nodes():
+        if any(value is not None and value not in defined for value in node.inputs):
+            raise ValueError(f"node {node.name!r} reads a tensor that nothing makes")
+        defined.update(node.outputs)
+        for attribute in node.attributes.values():
+            _check_inline(attribute.value)
+        for value in (*node.inputs, *node.outputs):
+            if value is not None:
+                position_of(value)
+        op = dpu_op(node)
+        if op and op.output_shape([known_shape(value) for value in node.inputs]) != known_shape(node.outputs[0]):
+            raise ValueError(f"node {node.name!r} has the wrong shape")
+    if not defined.issuperset(model.graph.outputs):
+        raise ValueError("nothing makes one of its outputs")
+
+
+def _check_inline(content: object) -> None:
+    if isinstance(content, ir.ExternalTensor):
+        raise ValueError("it refers to another file")

@@ -1,0 +1,123 @@
+"""Nodes that the DPU could run, but that are better off on the CPU."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from vaikit.ir import ops
+from vaikit.ir.nodes import dpu_op, known_shape, layers_of, position_of
+from vaikit.partition.schedule import Flow, Phases, clusters
+from vaikit.records import Reason
+
+CHOICES = {
+    "movement": Reason(
+        "Only moves data",
+        "A call of the DPU must do some arithmetic to repay its cost.",
+        "This node, and those joined to it that the DPU could run, only rearrange values.",
+        "Nothing needs changing: the CPU does this without rounding.",
+    ),
+    "elementwise": Reason(
+        "Too little work for the DPU",
+        "Element-wise work goes to the DPU only together with a convolution or a pool.",
+        "There is none beside this node, so sending its values to the DPU would cost more than computing them.",
+        "It follows its neighbours if they move to the DPU.",
+    ),
+    "operands": Reason(
+        "Operands already on the CPU",
+        "Values are combined where they already are, so that one tensor crosses to the DPU instead of several.",
+        "The CPU makes or reads each input of this node.",
+        "It follows the nodes before it if they move to the DPU.",
+    ),
+    "scales": Reason(
+        "Keeps separate scales",
+        "A Concat on the DPU gives all its inputs one int8 scale, which loses the smaller ones.",
+        "The DPU does no arithmetic on this one's result, so the parts are joined in float.",
+        "Nothing needs changing. To do without this step, make the parts separate outputs of the model.",
+    ),
+}
+
+
+def final_concats(flow: Flow, on_dpu: Collection[ir.Node]) -> dict[ir.Node, str]:
+    """Concats of different layers' results, such as class and box heads, that only leave the DPU."""
+    moving = {node for node in on_dpu if _moves(node)}
+    feeds_arithmetic: set[ir.Node] = set()
+    for node in reversed(flow.nodes):
+        if node in on_dpu and (node not in moving or not feeds_arithmetic.isdisjoint(flow.consumers(node))):
+            feeds_arithmetic.add(node)
+
+    scale_of: dict[ir.Value, ir.Value] = {}
+    chosen = {}
+    for node in flow.nodes:
+        if node not in moving:
+            continue
+        scales = {scale_of.get(value, value) for value in flow.inputs[node]}
+        if len(scales) == 1:
+            scale_of[node.outputs[0]] = scales.pop()
+        elif node not in feeds_arithmetic and not _is_pinned(node) and not _joins_one_layer(node, scales):
+            chosen[node] = "scales"
+    return chosen
+
+
+def _joins_one_layer(concat: ir.Node, parts: Collection[ir.Value]) -> bool:
+    """As when a rewrite has split a grouped convolution. The user's model has one tensor there anyway."""
+    layers = set(layers_of(concat))
+    for part in parts:
+        producer = part.producer()
+        layers &= set(layers_of(producer)) if producer else set()
+    return bool(layers)
+
+
+def joins_of_cpu_values(flow: Flow, on_dpu: Collection[ir.Node]) -> dict[ir.Node, str]:
+    """Such as the product in x * sigmoid(x), once the sigmoid is on the CPU."""
+    chosen: dict[ir.Node, str] = {}
+    read_on_cpu = {value for node in flow.nodes if node not in on_dpu for value in flow.inputs[node]}
+    for node in flow.nodes:
+        inputs = flow.inputs[node]
+        if node not in on_dpu or len(inputs) < 2 or _is_pinned(node):
+            continue
+        made = [(producer := value.producer()) and (producer not in on_dpu or producer in chosen) for value in inputs]
+        if any(made) and all(
+            (is_made or value in read_on_cpu) and all(reader is node or reader not in on_dpu for reader in readers)
+            for value, is_made in zip(inputs, made, strict=True)
+            for readers in [flow.readers[value]]
+        ):
+            chosen[node] = "operands"
+    return chosen
+
+
+def idle_clusters(flow: Flow, phases: Phases) -> dict[ir.Node, str]:
+    """Connected groups with no convolution or pool. A model that is element-wise throughout is left on the DPU."""
+    groups = clusters(flow, phases)
+    heavy = [any(map(_is_heavy, group)) for group in groups]
+    has_heavy_work = any(heavy)
+    chosen: dict[ir.Node, str] = {}
+    for group, is_heavy in zip(groups, heavy, strict=True):
+        if is_heavy or (any(map(_is_pinned, group)) and not all(map(_only_reshapes, group))):
+            continue
+        members = set(group)
+        if all(map(_moves, group)):
+            chosen.update(dict.fromkeys(group, "movement"))
+        elif has_heavy_work or any(not members.issuperset(flow.producers[node]) for node in group):
+            chosen.update(dict.fromkeys(group, "elementwise"))
+    return chosen
+
+
+def _moves(node: ir.Node) -> bool:
+    op = dpu_op(node)
+    return isinstance(op, ops.MOVEMENT_OPS) and getattr(op, "activation", "none") == "none"
+
+
+def _only_reshapes(node: ir.Node) -> bool:
+    return isinstance(dpu_op(node), ops.Reshape)
+
+
+def _is_heavy(node: ir.Node) -> bool:
+    op = dpu_op(node)
+    if isinstance(op, ops.DepthwiseConv):  # With one tap, it is how the DPU scales and shifts.
+        return known_shape(node.inputs[1])[1:3] != (1, 1)
+    return isinstance(op, ops.Convolution | ops.Pool)
+
+
+def _is_pinned(node: ir.Node) -> bool:
+    """A quantized source model has prescribed how this node's result is rounded."""
+    return position_of(node.outputs[0]) is not None

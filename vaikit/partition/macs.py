@@ -1,0 +1,83 @@
+"""Multiply-accumulates in one run of a node. An unknown size, or number of iterations, counts as 1."""
+
+import math
+
+import onnx_ir as ir
+
+from vaikit.ir.nodes import bodies_of, constant_of, dpu_op, known_shape
+
+_RECURRENT = ("LSTM", "GRU", "RNN")
+
+
+def macs_of(node: ir.Node) -> int:
+    op = dpu_op(node)
+    if op is not None:
+        return op.macs([known_shape(value) for value in node.inputs])
+    bodies = bodies_of(node)
+    if bodies:
+        return _iterations(node, bodies[0]) * max(sum(map(macs_of, body)) for body in bodies)
+    if node.domain or not node.inputs:
+        return 0
+    inputs, output = [_sizes(value) for value in node.inputs], _sizes(node.outputs[0])
+    match node.op_type:
+        case "MatMul" | "MatMulInteger":
+            return max(math.prod(output) * math.prod(inputs[0][-1:]), *map(math.prod, inputs[:2]))
+        case "Gemm":
+            return math.prod(inputs[0]) * math.prod(output[-1:])
+        case "Conv" | "ConvInteger":
+            return max(math.prod(output) * math.prod(inputs[1][1:]), math.prod(inputs[1]))
+        case "ConvTranspose":
+            return math.prod(inputs[0]) * math.prod(inputs[1][1:])
+        case "Einsum":
+            return _einsum(node.attributes["equation"].as_string(), inputs)
+        case "DFT" if output:
+            axis = node.attributes.get_int("axis", 1)
+            length = max(inputs[0][axis] if inputs[0] else 1, output[axis])
+            return math.prod(output[:-1]) // max(output[axis], 1) * _fft(length)
+        case "STFT" if output:
+            bins = output[2]
+            return output[0] * output[1] * _fft(2 * (bins - 1) if node.attributes.get_int("onesided", 1) else bins)
+        case name if name in _RECURRENT:
+            return math.prod(inputs[0][:2]) * (math.prod(inputs[1]) + math.prod(inputs[2]))
+    return 0
+
+
+def _sizes(value: ir.Value | None) -> list[int]:
+    if value is None or value.shape is None:
+        return []
+    return [size if isinstance(size, int) else 1 for size in value.shape]
+
+
+def _fft(length: int) -> int:
+    """A radix-2 transform has (n / 2) log2(n) butterflies, of four real products each."""
+    return round(2 * length * math.log2(max(length, 1)))
+
+
+def _einsum(equation: str, shapes: list[list[int]]) -> int:
+    if len(shapes) < 2:
+        return 0
+    sizes: dict[str | int, int] = {}
+    for term, shape in zip(equation.replace(" ", "").split("->")[0].split(","), shapes, strict=False):
+        before, _, after = term.partition("...")
+        broadcast = range(len(before) + len(after) - len(shape), 0)
+        labels: list[str | int] = [*before, *broadcast, *after]
+        for label, size in zip(labels, shape, strict=False):
+            sizes[label] = max(size, sizes.get(label, 1))
+    return math.prod(sizes.values())
+
+
+def _iterations(node: ir.Node, body: ir.Graph) -> int:
+    """From the length of what the loop scans or stacks, or else from a trip count that nothing can cut short."""
+    if node.op_type == "Scan":
+        axis = (node.attributes.get_ints("scan_input_axes") or [0])[-1]
+        scanned = _sizes(node.inputs[-1])
+        return scanned[axis] if scanned else 1
+    if node.op_type != "Loop":
+        return 1
+    stacked = [math.prod(_sizes(value)[:1]) for value in node.outputs[len(node.inputs) - 2 :]]
+    count, going = constant_of(node.inputs[0]), body.outputs[0]
+    copy = going.producer()
+    source = copy.inputs[0] if copy is not None and copy.op_type == "Identity" else going
+    if count is not None and (source is body.inputs[1] or constant_of(source) is not None):
+        stacked.append(int(count.item()))
+    return max([1, *stacked])

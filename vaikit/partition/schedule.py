@@ -1,0 +1,109 @@
+"""Orders nodes into phases that alternate between the CPU (even) and the DPU (odd).
+
+No node's phase is before that of what it reads, so the subgraphs cannot form a cycle.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from vaikit.ir.nodes import computed_inputs, is_python, known_shape
+
+Phases = dict[ir.Node, int]
+
+
+class Flow:
+    """Who reads what in a graph, counting what loop and conditional bodies capture."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.nodes = list(graph)
+        self.inputs = {node: computed_inputs(node) for node in self.nodes}
+        self.producers = {
+            node: [producer for value in values if (producer := value.producer()) is not None]
+            for node, values in self.inputs.items()
+        }
+        self.readers: dict[ir.Value, list[ir.Node]] = {}
+        for node, values in self.inputs.items():
+            for value in values:
+                self.readers.setdefault(value, []).append(node)
+
+    def consumers(self, node: ir.Node) -> list[ir.Node]:
+        return [reader for value in node.outputs for reader in self.readers.get(value, ())]
+
+
+def schedule(flow: Flow, on_dpu: Collection[ir.Node]) -> Phases:
+    """Running every node as early as it can gives the fewest phases. Some then move later, to save crossings."""
+    phases: Phases = {}
+    for node in flow.nodes:
+        ready = max((phases[producer] for producer in flow.producers[node]), default=0)
+        phases[node] = ready if ready % 2 == (node in on_dpu) else ready + 1
+    for cluster in reversed(clusters(flow, phases)):
+        _join_consumers(flow, phases, cluster)
+    leaving = {producer for node in flow.nodes for producer in flow.producers[node] if phases[producer] != phases[node]}
+    for node in reversed(flow.nodes):
+        if node in on_dpu and all(producer in leaving for producer in flow.producers[node]):
+            _join_consumers(flow, phases, [node])
+    _postpone_first_cpu_phase(flow, phases)
+    return phases
+
+
+def clusters(flow: Flow, phases: Phases) -> list[list[ir.Node]]:
+    """The connected groups of DPU nodes within each phase, by phase."""
+    found = []
+    unvisited = {node for node in flow.nodes if phases[node] % 2}
+    for start in flow.nodes:
+        if start not in unvisited:
+            continue
+        unvisited.remove(start)
+        cluster = [start]
+        for node in cluster:
+            for neighbour in (*flow.producers[node], *flow.consumers(node)):
+                if neighbour in unvisited and phases[neighbour] == phases[node]:
+                    unvisited.remove(neighbour)
+                    cluster.append(neighbour)
+        found.append(cluster)
+    return sorted(found, key=lambda cluster: phases[cluster[0]])
+
+
+def _join_consumers(flow: Flow, phases: Phases, group: list[ir.Node]) -> None:
+    """DPU work whose result is first needed by a later DPU phase is done there."""
+    members = set(group)
+    needed = [phases[reader] for node in group for reader in flow.consumers(node) if reader not in members]
+    if needed and min(needed) % 2:
+        phases.update(dict.fromkeys(group, min(needed)))
+
+
+def _postpone_first_cpu_phase(flow: Flow, phases: Phases) -> None:
+    """CPU work that the first DPU phase does not wait for needs no subgraph of its own."""
+    first = [node for node in flow.nodes if phases[node] == 0]
+    if 2 in phases.values() and all(phases[reader] != 1 for node in first for reader in flow.consumers(node)):
+        phases.update(dict.fromkeys(first, 2))
+
+
+def named_groups(flow: Flow, phases: Phases) -> dict[str, list[ir.Node]]:
+    """Subgraphs in execution order. A DPU phase is split by number of calls, and a CPU phase at Python nodes."""
+    keys: dict[ir.Node, tuple[int, int, int]] = {}
+    for index, node in enumerate(flow.nodes, 1):
+        phase = phases[node]
+        if phase % 2:
+            keys[node] = (phase, known_shape(node.outputs[0])[0], 0)
+            continue
+        before = [producer for producer in flow.producers[node] if phases[producer] == phase]
+        turn = max((keys[producer][1] + is_python(producer) for producer in before), default=0)
+        keys[node] = (phase, turn, index if is_python(node) else 0)
+
+    runs: list[tuple[str, list[ir.Node]]] = []
+    for (phase, _, python), nodes in itertools.groupby(sorted(flow.nodes, key=keys.__getitem__), keys.__getitem__):
+        kind = "dpu" if phase % 2 else "python" if python else "cpu"
+        if kind == "cpu" and runs and runs[-1][0] == "cpu":
+            runs[-1][1].extend(nodes)
+        else:
+            runs.append((kind, list(nodes)))
+    counts: Counter[str] = Counter()
+    groups = {}
+    for kind, members in runs:
+        groups[f"{kind}_{counts[kind]}"] = members
+        counts[kind] += 1
+    return groups
