@@ -1,0 +1,48 @@
+"""Reads Keras 2 and Keras 3 models directly. TensorFlow is imported only for a layer that has no handler here."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.keras import live
+from vaikit.frontends.keras.converter import Converter
+from vaikit.frontends.keras.files import MALFORMED, open_model
+from vaikit.frontends.keras.network import Layer, label_layers
+from vaikit.frontends.keras.ports import convert_model
+from vaikit.frontends.keras.rebuild import rebuild_subclassed_model
+from vaikit.frontends.keras.user_code import UserCode
+from vaikit.frontends.options import ReadOptions
+from vaikit.ir.names import suggestion
+from vaikit.records import Note
+
+__all__ = ["read_keras"]
+
+
+def read_keras(source: Any, options: ReadOptions | None = None) -> tuple[ir.Model, list[Note]]:
+    """`source` is the path of an .h5 or .keras file, or a Keras model."""
+    options = options or ReadOptions()
+    converter = Converter(options, UserCode(options.custom_layers))
+    is_path = isinstance(source, str | os.PathLike)
+    with open_model(Path(source)) if is_path else contextlib.nullcontext(live.describe_model(source, options)) as model:
+        try:
+            if model.network is None:
+                model = live.describe_model(rebuild_subclassed_model(model, converter.user_code, options), options)
+            assert model.network is not None
+            label_layers(model)
+            _check_bindings(model, options)
+            return convert_model(model.name, model.network, converter), converter.graph.notes
+        except MALFORMED as error:
+            raise ModelError(
+                f"The description of this Keras model is damaged ({type(error).__name__}: {error}). Save it again."
+            ) from error
+
+
+def _check_bindings(model: Layer, options: ReadOptions) -> None:
+    labels = [layer.label for layer in model.walk() if layer is not model]
+    for name in options.bindings:
+        if name not in labels:
+            raise ModelError(f"--bind names {name!r}, which is not a layer of the model.{suggestion(name, labels)}")

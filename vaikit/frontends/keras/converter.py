@@ -1,0 +1,170 @@
+"""Walks a network from its outputs, and turns each call of a layer into ONNX nodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.keras import foreign
+from vaikit.frontends.keras.builder import Builder
+from vaikit.frontends.keras.call import Call, UnsupportedError, is_complex, with_mask
+from vaikit.frontends.keras.files import MALFORMED
+from vaikit.frontends.keras.layers import HANDLERS
+from vaikit.frontends.keras.network import Layer, Network, Ref, Step, leaves, map_leaves, refs
+from vaikit.frontends.keras.user_code import UserCode
+from vaikit.frontends.limits import check_node_count
+from vaikit.frontends.options import ReadOptions
+
+Key = tuple[str, int]
+
+
+class _SkippedError(Exception):
+    """A layer has no output, for a reason that is already on the list of problems."""
+
+
+class Converter:
+    def __init__(self, options: ReadOptions, user_code: UserCode) -> None:
+        self.options = options
+        self.user_code = user_code
+        self.graph = Builder()
+        self.states: dict[str, tuple[ir.Value, ir.Value]] = {}
+        """For each state of a stateful layer, its graph input and its latest value."""
+        self.training = False
+        """The model calls the current layer, or a model around it, with training=True."""
+        self._problems: dict[str, str] = {}
+        self._calls = 0
+
+    def run(
+        self,
+        network: Network,
+        results: dict[Key, Any],
+        wanted: Any,
+        intercept: Callable[[Layer, Any], Any] = lambda layer, result: result,
+    ) -> Any:
+        """The values of `wanted`, given the `results` of some calls. It goes on past a bad layer, to find them all."""
+        for key in _needed_steps(network, results, wanted):
+            step = network.steps[key]
+            try:
+                args, kwargs = _resolve([step.args, step.kwargs], results)
+            except _SkippedError:
+                self._screen(step.layer)
+                results[key] = None
+                continue
+            try:
+                results[key] = intercept(step.layer, self.apply(step.layer, args, kwargs))
+            except _SkippedError:
+                results[key] = None
+        return _resolve(wanted, results)
+
+    def run_model(self, *arguments: Any) -> Any:
+        """As `run`, for the whole model: its problems become one error."""
+        try:
+            return self.run(*arguments)
+        except _SkippedError:
+            lines = [f"  {problem}" for problem in self._problems.values()]
+            count = "1 layer" if len(lines) == 1 else f"{len(lines)} layers"
+            raise ModelError("\n".join([f"Cannot read {count} of this Keras model:", *lines])) from None
+
+    def apply(self, layer: Layer, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        self._calls += 1
+        check_node_count(self._calls)
+        outer = self.graph.layer, self.training
+        self.graph.layer = layer.label
+        # Keras 3's predict overrides a recorded `training`.
+        self.training = layer.generation < 3 and kwargs.get("training", self.training) is True
+        try:
+            return self._convert(Call(self, layer, args, kwargs))
+        except (UnsupportedError, ModelError) as error:
+            self._report(layer, str(error))
+        except MALFORMED as error:
+            cause = f"{error}" if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+            self._report(layer, f"{cause}. Check --shape, and that Keras itself can load and run this model")
+        finally:
+            self.graph.layer, self.training = outer
+        raise _SkippedError
+
+    def _convert(self, call: Call) -> Any:
+        layer = call.layer
+        if layer.label in self.options.bindings:
+            return foreign.call_binding(call, self.options.bindings[layer.label])
+        if layer.network is not None:
+            return self._run_nested(layer.network, call)
+        if not self._has_handler(layer) or any(map(is_complex, call.tensors)):
+            return foreign.trace_layer(call)
+        try:
+            result = HANDLERS[layer.kind](call)
+            call.check_all_used()
+        except UnsupportedError as unsupported:
+            return foreign.trace_layer(call, str(unsupported))
+        return result
+
+    def _run_nested(self, network: Network, call: Call) -> Any:
+        given = call.argument(0, "inputs")
+        ports = refs(network.inputs)
+        if isinstance(given, dict) and not isinstance(network.inputs, dict):
+            given = [given[port.layer] for port in ports]
+        if any(leaf is not None for leaf in leaves(call.keyword("mask"))):
+            masks = leaves(call.keyword("mask"))
+            given = [with_mask(self.graph, *pair) for pair in zip(leaves(given), masks, strict=True)]
+        values = [given] if len(ports) == 1 and len(leaves(given)) > 1 else leaves(given)
+        results = {(port.layer, port.call): value for port, value in zip(ports, values, strict=True)}
+        outputs = self.run(network, results, network.outputs)
+        return outputs[0] if isinstance(outputs, list) and len(outputs) == 1 else outputs
+
+    def _has_handler(self, layer: Layer) -> bool:
+        return layer.kind in HANDLERS and not layer.custom and not self.user_code.defines(layer.kind)
+
+    def _screen(self, layer: Layer) -> None:
+        """Reports what is wrong with a layer whose inputs are unknown, as far as that can be told without them."""
+        if layer.label in self.options.bindings:
+            return
+        if layer.network is not None or self._has_handler(layer):
+            for part in layer.parts():
+                self._screen(part)
+        elif layer.kind != "InputLayer" and (obstacle := foreign.obstacle(layer, self)):
+            self._report(layer, obstacle)
+
+    def _report(self, layer: Layer, problem: str) -> None:
+        self._problems.setdefault(layer.label, f"{layer.label!r} ({layer.kind}): {problem.rstrip('.')}.")
+
+
+def _resolve(nest: Any, results: dict[Key, Any]) -> Any:
+    def value(leaf: Any) -> Any:
+        if not isinstance(leaf, Ref):
+            return leaf
+        result = results[leaf.layer, leaf.call]
+        if result is None:
+            raise _SkippedError
+        return result if leaf.output == -1 else leaves(result)[leaf.output]
+
+    return map_leaves(value, nest)
+
+
+def _needed_steps(network: Network, results: dict[Key, Any], wanted: Any) -> list[Key]:
+    """In an order that runs. There is no recursion, since a chain may be thousands of layers long."""
+    order: dict[Key, None] = {}
+    entered = set()
+    stack = [(ref.layer, ref.call) for ref in reversed(refs(wanted))]
+    while stack:
+        key = stack[-1]
+        if key in results or key in order:
+            stack.pop()
+            continue
+        if key not in network.steps:
+            raise ModelError(
+                f"The outputs need layer {key[0]!r}, which is neither called nor an input. "
+                "Check --inputs and --outputs; without those, the file is damaged."
+            )
+        waiting = [source for source in _sources(network.steps[key]) if source not in results and source not in order]
+        if not waiting:
+            order[key] = None
+        elif key in entered:
+            raise ModelError(f"Layer {key[0]!r} depends on its own output. The file is damaged: save the model again.")
+        entered.add(key)
+        stack += reversed(waiting)
+    return list(order)
+
+
+def _sources(step: Step) -> list[Key]:
+    return [(ref.layer, ref.call) for ref in refs([step.args, step.kwargs])]

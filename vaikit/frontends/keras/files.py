@@ -1,0 +1,119 @@
+"""Opens .h5 files, .keras archives and unzipped .keras folders."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from vaikit.errors import ModelError
+from vaikit.frontends.formats import detect_format
+from vaikit.frontends.keras import hdf5
+from vaikit.frontends.keras.config import parse_layer
+from vaikit.frontends.keras.network import Layer
+from vaikit.frontends.keras.weights import attach_archive_weights, attach_h5_weights
+from vaikit.frontends.limits import MAX_FILE_BYTES
+
+# What h5py, zipfile, json and our own parsing raise for content that is not as Keras writes it.
+MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+_CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+_MAX_JSON_BYTES = 2**27
+
+
+@contextlib.contextmanager
+def open_model(path: Path) -> Iterator[Layer]:
+    """Weights are read when they are used, so they can be used only while the file is open."""
+    detect_format(path)
+    with contextlib.ExitStack() as files:
+        try:
+            is_h5 = path.is_file() and h5py.is_hdf5(path)
+            model = _read_h5(path, files) if is_h5 else _read_archive(path, files)
+        except MALFORMED as error:
+            raise ModelError(
+                f"{path} is cut short or damaged ({type(error).__name__}: {error}). Copy, download or save it again."
+            ) from error
+        yield model
+
+
+def _read_h5(path: Path, files: contextlib.ExitStack) -> Layer:
+    file = files.enter_context(h5py.File(path, "r", locking=False))
+    if "model_config" not in file.attrs:
+        holds_weights = "layer_names" in file.attrs or any(key in file for key in ("layers", "vars", "model_weights"))
+        if not holds_weights:
+            raise ModelError(f"{path} is an HDF5 file, but holds no Keras model. Give a file that model.save wrote.")
+        raise ModelError(
+            f"{path} holds only weights, with no architecture: save_weights wrote it. Build the model, call "
+            "load_weights, then model.save('model.keras'); or pass the model itself to vaikit.compile."
+        )
+    weights = hdf5.member(file, "model_weights")
+    attributes = {**weights.attrs, **file.attrs}
+    if hdf5.text(attributes.get("backend")) in ("theano", "cntk"):
+        raise ModelError(
+            f"{path} was saved with Theano or CNTK, whose convolutions differ. Load it in Keras 2.2 with the "
+            "TensorFlow backend, which converts them, and save it again."
+        )
+    generation = _generation(path, hdf5.text(attributes.get("keras_version", "1")))
+    model = parse_layer(json.loads(hdf5.text(file.attrs["model_config"])), generation)
+    attach_h5_weights(model, weights)
+    return model
+
+
+def _read_archive(path: Path, files: contextlib.ExitStack) -> Layer:
+    folder = path
+    if path.is_file():
+        folder = Path(files.enter_context(tempfile.TemporaryDirectory(prefix="vaikit-")))
+        _unpack(path, folder)
+    if not (folder / _WEIGHTS).is_file():
+        raise ModelError(
+            f"{path} has no {_WEIGHTS}, so it holds no weights that vaikit reads. Save it with model.save."
+        )
+    version = _json(folder / _METADATA)["keras_version"] if (folder / _METADATA).exists() else "3"
+    model = parse_layer(_json(folder / _CONFIG), _generation(path, version))
+    attach_archive_weights(model, files.enter_context(h5py.File(folder / _WEIGHTS, "r", locking=False)))
+    return model
+
+
+def _unpack(path: Path, folder: Path) -> None:
+    """Only three fixed names are unpacked, so the archive has no say in where anything is written."""
+    with zipfile.ZipFile(path) as archive:
+        for name, limit in ((_CONFIG, _MAX_JSON_BYTES), (_METADATA, _MAX_JSON_BYTES), (_WEIGHTS, MAX_FILE_BYTES)):
+            if name not in archive.namelist():
+                continue
+            if archive.getinfo(name).file_size > limit:
+                raise ModelError(
+                    f"{name} in {path} unpacks to over {limit >> 20} MiB, vaikit's limit. Split the model."
+                )
+            with archive.open(name) as packed, (folder / name).open("wb") as unpacked:
+                shutil.copyfileobj(packed, unpacked)
+
+
+def _json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def _generation(path: Path, version: str) -> int:
+    major = int(version.partition(".")[0])
+    if major not in (2, 3):
+        raise ModelError(
+            f"{path} was written by Keras {version}, and vaikit reads Keras 2 and 3. Load it in one of those, and "
+            "save it again."
+        )
+    return major

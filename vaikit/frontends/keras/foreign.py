@@ -1,0 +1,213 @@
+"""Layers with no handler: each is traced alone through TensorFlow, and its nodes are spliced into the graph."""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.bindings import load_function, python_node
+from vaikit.frontends.keras import rebuild
+from vaikit.frontends.keras.builder import FLOAT, Builder, dims
+from vaikit.frontends.keras.call import Call, is_complex, mark_complex, mask_of, with_mask
+from vaikit.frontends.keras.network import Layer, leaves, map_leaves
+from vaikit.frontends.keras.raw_nodes import raw_arguments
+from vaikit.ir.nodes import constant_of, set_layers
+
+if TYPE_CHECKING:
+    from vaikit.frontends.keras.converter import Converter
+
+_TRIAL_SIZE = 16
+_KERAS_MASK = "_keras_mask"
+
+
+def obstacle(layer: Layer, converter: "Converter") -> str | None:
+    """Why a layer cannot be traced, whatever its inputs."""
+    try:
+        if layer.live is None:
+            rebuild.rebuild(layer, converter.user_code, converter.options.trust)
+    except (ModelError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def trace_layer(call: Call, reason: str = "") -> Any:
+    """`reason` says why the layer's handler, if it has one, declined."""
+    layer, converter = call.layer, call.converter
+    try:
+        if any(part.config.get("stateful") for part in layer.walk()):
+            raise ModelError(
+                "it is stateful, and only LSTM, GRU and SimpleRNN can be. Pass its state in and out instead"
+            )
+        is_new = layer.live is None
+        function = rebuild.rebuild(layer, converter.user_code, converter.options.trust) if is_new else layer.live
+        args, kwargs = raw_arguments(call) if layer.kind.startswith("raw.") else (call.args, call.kwargs)
+        tracing = _Tracing(call.graph, function, args, kwargs)
+        if is_new and hasattr(function, "weights"):
+            tracing.build()
+            rebuild.load_weights(function, layer.weights)
+            layer.live = function
+        return tracing.splice()
+    except ModelError as error:
+        if reason:
+            raise ModelError(f"{reason}; and tracing it instead failed, since {error}") from error
+        raise
+
+
+def trace_activation(call: Call, x: ir.Value, setting: Any) -> ir.Value:
+    function = getattr(call.layer.live, "activation", None)
+    function = function or rebuild.find_function(setting, call.layer.generation, call.converter.user_code)
+    return _Tracing(call.graph, function, [with_mask(call.graph, x, None)], {}).splice()
+
+
+def call_binding(call: Call, spec: str) -> Any:
+    """The function gets the layer's tensors, and then its weights if it has room for them."""
+    function = load_function(spec)
+    parameters = inspect.signature(function).parameters.values()
+    room = sum(
+        parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD) for parameter in parameters
+    )
+    tensors, weights = call.tensors, call.layer.weights
+    if weights and room >= len(tensors) + len(weights):
+        tensors += [call.graph.constant(weight.read(), weight.role) for weight in weights]
+    elif weights:
+        call.graph.note(
+            f"The function bound to {call.layer.label!r} does not take that layer's {len(weights)} weights, which "
+            "would follow its inputs. They are left out.",
+            warning=True,
+        )
+    # Like a Lambda's function, it may take all its inputs as one list.
+    args = [tensors] if room == 1 and len(tensors) > 1 else tensors
+    names = {parameter.name for parameter in parameters}
+    arguments = {key: item for key, item in (call.layer.config.get("arguments") or {}).items() if key in names}
+    try:
+        return _Tracing(call.graph, function, args, arguments).splice()
+    except ModelError as untraceable:
+        if arguments or any(map(is_complex, tensors)):
+            raise
+        try:
+            outputs = call.graph.add(python_node(spec, tensors, call.layer.label)).outputs
+        except ModelError as error:
+            raise ModelError(f"{error} As TensorFlow code it failed too: {untraceable}") from error
+    call.graph.may_mix_samples |= _mixes_samples(function, [_spec(x) for x in tensors], list(map(constant_of, tensors)))
+    return outputs[0] if len(outputs) == 1 else list(outputs)
+
+
+def _spec(x: ir.Value) -> tuple[tuple[int | None, ...], str]:
+    if is_complex(x):
+        return tuple(dims(x)[:-1]), "complex64"
+    return tuple(dims(x)), (x.dtype or FLOAT).numpy().name
+
+
+class _Tracing:
+    """One call, as a function from a flat list of tensors and masks to another."""
+
+    def __init__(self, graph: Builder, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
+        self.graph, self.function, self.arguments = graph, function, [args, kwargs]
+        self.tf = rebuild.import_framework("tensorflow")
+        computed = [leaf for leaf in leaves(self.arguments) if isinstance(leaf, ir.Value) and leaf.const_value is None]
+        self.inputs = list(dict.fromkeys([*computed, *filter(None, map(mask_of, computed))]))
+        self.specs = [_spec(x) for x in self.inputs]
+        self.results: list[Any] = []
+
+    def __call__(self, *tensors: Any) -> list[Any]:
+        given = {x: self.tf.identity(tensor) for x, tensor in zip(self.inputs, tensors, strict=True)}
+        for x, tensor in given.items():
+            if (mask := mask_of(x)) is not None:
+                setattr(tensor, _KERAS_MASK, given[mask])
+
+        def argument(leaf: Any) -> Any:
+            if not isinstance(leaf, ir.Value):
+                return leaf
+            return given[leaf] if leaf in given else self.tf.constant(constant_of(leaf))
+
+        args, kwargs = map_leaves(argument, self.arguments)
+        kwargs.pop("training", None)
+        results = [result for result in leaves(self.function(*args, **kwargs)) if result is not None]
+        self.results = [
+            result if self.tf.is_tensor(result) else self.tf.convert_to_tensor(result) for result in results
+        ]
+        masks = [getattr(result, _KERAS_MASK, None) for result in self.results]
+        return [*self.results, *(mask for mask in masks if mask is not None)]
+
+    def build(self) -> list[Any]:
+        """Calls the function on symbolic tensors, which makes a layer create its weights."""
+        try:
+            specs = [self.tf.TensorSpec(*spec) for spec in self.specs]
+            return self.tf.function(lambda *tensors: self(*tensors)).get_concrete_function(*specs).structured_outputs
+        except ModelError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"it fails on inputs of shape {[list(shape) for shape, _ in self.specs]}: {rebuild.first_line(error)}. "
+                "Check --shape; names that it needs can be defined in --custom-layers FILE.py"
+            ) from error
+
+    def splice(self) -> Any:
+        from vaikit.frontends.tensorflow import trace
+
+        signature = self.build()
+        has_mask = [getattr(result, _KERAS_MASK, None) is not None for result in self.results]
+        values = _splice(self.graph, trace(self, self.specs, self.graph.layer), self.inputs)
+        for value, tensor in zip(values, signature, strict=True):
+            if tensor.shape.rank is not None:
+                sizes = [*tensor.shape.as_list(), *[2] * tensor.dtype.is_complex]
+                found = dims(value) if value.shape is not None else sizes
+                value.shape = ir.Shape([size or other for size, other in zip(sizes, found, strict=True)])
+            if tensor.dtype.is_complex:
+                mark_complex(value)
+        self.graph.may_mix_samples |= _mixes_samples(self, self.specs, [None] * len(self.specs))
+        masks = iter(values[len(has_mask) :])
+        outputs = [
+            with_mask(self.graph, y, next(masks) if masked else None)
+            for y, masked in zip(values, has_mask, strict=False)
+        ]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _splice(graph: Builder, traced: ir.Model, inputs: list[ir.Value]) -> list[ir.Value]:
+    inner = traced.graph
+    replacements = dict(zip(inner.inputs, inputs, strict=True))
+    replacements |= {value: graph.constant(constant_of(value)) for value in inner.initializers.values()}
+    outputs = [replacements.get(value, value) for value in inner.outputs]
+    inner.outputs.clear()
+    for old, new in replacements.items():
+        old.replace_all_uses_with(new)
+    nodes = list(inner)
+    for node in inner.all_nodes():
+        set_layers(node, [graph.layer])
+        for value in node.outputs:
+            if value.shape is not None:  # Two traces may use one name for different sizes.
+                value.shape = ir.Shape(dims(value))
+    inner.remove(nodes)
+    for node in nodes:
+        graph.add(node)
+    return [graph.op("Identity", value) if value.shape is not None else value for value in outputs]
+
+
+def _mixes_samples(function: Callable[..., Any], specs: list[tuple[Any, str]], constants: list[Any]) -> bool:
+    """Tries whether two batches give the same together as apart."""
+    random = np.random.default_rng(0)
+
+    def sample(shape: tuple[int | None, ...], dtype: str) -> np.ndarray:
+        values = random.uniform(0.1, 1.9, [size or _TRIAL_SIZE for size in shape])
+        return values.astype(dtype)
+
+    def run(*batches: list[np.ndarray]) -> list[np.ndarray]:
+        joined = [np.concatenate(parts) if parts[0].ndim else parts[0] for parts in zip(*batches, strict=True)]
+        arrays = [array if constant is None else constant for array, constant in zip(joined, constants, strict=True)]
+        return [np.asarray(result) for result in leaves(function(*arrays))]
+
+    first, second = ([sample(*spec) for spec in specs] for _ in range(2))
+    try:
+        for together, *apart in zip(run(first, second), run(first), run(second), strict=True):
+            if together.shape == apart[0].shape and together.dtype.kind == "i":
+                continue  # Sizes, not samples.
+            tolerance = 1e-4 * np.nanmax(np.abs(together.astype(np.complex64)), initial=0)
+            if not np.allclose(together, np.concatenate(apart), rtol=0, atol=tolerance, equal_nan=True):
+                return True
+    except Exception:  # It takes only one size of batch.
+        return True
+    return False

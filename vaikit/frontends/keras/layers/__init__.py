@@ -1,0 +1,35 @@
+"""A handler for each built-in layer, in a file for each family. Importing a file registers its handlers."""
+
+from vaikit.frontends.keras.call import HANDLERS
+from vaikit.frontends.keras.layers import (
+    activations,
+    attention,
+    convolution,
+    core,
+    indexing,
+    merging,
+    normalization,
+    operations,
+    pooling,
+    quantized,
+    recurrent,
+    reshaping,
+    wrappers,
+)
+
+__all__ = [
+    "HANDLERS",
+    "activations",
+    "attention",
+    "convolution",
+    "core",
+    "indexing",
+    "merging",
+    "normalization",
+    "operations",
+    "pooling",
+    "quantized",
+    "recurrent",
+    "reshaping",
+    "wrappers",
+]

@@ -1,0 +1,86 @@
+"""Layers that merge several tensors."""
+
+import functools
+
+import onnx_ir as ir
+
+from vaikit.frontends.keras.builder import BOOL, FLOAT, Builder, axis_index, rank
+from vaikit.frontends.keras.call import Call, UnsupportedError, handles, mask_of, with_mask
+from vaikit.frontends.keras.layers.normalization import l2_normalize
+from vaikit.frontends.keras.network import leaves
+
+_OPERATORS = {"Add": "Add", "Average": "Add", "Subtract": "Sub", "Multiply": "Mul", "Maximum": "Max", "Minimum": "Min"}
+
+
+def common_type(graph: Builder, values: list[ir.Value]) -> list[ir.Value]:
+    """Float if any is; else the widest type among the computed values, since a literal has none of its own."""
+    types = [value.dtype for value in values if value.dtype is not None]
+    computed = [value.dtype for value in values if value.const_value is None and value.dtype not in (None, BOOL)]
+    widest = max(computed or types, key=lambda dtype: (dtype != BOOL, dtype and dtype.itemsize))
+    return [graph.cast(value, FLOAT if FLOAT in types else widest or FLOAT) for value in values]
+
+
+def _inputs(call: Call) -> tuple[list[ir.Value], list[ir.Value | None]]:
+    call.ignore("mask")
+    given = call.argument(0, "inputs")
+    parts = given if isinstance(given, list) else leaves(given)
+    return common_type(call.graph, [call.graph.value(part) for part in parts]), [mask_of(part) for part in parts]
+
+
+@handles(*_OPERATORS, mask="own")
+def elementwise(call: Call) -> ir.Value:
+    graph, kind = call.graph, call.layer.kind
+    values, masks = _inputs(call)
+    present = [mask for mask in masks if mask is not None]
+    if present and call.keras3 and kind in ("Multiply", "Maximum", "Minimum"):
+        raise UnsupportedError("its inputs have masks")
+    # Keras adds missing axes after the batch, where NumPy would add them before it.
+    full = max(map(rank, values))
+    values = [
+        graph.op("Unsqueeze", x, list(range(1, 1 + full - rank(x))))
+        if 0 < rank(x) < full and x.const_value is None
+        else x
+        for x in values
+    ]
+    y = functools.reduce(lambda first, second: graph.op(_OPERATORS[kind], first, second), values)
+    if kind == "Average":
+        y = graph.op("Mul", graph.cast(y, FLOAT), 1 / len(values))
+    if not present or (call.keras3 and len(present) < len(masks)):
+        return with_mask(graph, y, None)
+    joined = functools.reduce(lambda first, second: graph.op("Or" if call.keras3 else "And", first, second), present)
+    return with_mask(graph, y, joined)
+
+
+@handles("Concatenate", mask="own")
+def concatenate(call: Call) -> ir.Value:
+    graph = call.graph
+    values, masks = _inputs(call)
+    axis = axis_index(call.option("axis", -1), rank(values[0]))
+    graph.may_mix_samples |= axis == 0
+    y = graph.op("Concat", *values, axis=axis)
+    if all(mask is None for mask in masks):
+        return y
+    filled = [
+        mask or graph.fill(graph.sizes(x)[:-1], BOOL.numpy().type(True)) for x, mask in zip(values, masks, strict=True)
+    ]
+    if axis < rank(y) - 1:
+        return with_mask(graph, y, graph.op("Concat", *filled, axis=axis))
+    joined = functools.reduce(lambda first, second: graph.op("Or" if call.keras3 else "And", first, second), filled)
+    return with_mask(graph, y, joined)
+
+
+@handles("Dot")
+def dot(call: Call) -> ir.Value:
+    graph = call.graph
+    first, second = (graph.cast(x, FLOAT) for x in _inputs(call)[0])
+    axes = call.option("axes")
+    axes = axes if isinstance(axes, list) else [axes, axes]
+    first, second = graph.move_axis(first, axes[0], -1), graph.move_axis(second, axes[1], 1)
+    if call.option("normalize", False):
+        first, second = l2_normalize(graph, first, [-1]), l2_normalize(graph, second, [1])
+    if rank(first) == rank(second) == 3:
+        return graph.op("MatMul", first, second)
+    (batch, *rows, depth), columns = graph.sizes(first), graph.sizes(second)[2:]
+    first = graph.reshape(first, [batch, graph.product(rows), depth])
+    second = graph.reshape(second, [batch, depth, graph.product(columns)])
+    return graph.reshape(graph.op("MatMul", first, second), [batch, *([*rows, *columns] or [1])])

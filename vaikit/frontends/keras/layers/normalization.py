@@ -1,0 +1,135 @@
+"""Normalisation layers, and fixed rescaling."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.keras.builder import Builder, axis_index, dims, rank
+from vaikit.frontends.keras.call import Call, UnsupportedError, handles, with_mask
+
+_KERAS_EPSILON = 1e-7
+
+
+def _axes(call: Call, x: ir.Value, default: Any = -1) -> list[int]:
+    axes = call.option("axis", default)
+    return sorted(axis_index(axis, rank(x)) for axis in (axes if isinstance(axes, list) else [axes]))
+
+
+def _broadcast_shape(x: ir.Value, axes: list[int]) -> list[Any]:
+    """The shape in which a weight that spans `axes` meets `x`."""
+    return [(size or -1) if axis in axes else 1 for axis, size in enumerate(dims(x))][min(axes, default=rank(x)) :]
+
+
+def _affine(call: Call, x: ir.Value, axes: list[int]) -> ir.Value:
+    for setting, op_type, role in (("scale", "Mul", "gamma"), ("center", "Add", "beta")):
+        if call.option(setting, True):
+            x = call.graph.op(op_type, x, call.graph.constant(call.weight().reshape(_broadcast_shape(x, axes)), role))
+    return x
+
+
+def _standardize(graph: Builder, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
+    return _divide_by_rms(graph, graph.op("Sub", x, graph.op("ReduceMean", x, axes=axes)), axes, epsilon)
+
+
+def _divide_by_rms(graph: Builder, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
+    power = graph.op("ReduceMean", graph.op("Mul", x, x), axes=axes)
+    return graph.op("Div", x, graph.op("Sqrt", graph.op("Add", power, epsilon)))
+
+
+def l2_normalize(graph: Builder, x: ir.Value, axes: list[int], epsilon: float = 1e-12) -> ir.Value:
+    squares = graph.op("ReduceSumSquare", x, axes=axes)
+    return graph.op("Div", x, graph.op("Sqrt", graph.op("Max", squares, epsilon)))
+
+
+@handles("BatchNormalization", "SyncBatchNormalization", "BatchNormalizationV1", mask="keep")
+def batch_normalization(call: Call) -> ir.Value:
+    graph, x = call.graph, call.input
+    if call.converter.training and call.option("trainable", True):
+        raise ModelError(
+            "it is called with training=True, so it uses each batch's own statistics and not its stored ones. "
+            "Build the model without that argument"
+        )
+    call.ignore("momentum", "synchronized", "fused", "renorm_clipping", "renorm_momentum", "virtual_batch_size")
+    axes = _axes(call, x)
+    if len(axes) != 1 or axes == [0]:
+        raise UnsupportedError(f"it normalises the axes {axes}")
+    channels = dims(x)[axes[0]]
+    gamma = call.weight(channels) if call.option("scale", True) else None
+    beta = call.weight(channels) if call.option("center", True) else None
+    mean, variance = call.weight(channels), call.weight(channels)
+    if call.option("renorm", False):
+        call.remaining_weights()  # Only training uses them.
+    constants = {
+        "gamma": np.ones_like(mean) if gamma is None else gamma,
+        "beta": np.zeros_like(mean) if beta is None else beta,
+        "moving_mean": mean,
+        "moving_variance": variance,
+    }
+    y = graph.op(
+        "BatchNormalization",
+        graph.move_axis(x, axes[0], 1),
+        *(graph.constant(array, role) for role, array in constants.items()),
+        epsilon=float(call.option("epsilon")),
+    )
+    return graph.move_axis(y, 1, axes[0])
+
+
+@handles("LayerNormalization", "Vitis>VitisLayernorm", mask="keep")
+def layer_normalization(call: Call) -> ir.Value:
+    graph, x = call.graph, call.input
+    call.option("axis")  # Users' own classes of this name are common, and have none.
+    call.choice("rms_scaling", (False,), False)
+    axes, epsilon = _axes(call, x), float(call.option("epsilon"))
+    shape = dims(x)[axes[0] :]
+    if axes != list(range(axes[0], rank(x))) or not call.option("scale", True):
+        return _affine(call, _standardize(graph, x, axes, epsilon), axes)
+    gamma = graph.constant(call.weight(*shape), "gamma")
+    beta = [graph.constant(call.weight(*shape), "beta")] if call.option("center", True) else []
+    return graph.op("LayerNormalization", x, gamma, *beta, axis=axes[0] - rank(x), epsilon=epsilon)
+
+
+@handles("GroupNormalization", mask="keep")
+def group_normalization(call: Call) -> ir.Value:
+    graph, x = call.graph, call.input
+    (axis,) = _axes(call, x)
+    if call.mask is not None:
+        raise UnsupportedError("its input has a mask")
+    first = graph.move_axis(x, axis, 1)
+    sizes = graph.sizes(first)
+    groups = sizes[1] if call.option("groups") == -1 else call.option("groups")
+    grouped = _standardize(graph, graph.reshape(first, [sizes[0], groups, -1]), [2], float(call.option("epsilon")))
+    return _affine(call, graph.move_axis(graph.reshape(grouped, sizes), 1, axis), [axis])
+
+
+@handles("UnitNormalization", mask="keep")
+def unit_normalization(call: Call) -> ir.Value:
+    x = call.input
+    return l2_normalize(call.graph, x, _axes(call, x), 1e-24 if call.keras3 else 1e-12)
+
+
+@handles("Normalization", mask="keep")
+def normalization(call: Call) -> ir.Value:
+    graph, x = call.graph, call.input
+    axes = _axes(call, x, default=[])
+    if call.option("mean", None) is None:
+        mean, variance = call.weight(), call.weight()
+        call.remaining_weights()  # The count of samples seen.
+    else:
+        mean, variance = (np.array(call.option(name), np.float32) for name in ("mean", "variance"))
+    deviation = np.maximum(np.sqrt(variance), _KERAS_EPSILON)
+    mean, deviation = (
+        array.reshape(_broadcast_shape(x, axes) if array.size > 1 else ()) for array in (mean, np.asarray(deviation))
+    )
+    if call.option("invert", False):
+        return graph.op("Add", graph.op("Mul", x, deviation), mean)
+    return graph.op("Div", graph.op("Sub", x, mean), deviation)
+
+
+@handles("Rescaling", mask="own")
+def rescaling(call: Call) -> ir.Value:
+    scale, offset = np.array(call.option("scale"), np.float32), np.array(call.option("offset", 0), np.float32)
+    y = call.graph.op("Mul", call.input, scale)
+    y = call.graph.op("Add", y, offset) if offset.any() else y
+    return with_mask(call.graph, y, call.mask if call.keras3 else None)

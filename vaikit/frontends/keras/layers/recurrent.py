@@ -1,0 +1,248 @@
+"""LSTM, GRU and SimpleRNN, alone or bidirectional, as ONNX's recurrent operators."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.keras.builder import FLOAT, INT64, Builder, dims
+from vaikit.frontends.keras.call import Call, UnsupportedError, handles, with_mask
+from vaikit.frontends.keras.config import parse_layer
+from vaikit.frontends.keras.layers.activations import function_name
+from vaikit.frontends.keras.network import Layer, Weight, leaves
+
+# The ONNX operator, and which of Keras's gates comes at each of its places.
+_CELLS = {"LSTM": ("LSTM", [0, 3, 1, 2]), "GRU": ("GRU", [0, 1, 2]), "SimpleRNN": ("RNN", [0])}
+
+# ONNX's name, with its alpha and beta if it takes them.
+_ACTIVATIONS: dict[str | None, tuple[str, list[float], list[float]]] = {
+    "tanh": ("Tanh", [], []),
+    "sigmoid": ("Sigmoid", [], []),
+    "relu": ("Relu", [], []),
+    "softsign": ("Softsign", [], []),
+    "softplus": ("Softplus", [], []),
+    "elu": ("Elu", [1.0], []),
+    "leaky_relu": ("LeakyRelu", [0.2], []),
+    "linear": ("Affine", [1.0], [0.0]),
+    "hard_sigmoid": ("HardSigmoid", [1 / 6], [0.5]),
+    "keras2_hard_sigmoid": ("HardSigmoid", [0.2], [0.5]),
+}
+
+
+def _activation_attributes(call: Call) -> dict[str, Any]:
+    settings = {
+        "LSTM": ("recurrent_activation", "activation", "activation"),
+        "GRU": ("recurrent_activation", "activation"),
+        "SimpleRNN": ("activation",),
+    }[call.layer.kind]
+    names = [function_name(call, call.option(setting, "linear")) for setting in settings]
+    if not all(name in _ACTIVATIONS for name in names):
+        raise UnsupportedError("ONNX's recurrent operators lack its activation")
+    chosen = [_ACTIVATIONS[name] for name in names]
+    attributes = {
+        "activations": [name for name, _, _ in chosen],
+        "activation_alpha": [alpha for _, alphas, _ in chosen for alpha in alphas],
+        "activation_beta": [beta for _, _, betas in chosen for beta in betas],
+    }
+    return {name: values for name, values in attributes.items() if values}
+
+
+def _parameters(call: Call, features: int | None, units: int) -> list[ir.Value | None]:
+    """ONNX's W, R and B."""
+    order = _CELLS[call.layer.kind][1]
+    width = len(order) * units
+
+    def reorder(array: np.ndarray) -> np.ndarray:
+        return array.reshape(-1, len(order), units)[:, order].reshape(-1, width)
+
+    kernel, recurrent = reorder(call.weight(features, width)), reorder(call.weight(units, width))
+    bias = call.bias(*((2, width) if call.option("reset_after", False) else (width,)))
+    constants: list[ir.Value | None] = [
+        call.graph.constant(kernel.T[None], "kernel"),
+        call.graph.constant(recurrent.T[None], "recurrent_kernel"),
+    ]
+    if bias is None:
+        return [*constants, None]
+    both = reorder(bias if bias.ndim == 2 else np.stack([bias, np.zeros_like(bias)]))
+    return [*constants, call.graph.constant(both.reshape(1, -1), "bias")]
+
+
+def _reverse_steps(graph: Builder, x: ir.Value) -> ir.Value:
+    return graph.op("Slice", x, [-1], [-(2**63) + 1], [1], [-1])
+
+
+def _take_steps(graph: Builder, x: ir.Value, steps: ir.Value) -> ir.Value:
+    """For each sample, its own choice of steps."""
+    taken = graph.op("GatherND", x, graph.op("Unsqueeze", steps, [2]), batch_dims=1)
+    return graph.with_sizes(taken, [*graph.sizes(steps), graph.sizes(x)[2]])
+
+
+def _pack(graph: Builder, x: ir.Value, counted: ir.Value) -> ir.Value:
+    """Moves the steps that count to the front. ONNX can skip only trailing steps, and Keras any."""
+    length = graph.sizes(x)[1]
+    # TopK keeps equal elements in their order.
+    _, order = graph.multi_op("TopK", 2, graph.cast(counted, FLOAT), graph.vector([length]), axis=1)
+    return _take_steps(graph, x, graph.with_sizes(order, graph.sizes(counted)))
+
+
+def _given_inputs(call: Call) -> tuple[ir.Value, list[ir.Value]]:
+    """The sequence, and the initial state, which Keras 2 appends to the inputs."""
+    x, *state = leaves(call.argument(0, "inputs", "sequences"))
+    state += [part for part in leaves(call.argument(1, "initial_state", default=None)) if part is not None]
+    return call.graph.cast(x, FLOAT), state
+
+
+def _kept_state(call: Call, batch: int | None, units: int) -> dict[str, ir.Value]:
+    """What a stateful layer was left with, by name."""
+    states = call.converter.states
+    direction = "" if call.layer.name == call.layer.label.rpartition("/")[2] else f"/{call.layer.name}"
+    keys = [f"{call.layer.label}{direction}/{part}" for part in ("hc" if call.layer.kind == "LSTM" else "h")]
+    for key in keys:
+        if key not in states:
+            first = ir.Value(name=call.graph.unique(key), type=ir.TensorType(FLOAT), shape=ir.Shape([batch, units]))
+            states[key] = (first, first)
+    return {key: states[key][1] for key in keys}
+
+
+@handles(*_CELLS, mask="own")
+def recurrent(call: Call) -> ir.Value | list[ir.Value]:
+    graph, op_type = call.graph, _CELLS[call.layer.kind][0]
+    call.ignore("unroll", "implementation", "unit_forget_bias", "use_cudnn", "enable_caching_device")
+    call.choice("time_major", (False,), False)
+    (x, initial), mask = _given_inputs(call), call.mask
+    batch, _, features = dims(x)
+    (units,) = call.sizes("units", 1)
+    attributes = _activation_attributes(call)
+    if op_type == "GRU":
+        attributes["linear_before_reset"] = int(call.option("reset_after", False))
+    parameters = _parameters(call, features, units)
+    kept = {}
+    if call.option("stateful", False):
+        call.remaining_weights()  # Keras 3 stores the state that training left.
+        kept = _kept_state(call, batch, units)
+        if initial:
+            raise ModelError("it is stateful and is also given an initial state. Build it with only one of those")
+    initial = initial or list(kept.values())
+
+    counted = None if mask is None else graph.cast(mask, INT64)
+    if call.option("go_backwards", False):
+        x, counted = _reverse_steps(graph, x), counted and _reverse_steps(graph, counted)
+    lengths = counted and graph.cast(graph.op("ReduceSum", counted, [1], keepdims=0), ir.DataType.INT32)
+    steps = graph.transpose(x if counted is None else _pack(graph, x, counted), [1, 0, 2])
+    starts = [graph.op("Unsqueeze", part, [0]) for part in initial]
+    outputs = graph.multi_op(
+        op_type, 3 if op_type == "LSTM" else 2, steps, *parameters, lengths, *starts, hidden_size=units, **attributes
+    )
+    sequence = graph.transpose(graph.op("Squeeze", outputs[0], [1]), [1, 0, 2])
+    state = [graph.op("Squeeze", part, [0]) for part in outputs[1:]]
+    last = state[0]
+
+    zero_skipped = call.option("zero_output_for_mask", False)
+    if counted is not None:
+        # A skipped step repeats the output before it, or gives zeros.
+        seen = graph.op("CumSum", counted, 1)
+        padded = graph.op("Pad", sequence, [0, 1, 0, 0, 0, 0])
+        sequence = _take_steps(graph, padded, graph.op("Mul", seen, counted) if zero_skipped else seen)
+        last = graph.op("Gather", sequence, -1, axis=1)
+        if initial:
+            ran = graph.op("Greater", graph.op("ReduceSum", counted, [1]), 0)
+            state = [graph.op("Where", ran, new, old) for new, old in zip(state, initial, strict=True)]
+    for key, new in zip(kept, state, strict=False):
+        call.converter.states[key] = (call.converter.states[key][0], new)
+    y = with_mask(graph, sequence, mask) if call.option("return_sequences", False) else last
+    return [y, *state] if call.option("return_state", False) else y
+
+
+@handles("RNN", mask="own")
+def cell_layer(call: Call) -> Any:
+    """RNN(LSTMCell(...)) is an LSTM."""
+    cell = call.option("cell")
+    kind = cell["class_name"].removesuffix("Cell")
+    if kind not in _CELLS or call.converter.user_code.defines(cell["class_name"]):
+        raise UnsupportedError(f"its cell is a {cell['class_name']}")
+    config = {**cell["config"], **call.layer.config, "cell": None}
+    return _call_as(call, dataclasses.replace(call.layer, kind=kind, config=config))
+
+
+@handles("CuDNNLSTM", "CuDNNGRU", mask="own")
+def cudnn(call: Call) -> Any:
+    """cuDNN's layers keep each gate's kernels transposed, and a second bias."""
+    kind = call.layer.kind.removeprefix("CuDNN")
+    gates = len(_CELLS[kind][1])
+    kernel, recurrent_kernel = np.hsplit(call.weight(), gates), np.hsplit(call.weight(), gates)
+    bias = call.weight().reshape(2, -1)
+    arrays = [
+        np.hstack([part.T.reshape(part.shape, order="F") for part in kernel]),
+        np.hstack([part.T for part in recurrent_kernel]),
+        bias if kind == "GRU" else bias.sum(axis=0),
+    ]
+    config = {
+        **call.layer.config,
+        "activation": "tanh",
+        "recurrent_activation": "sigmoid",
+        "reset_after": kind == "GRU",
+    }
+    weights = [Weight("converted", array.view) for array in arrays]
+    return _call_as(call, dataclasses.replace(call.layer, kind=kind, config=config, weights=weights))
+
+
+def _call_as(call: Call, layer: Layer) -> Any:
+    call.ignore_all()
+    call.argument(1, default=None)
+    inner = Call(call.converter, layer, call.args, call.kwargs)
+    result = recurrent(inner)
+    inner.check_all_used()
+    return result
+
+
+def _directions(call: Call) -> list[Layer]:
+    forward = call.layer.inner
+    assert forward is not None
+    call.ignore("layer")
+    if (stored := call.option("backward_layer", None)) is not None:
+        backward = parse_layer(stored, forward.generation)
+    else:
+        reversed_config = {**forward.config, "go_backwards": not forward.config.get("go_backwards")}
+        backward = dataclasses.replace(forward, config=reversed_config)
+    weights = call.remaining_weights()
+    named = [[weight for weight in weights if word in weight.name] for word in ("forward", "backward")]
+    if len(named[0]) + len(named[1]) != len(weights) or not all(named):
+        named = [weights[: len(weights) // 2], weights[len(weights) // 2 :]]
+    return [
+        dataclasses.replace(
+            layer,
+            name=name,
+            label=call.layer.label,
+            weights=[Weight(weight.name.removeprefix(f"{name}_layer/"), weight.read) for weight in own],
+            config={**layer.config, "zero_output_for_mask": layer.config.get("return_sequences", False)},
+            live=getattr(call.layer.live, f"{name}_layer", None),
+        )
+        for name, layer, own in zip(("forward", "backward"), (forward, backward), named, strict=True)
+    ]
+
+
+@handles("Bidirectional", mask="own")
+def bidirectional(call: Call) -> ir.Value | list[ir.Value]:
+    graph = call.graph
+    (x, initial), mask = _given_inputs(call), call.mask
+    layers = _directions(call)
+    halves = (initial[: len(initial) // 2], initial[len(initial) // 2 :])
+    (forward, *forward_state), (backward, *backward_state) = (
+        leaves(call.converter.apply(layer, [with_mask(graph, x, mask)], {"initial_state": half or None}))
+        for layer, half in zip(layers, halves, strict=True)
+    )
+    sequences = layers[0].config.get("return_sequences", False)
+    if sequences:
+        backward = _reverse_steps(graph, backward)
+    mode = call.choice("merge_mode", ("concat", "sum", "ave", "mul", None), None)
+    if mode is None:
+        merged = [forward, backward]
+    elif mode == "concat":
+        merged = [graph.op("Concat", forward, backward, axis=-1)]
+    else:
+        y = graph.op("Mul" if mode == "mul" else "Add", forward, backward)
+        merged = [graph.op("Mul", y, 0.5) if mode == "ave" else y]
+    outputs = [*(with_mask(graph, y, mask if sequences else None) for y in merged), *forward_state, *backward_state]
+    return outputs[0] if len(outputs) == 1 else outputs

@@ -1,0 +1,143 @@
+"""Describes a Keras 2 or Keras 3 model that is in memory. Its own code is the user's, so it may run."""
+
+import inspect
+import sys
+from typing import Any
+
+import numpy as np
+
+from vaikit.errors import ModelError
+from vaikit.frontends.keras.config import decode, is_keras_module
+from vaikit.frontends.keras.network import Layer, Network, Ref, Step, Weight, leaves, map_leaves
+from vaikit.frontends.keras.rebuild import first_line, keras_of
+from vaikit.frontends.options import ReadOptions
+
+
+def describe_model(model: Any, options: ReadOptions) -> Layer:
+    generation = 3 if hasattr(model, "_inbound_nodes") and hasattr(model, "compute_output_spec") else 2
+    if _graph_of(model) is None:
+        model = _as_functional(model, generation, options)
+    return _describe(model, generation, {})
+
+
+def _graph_of(model: Any) -> Any:
+    """The functional model that a model is or holds, unless a subclass changes how it is called."""
+    holder = getattr(model, "_functional", None) or model
+    has_graph = getattr(holder, "_nodes_by_depth", None) and is_keras_module(type(model).call.__module__)
+    return holder if has_graph else None
+
+
+def _as_functional(model: Any, generation: int, options: ReadOptions) -> Any:
+    """Calls a subclassed model's `call` on symbolic tensors, so that its layers keep their names and handlers."""
+    keras = keras_of(generation)
+    inputs = [keras.Input(batch_shape=shape, name=name) for name, shape in _input_shapes(model, options).items()]
+    given = inputs[0] if len(inputs) == 1 else inputs
+    if not model.built and not model.weights:
+        raise ModelError("This model has no weights yet. Build and train it, or load its weights, first.")
+    try:
+        settings = {"training": False} if "training" in inspect.signature(model.call).parameters else {}
+        unfolded = keras.Model(given, model.call(given, **settings), name=model.name)
+        if {id(weight) for weight in unfolded.weights} == {id(weight) for weight in model.weights}:
+            return unfolded
+    except Exception:  # Its `call` needs real tensors, so it is traced whole.
+        pass
+    try:
+        return keras.Model(given, model(given), name=model.name)
+    except Exception as error:
+        raise ModelError(
+            f"Keras cannot call this model: {first_line(error)}. Check the shapes given for it."
+        ) from error
+
+
+def _input_shapes(model: Any, options: ReadOptions) -> dict[str, Any]:
+    if options.shapes:
+        return {name or "input": (None, *shape[1:]) for name, shape in options.shapes.items()}
+    recorded = getattr(model, "_build_shapes_dict", None)
+    shape: Any = next(iter(recorded.values())) if recorded else getattr(model, "_build_input_shape", None)
+    if shape is None and (spec := getattr(model, "_saved_model_inputs_spec", None)) is not None:
+        shape = map_leaves(lambda part: part.shape, spec)
+    if shape is None:
+        raise ModelError("This model does not record its input shapes. Give them by name, as in shapes={'x': (1, 8)}.")
+    if isinstance(shape, dict):
+        raise ModelError("This subclassed model takes a dict. Wrap it: keras.Model(inputs, model(inputs)).")
+    if isinstance(shape[0], int | None):
+        return {"input": (None, *shape[1:])}
+    return {f"input_{index}": (None, *part[1:]) for index, part in enumerate(shape)}
+
+
+def _describe(source: Any, generation: int, described: dict[int, Layer]) -> Layer:
+    if id(source) in described:
+        return described[id(source)]
+    kind = type(source).__name__
+    custom = not is_keras_module(type(source).__module__) and not type(source).__module__.startswith("vaikit.")
+    layer = described[id(source)] = Layer(source.name, kind, {}, generation, custom=custom, live=source)
+    if (graph := _graph_of(source)) is not None:
+        layer.network = _network(graph, generation, described)
+        return layer
+    if not hasattr(source, "weights"):
+        layer.kind = f"ops.{kind}"
+    else:
+        variables = [*source.trainable_weights, *source.non_trainable_weights]
+        layer.weights = [Weight(getattr(variable, "path", variable.name), _reader(variable)) for variable in variables]
+    if kind in ("TFOpLambda", "SlicingOpLambda"):
+        layer.kind = f"tf.{source.symbol}"
+    if not custom and kind != "Lambda":
+        layer.config = _config(source)
+        wrapped = getattr(source, "forward_layer", None) or getattr(source, "layer", None)
+        layer.inner = None if wrapped is None else _describe(wrapped, generation, described)
+        if kind == "Bidirectional" and layer.inner is not None:
+            layer.inner.config["zero_output_for_mask"] = source.return_sequences
+    return layer
+
+
+def _reader(variable: Any) -> Any:
+    return lambda: np.array(variable.numpy(), np.float32 if "float" in str(variable.dtype) else None)
+
+
+def _config(source: Any) -> dict[str, Any]:
+    def plain(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: plain(part) for key, part in item.items()}
+        if isinstance(item, list | tuple):
+            return [plain(part) for part in item]
+        return item.tolist() if isinstance(item, np.generic) else item
+
+    try:
+        return decode(plain(source.get_config()))
+    except Exception:  # It wraps a layer that has no get_config. Its handler will decline, and it will be traced.
+        return {"unknown": True}
+
+
+def _network(model: Any, generation: int, described: dict[int, Layer]) -> Network:
+    sources: dict[int, Ref] = {}
+    layers: dict[str, Layer] = {}
+    steps: dict[tuple[str, int], Step] = {}
+    calls: dict[str, int] = {}
+
+    def argument(leaf: Any) -> Any:
+        if id(leaf) in sources:
+            return sources[id(leaf)]
+        if isinstance(leaf, sys.modules["tensorflow"].DType):
+            return leaf.name
+        return np.asarray(leaf) if hasattr(leaf, "numpy") else leaf
+
+    for depth in sorted(model._nodes_by_depth, reverse=True):
+        for node in model._nodes_by_depth[depth]:
+            layer = _describe(node.operation if generation >= 3 else node.layer, generation, described)
+            layers[layer.name] = layer
+            index = calls[layer.name] = calls.get(layer.name, -1) + 1
+            if layer.kind != "InputLayer":
+                given = (
+                    (node.arguments.args, node.arguments.kwargs)
+                    if generation >= 3
+                    else (node.call_args, node.call_kwargs)
+                )
+                args, kwargs = map_leaves(argument, given)
+                steps[layer.name, index] = Step(layer, args, kwargs)
+            sources |= {id(tensor): Ref(layer.name, index, place) for place, tensor in enumerate(leaves(node.outputs))}
+    edges = (
+        (model._inputs_struct, model._outputs_struct)
+        if generation >= 3
+        else (model._nested_inputs, model._nested_outputs)
+    )
+    return Network(list(layers.values()), steps, *map_leaves(argument, edges))

@@ -1,0 +1,151 @@
+"""The model's edges: its inputs and outputs, their names, and where --inputs and --outputs cut it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.keras.builder import dims
+from vaikit.frontends.keras.call import is_complex, mark_complex
+from vaikit.frontends.keras.config import input_shape
+from vaikit.frontends.keras.converter import Converter, Key
+from vaikit.frontends.keras.network import Layer, Network, Ref, leaves, refs
+from vaikit.frontends.options import resolve_shapes
+from vaikit.ir.interface import Interface, Port, State, set_interface
+from vaikit.ir.names import suggestion
+
+
+def convert_model(name: str, network: Network, converter: Converter) -> ir.Model:
+    edges = _Edges(network, converter)
+    wanted = edges.wanted_outputs()
+    values = converter.run_model(network, edges.given_inputs(), [ref for _, ref in wanted], edges.cut)
+    for (port_name, ref), result in zip(wanted, values, strict=True):
+        parts = leaves(result)
+        for index, value in enumerate(parts):
+            edges.add_output(port_name if len(parts) == 1 else f"{port_name}_{index}", value, ref)
+    return edges.finish(name)
+
+
+class _Edges:
+    def __init__(self, network: Network, converter: Converter) -> None:
+        self.network, self.converter = network, converter
+        self.graph, self.options = converter.graph, converter.options
+        self.layers = {layer.name: layer for layer in network.layers}
+        self.inputs: dict[ir.Value, Port] = {}
+        self.outputs: dict[ir.Value, Port] = {}
+        self.batch_is_free = True
+        for flag, names in (("--inputs", self.options.inputs), ("--outputs", self.options.outputs)):
+            for name in names:
+                if name not in self.layers and name not in dict(self._named(network.inputs, network.outputs)):
+                    raise ModelError(
+                        f"{flag} names {name!r}, which is not a top-level layer of the model."
+                        f"{suggestion(name, self.layers)}"
+                    )
+
+    @staticmethod
+    def _named(*nests: Any) -> list[tuple[str, Ref]]:
+        """A dict's tensors go by its keys, and any others by their layers."""
+        named = []
+        for nest in nests:
+            keys = {ref: key for key, ref in nest.items() if isinstance(ref, Ref)} if isinstance(nest, dict) else {}
+            named += [(keys.get(ref, ref.layer), ref) for ref in refs(nest)]
+        return named
+
+    def wanted_outputs(self) -> list[tuple[str, Ref]]:
+        own = self._named(self.network.outputs)
+        if not own:
+            raise ModelError("The model has no outputs. The file is damaged: save the model again.")
+        return [(name, dict(own).get(name, Ref(name, output=-1))) for name in self.options.outputs] or own
+
+    def given_inputs(self) -> dict[Key, Any]:
+        """The model's own inputs, and those of --inputs whose shape is given, so that nothing before them is read."""
+        own = self._named(self.network.inputs)
+        declared = {name: input_shape(self.layers[ref.layer]) for name, ref in own}
+        cuts = [name for name in self.options.inputs if name not in declared and name in self.options.shapes]
+        shapes = resolve_shapes({**declared, **dict.fromkeys(cuts)}, self.options)
+        results = {}
+        for name, ref in [*own, *((name, Ref(name)) for name in cuts)]:
+            shape = shapes[name]
+            if shape is None:
+                raise ModelError(f"The model does not record the shape of its input. Give it with --shape {name}=...")
+            config = self.layers[ref.layer].config if name in declared else {}
+            if config.get("sparse") or config.get("ragged"):
+                raise ModelError(f"Input {name!r} is sparse or ragged. Build the model with a dense input.")
+            self.batch_is_free &= (declared.get(name) or [None])[0] is None
+            results[ref.layer, ref.call] = self._add_input(name, shape, config.get("dtype") or "float32")
+        return results
+
+    def cut(self, layer: Layer, result: Any) -> Any:
+        if layer.name not in self.options.inputs:
+            return result
+        if not isinstance(result, ir.Value) or is_complex(result):
+            raise ModelError(f"--inputs names {layer.name!r}, which does not give one real tensor. Cut elsewhere.")
+        return self._add_input(layer.name, dims(result), _dtype_name(result, layer))
+
+    def _add_input(self, name: str, shape: Sequence[int | None], dtype: str) -> ir.Value:
+        dtype = "float32" if dtype == "bfloat16" else dtype
+        if dtype == "string":
+            raise ModelError(
+                f"Input {name!r} takes text, which vaikit does not. Start after the layer that turns it into numbers, "
+                "with --inputs LAYER --shape LAYER=..."
+            )
+        kind = np.dtype(dtype).kind
+        sizes = [f"{name}:{axis}" if size is None else size for axis, size in enumerate(shape)]
+        value = ir.Value(
+            name=name,
+            type=ir.TensorType(ir.DataType.FLOAT if kind in "fc" else ir.DataType.from_numpy(np.dtype(dtype))),
+            shape=ir.Shape([*sizes, 2] if kind == "c" else sizes),
+        )
+        if kind == "c":
+            mark_complex(value)
+        self.graph.unique(name)
+        self.inputs[value] = Port(name, np.dtype(dtype).name, tuple(shape), batched=bool(shape))
+        return value
+
+    def add_output(self, name: str, value: ir.Value, ref: Ref) -> None:
+        dtype = "complex64" if is_complex(value) else _dtype_name(value, self.layers[ref.layer])
+        shape = None if value.shape is None else tuple(dims(value)[: -1 if is_complex(value) else None])
+        self.graph.layer = ref.layer
+        output = self._publish(value, name)
+        batch = next(iter(self.inputs.values())).shape
+        batched = bool(shape and batch and shape[0] in (batch[0], None))
+        self.outputs[output] = Port(output.name or name, dtype, shape, batched)
+
+    def _publish(self, value: ir.Value, name: str) -> ir.Value:
+        """A graph output must be a node's own value, and can have only one name."""
+        if value.producer() is None or value in self.outputs:
+            value = self.graph.op("Identity", value)
+        value.name = self.graph.unique(name)
+        return value
+
+    def finish(self, name: str) -> ir.Model:
+        states = self.converter.states
+        updates = [self._publish(self.graph.op("Identity", last), f"{key}:next") for key, (_, last) in states.items()]
+        firsts = [first for first, _ in states.values()]
+        model = self.graph.finish(name, [*self.inputs, *firsts], [*self.outputs, *updates])
+        if self.options.inputs or self.options.outputs:
+            for value in [value for value in self.inputs if not value.uses()]:
+                model.graph.inputs.remove(value)
+                del self.inputs[value]
+        outputs = tuple(self.outputs.values())
+        interface = Interface(
+            tuple(self.inputs.values()),
+            outputs,
+            tuple(State(str(first.name), str(update.name)) for first, update in zip(firsts, updates, strict=True)),
+        )
+        independent = not states and not self.graph.may_mix_samples and all(port.batched for port in outputs)
+        set_interface(model, dataclasses.replace(interface, independent_samples=independent))
+        return model
+
+
+def _dtype_name(value: ir.Value, layer: Layer) -> str:
+    """The graph computes in float32, but the user's model may give another width."""
+    if value.dtype is not None and value.dtype != ir.DataType.FLOAT:
+        return value.dtype.numpy().name
+    policy = layer.config.get("dtype")
+    while isinstance(policy, dict):
+        policy = policy.get("config", policy.get("name"))
+    return {"float64": "float64", "float16": "float16", "mixed_float16": "float16"}.get(str(policy), "float32")

@@ -1,0 +1,71 @@
+"""The only code that reading a model may run: the user's own file, and with --trust the bytecode of Lambda layers."""
+
+import base64
+import marshal
+import opcode
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vaikit.errors import ModelError
+
+_MODULE = "vaikit_custom_layers"
+_MARSHAL_HEADER = 21  # A type byte and five counts come before a code object's instructions, since Python 3.11.
+
+
+class UserCode:
+    """The classes and functions of the --custom-layers file."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.names: dict[str, Any] = {} if path is None else _run(Path(path))
+
+    def find(self, name: str) -> Any:
+        """What the user wrote under this name, which Keras may have prefixed with "package>"."""
+        found = self.names.get(name.rpartition(">")[2].removeprefix("ops."))
+        package = str(getattr(found, "__module__", "")).partition(".")[0]
+        return found if callable(found) and package not in ("keras", "tf_keras", "tensorflow") else None
+
+    def defines(self, name: str) -> bool:
+        return self.find(name) is not None
+
+
+def _run(path: Path) -> dict[str, Any]:
+    module = types.ModuleType(_MODULE)
+    module.__file__ = str(path)
+    sys.modules[_MODULE] = module
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)  # The file may import its neighbours.
+    try:
+        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+    except Exception as error:
+        raise ModelError(f"{path}, which --custom-layers names, fails to load: {error!r}. Mend that file.") from error
+    finally:
+        sys.path.remove(folder)
+    return vars(module)
+
+
+def is_this_pythons(encoded: str) -> bool:
+    """Bytecode records no version, so this checks its layout. Running another Python's would crash the process."""
+    blob = base64.decodebytes(encoded.encode("ascii", "replace"))
+    length = int.from_bytes(blob[_MARSHAL_HEADER + 1 : _MARSHAL_HEADER + 5], "little")
+    code = blob[_MARSHAL_HEADER + 5 :][:length]
+    if not code or len(code) != length or length % 2 or blob[_MARSHAL_HEADER] & 0x7F != ord("s"):
+        return False
+    caches = opcode._inline_cache_entries  # type: ignore[attr-defined]
+    names, offset = [], 0
+    while offset < length:
+        name = opcode.opname[code[offset]]
+        end = offset + 2 + 2 * (caches.get(name, 0) if isinstance(caches, dict) else caches[code[offset]])
+        if name == "CACHE" or name.startswith("<") or any(code[offset + 2 : end]):
+            return False
+        names.append(name)
+        offset = end
+    return "RESUME" in names and all(name in ("COPY_FREE_VARS", "MAKE_CELL") for name in names[: names.index("RESUME")])
+
+
+def load_bytecode(encoded: str, defaults: Any, closure: Any, names: dict[str, Any]) -> Callable[..., Any]:
+    code = marshal.loads(base64.decodebytes(encoded.encode("ascii")))
+    cells = tuple(types.CellType(item) for item in closure or ())
+    return types.FunctionType(code, names, code.co_name, tuple(defaults) if defaults else None, cells or None)
