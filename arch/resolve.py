@@ -29,8 +29,8 @@ def resolve_target(spec: str | int | os.PathLike[str] | Target) -> Target:
     # A file wins over a name, but a folder that happens to be called ZCU104 does not.
     if "/" not in spec and not os.path.isfile(spec) and (target := target_from_name(spec)):
         return target
-    if os.path.exists(os.path.expanduser(spec)) or re.search(r"[/\\]|\.(json|txt)$", spec, re.IGNORECASE):
-        return _from_file(Path(os.path.expanduser(spec)))
+    if os.path.exists(spec) or re.search(r"[/\\]|\.(json|txt)$", spec, re.IGNORECASE):
+        return _from_file(Path(os.path.expanduser(spec) if spec.startswith("~/") else spec))
     raise unknown_name_error(spec)
 
 

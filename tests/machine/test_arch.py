@@ -106,6 +106,7 @@ def test_a_folder_does_not_hide_a_board(tmp_path, monkeypatch):
         ("DPUCZDX8G_ISA1_B512_0101000016010405", "contradicts"),
         ("missing/arch.json", "Cannot read"),
         ("", "Unknown target"),
+        ("~\0", "Unknown target"),
     ],
 )
 def test_refused_names(spec, message):

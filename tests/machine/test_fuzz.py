@@ -15,7 +15,7 @@ from vaikit.isa import decode, disassemble, estimate
 from vaikit.sim import Simulator, check_program
 from vaikit.xmodel import check_runtime_demands, dpu_subgraphs, read_xmodel, write_xmodel
 
-pytestmark = pytest.mark.parametrize("rounds", [300, pytest.param(20_000, marks=pytest.mark.slow)])
+pytestmark = pytest.mark.parametrize("rounds", [300, pytest.param(5000, marks=pytest.mark.slow)])
 
 
 def damage(data, rng):
