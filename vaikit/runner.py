@@ -142,9 +142,10 @@ def _read_pixels(path: Any, height: int | None, width: int | None, channels: int
 
 def quantize(values: np.ndarray, position: int) -> np.ndarray:
     """Round to int8 as the DPU does, saturating. VART itself would truncate and wrap."""
+    # Halves are counted first: adding 0.5 straight away would carry the float just below 0.5 up to 1.
     with np.errstate(over="ignore"):
-        scaled = np.asarray(values, np.float32) * np.float32(2.0**position)
-    return np.clip(np.floor(scaled + np.float32(0.5)), -128, 127).astype(np.int8)
+        halves = np.floor(np.asarray(values, np.float32) * np.float32(2.0 ** (position + 1)))
+    return ((np.clip(halves, -256, 254).astype(np.int16) + 1) >> 1).astype(np.int8)
 
 
 def range_warning(name: str, calibrated: Sequence[float], seen: Sequence[float]) -> str | None:
@@ -298,12 +299,13 @@ def _python_step(step: Json, folder: Path) -> Callable[[Arrays], Arrays]:
     module.__file__ = str(path)
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     function, one_at_a_time = getattr(module, step["function"]), threading.Lock()
+    constants = read_arrays(folder / step["constants"]) if step["constants"] else {}
 
     def run(feeds: Arrays) -> Arrays:
-        constants = read_arrays(folder / step["constants"]) if step["constants"] else {}
-        with one_at_a_time:
-            results = function(*({**constants, **feeds}[name] for name in step["arguments"]))
-        if not isinstance(results, tuple) and not (isinstance(results, list) and len(results) == len(step["outputs"])):
+        values = {**constants, **feeds}
+        with one_at_a_time:  # The function gets copies, which it may change.
+            results = function(*(np.array(values[name]) for name in step["arguments"]))
+        if not isinstance(results, (tuple, list)):
             results = (results,)
         if len(results) != len(step["outputs"]):
             raise RunError(f"{step['function']} returned {len(results)} arrays instead of {len(step['outputs'])}.")
@@ -370,8 +372,7 @@ class Vart:
         runner = self._idle[subgraph].get()  # A runner is not re-entrant.
         try:
             # VART goes by the order of its own tensors, ignores strides, and wants even inputs writable.
-            inputs = [np.array(item[each.name], np.int8, order="C") for each in runner.get_input_tensors()]
-            inputs = [inputs[index].reshape(each.dims) for index, each in enumerate(runner.get_input_tensors())]
+            inputs = [item[each.name].reshape(each.dims).copy() for each in runner.get_input_tensors()]
             outputs = {each.name: np.empty(each.dims, np.int8) for each in runner.get_output_tensors()}
             job = runner.execute_async(inputs, list(outputs.values()))
             status = runner.wait(job) or job[1]
@@ -430,6 +431,10 @@ def read_manifest(folder: Path) -> Json:
             f"{path} has format {found!r:.20}, but this version of vaikit reads format {FORMAT}. Compile again."
         )
     return manifest
+
+
+def selftest_key(step: str, side: str, index: int) -> str:
+    return f"{step}.{side}.{index}"
 
 
 class Runner:
@@ -497,7 +502,7 @@ class Runner:
         stored, wrong = read_arrays(self.folder / SELFTEST), {}
         for step in self.dpu_steps():
             inputs, expected = (
-                {tensor["name"]: stored[f"{step['name']}.{side}.{index}"] for index, tensor in enumerate(step[side])}
+                {tensor["name"]: stored[selftest_key(step["name"], side, index)] for index, tensor in enumerate(step[side])}
                 for side in ("tensors_in", "tensors_out")
             )
             results = self._dpu.run(step["subgraph"], {name: x.repeat(self.cores, 0) for name, x in inputs.items()})
@@ -586,9 +591,10 @@ class Runner:
                 f"its outputs are not one for each sample. Give {size} at a time, or compile with that batch in --shape."
             )
         # The last piece is filled with copies of the last sample.
-        rows = [np.minimum(np.arange(start, start + size), samples - 1) for start in range(0, samples, size)]
-        if size == 1:
-            rows = [slice(row[0], row[0] + 1) for row in rows]  # type: ignore[misc]
+        rows = [
+            np.s_[start : start + size] if start + size <= samples else np.arange(start, start + size).clip(0, samples - 1)
+            for start in range(0, samples, size)
+        ]
         return [{**arrays, **{name: arrays[name][row] for name in sizes}} for row in rows], samples
 
     def _add_states(self, variant: Json, pieces: list[Arrays]) -> None:

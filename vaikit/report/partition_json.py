@@ -1,0 +1,82 @@
+"""A Report as the JSON of partition.json and `vaikit inspect --json`."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from vaikit.records import PlacedNode, PlacedSubgraph, ProgramCost, Report
+
+FORMAT = 1
+
+
+def partition_json(report: Report) -> dict[str, Any]:
+    programs = {program.subgraph: program for program in report.programs}
+    placement = report.placement
+    document = {
+        "format": FORMAT,
+        "name": report.name,
+        "fingerprint": report.target.fingerprint,
+        "target": asdict(report.target),
+        "inputs": [asdict(tensor) for tensor in report.inputs],
+        "outputs": [asdict(tensor) for tensor in report.outputs],
+        "dpu_mac_share": placement.dpu_mac_share,
+        "dpu_subgraphs": placement.dpu_subgraphs,
+        "crossings": report.crossings,
+        "estimated_dpu_cycles": report.dpu_cycles if programs else None,
+        "estimated_dpu_ms": report.dpu_milliseconds if programs else None,
+        "board_memory_bytes": report.board_memory_bytes if programs else None,
+        "host_cpu_seconds": report.cpu_seconds,
+        "notes": [asdict(note) for note in report.notes],
+        "checks": [asdict(check) for check in report.checks],
+        "with_approximate": report.with_approximate and asdict(report.with_approximate),
+        "approximation_sqnr_db": report.approximation_sqnr_db,
+        "subgraphs": [_subgraph(subgraph, programs.get(subgraph.name)) for subgraph in report.subgraphs],
+        "rewrites": [asdict(rewrite) for rewrite in report.rewrites],
+        "accuracy": report.accuracy and asdict(report.accuracy),
+    }
+    return plain(document)
+
+
+def plain(value: Any) -> Any:
+    """Lists for tuples, and null for the infinities and NaN that JSON cannot hold."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value
+
+
+def _subgraph(subgraph: PlacedSubgraph, program: ProgramCost | None) -> dict[str, Any]:
+    steps = {step.node: step for step in program.steps} if program else {}
+    nodes = []
+    for node in subgraph.nodes:
+        step = steps.get(node.name)
+        nodes.append(_node(node) | ({"cycles": step.cycles, "bound": step.bound} if step else {}))
+    cost = program and {
+        field: getattr(program, field)
+        for field in ("cycles", "ddr_bytes", "instructions", "busy_cycles", "memory_bytes")
+    }
+    return {
+        "name": subgraph.name,
+        "device": subgraph.device,
+        "calls": subgraph.calls,
+        "inputs": [asdict(tensor) for tensor in subgraph.inputs],
+        "outputs": [asdict(tensor) for tensor in subgraph.outputs],
+        "cost": cost,
+        "nodes": nodes,
+    }
+
+
+def _node(node: PlacedNode) -> dict[str, Any]:
+    described = {
+        "name": node.name,
+        "op": node.op,
+        "layers": node.layers,
+        "macs": node.macs,
+        "reasons": [str(reason) for reason in node.reasons],
+        "causes": [reason.cause for reason in node.reasons],
+        "outputs": [asdict(tensor) for tensor in node.outputs],
+    }
+    return described | ({"body": [_node(inner) for inner in node.body]} if node.body else {})

@@ -1,0 +1,183 @@
+"""A Report as a summary that fits on a screen."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from vaikit.records import Accuracy, Note, PlacedNode, PlacedSubgraph, Placement, Reason, Report, TensorInfo
+from vaikit.runner import printable
+
+_MOST_CAUSES, _MOST_NOTES, _MOST_NAMES, _MOST_SUBGRAPHS, _LONGEST_NAME = 3, 3, 3, 6, 40
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The CPU nodes that share a cause. `reason` is that of the costliest."""
+
+    reason: Reason
+    nodes: tuple[PlacedNode, ...]
+
+    @property
+    def macs(self) -> int:
+        return sum(node.macs for node in self.nodes)
+
+    @property
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(layer for node in self.nodes for layer in node.layers or (node.name,)))
+
+
+def cpu_causes(subgraphs: Sequence[PlacedSubgraph]) -> list[Cause]:
+    """Why nodes are on the CPU, the costliest cause first."""
+    groups: dict[str, list[tuple[Reason, PlacedNode]]] = defaultdict(list)
+    for node in sorted((node for subgraph in subgraphs for node in subgraph.nodes), key=lambda node: -node.macs):
+        for reason in {reason.cause: reason for reason in node.reasons}.values():
+            groups[reason.cause].append((reason, node))
+    causes = [Cause(group[0][0], tuple(node for _, node in group)) for group in groups.values()]
+    return sorted(causes, key=lambda cause: (-cause.macs, -len(cause.nodes)))
+
+
+def print_summary(console: Console, report: Report, *, every_cause: bool = False) -> None:
+    target = report.target
+    board = f"{target.board}, " if target.board else ""
+    console.print(
+        Text.assemble((printable(report.name), "bold"), f" for {board}{target.name}, fingerprint {target.fingerprint}"),
+        soft_wrap=True,
+    )
+    print_rows(console, _summary_rows(report, every_cause))
+    print_notes(console, report.notes, None if every_cause else _MOST_NOTES)
+
+
+def print_rows(console: Console, rows: Iterable[tuple[str, RenderableType]]) -> None:
+    """Labelled rows. A terminal wraps them beside their labels; a pipe gets each on one line."""
+    if not console.is_terminal:
+        for label, body in rows:
+            for index, line in enumerate(body.renderables if isinstance(body, Group) else [body]):
+                console.print(Text(f"  {'' if index else label:<10} "), _as_text(line), sep="", soft_wrap=True)
+        return
+    table = Table.grid(padding=(0, 1))
+    table.add_column(style="dim", no_wrap=True, width=12)
+    table.add_column(overflow="fold")
+    for label, body in rows:
+        table.add_row(Text(f"  {label}"), _as_text(body))
+    console.print(table)
+
+
+def print_notes(console: Console, notes: Sequence[Note], most_infos: int | None = None) -> None:
+    """Every warning, after the first few other notes."""
+    infos = [note for note in notes if note.level == "info"]
+    for note in infos[:most_infos]:
+        console.print(Text.assemble(("Note: ", "cyan"), printable(note.text)), soft_wrap=True)
+    if most_infos is not None and len(infos) > most_infos:
+        console.print(Text(f"Note: the report has {len(infos) - most_infos} more notes."), soft_wrap=True)
+    for note in notes:
+        if note.level == "warning":
+            console.print(Text.assemble(("Warning: ", "bold yellow"), printable(note.text)), soft_wrap=True)
+
+
+def print_next(console: Console, *command: object) -> None:
+    words = printable(shlex.join(map(str, command)))
+    console.print(Text.assemble("Next: ", (words, "bold")), soft_wrap=True)
+
+
+def describe_sqnr(sqnr_db: dict[str, float]) -> str:
+    worst = sorted(sqnr_db.items(), key=lambda item: item[1])
+    parts = [f"{_short(name)} {'exact' if value > 150 else f'{value:.1f} dB'}" for name, value in worst]
+    return _some(parts)
+
+
+def describe_share(share: float) -> str:
+    """Never rounded up to everything, or down to nothing."""
+    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _as_text(body: RenderableType) -> RenderableType:
+    # A plain string would be read as markup.
+    return Text(printable(body)) if isinstance(body, str) else body
+
+
+def _summary_rows(report: Report, every_cause: bool) -> Iterable[tuple[str, RenderableType]]:
+    yield "Model", f"{_tensors(report.inputs)} -> {_tensors(report.outputs)}"
+    yield "Placement", f"{_placement(report.placement)}, {count(report.crossings, 'crossing')}"
+    yield "Subgraphs", _chain(report.subgraphs)
+    if causes := cpu_causes(report.subgraphs):
+        yield "On the CPU", _causes(causes, every_cause)
+    if better := report.with_approximate:
+        yield "Could gain", f"with --approximate: {_placement(better)}"
+    if report.programs:
+        yield (
+            "Estimate",
+            f"{report.dpu_milliseconds:.3g} ms on the DPU ({report.dpu_cycles:,} cycles at {report.target.clock_mhz} "
+            f"MHz), {report.board_memory_bytes / 1e6:.3g} MB of board memory",
+        )
+    if report.cpu_seconds:
+        yield "CPU time", f"{sum(report.cpu_seconds.values()) * 1000:.3g} ms, measured on this host"
+    if report.accuracy and report.accuracy.output_sqnr_db:
+        yield "Accuracy", _accuracy(report.accuracy)
+    if report.approximation_sqnr_db:
+        yield "Approx.", f"--approximate alone gives an SQNR of: {describe_sqnr(report.approximation_sqnr_db)}"
+    for label, passed in (("Verified", True), ("Unverified", None)):
+        if titles := [check.title for check in report.checks if check.passed is passed]:
+            yield label, "; ".join(title[0].lower() + title[1:] for title in titles)
+
+
+def _placement(placement: Placement) -> str:
+    return (
+        f"{describe_share(placement.dpu_mac_share)} of MACs in {count(placement.dpu_subgraphs, 'DPU subgraph')}, "
+        f"{count(placement.cpu_nodes, 'node')} on the CPU"
+    )
+
+
+def _chain(subgraphs: Sequence[PlacedSubgraph]) -> Text:
+    parts = []
+    for subgraph in subgraphs[:_MOST_SUBGRAPHS]:
+        calls = f", {subgraph.calls} calls" if subgraph.calls > 1 else ""
+        colour = "green" if subgraph.device == "DPU" else "magenta"
+        parts.append(Text.assemble((_short(subgraph.name), colour), f" ({count(len(subgraph.nodes), 'node')}{calls})"))
+    if len(subgraphs) > _MOST_SUBGRAPHS:
+        parts.append(Text(f"{len(subgraphs) - _MOST_SUBGRAPHS} more"))
+    return Text(" > ").join(parts)
+
+
+def _causes(causes: Sequence[Cause], every_cause: bool) -> Group:
+    lines = []
+    for cause in causes if every_cause else causes[:_MOST_CAUSES]:
+        names = _some([_short(layer) for layer in cause.layers])
+        lines.append(Text.assemble((printable(cause.reason.cause), "bold"), f": {names}"))
+        if every_cause:
+            lines.append(Text(f"  {printable(cause.reason)}"))
+        elif "--" in cause.reason.remedy:
+            lines.append(Text(f"  {printable(cause.reason.remedy)}"))
+    if not every_cause and len(causes) > _MOST_CAUSES:
+        lines.append(Text(f"and {count(len(causes) - _MOST_CAUSES, 'more cause')} in the report"))
+    return Group(*lines)
+
+
+def _accuracy(accuracy: Accuracy) -> str:
+    data = count(accuracy.samples, "synthetic sample" if accuracy.synthetic else "calibration sample")
+    return f"output SQNR against float, on {data}: {describe_sqnr(accuracy.output_sqnr_db)}"
+
+
+def _tensors(tensors: Sequence[TensorInfo]) -> str:
+    def shape(tensor: TensorInfo) -> str:
+        return "?" if tensor.shape is None else ",".join("?" if size is None else str(size) for size in tensor.shape)
+
+    return _some([f"{_short(tensor.name)} [{shape(tensor)}]" for tensor in tensors])
+
+
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMES} more" if len(items) > _MOST_NAMES else ""
+    return ", ".join(items[:_MOST_NAMES]) + more
+
+
+def _short(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
