@@ -1,6 +1,6 @@
 """Whole models, in float and in the DPU's arithmetic."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -88,17 +88,23 @@ class FloatExecutor:
     def run_many(self, samples: Sequence[Feeds], observe: Observer | None = None) -> dict[str, Stack]:
         """Independent runs, done together. `observe` sees the inputs and every value that passes between stages."""
         values = self.start(samples)
-        if observe:
-            for value, held in values.items():
-                observe(value, held)
-        for stage in self.stages:
-            values.update(zip(stage.outputs, self._run_stage(stage, values, len(samples)), strict=True))
+        for made in self.steps(values, len(samples)):
             if observe:
-                for value in stage.outputs:
+                for value in made:
                     observe(value, values[value])
+        return self.results(values, len(samples))
+
+    def steps(self, values: dict[ir.Value, Stack], count: int, first: int = 0) -> Iterator[tuple[ir.Value, ...]]:
+        """Runs the stages from `first` on `values`. Yields those at hand, and then the outputs of each stage.
+
+        A stage's inputs are still there when its outputs are yielded.
+        """
+        yield tuple(values)
+        for stage in self.stages[first:]:
+            values.update(zip(stage.outputs, self._run_stage(stage, values, count), strict=True))
+            yield stage.outputs
             for value in self.spent[stage]:
                 del values[value]
-        return self.results(values, len(samples))
 
     def start(self, samples: Sequence[Feeds]) -> dict[ir.Value, Stack]:
         inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]

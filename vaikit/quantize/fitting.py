@@ -1,0 +1,178 @@
+"""Turning constants into int8, layer by layer, with the float and the quantized model running side by side."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.ir import ops
+from vaikit.ir.nodes import known_shape
+from vaikit.quantize.network import (
+    Layer,
+    Network,
+    finest_position_of,
+    is_on_grid,
+    scaled_constants,
+    scales_of,
+    store_integers,
+)
+from vaikit.quantize.rounding import nearest, round_weights
+from vaikit.quantize.tune import T
+from vaikit.records import Progress
+from vaikit.reference import kernels
+from vaikit.reference.executors import Feeds, FloatExecutor, exact_stage, integers_of, placed_position, run_quantized
+from vaikit.reference.stages import Stack, Stage, as_batch, real_constant
+
+Intervals = Mapping[ir.Value, tuple[int, int]]
+
+# DPU operators run on about this many values at once, which stay in the processor's cache.
+_PIECE_VALUES = 1 << 19
+
+
+@dataclass(frozen=True)
+class Effort:
+    macs: float
+    """The work of one pass over the samples that the weights are fitted to."""
+    held_values: float
+    """Their largest tensor's size."""
+    samples: int
+    block: int
+    """How many of a layer's taps are rounded together."""
+    layer_macs: float
+    """The work of one pass over the pixels that one layer is fitted to."""
+    rows: int
+
+
+EFFORTS = {
+    "default": Effort(macs=6e10, held_values=1.6e7, samples=160, block=320, layer_macs=1e9, rows=8192),
+    "high": Effort(macs=6e11, held_values=6.4e7, samples=1024, block=1200, layer_macs=3e10, rows=65536),
+}
+
+
+def round_plainly(layer: Layer, intervals: Intervals) -> None:
+    arrays = scaled_constants(layer) if layer.is_convolution else map(real_constant, layer.constants)
+    for constant, array in zip(layer.constants, list(arrays), strict=True):
+        position = intervals[constant][1]
+        store_integers(constant, nearest(array * np.float32(2.0**position)), position)
+
+
+def fit_constants(
+    network: Network,
+    executor: FloatExecutor,
+    samples: Sequence[Feeds],
+    intervals: Intervals,
+    effort: Effort,
+    progress: Progress,
+) -> None:
+    floats = executor.start(samples)
+    held = dict(floats)
+    layers = {layer.node: layer for layer in network.layers}
+    last = max(index for index, stage in enumerate(executor.stages) if stage.dpu_node in layers)
+    random = np.random.default_rng(0)
+    for index, stage in enumerate(executor.stages[: last + 1]):
+        progress("Rounding weights", index, last + 1)
+        # The float run comes first, while the node still has its float constants.
+        floats.update(zip(stage.outputs, _in_pieces(stage, floats, len(samples)), strict=True))
+        if stage.dpu_node is None or stage.dpu_node not in layers:
+            held.update(zip(stage.outputs, run_quantized(stage, held, len(samples)), strict=True))
+        else:
+            layer = layers[stage.dpu_node]
+            integers = {value: integers_of(value, held[value]) for value in stage.inputs}
+            if layer.is_convolution and not (layer.has_exact_weights and is_on_grid(real_constant(layer.inputs[2]))):
+                image = layer.inputs[0]
+                _fit_convolution(layer, as_batch(floats[image]), as_batch(integers[image]), intervals, effort, random)
+            else:
+                round_plainly(layer, intervals)
+            held[layer.output] = _in_pieces(exact_stage(stage), integers, len(samples), np.int8)[0]
+        for value in executor.spent[stage]:
+            del floats[value], held[value]
+    progress("Rounding weights", last + 1, last + 1)
+
+
+def _in_pieces(stage: Stage, values: Mapping[ir.Value, Stack], count: int, dtype: type = np.float32) -> list[Stack]:
+    if stage.dpu_node is None:
+        return stage.run([values[value] for value in stage.inputs], count)
+    result: np.ndarray = np.empty((count, *known_shape(stage.outputs[0])), dtype)
+    step = max(1, _PIECE_VALUES // max(math.prod(known_shape(value)) for value in (*stage.inputs, *stage.outputs)))
+    for start in range(0, count, step):
+        piece = slice(start, start + step)
+        result[piece] = stage.run([values[value][piece] for value in stage.inputs], len(result[piece]))[0]
+    return [result]
+
+
+def _gather(layer: Layer, images: np.ndarray, pixels: tuple[np.ndarray, ...]) -> np.ndarray:
+    """The windows of some output pixels, as (pixel, kernel row, kernel column, channel). `pixels` are in order."""
+    assert isinstance(layer.op, ops.Convolution)
+    kernel = known_shape(layer.inputs[1])[1:3]
+    result = np.empty((len(pixels[0]), *kernel, images.shape[3]), np.float32)
+    step = max(1, _PIECE_VALUES // images[0].size)
+    for start in range(0, len(images), step):
+        part = slice(*np.searchsorted(pixels[0], (start, start + step)))
+        windows = kernels.convolution_windows(layer.op, images[start : start + step], kernel)
+        result[part] = windows[pixels[0][part] - start, pixels[1][part], pixels[2][part]]
+    return result
+
+
+def _grouped(layer: Layer, windows: np.ndarray) -> np.ndarray:
+    """As (group, row, tap), with the taps of one input channel together, since they are the most alike."""
+    flat = windows.reshape(len(windows), -1, windows.shape[3])
+    if layer.is_depthwise:
+        return np.ascontiguousarray(flat.transpose(2, 0, 1))
+    return np.ascontiguousarray(flat.mT).reshape(1, len(flat), -1)
+
+
+def _fit_convolution(
+    layer: Layer,
+    floats: np.ndarray,
+    integers: np.ndarray,
+    intervals: Intervals,
+    effort: Effort,
+    random: np.random.Generator,
+) -> None:
+    """All in units of the integer sums."""
+    image, weight_value, bias_value = layer.inputs
+    real_weights, real_bias = scaled_constants(layer)
+    weight_position = intervals[weight_value][1]
+    sums_position = placed_position(image) + weight_position
+    real_weights *= np.float32(2.0**weight_position)
+    weights = np.ascontiguousarray(_grouped(layer, real_weights).mT)
+
+    grid = (len(floats), *known_shape(layer.output)[1:3])
+    work = real_weights.size * (T.dwork if layer.is_depthwise else 1)
+    rows = int(np.clip(effort.layer_macs / work, 512, effort.rows))
+    chosen = np.sort(random.choice(math.prod(grid), min(rows, math.prod(grid)), replace=False))
+    pixels = np.unravel_index(chosen, grid)
+    seen, lacking = _gather(layer, integers, pixels), _gather(layer, floats, pixels)
+    lacking *= scales_of(image) * np.float32(2.0 ** placed_position(image))
+    lacking -= seen
+    if layer.is_depthwise:
+        residual = np.einsum("rijc,ijc->cr", lacking, real_weights[0], order="C")[:, :, None]
+    else:
+        residual = (lacking.reshape(len(chosen), -1) @ real_weights.reshape(len(real_weights), -1).T)[None]
+    del lacking
+
+    bias = real_bias.reshape(len(weights), 1, -1) * np.float32(2.0**sums_position)
+    lowest, highest = intervals[bias_value]
+    bias_position = max(lowest, min(highest, finest_position_of(real_bias)))
+    step = np.float32(2.0 ** (sums_position - bias_position))
+    stored = nearest((bias + _drift(residual)) / step)
+    residual += bias - stored * step
+    if not layer.has_exact_weights:
+        weights = round_weights(weights, _grouped(layer, seen), residual, effort.block)
+    stored = nearest(stored + _drift(residual) / step)
+
+    outputs, height, width, channels = real_weights.shape
+    flat = nearest(weights).astype(np.int8)
+    flat = flat.reshape(1, channels, -1) if layer.is_depthwise else flat[0].T.reshape(outputs, channels, -1)
+    store_integers(weight_value, flat.mT.reshape(outputs, height, width, channels), weight_position)
+    store_integers(bias_value, stored.reshape(-1), bias_position)
+
+
+def _drift(residual: np.ndarray) -> np.ndarray:
+    """Each output's mean error, less the part that so few rows would show by chance."""
+    rows = residual.shape[1]
+    mean = residual.mean(1, keepdims=True)
+    chance = residual.var(1).mean() / (rows - 1) if rows > 1 else np.inf
+    return mean * np.float32(max(0, 1 - chance / (np.square(mean).mean() + 1e-20)))

@@ -1,0 +1,168 @@
+"""The part of a partitioned model that is to be quantized."""
+
+import base64
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.ir import ops
+from vaikit.ir.names import UniqueNames
+from vaikit.ir.nodes import constant_of, dpu_op, known_shape, position_of, set_position
+from vaikit.quantize.shifts import HIGHEST, LOWEST
+from vaikit.reference.executors import is_on_dpu
+from vaikit.reference.kernels import DEPTHWISE
+from vaikit.reference.stages import computed_inputs, real_constant
+
+_SCALES = "vaikit.channel_scales"
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A node on the DPU."""
+
+    node: ir.Node
+    op: ops.DpuOp
+    inputs: tuple[ir.Value, ...]
+    output: ir.Value
+
+    @property
+    def is_convolution(self) -> bool:
+        return isinstance(self.op, ops.Convolution)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return isinstance(self.op, DEPTHWISE)
+
+    @property
+    def selects(self) -> bool:
+        """Every output value is one of the only input's values, or zero."""
+        return isinstance(self.op, (*ops.MOVEMENT_OPS, ops.MaxPool)) and not isinstance(self.op, ops.Concat)
+
+    @property
+    def activation(self) -> str:
+        return getattr(self.op, "activation", "none")
+
+    @property
+    def constants(self) -> list[ir.Value]:
+        return [value for value in self.inputs if value.const_value is not None]
+
+    @property
+    def macs(self) -> int:
+        return self.op.macs([known_shape(value) for value in self.inputs])
+
+    @cached_property
+    def has_exact_weights(self) -> bool:
+        """The weights are int8 values already, which any change would spoil."""
+        return position_of(self.inputs[1]) is not None or is_on_grid(real_constant(self.inputs[1]))
+
+    @cached_property
+    def tap_energy(self) -> np.ndarray:
+        """Squared weights summed over the kernel: outputs by inputs, or one for each channel if depthwise."""
+        weights = real_constant(self.inputs[1])
+        energy = np.einsum("ohwi,ohwi->oi", weights, weights)
+        return energy[0] if self.is_depthwise else energy
+
+    def forward(self, per_input: np.ndarray) -> np.ndarray:
+        """The variance that independent noise in a convolution's input channels gives each output channel."""
+        return self.tap_energy * per_input if self.is_depthwise else np.einsum("oi,i->o", self.tap_energy, per_input)
+
+    def backward(self, per_output: np.ndarray) -> np.ndarray:
+        """The transpose of `forward`."""
+        return self.tap_energy * per_output if self.is_depthwise else np.einsum("oi,o->i", self.tap_energy, per_output)
+
+
+class Network:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.layers = [
+            Layer(node, op, tuple(value for value in node.inputs if value is not None), node.outputs[0])
+            for node in model.graph
+            if is_on_dpu(node) and (op := dpu_op(node))
+        ]
+        self.maker = {layer.output: layer for layer in self.layers}
+        read = (value for layer in self.layers for value in computed_inputs(layer.node))
+        self.entries = [value for value in dict.fromkeys(read) if value not in self.maker]
+        """What the DPU is given."""
+        self.values = [*self.entries, *self.maker]
+
+    def leaves_dpu(self, value: ir.Value) -> bool:
+        return value.is_graph_output() or not all(map(is_on_dpu, value.consumers()))
+
+    @property
+    def macs(self) -> int:
+        return sum(layer.macs for layer in self.layers)
+
+
+def channels_of(value: ir.Value) -> int:
+    return known_shape(value)[-1]
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+
+
+def finest_position(peak: float) -> int:
+    """The finest position at which a magnitude fits int8."""
+    return int(np.clip(np.floor(np.log2(127.5 / float(peak))), LOWEST, HIGHEST)) if peak > 0 else HIGHEST
+
+
+def finest_position_of(array: np.ndarray) -> int:
+    return finest_position(max(array.max(), -array.min() * (127 / 128)))
+
+
+def is_on_grid(array: np.ndarray) -> bool:
+    factor = np.float32(2.0 ** finest_position_of(array))
+    flat = array.reshape(-1)
+    return all(np.array_equal(part * factor, np.rint(part * factor)) for part in (flat[:64], flat))
+
+
+def give_constants_one_reader(model: ir.Model) -> None:
+    """Each reader of a shared constant needs its own scale and position."""
+    made = (value for node in model.graph.all_nodes() for value in node.outputs)
+    values = (*model.graph.inputs, *model.graph.initializers.values(), *made)
+    names = UniqueNames(value.name or "" for value in values)
+    for node in filter(is_on_dpu, model.graph):
+        for index, value in enumerate(node.inputs):
+            array = constant_of(value)
+            if value is None or array is None:
+                continue
+            if not np.isfinite(array).all():
+                raise ModelError(
+                    f"The weights of {node.name!r} hold NaN or infinite values. Export a sound checkpoint."
+                )
+            if len(value.uses()) > 1 or value.is_graph_output() or not value.is_initializer():
+                name = names.claim(value.name or "constant")
+                copy = ir.val(name, value.dtype, value.shape, const_value=ir.Tensor(array, name=name))
+                copy.metadata_props.update(value.metadata_props)
+                model.graph.register_initializer(copy)
+                node.replace_input_with(index, copy)
+
+
+def store_integers(constant: ir.Value, integers: np.ndarray, position: int) -> None:
+    constant.const_value = ir.Tensor(np.ascontiguousarray(integers, np.int8), name=constant.name)
+    constant.dtype = ir.DataType.INT8
+    set_position(constant, position)
+
+
+def scales_of(value: ir.Value) -> np.ndarray:
+    """The factors by which equalization has multiplied each channel of a value in the quantized model."""
+    stored = value.metadata_props.get(_SCALES)
+    return np.ones(channels_of(value), np.float32) if stored is None else np.frombuffer(base64.b64decode(stored), "<f4")
+
+
+def set_scales(value: ir.Value, scales: np.ndarray) -> None:
+    if (scales != 1).any():
+        value.metadata_props[_SCALES] = base64.b64encode(scales.astype("<f4").tobytes()).decode()
+
+
+def scaled_constants(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
+    """A convolution's float weights and bias, for its equalized input and output."""
+    image, weights, bias = layer.inputs
+    outward = scales_of(layer.output)
+    scaled = real_constant(weights) * (1 / scales_of(image))
+    scaled *= outward if layer.is_depthwise else outward[:, None, None, None]
+    return scaled, real_constant(bias) * outward

@@ -1,0 +1,196 @@
+"""Choosing every tensor's position: the one with the least error, within the DPU's limits and the model's own pins."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.ir import ops
+from vaikit.ir.nodes import position_of, set_position
+from vaikit.quantize.network import (
+    Layer,
+    Network,
+    finest_position,
+    finest_position_of,
+    only_reader,
+    scaled_constants,
+    scales_of,
+)
+from vaikit.quantize.profile import Profile, headroom
+from vaikit.quantize.shifts import Solver, limits_of
+from vaikit.quantize.statistics import Calibration, ErrorAfterReader
+from vaikit.quantize.tune import T
+from vaikit.reference.stages import real_constant
+
+# Positions tried, from the finest that clips nothing.
+_CANDIDATES = 6
+_HARD_SIGMOID_POSITION = 7
+# For a tensor that calibration left at zero: -8..8.
+_DEAD_POSITION = 4
+
+
+class Ties:
+    """Tensors that only pass values on share the position of the tensor that made them: their leader's."""
+
+    def __init__(self, network: Network) -> None:
+        self._leader = {value: value for value in network.values}
+        self.pinned = {value: position for value in network.values if (position := position_of(value)) is not None}
+        """By leader."""
+        for layer in network.layers:
+            source, pin = layer.inputs[0], position_of(layer.output)
+            if not layer.selects or source not in self._leader:
+                continue
+            leader = self._leader[source]
+            if pin is None or self.pinned.get(leader) == pin:
+                self._leader[layer.output] = leader
+            elif leader not in self.pinned and self._is_only_path(leader, layer):
+                self._leader[layer.output], self.pinned[leader] = leader, pin
+        self.leaders = [value for value in network.values if self._leader[value] is value]
+
+    def leader(self, value: ir.Value) -> ir.Value:
+        return self._leader.get(value, value)
+
+    def _is_only_path(self, leader: ir.Value, layer: Layer) -> bool:
+        reader = only_reader(leader)
+        while reader is not None and reader is not layer.node:
+            reader = only_reader(reader.outputs[0])
+        return reader is layer.node
+
+    def only_arithmetic_reader(self, value: ir.Value) -> ir.Node | None:
+        """The one node that reads a leader, after any that only pass it on."""
+        reader = only_reader(value)
+        while reader is not None and self.leader(reader.outputs[0]) is value:
+            reader = only_reader(reader.outputs[0])
+        return reader
+
+
+def given_positions(network: Network, ties: Ties) -> dict[ir.Value, int]:
+    """The leaders' positions that need no data."""
+    given = dict(ties.pinned)
+    for layer in reversed(network.layers):
+        if isinstance(layer.op, ops.HardSigmoid):
+            given.setdefault(layer.output, _HARD_SIGMOID_POSITION)
+        elif isinstance(layer.op, ops.Concat) and layer.output in given:
+            for part in map(ties.leader, layer.inputs):
+                if part.const_value is None and ties.only_arithmetic_reader(part) is layer.node:
+                    given.setdefault(part, given[layer.output])
+    return given
+
+
+def best_positions(
+    network: Network, ties: Ties, given: dict[ir.Value, int], calibration: Calibration, profile: Profile
+) -> dict[ir.Value, int]:
+    """For every leader, and for the weights that will be rounded."""
+    wanted = {
+        value: given[value] if value in given else _activation_position(value, network, calibration, profile)
+        for value in ties.leaders
+    }
+    for layer in reversed(network.layers):
+        parts = [part for part in map(ties.leader, layer.inputs) if part in wanted]
+        free = [part for part in parts if part not in given]
+        if isinstance(layer.op, ops.Concat) and parts:
+            if layer.output not in given and not layer.constants:
+                wanted[layer.output] = min(wanted[layer.output], max(wanted[part] for part in parts))
+            for part in free:
+                # Equal positions let the parts be written in place, and round them once instead of twice.
+                if ties.only_arithmetic_reader(part) is layer.node:
+                    wanted[part] = wanted[layer.output]
+        elif isinstance(layer.op, ops.Add):
+            # Add floors what lies more than two bits below its coarser input; rounding there has no bias.
+            for part in free:
+                if ties.only_arithmetic_reader(part) is layer.node:
+                    wanted[part] = min(wanted[part], min(wanted[other] for other in parts) + 2)
+    for layer in network.layers:
+        if layer.is_convolution and not layer.has_exact_weights:
+            wanted[layer.inputs[1]] = _weight_position(layer, profile)
+    return wanted
+
+
+def _least_error(magnitudes: np.ndarray, costs: np.ndarray, clip_weight: float) -> int:
+    """The position at which rounding and clipping these magnitudes costs least."""
+    first = finest_position(float(magnitudes.max()))
+    units = magnitudes * np.float32(2.0**first)
+    errors: list[float] = []
+    for finer in range(_CANDIDATES):
+        step = 2.0**-finer
+        rounding = np.minimum(np.square(units), step**2 / 12)
+        clipping = np.square(np.maximum(units - 127 * step, 0))
+        errors.append(float((costs * (rounding + clip_weight * clipping)).sum()))
+        if errors[-1] > errors[0] * 4:
+            break
+    return first + int(np.argmin(errors))
+
+
+def _activation_position(value: ir.Value, network: Network, calibration: Calibration, profile: Profile) -> int:
+    statistics, scales = calibration.statistics[value], scales_of(value)
+    if not statistics.peak.any():
+        return _DEAD_POSITION
+    histogram = calibration.histograms[value]
+    magnitudes, costs = histogram.magnitudes(statistics.peak), histogram.counts
+    if not value.is_graph_input():
+        magnitudes = magnitudes * np.float32(1 + T.inflate * (headroom(calibration.samples) - 1))
+    if value in network.maker:
+        gain = profile[value].gain / scales**2
+        magnitudes, costs = magnitudes * scales[:, None], costs * (gain / gain.max()).astype(np.float32)[:, None]
+    used = costs > 0
+    position = _least_error(magnitudes[used], costs[used], T.clip)
+    if value in calibration.after_reader:
+        errors = calibration.after_reader[value].errors
+        # Saturation can only make a finer position the better one. Of equally good ones, the coarsest is safest.
+        position = max(position, ErrorAfterReader.POSITIONS[int(errors.argmin())])
+    return position
+
+
+def _weight_position(layer: Layer, profile: Profile) -> int:
+    weights, _ = scaled_constants(layer)
+    costs = profile[layer.output].cost / scales_of(layer.output) ** 2
+    power = profile[layer.inputs[0]].power * scales_of(layer.inputs[0]) ** 2
+    rows, columns = (np.ones(1), costs * power) if layer.is_depthwise else (costs, power)
+    first = finest_position_of(weights)
+    units = np.abs(weights, out=weights)
+    units *= np.float32(2.0**first)
+    rounding = rows.sum() * columns.sum() * weights[0, :, :, 0].size / 12
+    errors: list[float] = []
+    for finer in range(_CANDIDATES):
+        top = 127 * 2.0**-finer
+        over = np.flatnonzero(units > top)
+        cost = rows[over // units[0].size] * columns[over % len(columns)]
+        errors.append(rounding * 4.0**-finer + T.wclip * (cost * np.square(units.reshape(-1)[over] - top)).sum())
+        if errors[-1] > errors[0]:
+            break
+    return first + int(np.argmin(errors))
+
+
+def settle_positions(network: Network, ties: Ties, wanted: dict[ir.Value, int]) -> dict[ir.Value, tuple[int, int]]:
+    """Sets the position of every computed value. Returns, for each constant, its coarsest and finest legal position."""
+    limits = [
+        limit
+        for layer in network.layers
+        for limit in limits_of(
+            layer.node.name or "", layer.op, list(map(ties.leader, layer.inputs)), ties.leader(layer.output)
+        )
+    ]
+    constants = [value for layer in network.layers for value in layer.constants]
+    pinned: dict[Hashable, int] = {
+        value: position for value in constants if (position := position_of(value)) is not None
+    }
+    solver = Solver(limits, pinned | {value: ties.pinned[value] for value in ties.leaders if value in ties.pinned})
+    biases = {layer.inputs[2] for layer in network.layers if layer.is_convolution}
+    for value in ties.leaders:
+        solver.cap(value, wanted[value])
+    for layer in network.layers:
+        for value in layer.constants:
+            solver.cap(value, wanted[value] if value in wanted else _constant_position(layer, value))
+    for value in (*ties.leaders, *constants):
+        if value not in biases:
+            solver.fix(value)
+    for value in network.values:
+        set_position(value, solver.fix(ties.leader(value)))
+    return {value: solver.interval(value) for value in constants}
+
+
+def _constant_position(layer: Layer, constant: ir.Value) -> int:
+    array = real_constant(constant)
+    if layer.is_convolution and constant is layer.inputs[2]:
+        array = array * scales_of(layer.output)
+    return finest_position_of(array)

@@ -1,0 +1,98 @@
+"""A model of rounding noise: how far each channel reaches, and what noise in it costs at the DPU's outputs."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.ir import ops
+from vaikit.quantize.channels import channel_sources
+from vaikit.quantize.network import Layer, Network, channels_of
+from vaikit.quantize.statistics import Calibration
+from vaikit.quantize.tune import T
+from vaikit.reference.stages import real_constant
+
+# A channel that calibration never woke may still wake on other data.
+_LEAST_ACTIVE = 0.02
+_LEAST_POWER = 1e-4
+
+
+@dataclass
+class Channels:
+    """For each channel of one tensor, before equalization."""
+
+    reach: np.ndarray
+    """The magnitude that other data than the calibration set may be expected to stay below."""
+    power: np.ndarray
+    passing: np.ndarray
+    """The share of values that the activation lets noise through to."""
+    gain: np.ndarray
+    """The relative error at the outputs for unit variance of noise."""
+
+    @property
+    def cost(self) -> np.ndarray:
+        """As `gain`, for noise that comes before the activation."""
+        return self.gain * self.passing
+
+
+Profile = dict[ir.Value, Channels]
+
+
+def headroom(samples: int) -> float:
+    """How far unseen data is assumed to go past what this many samples showed."""
+    return 1 + T.headroom / math.sqrt(samples)
+
+
+def profile_network(network: Network, calibration: Calibration) -> Profile:
+    profile = {value: _channels(value, network.maker.get(value), calibration) for value in network.values}
+    for value in filter(network.leaves_dpu, network.maker):
+        profile[value].gain += 1 / profile[value].power.sum()
+    for layer in reversed(network.layers):
+        made = profile[layer.output]
+        made.gain = np.maximum(made.gain, 1e-30 + 1e-9 * made.gain.max())
+        for index, value in enumerate(layer.inputs):
+            if value in profile:
+                profile[value].gain += _gain_through(layer, index, profile)
+    return profile
+
+
+def _channels(value: ir.Value, maker: Layer | None, calibration: Calibration) -> Channels:
+    statistics = calibration.statistics[value]
+    reach = statistics.peak.astype(np.float64) * headroom(calibration.samples)
+    if maker is not None and maker.is_convolution:
+        source = calibration.statistics[maker.inputs[0]]
+        spread = np.sqrt(maker.forward(np.maximum(source.power - source.mean**2, 0)))
+        reach = np.maximum(reach, T.spread * spread)
+    elif maker is not None:
+        reach = np.maximum(reach, T.floor * np.median(reach))
+    reach = np.maximum(reach, 1e-5 * (reach.max() or 1))
+    activation = maker.activation if maker else "none"
+    if activation == "relu6":
+        reach = np.minimum(reach, 6)
+    passing = np.maximum(statistics.active, _LEAST_ACTIVE) if activation in ("relu", "relu6") else np.ones_like(reach)
+    return Channels(reach, np.maximum(statistics.power, _LEAST_POWER * reach**2), passing, np.zeros_like(reach))
+
+
+def _gain_through(layer: Layer, index: int, profile: Profile) -> np.ndarray:
+    """Noise is taken to be independent from value to value."""
+    cost = profile[layer.output].cost
+    match layer.op:
+        case ops.Convolution():
+            return layer.backward(cost)
+        case ops.AveragePool():
+            # Neighbours' errors are partly alike, so averaging removes less than it would of independent ones.
+            return cost / math.prod(layer.op.kernel) ** T.pool
+        case ops.HardSigmoid():
+            return cost / 36
+        case ops.Mul() | ops.ChannelMul():
+            other = layer.inputs[1 - index]
+            return cost * (
+                profile[other].power if other in profile else np.square(real_constant(other)).mean((0, 1, 2))
+            )
+    channels = channels_of(layer.inputs[index])
+    pairs = channel_sources(layer, index)
+    if pairs is None:
+        return np.full(channels, cost.sum() / channels)
+    read, written = pairs
+    return np.bincount(read, cost[written] / np.bincount(written)[written], channels)

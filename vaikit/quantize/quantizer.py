@@ -1,0 +1,140 @@
+"""The steps of quantization, in order."""
+
+import json
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import VaikitError
+from vaikit.quantize.comparison import COLLAPSE_DB, LayerComparison, collapse_notes
+from vaikit.quantize.data import Samples
+from vaikit.quantize.equalize import RELU6_POSITION, equalize
+from vaikit.quantize.fitting import EFFORTS, Effort, fit_constants, round_plainly
+from vaikit.quantize.network import Network, give_constants_one_reader
+from vaikit.quantize.positions import Ties, best_positions, given_positions, settle_positions
+from vaikit.quantize.profile import profile_network
+from vaikit.quantize.runs import Reservoir, Stream, chunks, largest_tensor, widen_ranges
+from vaikit.quantize.statistics import Calibration
+from vaikit.records import Accuracy, Note, Progress, no_progress
+from vaikit.reference import FloatExecutor, QuantizedExecutor
+from vaikit.reference.executors import Feeds
+
+Ranges = dict[str, tuple[float, float]]
+
+_RANGES = "vaikit.input_ranges"
+# Samples of a small model cost next to nothing, and its Dense layers get only one row from each.
+_FREE_VALUES, _MOST_FREE_SAMPLES = 1 << 20, 2048
+_FEW_SAMPLES = 8
+_SUSPECTS_OF_A_COLLAPSE = 12
+
+SYNTHETIC_WARNING = Note(
+    "Calibrated on SYNTHETIC data, so the accuracy is not to be trusted. Give real inputs with --calib.", "warning"
+)
+
+
+def calibrated_ranges(model: ir.Model) -> Ranges:
+    return {name: (low, high) for name, (low, high) in json.loads(model.metadata_props.get(_RANGES, "{}")).items()}
+
+
+def quantize(
+    model: ir.Model, samples: Samples, *, effort: str = "default", progress: Progress = no_progress
+) -> tuple[Accuracy, list[Note]]:
+    """Quantizes what a partitioned model has on the DPU, in place, and measures the error."""
+    if effort not in EFFORTS:
+        raise VaikitError(f"The effort {effort!r} is unknown. Choose one of: {', '.join(EFFORTS)}.")
+    give_constants_one_reader(model)
+    network = Network(model)
+    ties = Ties(network)
+    given = given_positions(network, ties)
+    needs_data = any(value not in given for value in ties.leaders)
+    if not network.layers or (samples.synthetic and not needs_data):
+        intervals = settle_positions(network, ties, given)
+        for layer in network.layers:
+            round_plainly(layer, intervals)
+        return Accuracy(0, False, {}, input_ranges=calibrated_ranges(model)), []
+
+    original = model.clone()
+    executor = FloatExecutor(model)
+    calibration = Calibration(network)
+    reservoir = Reservoir(_held_samples(network, EFFORTS[effort]))
+    ranges = _calibrate(executor, samples, calibration, reservoir, progress)
+    notes = [*samples.notes, *_data_notes(network, samples, calibration, ranges, needs_data)]
+
+    profile = profile_network(network, calibration)
+    given |= dict.fromkeys(equalize(network, calibration, profile), RELU6_POSITION)
+    intervals = settle_positions(network, ties, best_positions(network, ties, given, calibration, profile))
+    count = calibration.samples
+    del calibration, profile
+
+    # The error is measured on samples that the weights were not fitted to.
+    held = reservoir.shuffled()
+    apart = len(held) // _FEW_SAMPLES
+    fit_constants(network, executor, held[apart:], intervals, EFFORTS[effort], progress)
+    del executor, network
+    if samples.synthetic:
+        ranges = {}
+    elif needs_data:
+        model.metadata_props[_RANGES] = json.dumps(ranges)
+    comparison = _compare(original, model, held[: apart or None], progress)
+    accuracy = Accuracy(count, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges)
+    return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)
+
+
+def _held_samples(network: Network, effort: Effort) -> int:
+    size = largest_tensor(network.model)
+    most = max(effort.samples, min(_FREE_VALUES // size, _MOST_FREE_SAMPLES))
+    return int(np.clip(min(effort.macs / max(network.macs, 1), effort.held_values / size), 2, most))
+
+
+def _calibrate(
+    executor: FloatExecutor, samples: Samples, calibration: Calibration, reservoir: Reservoir, progress: Progress
+) -> Ranges:
+    stream = Stream(executor)
+    ranges: Ranges = {}
+    for chunk in chunks(executor.model, samples.calls()):
+        for call in chunk:
+            reservoir.offer(stream.with_state(call.feeds))
+            widen_ranges(ranges, call.feeds)
+            calibration.samples += len(call.labels)
+        stream.run([call.feeds for call in chunk], calibration.observe)
+        progress("Calibrating", calibration.samples, max(samples.expected, calibration.samples + 1))
+    progress("Calibrating", calibration.samples, calibration.samples)
+    return ranges
+
+
+def _compare(original: ir.Model, model: ir.Model, samples: list[Feeds], progress: Progress) -> LayerComparison:
+    progress("Measuring the error", 0, 1)
+    comparison = LayerComparison(FloatExecutor(original), QuantizedExecutor(model))
+    comparison.measure(samples)
+    if min(comparison.outputs.sqnr_db.values(), default=COLLAPSE_DB) < COLLAPSE_DB:
+        comparison.measure_harm(samples[:2], _SUSPECTS_OF_A_COLLAPSE)
+    progress("Measuring the error", 1, 1)
+    return comparison
+
+
+def _data_notes(
+    network: Network, samples: Samples, calibration: Calibration, ranges: Ranges, needs_data: bool
+) -> list[Note]:
+    if samples.synthetic:
+        return [SYNTHETIC_WARNING]
+    texts = []
+    if needs_data and calibration.samples < _FEW_SAMPLES:
+        texts.append(f"Only {calibration.samples} calibration samples: other inputs may saturate. Give 32 or more.")
+    for name, (low, high) in ranges.items():
+        if low == high and len(ranges) == 1:
+            texts.append(f"Every calibration value of input {name!r} is {low:g}. Give real, varied data.")
+        elif low >= 0 and 100 < high <= 255 and _is_overdriven(network, calibration):
+            texts.append(
+                f"Input {name!r} has values in {low:g}..{high:g}, which drive the model far past the usual range of "
+                "activations. If it was trained on scaled pixels (0..1 or -1..1), scale the calibration data alike."
+            )
+    return [Note(text, "warning") for text in texts]
+
+
+def _is_overdriven(network: Network, calibration: Calibration) -> bool:
+    """Trained activations are of the order of 1."""
+    convolutions = [layer for layer in network.layers if layer.is_convolution]
+    levels = [float(np.sqrt(calibration.statistics[layer.output].power.mean())) for layer in convolutions]
+    if convolutions and convolutions[0].activation == "relu6":
+        return levels[0] > 3.5
+    return bool(levels) and float(np.median(levels)) > 15

@@ -1,0 +1,62 @@
+"""Rounding a convolution's weights so that its outputs, rather than its weights, stay close to the float model's.
+
+Weights are rounded one input at a time, and those not yet rounded make up for the error so far, as far as the inputs'
+correlations allow (Babai's nearest plane, known for networks as GPTQ). They also make up for the error that the inputs
+bring from earlier layers, and for what the 8-bit bias cannot hold.
+
+Arrays have groups on axis 0: one for a full convolution, and one for each channel of a depthwise one.
+"""
+
+import numpy as np
+
+from vaikit.quantize.tune import T
+
+_PANEL = 32
+
+
+def nearest(values: np.ndarray) -> np.ndarray:
+    return np.clip(np.rint(values), -128, 127)
+
+
+def round_weights(weights: np.ndarray, inputs: np.ndarray, residual: np.ndarray, block: int) -> np.ndarray:
+    """Whole numbers near `weights` (groups, taps, outputs) that cancel `residual` (groups, rows, outputs) on `inputs`.
+
+    `residual` is what the outputs lack with the weights as they are, and is left as what they lack after rounding.
+    Correlations are used within blocks of at most `block` taps; a later block sees the error of earlier ones.
+    """
+    rows, taps = inputs.shape[1:]
+    rounded = np.empty_like(weights)
+    blocks = -(-taps // block)
+    for index in range(blocks):
+        part = slice(index * taps // blocks, (index + 1) * taps // blocks)
+        seen = inputs[:, :, part]
+        moments = (seen.mT @ seen).astype(np.float64)
+        diagonal = np.einsum("gii->gi", moments)
+        # With few rows the correlations are partly chance, so the weights are held closer to their float values.
+        variance = diagonal - np.square(seen.sum(1)) / rows
+        damping = T.damp0 + T.damp * seen.shape[2] / rows
+        diagonal += damping * (T.own * variance + (1 - T.own) * variance.mean(1, keepdims=True)) + T.unit * rows
+        shift = np.linalg.inv(moments).astype(np.float32) @ (seen.mT @ residual)
+        rounded[:, part] = _nearest_plane(weights[:, part] + shift, moments)
+        residual -= seen @ (rounded[:, part] - weights[:, part])
+    return rounded
+
+
+def _nearest_plane(targets: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """The strongest inputs are rounded first, while there are still many to make up for them."""
+    groups = np.arange(len(targets))[:, None]
+    order = np.argsort(np.einsum("gii->gi", moments), axis=1, kind="stable")
+    factor = np.linalg.cholesky(moments[groups[:, :, None], order[:, :, None], order[:, None, :]])
+    pull = (factor / np.einsum("gii->gi", factor)[:, None, :]).mT.astype(np.float32, order="C")
+    targets = targets[groups, order]
+    errors, rounded = np.empty_like(targets), np.empty_like(targets)
+    for end in range(targets.shape[1], 0, -_PANEL):
+        start = max(0, end - _PANEL)
+        panel = targets[:, start:end] + pull[:, start:end, end:] @ errors[:, end:]
+        for tap in range(end - 1, start - 1, -1):
+            value = panel[:, tap - start] + (pull[:, tap, None, tap + 1 : end] @ errors[:, tap + 1 : end])[:, 0]
+            np.minimum(np.maximum(np.rint(value, out=value), -128, out=value), 127, out=rounded[:, tap])
+            np.subtract(targets[:, tap], rounded[:, tap], out=errors[:, tap])
+    result = np.empty_like(rounded)
+    result[groups, order] = rounded
+    return result

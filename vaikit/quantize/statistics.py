@@ -1,0 +1,167 @@
+"""What the calibration data does to each tensor, gathered in memory that does not grow with the data."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import DataError
+from vaikit.ir import ops
+from vaikit.ir.nodes import dpu_op, known_shape, layers_of
+from vaikit.quantize.network import Network, channels_of, only_reader
+from vaikit.reference.kernels import compute_float
+from vaikit.reference.stages import Stack
+
+# A magnitude's bin is its float32 exponent and the top three bits of its mantissa: eight bins to the octave.
+_KEY_SHIFT = 20
+_BINS = 8 * 20
+# Beyond this many values from each sample, pixels are drawn at random. Peaks are always exact.
+_DRAWN_VALUES = 1 << 14
+_LEAST_DRAWN_PIXELS = 32
+_LARGEST_VALUE = 2.0**50
+
+
+class Statistics:
+    """The peak and the moments of each channel."""
+
+    def __init__(self, channels: int) -> None:
+        self.peak = np.zeros(channels, np.float32)
+        self.pixels = 0
+        self._sums = np.zeros((3, channels))
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._sums[0] / self.pixels
+
+    @property
+    def power(self) -> np.ndarray:
+        return self._sums[1] / self.pixels
+
+    @property
+    def active(self) -> np.ndarray:
+        """The share of values that are not zero."""
+        return self._sums[2] / self.pixels
+
+    def add(self, drawn: np.ndarray, pixels: int, peak: np.ndarray) -> None:
+        """`drawn` is rows of channels, and stands for `pixels` of them."""
+        np.maximum(self.peak, peak, out=self.peak)
+        self.pixels += pixels
+        ones = np.ones(len(drawn), np.float32)
+        self._sums += np.array([ones @ drawn, ones @ np.square(drawn), ones @ (drawn != 0)]) * (pixels / len(drawn))
+
+
+class Histogram:
+    """Magnitudes in logarithmic bins, for each channel or for all together. Bin 0 takes what is too small."""
+
+    def __init__(self, channels: int) -> None:
+        self.counts = np.zeros((channels, _BINS), np.float32)
+        self._first_key = 0
+
+    def add(self, rows: np.ndarray, weight: float) -> None:
+        keys = np.abs(rows).view(np.int32)
+        keys >>= _KEY_SHIFT
+        rise = int(keys.max()) - (self._first_key + _BINS - 1)
+        if rise > 0:
+            self._first_key += rise
+            lowest = self.counts[:, : rise + 1].sum(1)
+            self.counts = np.pad(self.counts[:, rise:], ((0, 0), (0, min(rise, _BINS))))
+            self.counts[:, 0] = lowest
+        np.maximum(keys, self._first_key, out=keys)
+        keys += np.arange(len(self.counts), dtype=np.int32) * _BINS - self._first_key
+        np.add.at(self.counts.reshape(-1), keys.reshape(-1), np.float32(weight))
+
+    def magnitudes(self, peak: np.ndarray) -> np.ndarray:
+        """The value that each of `counts` stands for."""
+        keys = np.arange(self._first_key, self._first_key + _BINS, dtype=np.int32)
+        centres = ((keys << _KEY_SHIFT) + (1 << (_KEY_SHIFT - 1))).view(np.float32)
+        centres[0] = 0
+        return np.minimum(centres, peak[:, None] if len(self.counts) > 1 else peak.max())
+
+
+class ErrorAfterReader:
+    """For a tensor whose only reader saturates: the error that each position leaves in that reader's result."""
+
+    POSITIONS = range(-4, 13)
+
+    def __init__(self, reader: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._reader = reader
+        self.errors = np.zeros(len(self.POSITIONS))
+
+    def add(self, rows: np.ndarray) -> None:
+        exact = self._reader(rows)
+        for index, position in enumerate(self.POSITIONS):
+            rounded = np.clip(np.rint(rows * 2.0**position), -128, 127) * 2.0**-position
+            self.errors[index] += np.square(self._reader(rounded) - exact).sum()
+
+
+def _tempered_softmax(rows: np.ndarray) -> np.ndarray:
+    """Softer than the real one, so that runners-up, which may win on other data, are kept apart too."""
+    powers = np.exp((rows - rows.max(1, keepdims=True)) / 3)
+    return powers / powers.sum(1, keepdims=True)
+
+
+def _saturating_reader(value: ir.Value) -> Callable[[np.ndarray], np.ndarray] | None:
+    """The function of rows of channels that is all that becomes of a value, if it is one that saturates."""
+    channels, reader = channels_of(value), only_reader(value)
+    keeps_rows = True
+    while reader is not None and reader.op_type in ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"):
+        value = reader.outputs[0]
+        keeps_rows &= reader.op_type != "Transpose" and value.shape is not None and value.shape[-1:] == (channels,)
+        reader = only_reader(value)
+    if reader is None:
+        return None
+    if isinstance(op := dpu_op(reader), ops.HardSigmoid):
+        return lambda rows: compute_float(op, [rows])
+    if reader.op_type == "Softmax" and keeps_rows and value.shape is not None:
+        return _tempered_softmax if reader.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1) else None
+    return {"Sigmoid": lambda rows: np.tanh(rows / 2), "Tanh": np.tanh}.get(reader.op_type)
+
+
+class Calibration:
+    """An observer of the float model's runs."""
+
+    def __init__(self, network: Network) -> None:
+        self.samples = 0
+        self.statistics = {value: Statistics(channels_of(value)) for value in network.values}
+        self.histograms = {value: Histogram(1) for value in network.entries}
+        self.histograms |= {
+            layer.output: Histogram(channels_of(layer.output)) for layer in network.layers if not layer.selects
+        }
+        readers = {value: _saturating_reader(value) for value in self.histograms}
+        self.after_reader = {value: ErrorAfterReader(reader) for value, reader in readers.items() if reader}
+        self._unsigned = {layer.output for layer in network.layers if layer.activation in ("relu", "relu6")}
+        self._random = np.random.default_rng(0)
+
+    def observe(self, value: ir.Value, samples: Stack) -> None:
+        if value not in self.statistics:
+            return
+        if samples[0].shape != known_shape(value):
+            raise DataError(
+                f"On this data {value.name!r} is {samples[0].shape}, not {known_shape(value)}. Check --shape."
+            )
+        rows = np.asarray(samples, np.float32).reshape(-1, channels_of(value))
+        peak = _column_extreme(np.maximum, rows)
+        if value not in self._unsigned:
+            peak = np.maximum(peak, -_column_extreme(np.minimum, rows))
+        if not peak.max() < _LARGEST_VALUE:
+            maker = value.producer()
+            raise DataError(
+                f"On this data the float model reaches {peak.max()} in {', '.join(layers_of(maker)) if maker else value.name}. "
+                "Give calibration data in the range that the model was trained on."
+            )
+        wanted = len(samples) * max(_LEAST_DRAWN_PIXELS, _DRAWN_VALUES // rows.shape[1])
+        drawn = rows if len(rows) <= wanted else rows.take(self._random.integers(0, len(rows), wanted), 0)
+        self.statistics[value].add(drawn, len(rows), peak)
+        if value in self.histograms:
+            self.histograms[value].add(drawn, len(rows) / len(drawn))
+            if drawn is not rows:
+                self.histograms[value].add(peak[None], 1)
+        if value in self.after_reader:
+            self.after_reader[value].add(drawn)
+
+
+def _column_extreme(choose: np.ufunc, rows: np.ndarray) -> np.ndarray:
+    """NumPy reduces short rows slowly, so several are first taken as one."""
+    together = math.gcd(len(rows), 64) if rows.shape[1] < 256 else 1
+    return choose.reduce(choose.reduce(rows.reshape(len(rows) // together, -1)).reshape(together, -1))
