@@ -1,0 +1,92 @@
+"""Hard forms of smooth activations. They change the model's results, so they apply only when the user asks."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.arch import Target
+from vaikit.constraints.checks import operand
+from vaikit.ir import ops
+from vaikit.ir.nodes import static_shape
+from vaikit.transforms.driver import Edit, rule
+from vaikit.transforms.placement import Placement
+from vaikit.transforms.spellings import POINTWISE, Curve
+
+_CURVE = "vaikit.curve"
+_LEAKY_SLOPE_TOLERANCE = 0.002
+
+# The slope and offset of the hard sigmoid that gates the input, fitted for the least largest error.
+_GATES = {"GELU": (0.3, 0.5), "Mish": (0.215, 0.58)}
+
+
+def choose_curves(graph: ir.Graph, target: Target, curves: Iterable[Curve]) -> list[Curve]:
+    """Mark the curves whose hard forms would join DPU layers, and return the rest."""
+    curves = list(curves)
+    static = [curve for curve in curves if static_shape(curve.region.root)]
+    trial = Placement(graph, target, approximated={node for curve in static for node in curve.region.nodes})
+    exact = []
+    for curve in curves:
+        last = curve.region.nodes[-1]
+        saves_a_crossing = curve.name not in ("sigmoid", "tanh") or trial.leads_to_weights(last)
+        if last in trial.chosen and saves_a_crossing:
+            # Rewriting may replace the root, but not the first node's link to it.
+            first = curve.region.nodes[0]
+            last.meta[_CURVE] = (curve.name, first, first.inputs.index(curve.region.root))
+        else:
+            exact.append(curve)
+    return exact
+
+
+def _marked(node: ir.Node, *names: str) -> tuple[str, ir.Value] | None:
+    name, first, index = node.meta.get(_CURVE, (None, node, 0))
+    return (name, operand(first, index)) if name in names else None
+
+
+def _hard_sigmoid(edit: Edit, value: ir.Value, slope: float, offset: float = 0.5) -> ir.Value:
+    return edit.standard("HardSigmoid", [value], value.shape, alpha=slope, beta=offset)
+
+
+@rule(*POINTWISE, exact=False)
+def approximate_sigmoid(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Sigmoid becomes hard sigmoid, at most 0.07 off."""
+    curve = _marked(node, "sigmoid")
+    return None if curve is None else _hard_sigmoid(edit, curve[1], 1 / 6)
+
+
+@rule(*POINTWISE, exact=False)
+def approximate_tanh(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Tanh becomes clip(0.77 x, -1, 1), at most 0.14 off."""
+    if (curve := _marked(node, "tanh")) is None:
+        return None
+    gate = _hard_sigmoid(edit, curve[1], 0.77 / 2)
+    doubled = edit.standard("Mul", [gate, edit.constant(np.array(2))], gate.shape)
+    return edit.standard("Sub", [doubled, edit.constant(np.array(1))], gate.shape)
+
+
+@rule(*POINTWISE, exact=False)
+def approximate_swish(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Swish becomes hard swish, at most 0.15 off."""
+    curve = _marked(node, "swish")
+    return None if curve is None else edit.standard("HardSwish", [curve[1]], curve[1].shape)
+
+
+@rule(*POINTWISE, exact=False)
+def approximate_gelu_or_mish(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """GELU and Mish become x times a fitted hard sigmoid, at most 0.09 and 0.18 off."""
+    if (curve := _marked(node, *_GATES)) is None:
+        return None
+    name, value = curve
+    return edit.standard("Mul", [value, _hard_sigmoid(edit, value, *_GATES[name])], value.shape)
+
+
+@rule("LeakyRelu", exact=False)
+def approximate_leaky_slope(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A leaky slope of 0.1 becomes the convolution engine's own 26/256, which costs no cycles."""
+    gap = abs(node.attributes.get_float("alpha", 0.01) - ops.LEAKY_SLOPE)
+    if not edit.target.conv_leaky_relu or not 0 < gap <= _LEAKY_SLOPE_TOLERANCE or not static_shape(node.outputs[0]):
+        return None
+    return edit.standard("LeakyRelu", node.inputs, node.outputs[0].shape, alpha=ops.LEAKY_SLOPE)
+
+
+RULES = (approximate_sigmoid, approximate_tanh, approximate_swish, approximate_gelu_or_mish, approximate_leaky_slope)

@@ -1,0 +1,103 @@
+"""Values seen through the reshapes and transposes that made them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.constraints.checks import is_op, operand
+from vaikit.constraints.holds import Hold, hold_of
+from vaikit.constraints.standard import VIEWS
+from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
+from vaikit.ir.ops import DpuOp, Shape
+from vaikit.transforms.building.layout import Layout, permuted
+from vaikit.transforms.driver import Edit
+
+
+@dataclass(frozen=True)
+class View:
+    source: ir.Value
+    layout: Layout
+
+
+def is_view(node: ir.Node | None) -> bool:
+    if node is None or not is_op(node, *VIEWS) or hold_of(node) is Hold.REQUESTED:
+        return False
+    shapes = (static_shape(node.inputs[0]), static_shape(node.outputs[0]))
+    return all(shape is not None and 0 not in shape for shape in shapes)
+
+
+def transpose_order(node: ir.Node) -> Shape:
+    return tuple(node.attributes.get_ints("perm") or reversed(range(len(known_shape(node.outputs[0])))))
+
+
+def view_of(value: ir.Value) -> View:
+    """The earliest value of which this one, of static shape, is a rearrangement."""
+    chain: list[ir.Node] = []
+    while (node := value.producer()) is not None and is_view(node):
+        chain.append(node)
+        value = operand(node)
+    view = View(value, Layout.plain(known_shape(value)))
+    for node in reversed(chain):
+        if node.op_type == "Transpose":
+            shape, order = known_shape(node.inputs[0]), transpose_order(node)
+            layout = view.layout.transposed(shape, order)
+            view = View(view.source, layout) if layout else View(operand(node), Layout.transposing(shape, order))
+    return view
+
+
+def on_dpu(value: ir.Value) -> bool:
+    """Whether a DPU operator writes the value, perhaps through FixPoints, which it will absorb."""
+    while (node := value.producer()) is not None and is_op(node, FIX_POINT):
+        value = operand(node)
+    return is_op(value.producer(), DpuOp)
+
+
+def reshape(edit: Edit, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+    if known_shape(value) == tuple(shape):
+        return value
+    return edit.standard("Reshape", [value, edit.constant(np.array(shape), np.int64)], shape)
+
+
+def transpose(edit: Edit, value: ir.Value, order: Sequence[int]) -> ir.Value:
+    if list(order) == sorted(order):
+        return value
+    return edit.standard("Transpose", [value], permuted(known_shape(value), order), perm=list(order))
+
+
+def spell(edit: Edit, value: ir.Value, layout: Layout, shape: Sequence[int]) -> ir.Value:
+    """The value read in a layout, by as few standard nodes as can be."""
+    if layout.is_plain:
+        return reshape(edit, value, shape)
+    own_shape = known_shape(value)
+    if (order := _transpose_giving(own_shape, layout, tuple(shape))) is not None:
+        return reshape(edit, transpose(edit, value, order), shape)
+    if (memory_order := layout.memory_order(shape)) is not None:
+        stored = reshape(edit, value, permuted(shape, memory_order))
+        return transpose(edit, stored, [memory_order.index(axis) for axis in range(len(shape))])
+    sizes, order = layout.as_transpose()
+    return reshape(edit, transpose(edit, reshape(edit, value, sizes), order), shape)
+
+
+def _transpose_giving(own_shape: Shape, layout: Layout, shape: Shape) -> list[int] | None:
+    """A transpose of the tensor's own axes with this layout; its axes of size 1 go where `shape` has them."""
+    result_order = layout.inverse().memory_order(own_shape)
+    if result_order is None:
+        return None
+    wide = [axis for axis in result_order if own_shape[axis] > 1]
+    if len(shape) != len(own_shape) or [size for size in shape if size > 1] != list(permuted(own_shape, wide)):
+        return list(result_order)
+    narrow = [axis for axis, size in enumerate(own_shape) if size == 1]
+    return [(wide if size > 1 else narrow).pop(0) for size in shape]
+
+
+def rearrange(edit: Edit, value: ir.Value, layout: Layout, shape: Sequence[int]) -> ir.Value:
+    """Like `spell`, but from the value's source, so that what cancels is never built."""
+    view = view_of(value)
+    combined = view.layout.transposed(*layout.as_transpose())
+    return spell(edit, view.source, combined, shape) if combined else spell(edit, value, layout, shape)
+
+
+def reshaped(edit: Edit, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+    return rearrange(edit, value, Layout.plain(shape), shape)

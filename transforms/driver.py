@@ -1,0 +1,216 @@
+"""The one driver of all rules. It keeps the worklist, removes dead nodes, carries layers and records what fired.
+
+A rule looks at one node. It returns None, or the values that replace the node's outputs, built through its `Edit`.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.arch import Target
+from vaikit.constraints.checks import OpKind, is_op, one_line
+from vaikit.constraints.holds import Hold, hold_of
+from vaikit.constraints.standard import VIEWS
+from vaikit.ir import ops
+from vaikit.ir.nodes import DOMAIN, dpu_node, layers_of, set_layers
+from vaikit.records import Rewrite
+from vaikit.transforms.naming import STEM, name_new_nodes, stem_of
+
+Replacement = ir.Value | Sequence[ir.Value] | None
+
+
+class Edit:
+    """The nodes that one firing builds. They enter the graph only if the rule returns values that depend on them."""
+
+    def __init__(self, node: ir.Node, target: Target) -> None:
+        self.node = node
+        self.target = target
+        self.nodes: list[ir.Node] = []
+        self.named_after = node
+        self.adds_rounding = False
+
+    def constant(self, array: np.ndarray, dtype: type = np.float32) -> ir.Value:
+        tensor = ir.Tensor(np.require(array, dtype, "C"))
+        return ir.Value(shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+
+    def dpu(self, op: ops.DpuOp, *inputs: ir.Value | np.ndarray) -> ir.Value:
+        values = [value if isinstance(value, ir.Value) else self.constant(value) for value in inputs]
+        return self._add(dpu_node(op, values))
+
+    def standard(self, op_type: str, inputs: Sequence[ir.Value | None], shape: Any, **attributes: Any) -> ir.Value:
+        """A standard node whose output has the given shape and the first input's type."""
+        return self._add_typed(ir.node(op_type, inputs, attributes), shape, inputs[0].dtype if inputs[0] else None)
+
+    def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None], shape: Any) -> ir.Value:
+        """A one-output node again, on other inputs."""
+        twin = ir.Node(node.domain, node.op_type, inputs, node.attributes.values())
+        twin.metadata_props.update(node.metadata_props)
+        return self._add_typed(twin, shape, node.outputs[0].dtype)
+
+    def _add_typed(self, node: ir.Node, shape: Any, dtype: ir.DataType | None) -> ir.Value:
+        node.outputs[0].shape = None if shape is None else ir.Shape(shape)
+        node.outputs[0].type = None if dtype is None else ir.TensorType(dtype)
+        return self._add(node)
+
+    def _add(self, node: ir.Node) -> ir.Value:
+        self.nodes.append(node)
+        return node.outputs[0]
+
+
+RuleFunction = Callable[[ir.Node, Edit], Replacement]
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: RuleFunction
+    ops: tuple[OpKind, ...]
+    exact: bool
+    adds_rounding: bool
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def description(self) -> str:
+        """The first paragraph of the function's docstring."""
+        return one_line((self.function.__doc__ or "").split("\n\n")[0])
+
+
+def rule(*kinds: OpKind, exact: bool = True, adds_rounding: bool = False) -> Callable[[RuleFunction], Rule]:
+    """Make a rule for standard operators or FixPoint, given by name, and for DPU operators, given by class."""
+    return lambda function: Rule(function, kinds, exact, adds_rounding)
+
+
+class Rewriter:
+    """Applies sets of rules to a model's top-level graph. Bodies of loops and conditionals are left alone."""
+
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        self._model = model
+        self._graph = model.graph
+        self._target = target
+        self._fired: list[Rewrite] = []
+        self._nodes_of_layer = Counter(layer for node in self._graph for layer in layers_of(node))
+
+    def apply(
+        self,
+        rules: Sequence[Rule],
+        *,
+        where: Callable[[Rule, ir.Node], bool] = lambda rule, node: True,
+        backwards: bool = False,
+    ) -> None:
+        """Visit nodes in order, and new nodes at once. On each, the first rule that returns something fires."""
+        rules_for: dict[tuple[str, str], list[Rule]] = {}
+        pending = list(self._graph if backwards else reversed(self._graph))
+        visited: set[ir.Node] = set()
+        while pending:
+            node = pending.pop()
+            if node.graph is None or node in visited:
+                continue
+            visited.add(node)
+            kind = (node.domain, node.op_type)
+            if kind not in rules_for:
+                rules_for[kind] = [rule for rule in rules if is_op(node, *rule.ops)]
+            if rules_for[kind] and hold_of(node) is not Hold.REQUESTED:
+                new, users = self._fire_first([rule for rule in rules_for[kind] if where(rule, node)], node)
+                again = [user for user in users if user in visited]
+                visited.difference_update(again)
+                pending += reversed([*new, *again])
+
+    def finish(self) -> list[Rewrite]:
+        """Name what is new, and tell what fired."""
+        name_new_nodes(self._graph)
+        if any(node.domain == DOMAIN for node in self._graph):
+            self._model.opset_imports.setdefault(DOMAIN, 1)
+        return self._fired
+
+    def _fire_first(self, rules: Sequence[Rule], node: ir.Node) -> tuple[list[ir.Node], list[ir.Node]]:
+        """The new nodes, and the nodes whose inputs changed."""
+        for candidate in rules:
+            edit = Edit(node, self._target)
+            result = candidate.function(node, edit)
+            if result is None:
+                for unused in edit.nodes:
+                    _detach(unused)
+                continue
+            users = [user for output in node.outputs for user in output.consumers()]
+            replacements = [result] if isinstance(result, ir.Value) else result
+            return self._commit(candidate, edit, dict(zip(node.outputs, replacements, strict=False))), users
+        return [], []
+
+    def _commit(self, fired: Rule, edit: Edit, replacements: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
+        node = edit.node
+        stem, own_layers = stem_of(edit.named_after), layers_of(node)
+        final = [self._replace(old, new, edit) for old, new in replacements.items()]
+        for built in reversed(edit.nodes):
+            if _is_dead(built):
+                _detach(built)
+        new = [built for built in edit.nodes if not _is_dead(built)]
+        self._graph.insert_before(node, new)
+        layers = tuple(dict.fromkeys([*self._remove_dead(node), *own_layers]))
+        # Layers that a mere reshape or transpose carries would otherwise spread to every neighbour.
+        only_views = all(is_op(built, *VIEWS) for built in new)
+        for built in new:
+            built.meta[STEM] = stem
+            self._set_layers(built, layers if only_views or not is_op(built, *VIEWS) else own_layers)
+        if not new:
+            self._bequeath(layers, final[0])
+        rounds = fired.adds_rounding or edit.adds_rounding
+        self._fired.append(Rewrite(fired.name, fired.description, layers, fired.exact, rounds))
+        return new
+
+    def _replace(self, old: ir.Value, new: ir.Value, edit: Edit) -> ir.Value:
+        if old.is_graph_output():
+            if new.is_graph_output() or new.producer() is None:
+                new = edit.standard("Identity", [new], new.shape)
+            new.name = old.name
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        return new
+
+    def _remove_dead(self, root: ir.Node) -> list[str]:
+        """Remove a node and all that only it needed. Returns the layers that must pass on, earliest first."""
+        inherited: list[str] = []
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if node.graph is not self._graph or not _is_dead(node):
+                continue
+            layers = layers_of(node)
+            self._nodes_of_layer.subtract(layers)
+            passes_all = not is_op(node, *VIEWS)
+            inherited[:0] = [layer for layer in layers if passes_all or not self._nodes_of_layer[layer]]
+            for value in _detach(node):
+                if (producer := value.producer()) is not None:
+                    pending.append(producer)
+                elif value.is_initializer() and not value.uses() and not value.is_graph_output():
+                    del self._graph.initializers[str(value.name)]
+            self._graph.remove(node)
+        return inherited
+
+    def _bequeath(self, layers: Iterable[str], value: ir.Value) -> None:
+        """Give layers that lost their last node to a neighbour of the value that took their place."""
+        orphans = [layer for layer in layers if not self._nodes_of_layer[layer]]
+        neighbours = [node for node in (value.producer(), *value.consumers()) if node and node.graph is self._graph]
+        if orphans and neighbours:
+            before = layers_of(neighbours[0])
+            self._set_layers(neighbours[0], (*before, *orphans), before)
+
+    def _set_layers(self, node: ir.Node, layers: Sequence[str], before: Sequence[str] = ()) -> None:
+        self._nodes_of_layer.subtract(before)
+        self._nodes_of_layer.update(layers)
+        set_layers(node, layers)
+
+
+def _is_dead(node: ir.Node) -> bool:
+    return not any(value.uses() or value.is_graph_output() for value in node.outputs)
+
+
+def _detach(node: ir.Node) -> list[ir.Value]:
+    inputs = [value for value in node.inputs if value is not None]
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+    return inputs

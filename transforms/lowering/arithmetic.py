@@ -1,0 +1,96 @@
+"""Element-wise sums and products, with constants and with broadcasting."""
+
+import math
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.constraints.checks import computed_inputs, operand
+from vaikit.constraints.sampling import parameter
+from vaikit.ir import ops
+from vaikit.ir.nodes import constant_of, known_shape
+from vaikit.transforms.building.frames import Canvas, frame_for, leading_input
+from vaikit.transforms.building.images import add_all, affine
+from vaikit.transforms.building.views import reshaped
+from vaikit.transforms.driver import Edit, rule
+from vaikit.transforms.lowering.movement import broadcast
+
+
+def scale_and_shift(edit: Edit, value: ir.Value, scale: np.ndarray, shift: np.ndarray) -> ir.Value:
+    value = broadcast(edit, value, known_shape(edit.node.outputs[0]))
+    canvas = Canvas.for_constants(edit, value, scale, shift)
+    return canvas.leave(edit, affine(edit, canvas.enter(edit, value), canvas.lay(scale), canvas.lay(shift)))
+
+
+def common_images(node: ir.Node, edit: Edit) -> tuple[Canvas, list[ir.Value]]:
+    """The node's computed inputs as images of one shape and layout."""
+    shape, leader = known_shape(node.outputs[0]), leading_input(node)
+    whole = {value: broadcast(edit, value, shape) for value in computed_inputs(node)}
+    canvas = Canvas.of(edit, whole[leader])
+    return canvas, [canvas.enter(edit, whole[value]) for value in computed_inputs(node)]
+
+
+@rule("BatchNormalization")
+def batch_norm(node: ir.Node, edit: Edit) -> ir.Value:
+    """BatchNorm becomes a scale and a shift for each channel."""
+    axes = (-1, *(1,) * (len(known_shape(node.inputs[0])) - 2))
+    gamma, beta, mean, variance = (
+        np.float64(1) * np.reshape(np.asarray(parameter(node, i)), axes) for i in range(1, 5)
+    )
+    scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+    return scale_and_shift(edit, operand(node), scale, beta - mean * scale)
+
+
+@rule("Mul", "Div", "Neg")
+def constant_factor(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Multiplying or dividing by a constant becomes a 1x1 DepthwiseConv, or a Mul where it varies by pixel."""
+    if len(computed_inputs(node)) > 1:
+        return None
+    factor = next((array for value in node.inputs if (array := constant_of(value)) is not None), np.array(-1))
+    scale = 1 / factor.astype(np.float64) if node.op_type == "Div" else factor
+    return scale_and_shift(edit, computed_inputs(node)[0], scale, np.array(0))
+
+
+@rule("Add", "Sub", "Sum", "Mean")
+def sum_of_terms(node: ir.Node, edit: Edit) -> ir.Value:
+    """Sums, differences and means become Adds; a constant term becomes a bias where it is the same for all pixels."""
+    signs = (1, -1) if node.op_type == "Sub" else (1,) * len(node.inputs)
+    terms = [(sign, constant_of(value)) for sign, value in zip(signs, node.inputs, strict=True)]
+    shift = reduce(np.add, (sign * array for sign, array in terms if array is not None), np.array(0))
+    factors = [sign for sign, array in terms if array is None]
+    scale = 1 / len(terms) if node.op_type == "Mean" else 1
+    if len(factors) == 1:
+        return scale_and_shift(edit, computed_inputs(node)[0], np.array(factors[0] * scale), shift * scale)
+    canvas, images = common_images(node, edit)
+    edit.adds_rounding = len(terms) > 2 or scale != 1
+    total = add_all(edit, [affine(edit, image, factor) for image, factor in zip(images, factors, strict=True)])
+    return scale_and_shift(edit, canvas.leave(edit, total), np.array(scale), shift * scale)
+
+
+@rule("Mul")
+def channel_gate(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """An image times one computed value for each channel, as in squeeze-and-excite, becomes a ChannelMul."""
+    shape, image = known_shape(node.outputs[0]), leading_input(node)
+    gate = operand(node, int(image is node.inputs[0]))
+    if known_shape(image) != shape or math.prod(known_shape(gate)) == math.prod(shape):
+        return None
+    gate_shape = (1,) * (len(shape) - len(known_shape(gate))) + known_shape(gate)
+    frame = frame_for(edit, image, ())
+    if frame is None:
+        return None
+    if frame.image_shape(gate_shape)[1:3] != (1, 1):
+        return None
+    wanted = [size if frame.image_axis(axis) in (0, 3) else 1 for axis, size in enumerate(shape)]
+    gate = frame.enter(edit, broadcast(edit, reshaped(edit, gate, gate_shape), tuple(wanted)))
+    return frame.leave(edit, edit.dpu(ops.ChannelMul(), frame.enter(edit, image), gate), shape)
+
+
+@rule("Mul", "Pow")
+def product_of_tensors(node: ir.Node, edit: Edit) -> ir.Value:
+    """A product of computed tensors, or a square, becomes a Mul; a smaller operand is repeated first."""
+    canvas, images = common_images(node, edit)
+    return canvas.leave(edit, edit.dpu(ops.Mul(), images[0], images[-1]))
+
+
+RULES = (batch_norm, constant_factor, sum_of_terms, channel_gate, product_of_tensors)

@@ -1,0 +1,99 @@
+"""Pools, and the reductions that are pools."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.constraints.checks import operand
+from vaikit.constraints.sampling import parameter
+from vaikit.ir import ops
+from vaikit.ir.nodes import known_shape
+from vaikit.transforms.building.frames import axis_frame, frame_for
+from vaikit.transforms.building.images import affine, four_pads, mix_channels, pair
+from vaikit.transforms.building.views import reshaped
+from vaikit.transforms.driver import Edit, rule
+from vaikit.transforms.lowering.convolutions import Sliding
+
+
+def averaging_weights(kernel: ops.Pair, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """The weights and bias of a depthwise convolution that is an average pool."""
+    return np.full((1, *kernel, channels), 1 / math.prod(kernel)), np.zeros(channels)
+
+
+@rule("MaxPool", "AveragePool")
+def window_pool(node: ir.Node, edit: Edit) -> ir.Value:
+    """A 1-D or 2-D pool becomes the DPU's. Where an average leaves padding out, a Mul corrects the border."""
+    window = Sliding.of(node, node.attributes.get_ints("kernel_shape", ()))
+    shape = known_shape(node.outputs[0])
+    image = window.frame.enter(edit, operand(node))
+    sizes, counts = known_shape(image)[1:3], window.frame.image_shape(shape)[1:3]
+    starts = [np.arange(counts[axis]) * window.strides[axis] - window.pads[axis] for axis in (0, 1)]
+    # With ceil_mode the last window reaches beyond the stated pads.
+    ends = [max(starts[axis][-1] + window.kernel[axis] - sizes[axis], 0) for axis in (0, 1)]
+    pads = four_pads([*window.pads[:2], *ends])
+    if node.op_type == "MaxPool":
+        return window.frame.leave(edit, edit.dpu(ops.MaxPool(window.kernel, window.strides, pads), image), shape)
+
+    counted = window.pads if node.attributes.get_int("count_include_pad", 0) else ops.NO_PADS
+    rows, columns = (
+        np.minimum(starts[axis] + window.kernel[axis], sizes[axis] + counted[axis + 2])
+        - np.maximum(starts[axis], -counted[axis])
+        for axis in (0, 1)
+    )
+    correction = math.prod(window.kernel) / np.maximum(np.outer(rows, columns), 1)
+    if (correction == 1).all():
+        return window.frame.leave(edit, edit.dpu(ops.AveragePool(window.kernel, window.strides, pads), image), shape)
+    # Two roundings follow, so the first uses weights: they are closer to 1/size than the pool's fixed factor.
+    channels = known_shape(image)[3]
+    average = edit.dpu(ops.DepthwiseConv(window.strides, pads), image, *averaging_weights(window.kernel, channels))
+    edit.adds_rounding = True
+    corrected = affine(edit, average, np.broadcast_to(correction[None, :, :, None], (1, *counts, channels)))
+    return window.frame.leave(edit, corrected, shape)
+
+
+@rule("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
+def reduction(node: ir.Node, edit: Edit) -> ir.Value:
+    """A mean, sum, maximum or minimum over any axes becomes a pool; a sum over channels becomes a 1x1 Conv."""
+    value = operand(node)
+    shape = known_shape(value)
+    axes = [axis for axis in _reduced_axes(node, len(shape)) if shape[axis] > 1]
+    is_maximum = "Max" in node.op_type or "Min" in node.op_type
+    steps = [axes] if frame_for(edit, value, axes, spatial=True) else [[axis] for axis in axes]
+    edit.adds_rounding = len(steps) > 1 and not is_maximum
+    for step in steps if axes else ():
+        value = _reduce(edit, value, step, is_maximum)
+    return reshaped(edit, value, known_shape(node.outputs[0]))
+
+
+def _reduced_axes(node: ir.Node, rank: int) -> list[int]:
+    if node.op_type.startswith("Global"):
+        return list(range(2, rank))
+    given = parameter(node, 1)
+    axes = node.attributes.get_ints("axes", ()) if given is None else given.ravel().tolist()
+    if not axes and not node.attributes.get_int("noop_with_empty_axes", 0):
+        return list(range(rank))
+    return sorted({axis % rank for axis in axes})
+
+
+def _reduce(edit: Edit, value: ir.Value, axes: list[int], is_maximum: bool) -> ir.Value:
+    shape = known_shape(value)
+    reduced = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    count, is_sum = math.prod(shape) // math.prod(reduced), edit.node.op_type == "ReduceSum"
+    frame = axis_frame(edit, value, axes[0])
+    if not is_maximum and len(axes) == 1 and frame.image_axis(axes[0]) == 3:
+        weights = np.full((1, count), 1 if is_sum else 1 / count)
+        return frame.leave(edit, mix_channels(edit, frame.enter(edit, value), weights), reduced)
+
+    frame = frame_for(edit, value, axes, spatial=True) or frame
+    image = frame.enter(edit, value)
+    kernel = pair(frame.spread({axis: shape[axis] for axis in axes}, 1)[1:3])
+    if is_maximum:
+        sign = -1 if edit.node.op_type == "ReduceMin" else 1
+        image = affine(edit, edit.dpu(ops.MaxPool(kernel), affine(edit, image, sign)), sign)
+    else:
+        image = affine(edit, edit.dpu(ops.AveragePool(kernel), image), count if is_sum else 1)
+    return frame.leave(edit, image, reduced)
+
+
+RULES = (window_pool, reduction)

@@ -1,0 +1,76 @@
+"""Nearest and linear resizing."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.constraints.checks import operand
+from vaikit.constraints.sampling import Interpolate, Repeat, resampling
+from vaikit.ir import ops
+from vaikit.ir.nodes import known_shape
+from vaikit.transforms.building.frames import axis_frame, frame_for
+from vaikit.transforms.building.images import crop, four_pads, pair
+from vaikit.transforms.driver import Edit, rule
+
+
+@rule("Resize")
+def resize(node: ir.Node, edit: Edit) -> ir.Value:
+    """Nearest resizing becomes Upsample and Slice; linear, a depthwise convolution that is transposed to grow."""
+    value, final_shape = operand(node), known_shape(node.outputs[0])
+    patterns = resampling(node)
+    for axes in [list(patterns)] if frame_for(edit, value, patterns, spatial=True) else [[a] for a in patterns]:
+        frame = frame_for(edit, value, axes, spatial=True) or axis_frame(edit, value, axes[0], spatial=True)
+        shape = [final_shape[axis] if axis in axes else size for axis, size in enumerate(known_shape(value))]
+        counts = frame.image_shape(shape)
+        wanted = {frame.image_axis(axis): patterns[axis] for axis in axes}
+        linear = {axis: pattern for axis, pattern in wanted.items() if isinstance(pattern, Interpolate)}
+        image = _shrink(edit, frame.enter(edit, value), {a: p for a, p in linear.items() if p.times == 1}, counts)
+        image = _grow(edit, image, {axis: pattern for axis, pattern in linear.items() if pattern.times > 1})
+        image = _repeat(edit, image, {a: p for a, p in wanted.items() if isinstance(p, Repeat)}, counts)
+        value = frame.leave(edit, image, shape)
+    return value
+
+
+def _repeat(edit: Edit, image: ir.Value, patterns: dict[int, Repeat], counts: ops.Shape) -> ir.Value:
+    scales = pair([patterns[axis].times if axis in patterns else 1 for axis in (1, 2)])
+    if scales != (1, 1):
+        image = edit.dpu(ops.Upsample(scales), image)
+    return crop(edit, image, {a: range(p.start, p.start + counts[a] * p.step, p.step) for a, p in patterns.items()})
+
+
+def _filter(edit: Edit, op: ops.DpuOp, image: ir.Value, taps: dict[int, np.ndarray]) -> ir.Value:
+    channels = known_shape(image)[3]
+    kernel = np.outer(taps.get(1, 1), taps.get(2, 1))
+    return edit.dpu(op, image, np.tile(kernel[None, :, :, None], channels), np.zeros(channels))
+
+
+def _shrink(edit: Edit, image: ir.Value, patterns: dict[int, Interpolate], counts: ops.Shape) -> ir.Value:
+    """Each output mixes two neighbours, in the same proportion."""
+    if not patterns:
+        return image
+    taps, ranges = {}, {}
+    for axis, pattern in patterns.items():
+        first = math.floor(pattern.offset)
+        taps[axis] = np.array([1 + first - pattern.offset, pattern.offset - first])
+        ranges[axis] = range(first, min(first + counts[axis] * pattern.step + 1, known_shape(image)[axis]))
+    strides = pair([patterns[axis].step if axis in patterns else 1 for axis in (1, 2)])
+    return _filter(edit, ops.DepthwiseConv(strides), crop(edit, image, ranges), taps)
+
+
+def _grow(edit: Edit, image: ir.Value, patterns: dict[int, Interpolate]) -> ir.Value:
+    """Each input spreads as a triangle. One more pixel at each edge gives the border its true values."""
+    if not patterns:
+        return image
+    taps, before, after = {}, [0, 0], [0, 0]
+    for axis, pattern in patterns.items():
+        times, first = pattern.times, math.ceil(pattern.offset)
+        taps[axis] = 1 - np.abs(np.arange(2 * times) + pattern.offset - first - times + 1) / times
+        before[axis - 1] = first + 2 * times - 1
+        after[axis - 1] = 3 * times - before[axis - 1]
+    padded = edit.dpu(ops.Pad(four_pads([axis in patterns for axis in (1, 2, 1, 2)]), "edge"), image)
+    strides = pair([patterns[axis].times if axis in patterns else 1 for axis in (1, 2)])
+    return _filter(edit, ops.DepthwiseConvTranspose(strides, four_pads(before + after)), padded, taps)
+
+
+RULES = (resize,)

@@ -1,0 +1,24 @@
+"""What the DPU can run, and why any other node is on the CPU."""
+
+import onnx_ir as ir
+
+from vaikit.arch import Target
+from vaikit.constraints.cpu_operators import family_reason
+from vaikit.constraints.hardware import HARDWARE
+from vaikit.constraints.holds import held_reason
+from vaikit.constraints.standard import FORMS, TENSORS, has_dpu_form
+from vaikit.ir.nodes import dpu_op
+from vaikit.records import Reason
+
+__all__ = ["cpu_reasons"]
+
+
+def cpu_reasons(node: ir.Node, target: Target, *, approximate: bool = False) -> list[Reason]:
+    """All that keeps a node of a rewritten model off the DPU: nothing, if it is a DPU operator within the limits."""
+    if dpu_op(node) is not None:
+        return HARDWARE.violations(node, target)
+    held = held_reason(node)
+    reasons = [held] if held else []
+    if has_dpu_form(node):
+        reasons += FORMS.violations(node, target) + TENSORS.violations(node, target)
+    return reasons or [family_reason(node, approximate=approximate)]

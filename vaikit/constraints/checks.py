@@ -1,0 +1,80 @@
+"""A constraint is a function whose docstring is the rule. It returns what it found, or None where the rule is met."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from vaikit.arch import Target
+from vaikit.ir.nodes import DOMAIN, FIX_POINT
+from vaikit.ir.ops import OPS_BY_NAME, DpuOp
+from vaikit.records import Reason
+
+# A standard operator's name, or a class of DPU operators.
+OpKind = str | type[DpuOp]
+Check = Callable[[ir.Node, Target], str | None]
+
+
+def is_op(node: ir.Node | None, *kinds: OpKind) -> bool:
+    if node is None:
+        return False
+    if node.domain == "" or (node.domain, node.op_type) == (DOMAIN, FIX_POINT):
+        return node.op_type in kinds
+    op_class = OPS_BY_NAME.get(node.op_type) if node.domain == DOMAIN else None
+    return op_class is not None and any(isinstance(kind, type) and issubclass(op_class, kind) for kind in kinds)
+
+
+def computed_inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None and value.const_value is None]
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    if value is None:
+        raise ValueError(f"{node.name} lacks input {index}")
+    return value
+
+
+def one_line(docstring: str | None) -> str:
+    return " ".join((docstring or "").split())
+
+
+def shape_text(value: ir.Value) -> str:
+    if value.shape is None:
+        return "of unknown rank"
+    return "x".join(str(size) if isinstance(size, int) else "?" for size in value.shape) or "a scalar"
+
+
+@dataclass(frozen=True)
+class Constraint:
+    check: Check
+    ops: tuple[OpKind, ...]
+    """Empty for a constraint on every operator."""
+    cause: str
+    remedy: str | Callable[[ir.Node], str]
+
+    @property
+    def rule(self) -> str:
+        return one_line(self.check.__doc__)
+
+    def violation(self, node: ir.Node, target: Target) -> Reason | None:
+        found = self.check(node, target) if not self.ops or is_op(node, *self.ops) else None
+        if found is None:
+            return None
+        return Reason(self.cause, self.rule, found, self.remedy if isinstance(self.remedy, str) else self.remedy(node))
+
+
+@dataclass
+class ConstraintSet:
+    constraints: list[Constraint] = field(default_factory=list)
+
+    def add(self, *ops: OpKind, cause: str, remedy: str | Callable[[ir.Node], str]) -> Callable[[Check], Check]:
+        def register(check: Check) -> Check:
+            self.constraints.append(Constraint(check, ops, cause, remedy))
+            return check
+
+        return register
+
+    def violations(self, node: ir.Node, target: Target) -> list[Reason]:
+        return [reason for constraint in self.constraints if (reason := constraint.violation(node, target))]

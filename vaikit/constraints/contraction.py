@@ -1,0 +1,47 @@
+"""MatMul, Gemm and Einsum, read alike as a product of two tensors whose axes carry letters."""
+
+import string
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+_LEADING = "0123456789"
+
+
+@dataclass(frozen=True)
+class Contraction:
+    operands: tuple[str, str]
+    output: str
+
+
+def contraction_of(node: ir.Node) -> Contraction | None:
+    """None for an Einsum that is not a plain product of two operands, and where a rank is unknown."""
+    if len(node.inputs) < 2 or (node.op_type == "Einsum" and len(node.inputs) != 2):
+        return None
+    ranks = [len(value.shape) for value in node.inputs[:2] if value is not None and value.shape is not None]
+    if len(ranks) < 2:
+        return None
+    if node.op_type == "Gemm":
+        left = "km" if node.attributes.get_int("transA", 0) else "mk"
+        return Contraction((left, "nk" if node.attributes.get_int("transB", 0) else "kn"), "mn")
+    if node.op_type == "MatMul":
+        left, right = ("...mk" if ranks[0] > 1 else "k"), ("...kn" if ranks[1] > 1 else "k")
+        return _parse(f"{left},{right}->...{'m' * (ranks[0] > 1)}{'n' * (ranks[1] > 1)}", ranks)
+    return _parse(node.attributes.get_string("equation", "").replace(" ", ""), ranks)
+
+
+def _parse(equation: str, ranks: list[int]) -> Contraction | None:
+    inputs, arrow, output = equation.partition("->")
+    terms = inputs.split(",")
+    if len(terms) != 2:
+        return None
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c in string.ascii_letters and inputs.count(c) == 1))
+    # An ellipsis becomes digits, aligned at the right as broadcasting aligns axes.
+    spans = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    left, right = (term.replace("...", _LEADING[:span][::-1]) for term, span in zip(terms, spans, strict=True))
+    output = output.replace("...", _LEADING[: max(spans)][::-1])
+    has_diagonal = any(len(set(term)) != len(term) for term in (left, right))
+    if has_diagonal or [len(left), len(right)] != ranks or (set(left) ^ set(right)) - set(output):
+        return None
+    return Contraction((left, right), output)

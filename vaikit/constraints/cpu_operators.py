@@ -1,0 +1,148 @@
+"""Operators that stay on the CPU whatever their shapes, by family."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from vaikit.constraints.checks import is_op, operand, shape_text
+from vaikit.constraints.standard import VIEWS
+from vaikit.ir.nodes import FIX_POINT, PYTHON
+from vaikit.records import Reason
+
+_FUNCTION = "vaikit.function"
+_IN_FLOAT = "It runs in float on the CPU."
+
+
+@dataclass(frozen=True)
+class Family:
+    ops: tuple[str, ...]
+    cause: str
+    rule: str
+    remedy: str
+
+
+EXACT_ACTIVATION = Family(
+    ("Sigmoid", "Tanh", "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu", "ThresholdedRelu", "Shrink"),
+    "Exact activation",
+    "The DPU's activations are piecewise linear, and none stands in for a curve unless you ask.",
+    "Retrain with ReLU, ReLU6, leaky ReLU or hard swish to keep it on the DPU.",
+)
+FINAL_ACTIVATION = Family(
+    ("Softmax", "LogSoftmax"),
+    "Final activation",
+    "A softmax, sigmoid or tanh that only feeds outputs is computed exactly, on the CPU.",
+    "Nothing is needed: it adds no crossing.",
+)
+LAYOUT = Family(
+    VIEWS,
+    "Layout change",
+    "The DPU keeps channels last and counts its calls on axis 0; data is rearranged for it at a subgraph's edge.",
+    "Nothing is needed. Channels-last inputs and outputs, with the batch on axis 0, avoid the copy.",
+)
+OTHER = Family((), "No DPU operator", "The DPU runs convolutions, pools and element-wise sums and products.", _IN_FLOAT)
+
+FAMILIES = (
+    EXACT_ACTIVATION,
+    Family(
+        ("Softmax", "LogSoftmax", "Hardmax"),
+        "Softmax",
+        "The DPU has no exponential and no division.",
+        f"{_IN_FLOAT} The weight layers around it still go to the DPU.",
+    ),
+    FINAL_ACTIVATION,
+    Family(
+        ("DFT", "STFT"),
+        "Fourier transform",
+        "The DPU has no FFT, and int8 could not hold a spectrum's range.",
+        f"{_IN_FLOAT} The layers after it still go to the DPU.",
+    ),
+    Family(
+        ("Loop", "Scan", "If"),
+        "Control flow",
+        "A DPU program has no loops or branches, so their bodies run on the CPU.",
+        "Work that does not change between iterations is moved out; unroll a short loop to move the rest.",
+    ),
+    Family(
+        ("LSTM", "GRU", "RNN"),
+        "Recurrent layer",
+        "A recurrence needs sigmoid, tanh and a loop over time, and the DPU has none of them.",
+        f"{_IN_FLOAT} Causal Conv1D layers do similar work on the DPU.",
+    ),
+    Family(
+        ("LayerNormalization", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization", "LRN"),
+        "Normalization by run-time statistics",
+        "The DPU has no square root and no division.",
+        f"{_IN_FLOAT} BatchNorm, by contrast, folds into a convolution.",
+    ),
+    Family(
+        ("Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tan", "Atan", "ReduceL2", "ReduceLogSumExp"),
+        "Float function",
+        "The DPU only adds, multiplies and compares int8 values.",
+        _IN_FLOAT,
+    ),
+    Family(
+        ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "OneHot", "GatherND", "GatherElements"),
+        "Search or look-up",
+        "The DPU reads and writes fixed addresses, never ones that depend on the data.",
+        "It runs on the CPU.",
+    ),
+    Family(
+        ("Shape", "Size", "Range", "ConstantOfShape", "Cast", "Where", "Equal", "Less", "Greater", "And", "Or", "Not"),
+        "Shape, mask or integer arithmetic",
+        "The DPU computes only on quantized float tensors.",
+        "Nothing is needed. Arithmetic on sizes disappears once --shape fixes them.",
+    ),
+    LAYOUT,
+    Family(
+        (PYTHON,),
+        "Python function",
+        "A bound function runs in Python.",
+        "Write it with standard layers to let them be placed.",
+    ),
+    Family(
+        (FIX_POINT,),
+        "Rounding between CPU operators",
+        "The source model rounds this tensor to int8, and no DPU operator beside it does so.",
+        "Nothing is needed.",
+    ),
+    OTHER,
+)
+
+
+def mark_function(node: ir.Node, name: str) -> None:
+    """Note that a node is part of an activation that --approximate would move."""
+    node.metadata_props[_FUNCTION] = name
+
+
+def feeds_only_outputs(value: ir.Value, *, through: tuple[str, ...] = (*VIEWS, "Concat", FIX_POINT)) -> bool:
+    pending, seen = [value], set()
+    while pending:
+        for user in pending.pop().consumers():
+            if not is_op(user, *through):
+                return False
+            if user not in seen:
+                seen.add(user)
+                pending.extend(user.outputs)
+    return True
+
+
+def family_reason(node: ir.Node, *, approximate: bool) -> Reason:
+    """The reason of a node that breaks no constraint."""
+    function = node.metadata_props.get(_FUNCTION)
+    if is_op(node, *FINAL_ACTIVATION.ops, "Sigmoid", "Tanh") and feeds_only_outputs(node.outputs[0]):
+        return _reason(FINAL_ACTIVATION, f"This is a {node.op_type}.")
+    if function is not None:
+        remedy = (
+            "Its hard form would join no DPU layers here, so --approximate leaves it exact."
+            if approximate
+            else "Pass --approximate to use its hard form between DPU layers, and check the error that is reported."
+        )
+        return Reason(EXACT_ACTIVATION.cause, EXACT_ACTIVATION.rule, f"This node computes {function}.", remedy)
+    family = next((family for family in FAMILIES if node.op_type in family.ops), OTHER)
+    if family is LAYOUT:
+        return _reason(family, f"This node turns {shape_text(operand(node))} into {shape_text(node.outputs[0])}.")
+    return _reason(family, f"This node is {'an' if node.op_type[0] in 'AEIO' else 'a'} {node.op_type}.")
+
+
+def _reason(family: Family, found: str) -> Reason:
+    return Reason(family.cause, family.rule, found, family.remedy)

@@ -1,0 +1,126 @@
+"""Which input elements a Slice, a Gather or a Resize reads along each axis."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.ir.nodes import constant_of, known_shape
+
+MAX_RUNS = 16
+MAX_SELECTED_CHANNELS = 2048
+_MAX_FRACTIONAL_REPEAT = 8
+
+
+def parameter(node: ir.Node, index: int) -> np.ndarray | None:
+    """An optional constant input; an empty one counts as absent."""
+    array = constant_of(node.inputs[index]) if index < len(node.inputs) else None
+    return array if array is not None and array.size else None
+
+
+def selected_indices(node: ir.Node) -> dict[int, np.ndarray]:
+    """For a Slice or a Gather with constant parameters, the indices taken on each axis that is not taken whole."""
+    shape = known_shape(node.inputs[0])
+    if node.op_type == "Gather":
+        axis = node.attributes.get_int("axis", 0) % len(shape)
+        selections = {axis: np.ravel(np.asarray(parameter(node, 1))) % shape[axis]}
+    else:
+        starts, ends, axes, steps = (parameter(node, index) for index in range(1, 5))
+        selections = {}
+        if starts is not None and ends is not None:
+            for item, axis in enumerate(range(len(starts)) if axes is None else axes):
+                step = 1 if steps is None else int(steps[item])
+                start = max(int(starts[item]), -shape[axis])
+                selections[int(axis) % len(shape)] = np.arange(shape[axis])[start : int(ends[item]) : step]
+    return {axis: taken for axis, taken in selections.items() if not np.array_equal(taken, np.arange(shape[axis]))}
+
+
+def ascending_runs(indices: np.ndarray) -> list[range]:
+    """The indices as ranges with positive steps."""
+    runs: list[range] = []
+    for index in indices.tolist():
+        last = runs[-1] if runs else None
+        if last and index > last[-1] and (len(last) == 1 or index - last[-1] == last.step):
+            runs[-1] = range(last.start, index + 1, index - last[-1])
+        else:
+            runs.append(range(index, index + 1))
+    return runs
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Output i is input (start + i * step) // times."""
+
+    times: int
+    start: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Interpolate:
+    """Output i lies at (offset + i * step) / times in the input, whose edge continues. `times` or `step` is 1."""
+
+    times: int
+    offset: float
+    step: int
+
+
+def resampling(node: ir.Node) -> dict[int, Repeat | Interpolate | None]:
+    """How a Resize samples each axis that it changes; None where the pattern does not repeat along the axis."""
+    before, after = known_shape(node.inputs[0]), known_shape(node.outputs[0])
+    scales = parameter(node, 2)
+    if scales is None:
+        scales = np.float32(after) / np.float32(before)
+    return {
+        axis: _axis_resampling(node, size, count, scale)
+        for axis, (size, count, scale) in enumerate(zip(before, after, scales, strict=True))
+        if size != count or scale != 1
+    }
+
+
+def _axis_resampling(node: ir.Node, size: int, count: int, scale: np.float32) -> Repeat | Interpolate | None:
+    if size == 1:
+        return Repeat(count, 0, 1)
+    mode = node.attributes.get_string("mode", "nearest")
+    places = _places(node.attributes.get_string("coordinate_transformation_mode", "half_pixel"), size, count, scale)
+    if places is None or mode not in ("nearest", "linear"):
+        return None
+    times, step = count // math.gcd(size, count), size // math.gcd(size, count)
+    if mode == "nearest":
+        places = _nearest(places, node.attributes.get_string("nearest_mode", "round_prefer_floor"))
+    if np.array_equal(places, np.round(places)):
+        return _repeat(np.clip(places, 0, size - 1).astype(int), times, step)
+    offset = round(float(places[0]) * times * 2) / 2
+    periodic = np.allclose(places, (offset + np.arange(count) * step) / times, rtol=1e-6, atol=1e-5)
+    return Interpolate(times, offset, step) if periodic and 1 in (times, step) else None
+
+
+def _places(mode: str, size: int, count: int, scale: np.float32) -> np.ndarray | None:
+    """In float32, as onnxruntime computes them: that decides ties between nearest pixels."""
+    index = np.arange(count, dtype=np.float32)
+    if count == 1 and mode in ("align_corners", "pytorch_half_pixel"):
+        return index
+    if mode in ("half_pixel", "pytorch_half_pixel"):
+        return (index + 0.5) / scale - 0.5
+    if mode == "align_corners":
+        return index * (size - 1) / (count - 1)
+    return {"asymmetric": index / scale, "tf_half_pixel_for_nn": (index + 0.5) / scale}.get(mode)
+
+
+def _nearest(places: np.ndarray, mode: str) -> np.ndarray:
+    if mode in ("floor", "round_prefer_ceil"):
+        return np.floor(places + (mode != "floor") * 0.5)
+    return np.ceil(places - (mode != "ceil") * 0.5)
+
+
+def _repeat(indices: np.ndarray, times: int, step: int) -> Repeat | None:
+    candidates = [(1, max(1, int(indices[-1] - indices[0]) // max(1, len(indices) - 1)))]
+    if step == 1 or times <= _MAX_FRACTIONAL_REPEAT:
+        candidates.append((times, step))
+    for repeats, stride in candidates:
+        first = int(indices[0]) * repeats
+        for start in range(first, first + repeats):
+            if np.array_equal(indices, (start + np.arange(len(indices)) * stride) // repeats):
+                return Repeat(repeats, start, stride)
+    return None
