@@ -9,7 +9,7 @@ from typing import Any
 from vaikit import xmodel
 from vaikit.arch import Target
 from vaikit.ir.dpu_graph import CONSTANT_REGION, WORKSPACE_REGION, Address, DpuGraph, MachineCode, Step, Tensor
-from vaikit.vitis.conventions import dense_strides
+from vaikit.vitis.conventions import dense_strides, fix_attributes
 from vaikit.vitis.names import Names, safe_name
 from vaikit.vitis.operations import operations
 from vaikit.xmodel import Attribute, AttrType, DataType, RegionKind, infer_attributes
@@ -169,11 +169,9 @@ class _SubgraphWriter:
 
 
 def _fixed_tensor(name: str, tensor: Tensor, **placement: int) -> xmodel.Tensor:
-    return xmodel.Tensor(name, tensor.shape, attributes=infer_attributes(**fix_attributes(tensor), **placement))
-
-
-def fix_attributes(tensor: Tensor) -> dict[str, Any]:
-    return {"fix_point": int(tensor.position), "bit_width": 8, "if_signed": True, "round_mode": "DPU_ROUND"}
+    return xmodel.Tensor(
+        name, tensor.shape, attributes=infer_attributes(**fix_attributes(tensor.position), **placement)
+    )
 
 
 def _place(tensor: xmodel.Tensor, address: Address) -> None:
@@ -189,7 +187,7 @@ def _data_op(name: str, tensor: Tensor) -> xmodel.Op:
 
 def _float_op(name: str, source: str, tensor: Tensor) -> xmodel.Op:
     output = xmodel.Tensor(name, tensor.shape, DataType.FLOAT, 32)
-    attributes = infer_attributes(device="CPU", **fix_attributes(tensor))
+    attributes = infer_attributes(device="CPU", **fix_attributes(tensor.position))
     return xmodel.Op(name, "fix2float", output, {"input": [source]}, attributes=attributes)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,8 @@ CONVOLUTIONS: dict[str, type[ops.Convolution]] = {
 }
 ACTIVATIONS: dict[str, ops.Activation] = {"NONE": "none", "RELU": "relu", "RELU6": "relu6", "LEAKYRELU": "leaky_relu"}
 PAD_MODES = {"CONSTANT": "zero", "REFLECT": "reflect", "SYMMETRIC": "symmetric"}
+
+LARGEST_POSITION = 100
 
 # The DPU's hard sigmoid multiplies by 2731 / 2**14 for 1/6.
 HARD_SIGMOID_SHIFT = 14
@@ -86,3 +89,7 @@ def slice_ranges(op: xmodel.Op, shape: Shape) -> list[range]:
 
 def dense_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def fix_attributes(position: int) -> dict[str, Any]:
+    return {"fix_point": int(position), "bit_width": 8, "if_signed": True, "round_mode": "DPU_ROUND"}

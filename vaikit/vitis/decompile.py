@@ -6,14 +6,15 @@ import math
 import numpy as np
 
 from vaikit import xmodel
+from vaikit.arch import Target
+from vaikit.errors import ModelError, TargetError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
-from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, pair, unreadable
+from vaikit.vitis.conventions import LARGEST_POSITION, MALFORMED, UnsupportedFormError, pair, unreadable
 from vaikit.vitis.fixed_readers import READERS, Call
 from vaikit.vitis.steps import StepBuilder
 
 _MOST_VALUES = 2**31 - 1
-_LARGEST_POSITION = 127
 
 
 def dpu_graphs(graph: xmodel.Graph) -> list[DpuGraph]:
@@ -23,9 +24,21 @@ def dpu_graphs(graph: xmodel.Graph) -> list[DpuGraph]:
     subgraphs = [child for child in graph.sorted_subgraphs() if child.get("device") == "DPU"]
     graphs = []
     for subgraph, program in zip(subgraphs, xmodel.dpu_subgraphs(graph), strict=True):
+        _require_known_layout(subgraph, program)
         inside = set(subgraph.all_op_names())
         graphs.append(_SubgraphReader(program, by_name).read([op for op in sorted_ops if op.name in inside]))
     return graphs
+
+
+def _require_known_layout(subgraph: xmodel.Subgraph, program: xmodel.DpuProgram) -> None:
+    try:
+        Target.from_fingerprint(program.fingerprint)
+    except TargetError as error:
+        raise ModelError(
+            f"The xmodel was compiled for {subgraph.get('dpu_name', 'another DPU')} ({program.fingerprint:#x}). "
+            "vaikit can recover the weights only from files for the DPUCZDX8G ISA1 (Vitis AI 2.5 and later). "
+            "Compile the quantized or the float model that this file was made from instead."
+        ) from error
 
 
 class _SubgraphReader:
@@ -48,7 +61,7 @@ class _SubgraphReader:
 
     def _read_op(self, op: xmodel.Op) -> Tensor:
         shape, position = op.output.shape, op.output.get("fix_point")
-        if op.output.bit_width != 8 or not isinstance(position, int) or abs(position) > _LARGEST_POSITION:
+        if op.output.bit_width != 8 or not isinstance(position, int) or abs(position) > LARGEST_POSITION:
             raise UnsupportedFormError("its result is not an 8-bit fixed-point tensor")
         if not 0 < math.prod(shape) <= _MOST_VALUES:
             raise UnsupportedFormError(f"its result has the impossible shape {shape}")

@@ -1,0 +1,124 @@
+"""Turns the roundings that a quantized source prescribes into pinned positions of the DPU's tensors."""
+
+import math
+
+import onnx_ir as ir
+
+from vaikit.constraints.checks import is_op, operand
+from vaikit.ir import ops
+from vaikit.ir.names import make_names_unique
+from vaikit.ir.nodes import (
+    FIX_POINT,
+    computed_inputs,
+    dpu_node,
+    known_shape,
+    layers_of,
+    position_of,
+    remove_node,
+    set_layers,
+    set_position,
+)
+from vaikit.records import Rewrite
+
+# Rounding before one of these gives the same as rounding after it.
+_COMMUTING = (*ops.MOVEMENT_OPS, ops.MaxPool)
+
+
+def absorb_fix_points(model: ir.Model) -> list[Rewrite]:
+    """The last rule. A FixPoint stays only where the CPU has to do its rounding."""
+    graph = model.graph
+    fix_points = [node for node in graph if is_op(node, FIX_POINT)]
+    if not fix_points:
+        return []
+    layers = tuple(dict.fromkeys(layer for node in fix_points for layer in layers_of(node)))
+    for node in fix_points:
+        _absorb(node, graph)
+    _spread_positions(graph)
+    make_names_unique(graph)
+    return [Rewrite("absorb_fix_points", "The source's own quantization positions are kept.", layers)]
+
+
+def _absorb(node: ir.Node, graph: ir.Graph) -> None:
+    source, rounded = operand(node), node.outputs[0]
+    position = _position(node)
+    if is_op(source.producer(), ops.DpuOp):
+        if position_of(source) is None:
+            # The DPU writes one tensor. The coarsest of several roundings clips least, and the others copy it.
+            _pin_result(source, min(_position(user) for user in source.consumers() if is_op(user, FIX_POINT)))
+        must_copy = position_of(source) != position or (source.is_graph_output() and rounded.is_graph_output())
+        _replace(node, _copy(source, position, node, graph) if must_copy else source)
+        return
+    on_dpu = [use for use in rounded.uses() if is_op(use.node, ops.DpuOp)]
+    if not on_dpu:
+        return
+    if position_of(source) not in (None, position):
+        set_position(rounded, position)
+        return
+    # Whatever enters a DPU subgraph is rounded on the way in.
+    set_position(source, position)
+    for use in on_dpu:
+        use.node.replace_input_with(use.idx, source)
+    if not rounded.uses() and not rounded.is_graph_output():
+        _inherit_layers(on_dpu[0].node, node)
+        remove_node(node)
+
+
+def _position(fix_point: ir.Node) -> int:
+    return fix_point.attributes["position"].as_int()
+
+
+def _pin_result(result: ir.Value, position: int) -> None:
+    """A Reshape cannot rescale, so the position belongs to the tensor before any."""
+    chain = [result]
+    while (node := chain[-1].producer()) is not None and is_op(node, ops.Reshape):
+        chain.append(operand(node))
+    pinned = position_of(chain[-1])
+    for value in chain:
+        set_position(value, position if pinned is None else pinned)
+
+
+def _copy(source: ir.Value, position: int, fix_point: ir.Node, graph: ir.Graph) -> ir.Value:
+    def add(op: ops.DpuOp, value: ir.Value, new_position: int) -> ir.Value:
+        node = dpu_node(op, [value], name=f"{fix_point.name}/{type(op).__name__}")
+        node.outputs[0].name = node.name
+        set_layers(node, layers_of(fix_point))
+        set_position(node.outputs[0], new_position)
+        graph.insert_before(fix_point, node)
+        return node.outputs[0]
+
+    shape, before = known_shape(source), position_of(source)
+    if len(shape) == 4 or before is None:
+        return add(ops.Identity(), source, position)
+    image = add(ops.Reshape((1, 1, math.prod(shape[1:]))), source, before)
+    return add(ops.Reshape(shape[1:]), add(ops.Identity(), image, position), position)
+
+
+def _replace(node: ir.Node, replacement: ir.Value) -> None:
+    rounded = node.outputs[0]
+    if rounded.is_graph_output():
+        replacement.name = rounded.name
+    rounded.replace_all_uses_with(replacement, replace_graph_outputs=True)
+    if (producer := replacement.producer()) is not None:
+        _inherit_layers(producer, node)
+    remove_node(node)
+
+
+def _inherit_layers(heir: ir.Node, removed: ir.Node) -> None:
+    set_layers(heir, (*layers_of(heir), *layers_of(removed)))
+
+
+def _spread_positions(graph: ir.Graph) -> None:
+    """Quantizers leave no mark around operators that only move values. Their positions follow from their neighbours'."""
+    commuting = [node for node in graph if is_op(node, *_COMMUTING)]
+    for node in commuting:
+        _spread([position_of(value) for value in computed_inputs(node)], node.outputs[0])
+    for node in reversed(commuting):
+        for value in computed_inputs(node):
+            users = value.consumers()
+            if not value.is_graph_output() and all(is_op(user, *_COMMUTING) for user in users):
+                _spread([position_of(user.outputs[0]) for user in users], value)
+
+
+def _spread(neighbours: list[int | None], value: ir.Value) -> None:
+    if position_of(value) is None and len(set(neighbours)) == 1 and neighbours[0] is not None:
+        set_position(value, neighbours[0])

@@ -1,0 +1,203 @@
+"""Translates an xmodel's float and CPU operators into a model, for quantized and for compiled files alike."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit import xmodel
+from vaikit.errors import ModelError
+from vaikit.ir.interface import Interface, Port, set_interface
+from vaikit.ir.names import suggestion
+from vaikit.ir.nodes import IR_VERSION, constant_of, known_shape, static_shape
+from vaikit.vitis import conventions
+from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, unreadable
+from vaikit.vitis.onnx_call import GraphBuilder, OnnxCall
+from vaikit.vitis.onnx_operators import translator_of, with_activation
+from vaikit.xmodel import DataType
+
+# Makes the node for a user's function from (its spec, inputs, name, the outputs' types and shapes).
+PythonNodeMaker = Callable[[str, Sequence[ir.Value], str, Any], ir.Node]
+
+INPUT_TYPES = ("data", "data-fix")
+_CONSTANT_TYPES = ("const", "const-fix")
+_NUMPY_KINDS: dict[int, str] = {DataType.INT: "i", DataType.XINT: "i", DataType.UINT: "u", DataType.FLOAT: "f"}
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "DPU_ROUND": lambda values: np.floor(values + 0.5),
+    "PY3_ROUND": np.rint,
+    "STD_ROUND": lambda values: np.copysign(np.floor(np.abs(values) + 0.5), values),
+}
+
+
+def is_custom(op: xmodel.Op) -> bool:
+    """Whether only the user can say what the operator computes."""
+    return op.type not in (*INPUT_TYPES, *_CONSTANT_TYPES, "fix2float") and translator_of(op) is None
+
+
+def value_arguments(op: xmodel.Op) -> dict[str, list[str]]:
+    """Every shape in the file is static, so the operators that compute shapes need not run."""
+    return {name: sources for name, sources in op.arguments.items() if is_custom(op) or name not in ("shape", "size")}
+
+
+def bind_advice(custom_ops: Sequence[xmodel.Op]) -> str:
+    listed = ", ".join(f"{op.name!r} (type {op.type})" for op in custom_ops)
+    flags = " ".join(f"--bind {kind}=file.py:function" for kind in dict.fromkeys(op.type for op in custom_ops))
+    return (
+        f"The xmodel does not say what these custom operators compute: {listed}. Write a NumPy function for each, "
+        f"from its inputs to its output, and compile with {flags} (an operator's name will do for its type)."
+    )
+
+
+class ModelReader:
+    """Operators are added in an order that can run. A value has the name of the tensor that it stands for."""
+
+    def __init__(self, graph: xmodel.Graph, bindings: Mapping[str, str], python_node: PythonNodeMaker) -> None:
+        self.source = graph
+        self.builder = GraphBuilder(graph.name or "model", [op.output.name for op in graph.ops])
+        self.values: dict[str, ir.Value] = {}
+        """By operator name."""
+        self._by_name = graph.ops_by_name()
+        self._compiled = has_dpu_code(graph)
+        self._bindings = bindings
+        self._python_node = python_node
+        if len({op.output.name for op in graph.ops}) < len(graph.ops):
+            raise ModelError("The xmodel is damaged: two of its tensors have one name. Copy or download it again.")
+        known = [name for op in graph.ops for name in (op.name, op.type)]
+        for name in sorted(set(bindings) - set(known)):
+            raise ModelError(f"--bind names {name!r}, but the xmodel has no such operator.{suggestion(name, known)}")
+
+    def binding(self, op: xmodel.Op) -> str | None:
+        return self._bindings.get(op.name) or self._bindings.get(op.type)
+
+    def add(self, op: xmodel.Op, stand_in: Callable[[list[ir.Value]], ir.Node] | None = None) -> None:
+        """`stand_in` makes the node for a custom operator that is not bound."""
+        try:
+            self.values[op.name] = self._translate(op, stand_in)
+        except (UnsupportedFormError, *MALFORMED) as error:
+            raise unreadable(op, error) from error
+
+    def finish(self, results: Sequence[xmodel.Op]) -> ir.Model:
+        graph = self.builder.graph
+        outputs = dict.fromkeys(self.values[op.name] for op in self._in_returned_order(results))
+        graph.outputs.extend(value for value in outputs if value.producer() is not None)
+        if not graph.inputs or not graph.outputs:
+            raise ModelError("The xmodel computes nothing from an input. Export the model again.")
+        model = ir.Model(graph, ir_version=IR_VERSION, producer_name="vaikit")
+        batched = all(known_shape(value)[:1] == (1,) for value in (*graph.inputs, *graph.outputs))
+
+        def ports(values: Sequence[ir.Value]) -> tuple[Port, ...]:
+            return tuple(Port(value.name or "", "float32", known_shape(value), batched) for value in values)
+
+        set_interface(model, Interface(ports(graph.inputs), ports(graph.outputs), independent_samples=batched))
+        return model
+
+    def _in_returned_order(self, results: Sequence[xmodel.Op]) -> list[xmodel.Op]:
+        places = {name: place for place, name in enumerate(returned_names(self.source))}
+        return sorted(results, key=lambda op: places.get(op.name, places.get(self.values[op.name].name, len(places))))
+
+    def _translate(self, op: xmodel.Op, stand_in: Callable[[list[ir.Value]], ir.Node] | None) -> ir.Value:
+        shape = ir.Shape(op.output.shape)
+        if op.type in INPUT_TYPES:
+            value = ir.Value(name=op.output.name, type=ir.TensorType(ir.DataType.FLOAT), shape=shape)
+            self.builder.graph.inputs.append(value)
+            return value
+        if op.type in _CONSTANT_TYPES:
+            return self.builder.constant(_constant(op), op.name)
+        arguments = {name: [self._read(each, op) for each in sources] for name, sources in value_arguments(op).items()}
+        call = OnnxCall(op, arguments, self.builder)
+        if op.type == "fix2float" or self._only_corrects_gain(call):
+            return call.source
+        inputs = [value for values in arguments.values() for value in values]
+        first_new = len(self.builder.graph)
+        if spec := self.binding(op):
+            result = self.builder.append(
+                self._python_node(spec, inputs, op.name, [(ir.DataType.FLOAT, shape)]), op.name
+            )
+        elif translator := translator_of(op):
+            result = with_activation(call, translator(call))
+        elif stand_in:
+            result = self.builder.append(stand_in(inputs), op.name)
+        else:
+            raise ModelError(bind_advice([op]))
+        result = self._rounded(op, _with_declared_shape(call, result))
+        if result.const_value is None:
+            if len(self.builder.graph) == first_new:
+                result = call.emit("Identity", result)
+            result.name = op.output.name
+        return result
+
+    def _read(self, name: str, reader: xmodel.Op) -> ir.Value:
+        """The user gives floats even where the file takes integers."""
+        source = self._by_name[name]
+        if source.type == "data-fix":
+            return self.builder.fix_point(self.values[name], source.output.get("fix_point"), reader.name)
+        return self.values[name]
+
+    def _rounded(self, op: xmodel.Op, value: ir.Value) -> ir.Value:
+        if op.type != "fix" and op.output.data_type != DataType.XINT:
+            return value
+        stated = op if op.type == "fix" else op.output
+        position, constant = int(stated.get("fix_point")), constant_of(value)
+        if stated.get("bit_width", 8) != 8 or not stated.get("if_signed", True):
+            raise UnsupportedFormError("it rounds to something other than signed 8-bit integers, which the DPU lacks")
+        if abs(position) > conventions.LARGEST_POSITION:
+            raise UnsupportedFormError(f"it has the impossible position {position}")
+        if constant is None:
+            return self.builder.fix_point(value, position, op.name)
+        integers = _ROUNDINGS[stated.get("round_mode", "DPU_ROUND")](np.ldexp(constant.astype(np.float64), position))
+        return self.builder.constant(np.ldexp(integers.clip(-128, 127), -position).astype(np.float32), op.name)
+
+    def _only_corrects_gain(self, call: OnnxCall) -> bool:
+        """AMD's quantizer follows an average or a hard sigmoid with the gain that the DPU's own already has."""
+        if call.op.type != "mul" or len(call.inputs) != 2 or self._compiled:
+            return False
+        factor = constant_of(call.inputs[1])
+        gain = self._dpu_gain(self._by_name[call.op.arguments["input"][0]])
+        return factor is not None and factor.size == 1 and math.isclose(factor.item(), gain, rel_tol=1e-6)
+
+    def _dpu_gain(self, op: xmodel.Op) -> float:
+        if op.type == "hard-sigmoid":
+            return conventions.HARD_SIGMOID_GAIN
+        if op.type not in ("avgpool2d", "reduction_mean"):
+            return 1.0
+        shape = self._by_name[op.inputs[0]].output.shape
+        if op.type == "reduction_mean":
+            sizes = [shape[axis] for axis in op.get("axis")]
+            return conventions.average_gain((math.prod(sizes[:-1]), sizes[-1]))
+        return conventions.average_gain((shape[1], shape[2]) if op.get("global") else conventions.pair(op, "kernel"))
+
+
+def has_dpu_code(graph: xmodel.Graph) -> bool:
+    return graph.root is not None and any("mc_code" in child.attributes for child in graph.root.children)
+
+
+def returned_names(graph: xmodel.Graph) -> list[str | None]:
+    """The operators that PyTorch's `forward` returned, where the file says so."""
+    attribute = graph.attributes.get("return_ops")
+    return attribute.value if attribute and attribute.type == xmodel.AttrType.STRING_LIST else []
+
+
+def unread_ops(graph: xmodel.Graph) -> list[xmodel.Op]:
+    read = {source for op in graph.ops for source in op.inputs}
+    return [op for op in graph.ops if op.name not in read]
+
+
+def _constant(op: xmodel.Op) -> np.ndarray:
+    tensor = op.output
+    stored = np.frombuffer(op.get("data"), f"<{_NUMPY_KINDS[tensor.data_type]}{tensor.bit_width // 8}")
+    values = stored.reshape(tensor.shape).astype(np.float32, copy=False)
+    return np.ldexp(values, -tensor.get("fix_point")) if tensor.data_type == DataType.XINT else values
+
+
+def _with_declared_shape(call: OnnxCall, value: ir.Value) -> ir.Value:
+    found = static_shape(value)
+    if found == call.shape:
+        return value
+    if found is None or math.prod(found) != math.prod(call.shape):
+        raise UnsupportedFormError(f"it declares the shape {call.shape}, but its attributes give {found}")
+    constant = constant_of(value)
+    if constant is not None:
+        return call.builder.constant(constant.reshape(call.shape), call.op.name)
+    return call.reshape(value, call.shape)
