@@ -1,5 +1,20 @@
 """Power-of-two int8 quantization, and the measurement of what it costs."""
 
+from vaikit.quantize.data import Samples, open_samples, synthetic_samples
+from vaikit.quantize.evaluation import approximation_sqnr, evaluate
+from vaikit.quantize.fitting import EFFORTS
 from vaikit.quantize.quantizer import quantize
+from vaikit.quantize.runs import calibrated_ranges
+from vaikit.quantize.shifts import shift_violations
 
-__all__ = ["quantize"]
+__all__ = [
+    "EFFORTS",
+    "Samples",
+    "approximation_sqnr",
+    "calibrated_ranges",
+    "evaluate",
+    "open_samples",
+    "quantize",
+    "shift_violations",
+    "synthetic_samples",
+]

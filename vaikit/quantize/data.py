@@ -16,7 +16,7 @@ import numpy as np
 from vaikit.errors import DataError
 from vaikit.ir.interface import Interface, Port
 from vaikit.ir.names import suggestion
-from vaikit.quantize.files import IMAGE_SUFFIXES, StoredArray, stored_arrays
+from vaikit.quantize.files import IMAGE_SUFFIXES, LABEL_KEYS, StoredArray, stored_arrays
 from vaikit.quantize.folders import SoundReader, list_folder, read_image
 from vaikit.quantize.ports import as_array, sample_shape, split_samples, stacks_samples
 from vaikit.records import Note
@@ -27,7 +27,6 @@ _Row = tuple[Feeds, Any]
 
 # A generator may never end, and what it gives has to be kept on disk.
 GENERATOR_LIMIT = 10_000
-_LABEL_KEYS = ("labels", "label", "y")
 _SYNTHETIC_UNKNOWN_SIZE = 16
 
 
@@ -49,6 +48,7 @@ class Samples:
         self.notes: list[Note] = []
         self.classes = 0
         """How many named sub-folders the labels came from."""
+        self.limit: int | None = None
         self.expected = 0
         """How many samples there seem to be, for progress; 0 if unknown."""
         sizes = {(port.shape or (1,))[0] or 1 if stacks_samples(port) else 1 for port in interface.inputs}
@@ -95,6 +95,7 @@ def open_samples(
     if limit is not None and limit < 1:
         raise DataError(f"The number of samples to read must be at least 1, not {limit}.")
     samples = Samples(interface, lambda: itertools.islice(rows(), limit))
+    samples.limit = limit
     reader = _Reader(samples, preprocessing, limit, fit)
 
     def read() -> Iterator[_Row]:
@@ -168,7 +169,7 @@ class _Reader:
 
     def _named(self, parts: Mapping[str, Any], ports: tuple[Port, ...], is_whole_set: bool) -> Iterator[_Row]:
         names = [port.name for port in ports]
-        label_key = next((key for key in _LABEL_KEYS if key in parts and key not in names), None)
+        label_key = next((key for key in LABEL_KEYS if key in parts and key not in names), None)
         keys = [key for key in parts if key != label_key] or list(parts)
         if len(ports) == len(keys) == 1:
             columns = [parts[keys[0]]]

@@ -1,7 +1,5 @@
 """The steps of quantization, in order."""
 
-import json
-
 import numpy as np
 import onnx_ir as ir
 
@@ -13,15 +11,21 @@ from vaikit.quantize.fitting import EFFORTS, Effort, fit_constants, round_plainl
 from vaikit.quantize.network import Network, give_constants_one_reader
 from vaikit.quantize.positions import Ties, best_positions, given_positions, settle_positions
 from vaikit.quantize.profile import profile_network
-from vaikit.quantize.runs import Reservoir, Stream, chunks, largest_tensor, widen_ranges
+from vaikit.quantize.runs import (
+    Ranges,
+    Reservoir,
+    Stream,
+    calibrated_ranges,
+    chunks,
+    largest_tensor,
+    set_calibrated_ranges,
+    widen_ranges,
+)
 from vaikit.quantize.statistics import Calibration
 from vaikit.records import Accuracy, Note, Progress, no_progress
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 from vaikit.reference.executors import Feeds
 
-Ranges = dict[str, tuple[float, float]]
-
-_RANGES = "vaikit.input_ranges"
 # Samples of a small model cost next to nothing, and its Dense layers get only one row from each.
 _FREE_VALUES, _MOST_FREE_SAMPLES = 1 << 20, 2048
 _FEW_SAMPLES = 8
@@ -30,10 +34,6 @@ _SUSPECTS_OF_A_COLLAPSE = 12
 SYNTHETIC_WARNING = Note(
     "Calibrated on SYNTHETIC data, so the accuracy is not to be trusted. Give real inputs with --calib.", "warning"
 )
-
-
-def calibrated_ranges(model: ir.Model) -> Ranges:
-    return {name: (low, high) for name, (low, high) in json.loads(model.metadata_props.get(_RANGES, "{}")).items()}
 
 
 def quantize(
@@ -74,7 +74,7 @@ def quantize(
     if samples.synthetic:
         ranges = {}
     elif needs_data:
-        model.metadata_props[_RANGES] = json.dumps(ranges)
+        set_calibrated_ranges(model, ranges)
     comparison = _compare(original, model, held[: apart or None], progress)
     accuracy = Accuracy(count, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges)
     return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)

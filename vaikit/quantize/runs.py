@@ -1,6 +1,7 @@
 """Running a model over a stream of samples."""
 
 import itertools
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -14,7 +15,9 @@ from vaikit.reference.executors import Feeds, FloatExecutor, Observer
 from vaikit.reference.stages import Stack
 
 Item = TypeVar("Item")
+Ranges = dict[str, tuple[float, float]]
 
+_RANGES = "vaikit.input_ranges"
 _CHUNK_VALUES = 1 << 19
 _LARGEST_CHUNK = 64
 
@@ -71,8 +74,17 @@ class Reservoir:
         return [self._kept[index] for index in self._random.permutation(len(self._kept))]
 
 
-def widen_ranges(ranges: dict[str, tuple[float, float]], feeds: Mapping[str, np.ndarray]) -> None:
+def widen_ranges(ranges: Ranges, feeds: Mapping[str, np.ndarray]) -> None:
     for name, array in feeds.items():
         if array.dtype.kind == "f" and array.size:
             low, high = ranges.get(name, (math.inf, -math.inf))
             ranges[name] = (min(low, float(array.min())), max(high, float(array.max())))
+
+
+def calibrated_ranges(model: ir.Model) -> Ranges:
+    """The least and the greatest calibration value of each real-valued input of a quantized model."""
+    return {name: (low, high) for name, (low, high) in json.loads(model.metadata_props.get(_RANGES, "{}")).items()}
+
+
+def set_calibrated_ranges(model: ir.Model, ranges: Ranges) -> None:
+    model.metadata_props[_RANGES] = json.dumps(ranges)
