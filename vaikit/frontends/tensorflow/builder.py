@@ -1,0 +1,107 @@
+"""Collects the converted model as one flat graph of real-valued TensorFlow operators, for TensorFlow to infer its shapes.
+
+What TensorFlow has no plain operator for is an ONNX node, whose outputs stand in that graph as placeholders.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from vaikit.frontends.tensorflow.nodes import Node
+
+Tensor = Any
+DType = Any
+Shape = Any
+Spec = tuple[DType, Shape]
+
+
+def narrowed(dtype: Any) -> DType:
+    """Everything real is computed in float32, and everything complex in pairs of that."""
+    dtype = tf.as_dtype(dtype).base_dtype
+    return tf.float32 if dtype.is_floating or dtype.is_complex else dtype
+
+
+@dataclass(eq=False)
+class Scope:
+    """The main graph, or the body of a loop or a branch."""
+
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class OnnxNode:
+    op_type: str
+    inputs: list[Tensor | None]
+    outputs: list[Tensor]
+    attributes: Mapping[str, Any]
+    domain: str
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = tf.Graph()
+        self.main = self.scope = Scope()
+        self.onnx_nodes: dict[Any, OnnxNode] = {}
+        self.constants: dict[Any, np.ndarray] = {}
+        self._origins: list[tuple[Scope, Node]] = []
+        self._node = Node("model", "")
+        self._tensors: dict[int, tuple[np.ndarray, Tensor]] = {}
+
+    @contextlib.contextmanager
+    def at(self, scope: Scope | None = None, node: Node | None = None) -> Iterator[None]:
+        """Operators made inside belong to this scope, and come from this node of the user's."""
+        outer = self.scope, self._node
+        self.scope, self._node = scope or self.scope, node or self._node
+        self._origins.append((self.scope, self._node))
+        try:
+            with self.graph.as_default(), self.graph.name_scope(f"{len(self._origins) - 1}/"):
+                yield
+        finally:
+            self.scope, self._node = outer
+
+    def origin(self, operation: Any) -> tuple[Scope, Node]:
+        return self._origins[int(operation.name.partition("/")[0])]
+
+    def tensor(self, value: Any) -> Tensor:
+        if not isinstance(value, np.ndarray):
+            return tf.convert_to_tensor(value)
+        if id(value) not in self._tensors:
+            array = value.astype(narrowed(value.dtype).as_numpy_dtype, copy=False)
+            constant = tf.constant(array)
+            self._tensors[id(value)] = value, constant
+            self.constants[constant.op] = array
+        return self._tensors[id(value)][1]
+
+    def placeholder(self, dtype: DType, shape: Shape) -> Tensor:
+        return tf.raw_ops.Placeholder(dtype=dtype, shape=shape)
+
+    def node(
+        self, op_type: str, inputs: Sequence[Any], outputs: Sequence[Spec], domain: str = "", **attributes: Any
+    ) -> list[Tensor]:
+        """An ONNX node. An attribute that is a graph is given as a Scope."""
+        tensors = [None if value is None else self.tensor(value) for value in inputs]
+        node = OnnxNode(op_type, tensors, [self.placeholder(*spec) for spec in outputs], attributes, domain)
+        self.onnx_nodes |= {output.op: node for output in node.outputs}
+        return node.outputs
+
+    def onnx(self, op_type: str, inputs: Sequence[Any], shape: Shape, dtype: DType = None, **attributes: Any) -> Tensor:
+        """An ONNX node with one output, by default of its first input's type."""
+        return self.node(op_type, inputs, [(dtype or self.tensor(inputs[0]).dtype, shape)], **attributes)[0]
+
+
+def size_of(tensor: Tensor, axis: int) -> Any:
+    """An int where it is known, and otherwise a tensor."""
+    size = tensor.shape[axis]
+    return tf.shape(tensor)[axis] if size is None else size
+
+
+def int64s(*values: Any) -> Any:
+    """A vector of ints and scalar tensors, as ONNX takes it."""
+    if not any(tf.is_tensor(value) for value in values):
+        return np.array(values, np.int64)
+    return tf.stack([tf.cast(value, tf.int64) if tf.is_tensor(value) else np.int64(value) for value in values])

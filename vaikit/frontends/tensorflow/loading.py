@@ -1,0 +1,53 @@
+"""Imports TensorFlow, and keeps its log off the user's terminal."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+
+from vaikit.errors import ModelError
+
+_STDERR = 2
+_LOGGERS = ("tensorflow", "tf2onnx", "absl")
+
+
+@contextlib.contextmanager
+def quiet_tensorflow(purpose: str) -> Iterator[None]:
+    """Inside, TensorFlow and tf2onnx are imported and silent. `purpose` starts the message if they are missing."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with _native_log_discarded(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for package in ("tensorflow", "tf2onnx"):
+            try:
+                importlib.import_module(package)
+            except ImportError as error:
+                raise ModelError(
+                    f"{purpose} needs {package}, which cannot be imported ({error}). "
+                    'Install it from vaikit\'s folder with: pip install ".[tensorflow]"'
+                ) from error
+        levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
+        try:
+            for logger in levels:
+                logger.setLevel(logging.CRITICAL)
+            yield
+        finally:
+            for logger, level in levels.items():
+                logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _native_log_discarded() -> Iterator[None]:
+    """TensorFlow's C++ writes some lines straight to the descriptor, whatever its log level."""
+    sys.stderr.flush()
+    saved = os.dup(_STDERR)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STDERR)
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(saved, _STDERR)
+        os.close(saved)

@@ -1,0 +1,116 @@
+"""A TensorFlow graph as linked nodes, whose loops and conditionals hold their bodies."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vaikit.errors import ModelError
+from vaikit.frontends.tensorflow.graph_def import NodeDef, argument_types, node_name, op_def
+
+# Inputs are the first values of the loop's variables. Bodies are the test and the step.
+LOOP = "<loop>"
+# The input is a bool or an index, which picks one of the bodies; false picks the first.
+CHOICE = "<choice>"
+# Its outputs are the variables of a loop, or the arguments of a function.
+PARAMETERS = "<parameters>"
+
+
+class Ref(NamedTuple):
+    node: "Node"
+    output: int
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    name: str
+    op: str
+    definition: NodeDef = None
+    inputs: list[Ref] = field(default_factory=list)
+    controls: list["Node"] = field(default_factory=list)
+    bodies: list["Body"] = field(default_factory=list)
+    parameters: "Node | None" = None
+    """A loop's variables."""
+    loop: "Node | None" = None
+    """The loop whose variables these are."""
+    used: set[int] | None = None
+    """The outputs that matter. None if the node need not run at all."""
+
+    def attribute(self, name: str) -> Any:
+        return self.definition.attr[name]
+
+
+@dataclass(eq=False, repr=False)
+class Body:
+    """Nodes in an order in which they can run. They may read the nodes of enclosing bodies."""
+
+    nodes: list[Node]
+    results: list[Ref]
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+
+def damaged(what: str) -> ModelError:
+    return ModelError(f"The graph is damaged: {what}. Save it again, as a SavedModel if you can.")
+
+
+class Linker:
+    """Makes Nodes of the NodeDefs of one graph or function."""
+
+    def __init__(self, definitions: Iterable[NodeDef], arguments: Iterable[str] = ()) -> None:
+        self.parameters = Node("arguments", PARAMETERS)
+        self._arguments = {name: index for index, name in enumerate(arguments)}
+        self.nodes = {definition.name: Node(definition.name, definition.op, definition) for definition in definitions}
+        for node in self.nodes.values():
+            for reference in node.definition.input:
+                if reference.startswith("^"):
+                    node.controls.append(self.ref(reference[1:]).node)
+                else:
+                    node.inputs.append(self.ref(reference))
+
+    def ref(self, reference: str) -> Ref:
+        """A graph writes "node:index", and a function "node:argument:index"."""
+        name, *rest = reference.split(":")
+        if name in self._arguments:
+            return Ref(self.parameters, self._arguments[name])
+        if name not in self.nodes or len(rest) > 2 or (rest and not rest[-1].isdecimal()):
+            raise damaged(f"it refers to {node_name(reference)!r}, which it does not hold")
+        node = self.nodes[name]
+        index = int(rest[-1]) if rest else 0
+        if len(rest) == 2 and (definition := op_def(node.op)):
+            for argument in definition.output_arg:
+                if argument.name == rest[0]:
+                    break
+                index += len(argument_types(node.definition, argument))
+        return Ref(node, index)
+
+
+def sources_of(node: Node) -> list[Node]:
+    return [ref.node for ref in node.inputs] + node.controls
+
+
+def in_order(roots: Iterable[Node], sources: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """The roots and all that they need, each after its sources."""
+    order: list[Node] = []
+    finished: dict[Node, bool] = {}
+    for root in roots:
+        if root in finished:
+            continue
+        finished[root] = False
+        stack = [(root, iter(sources(root)))]
+        while stack:
+            node, remaining = stack[-1]
+            source = next(remaining, None)
+            if source is None:
+                stack.pop()
+                finished[node] = True
+                order.append(node)
+            elif source not in finished:
+                finished[source] = False
+                stack.append((source, iter(sources(source))))
+            elif not finished[source]:
+                raise damaged(f"{source.name!r} depends on itself")
+    return order

@@ -1,0 +1,173 @@
+"""Makes one tree of a graph: functions are inlined, both kinds of control flow get one form, and dead work is marked."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from vaikit.frontends.limits import check_nesting, check_node_count
+from vaikit.frontends.tensorflow import switches
+from vaikit.frontends.tensorflow.graph_def import GraphDef
+from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, PARAMETERS, Body, Linker, Node, Ref, damaged
+
+CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+WHILES = {"While", "StatelessWhile"}
+_IFS = {"If", "StatelessIf"}
+_CASES = {"Case", "StatelessCase"}
+ASSERTIONS = {"Assert", "CheckNumerics", "CheckNumericsV2"}
+PRINTS = {"Print", "PrintV2"}
+# Every output of these is their first input.
+_TRANSPARENT = (
+    {"Identity", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst"}
+    | {"PlaceholderWithDefault", "DebugGradientIdentity", "Print", "CheckNumerics", "CheckNumericsV2"}
+    | switches.OPERATORS - {"ControlTrigger"}
+)
+STRUCTURAL = _TRANSPARENT | CALLS | WHILES | _IFS | _CASES | {"IdentityN", "NoOp", "ControlTrigger", LOOP, CHOICE}
+WRITES = {
+    *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatterUpdate"),
+    *("ResourceScatterNdUpdate", "Assign", "AssignAdd", "AssignSub"),
+}
+
+
+@dataclass(frozen=True)
+class Program:
+    main: Body
+    dropped: list[Node]
+    """Assertions and prints."""
+
+    def live_nodes(self) -> list[Node]:
+        return [node for node in self.main.walk() if node.used is not None]
+
+
+def build_program(graph: GraphDef, outputs: Sequence[str], targets: Sequence[str] = ()) -> Program:
+    """`targets` are nodes that run for their effect alone."""
+    linker = Linker(graph.node)
+    inliner = _Inliner(graph)
+    try:
+        flow = switches.ControlFlow(linker.nodes.values())
+        body = flow.body([linker.ref(name) for name in outputs], [linker.ref(name).node for name in targets])
+        main = inliner.copy(body, {}, "", 0)
+        _mark_used(main)
+    except (IndexError, KeyError, ValueError) as error:
+        raise damaged("the inputs of its nodes, loops or functions do not fit together") from error
+    return Program(main, inliner.dropped)
+
+
+def is_invariant(loop: Node, index: int) -> bool:
+    return loop.bodies[1].results[index] == (loop.parameters, index)
+
+
+def origin(ref: Ref) -> Ref:
+    """Where a value that loops only pass on comes from."""
+    while ref.node.loop is not None and is_invariant(ref.node.loop, ref.output):
+        ref = ref.node.loop.inputs[ref.output]
+    return ref
+
+
+def written_variables(bodies: Iterable[Body]) -> list[str]:
+    writes = (node for body in bodies for node in body.walk() if node.op in WRITES)
+    return list(dict.fromkeys(origin(node.inputs[0]).node.name for node in writes))
+
+
+# What a node's outputs have become: a new node's, one value for them all, or one value each.
+_Copies = dict[Node, Node | Ref | list[Ref]]
+
+
+def _resolve(ref: Ref, copies: _Copies) -> Ref:
+    copy = copies[ref.node]
+    if isinstance(copy, Node):
+        return Ref(copy, ref.output)
+    return copy if isinstance(copy, Ref) else copy[ref.output]
+
+
+class _Inliner:
+    def __init__(self, graph: GraphDef) -> None:
+        self.dropped: list[Node] = []
+        self._library = {function.signature.name: function for function in graph.library.function}
+        self._functions: dict[str, tuple[Node, Body]] = {}
+        self._count = 0
+
+    def copy(self, body: Body, copies: _Copies, prefix: str, depth: int) -> Body:
+        nodes: list[Node] = []
+        for node in body.nodes:
+            self._count += 1
+            check_node_count(self._count)
+            inputs = [_resolve(ref, copies) for ref in node.inputs]
+            new = Node(prefix + node.name, node.op, node.definition, inputs)
+            if node.op in ASSERTIONS | PRINTS:
+                self.dropped.append(new)
+            if node.op in _TRANSPARENT:
+                copies[node] = inputs[0]
+            elif node.op == "IdentityN":
+                copies[node] = inputs
+            elif node.op in CALLS or node.op in self._library:
+                name = node.attribute("f").func.name if node.op in CALLS else node.op
+                called = self._call(name, inputs, _call_prefix(new), depth)
+                nodes += called.nodes
+                copies[node] = called.results
+            else:
+                self._copy_bodies(node, new, copies, prefix, depth)
+                nodes.append(new)
+                copies[node] = _loop_outputs(new) if new.op == LOOP else new
+        return Body(nodes, [_resolve(ref, copies) for ref in body.results])
+
+    def _copy_bodies(self, node: Node, new: Node, copies: _Copies, prefix: str, depth: int) -> None:
+        if node.op in WHILES or node.op == LOOP:
+            new.op, new.parameters = LOOP, Node(new.name, PARAMETERS, loop=new)
+            variables = [Ref(new.parameters, index) for index in range(len(new.inputs))]
+            if node.parameters:
+                copies[node.parameters] = variables
+            else:
+                names = [node.attribute(role).func.name for role in ("cond", "body")]
+                new.bodies = [self._call(name, variables, f"{new.name}/", depth) for name in names]
+        elif node.op in _IFS | _CASES:
+            if node.op in _IFS:
+                functions = [node.attribute(role).func for role in ("else_branch", "then_branch")]
+            else:
+                functions = node.attribute("branches").list.func
+            new.bodies = [self._call(function.name, new.inputs[1:], f"{new.name}/", depth) for function in functions]
+            new.op, new.inputs = CHOICE, new.inputs[:1]
+        new.bodies += [self.copy(body, copies, prefix, depth + 1) for body in node.bodies]
+
+    def _call(self, name: str, arguments: list[Ref], prefix: str, depth: int) -> Body:
+        check_nesting(depth + 1)
+        if name not in self._library:
+            raise damaged(f"it calls the function {name!r}, which it does not hold")
+        if name not in self._functions:
+            function = self._library[name]
+            linker = Linker(function.node_def, [argument.name for argument in function.signature.input_arg])
+            results = [linker.ref(function.ret[argument.name]) for argument in function.signature.output_arg]
+            controls = [linker.ref(target).node for _, target in sorted(function.control_ret.items())]
+            self._functions[name] = linker.parameters, switches.ControlFlow(linker.nodes.values()).body(results, controls)
+        parameters, body = self._functions[name]
+        return self.copy(body, {parameters: arguments}, prefix, depth + 1)
+
+
+def _call_prefix(call: Node) -> str:
+    """The call's scope: its own name says nothing unless the user chose it."""
+    scope, slash, name = call.name.rpartition("/")
+    return scope + slash if "PartitionedCall" in name else f"{call.name}/"
+
+
+def _loop_outputs(loop: Node) -> list[Ref]:
+    return [first if is_invariant(loop, index) else Ref(loop, index) for index, first in enumerate(loop.inputs)]
+
+
+def _mark_used(main: Body) -> None:
+    """Loops traced for training carry whole lists that only gradients read, so use is followed output by output."""
+    waiting = list(main.results)
+    effect = -1
+    for node in main.walk():
+        if node.op in WRITES or written_variables(node.bodies):
+            waiting.append(Ref(node, effect))
+    while waiting:
+        node, index = waiting.pop()
+        node = node.loop or node
+        if node.used is None:
+            node.used = set()
+            waiting += node.bodies[0].results if node.op == LOOP else node.inputs
+        if index in node.used or index == effect:
+            continue
+        node.used.add(index)
+        if node.op == LOOP:
+            waiting += [node.inputs[index], node.bodies[1].results[index]]
+        elif node.op == CHOICE:
+            waiting += [body.results[index] for body in node.bodies]

@@ -1,0 +1,176 @@
+"""Finds the loops and conditionals in a graph of Enter, Merge, Switch and Exit nodes.
+
+Each node is given its guards: the loop frames it runs in, and the branches that must be taken for it to run. A body
+is then the nodes that its results need and that carry its guard.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from vaikit.frontends.limits import check_nesting
+from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, PARAMETERS, Body, Node, Ref, damaged, in_order, sources_of
+
+# A frame's name, or a predicate with the branch taken.
+Guard = bytes | tuple[Ref, int]
+
+SWITCHES = {"Switch", "RefSwitch", "_SwitchN"}
+EXITS = {"Exit", "RefExit"}
+_ENTERS = {"Enter", "RefEnter"}
+_MERGES = {"Merge", "RefMerge"}
+_BACK_EDGES = {"NextIteration", "RefNextIteration"}
+OPERATORS = SWITCHES | EXITS | _ENTERS | _MERGES | _BACK_EDGES | {"LoopCond", "ControlTrigger"}
+
+
+def _forward_sources(node: Node) -> list[Node]:
+    return [source for source in sources_of(node) if not (node.op in _MERGES and source.op in _BACK_EDGES)]
+
+
+def _is_loop_merge(node: Node) -> bool:
+    return node.op in _MERGES and any(ref.node.op in _BACK_EDGES for ref in node.inputs)
+
+
+def _predicate(switch: Node) -> Ref:
+    ref = switch.inputs[1]
+    while ref.node.op == "Identity":
+        ref = ref.node.inputs[0]
+    return ref
+
+
+def _is_loop_switch(node: Node) -> bool:
+    return node.op in SWITCHES and _predicate(node).node.op == "LoopCond"
+
+
+class ControlFlow:
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.guards: dict[Node, frozenset[Guard]] = {}
+        self._frame: dict[Node, tuple[bytes, ...]] = {}
+        self._loop_merges: dict[bytes, list[Node]] = defaultdict(list)
+        self._tests: dict[bytes, Node] = {}
+        self._exits: dict[bytes, list[Node]] = defaultdict(list)
+        # Merges that choose by one predicate, after as many other choices, cannot depend on each other.
+        self._choices_before: dict[Node, int] = {}
+        self._choice_key: dict[Node, tuple] = {}
+        self._choices: dict[tuple, list[Node]] = defaultdict(list)
+        self._needs: dict[Node, list[Node]] = {}
+        for node in in_order(nodes, _forward_sources):
+            self._survey(node)
+
+    def _guards_of(self, ref: Ref) -> frozenset[Guard]:
+        guards = self.guards[ref.node]
+        if ref.node.op in SWITCHES and not _is_loop_switch(ref.node):
+            return guards | {(_predicate(ref.node), ref.output)}
+        return guards
+
+    def _survey(self, node: Node) -> None:
+        sources = _forward_sources(node)
+        arriving = [self._guards_of(ref) for ref in node.inputs if ref.node in sources]
+        guards = frozenset().union(*arriving, *(self.guards[control] for control in node.controls))
+        frames = max((self._frame[source] for source in sources), key=len, default=())
+        choices = max((self._choices_before[source] for source in sources), default=0)
+        if node.op in _ENTERS:
+            frames += (node.attribute("frame_name").s,)
+            guards |= {frames[-1]}
+        elif node.op in EXITS:
+            self._exits[frames[-1]].append(node)
+            guards, frames = guards - {frames[-1]}, frames[:-1]
+        elif node.op == "LoopCond":
+            self._tests[frames[-1]] = node
+        elif _is_loop_merge(node):
+            self._loop_merges[frames[-1]].append(node)
+        elif node.op in _MERGES and len(node.inputs) > 1:
+            branches = self._branches(node)
+            guards -= set(branches)
+            self._choice_key[node] = (branches[0][0], guards, choices)
+            self._choices[self._choice_key[node]].append(node)
+            choices += 1
+        check_nesting(len(guards))
+        self.guards[node], self._frame[node], self._choices_before[node] = guards, frames, choices
+
+    def _branches(self, merge: Node) -> list[tuple[Ref, int]]:
+        """For each input of a Merge, the branch that brings it."""
+        taken = [dict(guard for guard in self._guards_of(ref) if isinstance(guard, tuple)) for ref in merge.inputs]
+        for predicate in taken[0]:
+            branches = [choices.get(predicate, -1) for choices in taken]
+            if sorted(branches) == list(range(len(taken))):
+                return [(predicate, branch) for branch in branches]
+        raise damaged(f"the Merge {merge.name!r} does not join the branches of one conditional")
+
+    def body(self, results: Sequence[Ref], controls: Sequence[Node] = (), guard: Guard | None = None) -> Body:
+        """What the results and controls need under the guard, with its loops and conditionals raised."""
+        return self._region(results, controls, guard)[0]
+
+    def _region(self, results: Sequence[Ref], controls: Sequence[Node], guard: Guard | None) -> tuple[Body, list[Node]]:
+        """A body, and the nodes outside it that it needs."""
+        outside: dict[Node, None] = {}
+
+        def inside(nodes: Iterable[Node]) -> list[Node]:
+            kept = []
+            for node in nodes:
+                if node.op == PARAMETERS:
+                    continue
+                if guard is None or guard in self.guards[node]:
+                    kept.append(node)
+                else:
+                    outside[node] = None
+            return kept
+
+        roots = inside([*(ref.node for ref in results), *controls])
+        order = in_order(roots, lambda node: inside(self._sources(node)))
+        return Body(order, list(results)), list(outside)
+
+    def _sources(self, node: Node) -> list[Node]:
+        """On the first visit, a node of the old control flow becomes an Identity of what it stands for."""
+        if node not in self._needs:
+            if node.op in EXITS:
+                self._raise_loop(self._frame[node.inputs[0].node][-1])
+            elif node in self._choice_key:
+                self._raise_choice(self._choice_key[node])
+            self._needs[node] = sources_of(node)
+        return self._needs[node]
+
+    def _stand_for(self, node: Node, ref: Ref) -> None:
+        node.op, node.inputs = "Identity", [ref]
+
+    def _add(self, node: Node, like: Node, needs: list[Node]) -> None:
+        self.guards[node] = self.guards[like]
+        self._needs[node] = [*(ref.node for ref in node.inputs), *needs]
+
+    def _raise_loop(self, frame: bytes) -> None:
+        merges, exits, test = self._loop_merges[frame], self._exits[frame], self._tests[frame]
+        loop = Node(test.name.rpartition("/")[0] or "while", LOOP)
+        loop.parameters = Node(loop.name, PARAMETERS)
+        steps, before = [], []
+        for index, merge in enumerate(merges):
+            first, step = sorted(merge.inputs, key=lambda ref: ref.node.op in _BACK_EDGES)
+            loop.inputs.append(first.node.inputs[0])
+            before += first.node.controls
+            steps.append(step)
+            self._stand_for(merge, Ref(loop.parameters, index))
+        for exit_node in exits:
+            variable = exit_node.inputs[0].node
+            while variable not in merges:
+                variable = variable.inputs[0].node
+            self._stand_for(exit_node, Ref(loop, merges.index(variable)))
+            exit_node.controls = []
+        for results in ([Ref(test, 0)], steps):
+            body, outside = self._region(results, (), frame)
+            loop.bodies.append(body)
+            before += outside
+        self._add(loop, exits[0], before)
+
+    def _raise_choice(self, key: tuple) -> None:
+        merges, predicate = self._choices[key], key[0]
+        choice = Node(merges[0].name.rpartition("/")[0] or "cond", CHOICE, inputs=[predicate])
+        by_branch = [
+            {branch: ref for (_, branch), ref in zip(self._branches(merge), merge.inputs, strict=True)}
+            for merge in merges
+        ]
+        before = []
+        for branch in range(len(merges[0].inputs)):
+            body, outside = self._region([refs[branch] for refs in by_branch], (), (predicate, branch))
+            choice.bodies.append(body)
+            before += outside
+        for index, merge in enumerate(merges):
+            self._stand_for(merge, Ref(choice, index))
+            del self._choice_key[merge]
+        self._add(choice, merges[0], before)
