@@ -1,28 +1,14 @@
-"""Trains three small networks on Fashion-MNIST (Zalando Research; Debian's dataset-fashion-mnist). Needs PyTorch."""
+"""Trains three small networks on Fashion-MNIST. Needs PyTorch."""
 
-import gzip
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
-DATASET = Path("/usr/share/datasets/fashion-mnist")
+from benchmarks.accuracy.datasets import fashion
+
 EPOCHS = 2
 BATCH = 128
-
-
-def read_split(split: str) -> tuple[np.ndarray, np.ndarray]:
-    """NCHW images in 0..1 and their labels, for "train" or "t10k"."""
-    if not DATASET.is_dir():
-        raise SystemExit(f"{DATASET} is missing. Install Debian's dataset-fashion-mnist.")
-    images = np.frombuffer(
-        gzip.decompress((DATASET / f"{split}-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16
-    )
-    labels = np.frombuffer(
-        gzip.decompress((DATASET / f"{split}-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8
-    )
-    return images.reshape(-1, 1, 28, 28).astype(np.float32) / 255, labels.astype(np.int64)
 
 
 def unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> list[nn.Module]:
@@ -79,7 +65,7 @@ NETWORKS = {"fashion_plain": plain, "fashion_residual": residual, "fashion_mobil
 
 def train(name: str, path: Path) -> None:
     torch.manual_seed(0)
-    images, labels = map(torch.from_numpy, read_split("train"))
+    images, labels = map(torch.from_numpy, fashion("train"))
     network = NETWORKS[name]().to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
     batches = [batch for _ in range(EPOCHS) for batch in torch.randperm(len(images)).split(BATCH)]

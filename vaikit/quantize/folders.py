@@ -38,11 +38,8 @@ def list_folder(folder: Path, limit: int | None, tell: Callable[[Note], None]) -
             "Name the folder that holds the samples."
         )
     if len(files) < len(everything):
-        tell(
-            Note(
-                f"Read the {len(files)} {kind} files in {folder}, and passed over {len(everything) - len(files)} others."
-            )
-        )
+        others = len(everything) - len(files)
+        tell(Note(f"Read the {len(files)} {kind} files in {folder.resolve().name}/, and passed over {others} others."))
     parents = {file: file.relative_to(folder).parts[:-1][:1] for file in files}
     names = sorted({parent[0] for parent in parents.values() if parent}) if all(parents.values()) else []
     numbered = all(name.isdecimal() for name in names)

@@ -10,11 +10,10 @@ import onnx_ir as ir
 from vaikit.errors import ModelError
 from vaikit.ir import ops
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import constant_of, dpu_op, known_shape, position_of, set_position
+from vaikit.ir.nodes import computed_inputs, constant_of, dpu_op, is_on_dpu, known_shape, position_of, set_position
 from vaikit.quantize.shifts import HIGHEST, LOWEST
-from vaikit.reference.executors import is_on_dpu
 from vaikit.reference.kernels import DEPTHWISE
-from vaikit.reference.stages import computed_inputs, real_constant
+from vaikit.reference.stages import real_constant
 
 _SCALES = "vaikit.channel_scales"
 

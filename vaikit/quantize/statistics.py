@@ -76,7 +76,7 @@ class Histogram:
         keys = np.arange(self._first_key, self._first_key + _BINS, dtype=np.int32)
         centres = ((keys << _KEY_SHIFT) + (1 << (_KEY_SHIFT - 1))).view(np.float32)
         centres[0] = 0
-        return np.minimum(centres, peak[:, None] if len(self.counts) > 1 else peak.max())
+        return np.minimum(centres[None], peak[:, None] if len(self.counts) > 1 else peak.max())
 
 
 class ErrorAfterReader:
@@ -146,8 +146,9 @@ class Calibration:
             peak = np.maximum(peak, -_column_extreme(np.minimum, rows))
         if not peak.max() < _LARGEST_VALUE:
             maker = value.producer()
+            place = ", ".join(layers_of(maker)) if maker else value.name
             raise DataError(
-                f"On this data the float model reaches {peak.max()} in {', '.join(layers_of(maker)) if maker else value.name}. "
+                f"On this data the float model reaches {peak.max()} in {place}. "
                 "Give calibration data in the range that the model was trained on."
             )
         wanted = len(samples) * max(_LEAST_DRAWN_PIXELS, _DRAWN_VALUES // rows.shape[1])

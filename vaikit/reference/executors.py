@@ -8,7 +8,7 @@ import onnx_ir as ir
 from vaikit.errors import DataError
 from vaikit.ir.dpu_graph import Step, Tensor
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import constant_of, dpu_op, known_shape, position_of, subgraph_of
+from vaikit.ir.nodes import constant_of, dpu_op, is_on_dpu, known_shape, position_of
 from vaikit.reference.exact import prepare
 from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stages, real_constant, stack
 from vaikit.runner import quantize
@@ -17,8 +17,8 @@ Feeds = Mapping[str, np.ndarray]
 Observer = Callable[[ir.Value, Stack], None]
 
 
-def is_on_dpu(node: ir.Node | None) -> bool:
-    return node is not None and (subgraph_of(node) or "").startswith("dpu")
+def _is_exact(node: ir.Node | None) -> bool:
+    return node is not None and is_on_dpu(node)
 
 
 def placed_position(value: ir.Value) -> int:
@@ -51,16 +51,16 @@ def exact_stage(stage: Stage) -> Stage:
 
 def integers_of(value: ir.Value, held: Stack) -> np.ndarray:
     """Running a quantized model holds whole numbers for what the DPU makes, and real values for the rest."""
-    return np.asarray(held) if is_on_dpu(value.producer()) else quantize(np.asarray(held), placed_position(value))
+    return np.asarray(held) if _is_exact(value.producer()) else quantize(np.asarray(held), placed_position(value))
 
 
 def reals_of(value: ir.Value, held: Stack) -> Stack:
-    return np.asarray(held) * np.float32(2.0 ** -placed_position(value)) if is_on_dpu(value.producer()) else held
+    return np.asarray(held) * np.float32(2.0 ** -placed_position(value)) if _is_exact(value.producer()) else held
 
 
 def run_quantized(stage: Stage, values: Mapping[ir.Value, Stack], count: int) -> list[Stack]:
     """One stage of a quantized model; an exact_stage where it is on the DPU."""
-    convert = integers_of if is_on_dpu(stage.dpu_node) else reals_of
+    convert = integers_of if _is_exact(stage.dpu_node) else reals_of
     return stage.run([convert(value, values[value]) for value in stage.inputs], count)
 
 
@@ -133,7 +133,7 @@ class QuantizedExecutor(FloatExecutor):
 
     def __init__(self, model: ir.Model) -> None:
         super().__init__(model)
-        self._exact = {stage: exact_stage(stage) for stage in self.stages if is_on_dpu(stage.dpu_node)}
+        self._exact = {stage: exact_stage(stage) for stage in self.stages if _is_exact(stage.dpu_node)}
 
     def results(self, values: Mapping[ir.Value, Stack], count: int) -> dict[str, Stack]:
         return super().results({value: reals_of(value, held) for value, held in values.items()}, count)

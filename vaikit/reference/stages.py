@@ -7,7 +7,7 @@ shapes differ.
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,8 @@ import onnx_ir as ir
 import onnxruntime
 
 from vaikit.errors import ModelError
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, IR_VERSION, constant_of, dpu_op, position_of
+from vaikit.ir.export import export_nodes
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, computed_inputs, constant_of, dpu_op, position_of
 from vaikit.reference.kernels import compute_float
 from vaikit.runner import quantize
 
@@ -36,7 +37,8 @@ class Stage:
 
 
 def stack(arrays: Sequence[np.ndarray]) -> Stack:
-    return np.stack(arrays) if len({array.shape for array in arrays}) == 1 else list(arrays)
+    shapes = {getattr(array, "shape", None) for array in arrays}  # An ONNX sequence is a list, with no shape.
+    return np.stack(arrays) if len(shapes) == 1 and None not in shapes else list(arrays)
 
 
 def as_batch(samples: Stack) -> np.ndarray:
@@ -56,16 +58,8 @@ def real_constant(value: ir.Value) -> np.ndarray:
     return array * np.float32(2.0**-position) if position is not None and array.dtype == np.int8 else array
 
 
-def computed_inputs(node: ir.Node) -> tuple[ir.Value, ...]:
-    return tuple(dict.fromkeys(value for value in node.inputs if value is not None and not _is_constant(value)))
-
-
-def _is_constant(value: ir.Value) -> bool:
-    return value.const_value is not None and value.producer() is None
-
-
 def plan_stages(model: ir.Model) -> list[Stage]:
-    last_reader = {value: node for node in model.graph for value in _reads(node)}
+    last_reader = {value: node for node in model.graph for value in computed_inputs(node)}
     stages = []
     for is_own, group in itertools.groupby(model.graph, lambda node: node.domain == DOMAIN):
         nodes = list(group)
@@ -76,22 +70,12 @@ def plan_stages(model: ir.Model) -> list[Stage]:
         made = (value for node in nodes for value in node.outputs)
         outputs = [value for value in made if value.is_graph_output() or last_reader.get(value) not in inside]
         if outputs:
-            stages.append(_onnx_stage(model, nodes, outputs))
+            stages.append(_onnx_stage(nodes, outputs))
     return stages
 
 
-def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """A node's inputs, and the values that its bodies capture."""
-    yield from (value for value in node.inputs if value is not None)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            body = attribute.as_graph()
-            used = itertools.chain(*map(_reads, body), body.outputs)
-            yield from (value for value in used if value.graph is not body)
-
-
 def _own_stage(node: ir.Node) -> Stage:
-    inputs = computed_inputs(node)
+    inputs = tuple(computed_inputs(node))
 
     def with_constants(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         given = dict(zip(inputs, arrays, strict=True))
@@ -113,7 +97,10 @@ def _one_by_one(
     function: Callable[[list[np.ndarray]], list[np.ndarray]],
 ) -> Callable[[Sequence[Stack], int], list[Stack]]:
     def run(stacks: Sequence[Stack], count: int) -> list[Stack]:
-        results = [function([np.asarray(samples[index]) for samples in stacks]) for index in range(count)]
+        results = [
+            function([samples[index] if isinstance(samples, list) else samples[index, ...] for samples in stacks])
+            for index in range(count)
+        ]
         return [stack(arrays) for arrays in zip(*results, strict=True)]
 
     return run
@@ -146,14 +133,10 @@ def _python_function(node: ir.Node) -> Callable[[list[np.ndarray]], list[np.ndar
     return call
 
 
-def _onnx_stage(model: ir.Model, nodes: list[ir.Node], outputs: list[ir.Value]) -> Stage:
+def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value]) -> Stage:
     made = {value for node in nodes for value in node.outputs}
-    outside = [value for value in dict.fromkeys(itertools.chain(*map(_reads, nodes))) if value not in made]
-    inputs = [value for value in outside if not _is_constant(value)]
-    opsets = {domain: version for domain, version in model.opset_imports.items() if domain != DOMAIN}
-    constants = [value for value in outside if _is_constant(value)]
-    view = ir.GraphView(inputs, outputs, nodes=nodes, initializers=constants, opset_imports=opsets, name="stage")
-    proto = ir.to_proto(ir.Model(view, ir_version=IR_VERSION))  # type: ignore[arg-type]
+    inputs = list(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
+    proto = export_nodes(nodes, inputs, outputs)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # Idle threads that spin would take the cores from the NumPy stages.
@@ -164,7 +147,7 @@ def _onnx_stage(model: ir.Model, nodes: list[ir.Node], outputs: list[ir.Value]) 
         session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
     except Exception as error:
         raise ModelError(f"onnxruntime cannot load the part of the model from {nodes[0].name!r} on: {error}") from error
-    names = [value.name for value in inputs]
+    names = [value.name for value in proto.graph.input]
 
     def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
         try:
