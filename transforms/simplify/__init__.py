@@ -5,11 +5,11 @@ import onnx_ir as ir
 from vaikit.ir.names import make_names_unique
 from vaikit.records import Rewrite
 from vaikit.transforms.simplify.analysis import Analysis
-from vaikit.transforms.simplify.cleanup import Cleanup, remove_dead_nodes, state_fact
-from vaikit.transforms.simplify.facts import stated_fact
+from vaikit.transforms.simplify.cleanup import Cleanup, remove_dead_nodes
+from vaikit.transforms.simplify.facts import LARGEST_SETTING, state_fact, stated_fact
 from vaikit.transforms.simplify.loops import redirect, uncarry_invariants
 
-__all__ = ["infer_node", "remove_dead_nodes", "simplify"]
+__all__ = ["infer_node", "infer_shapes", "remove_dead_nodes", "simplify"]
 
 
 def simplify(model: ir.Model) -> list[Rewrite]:
@@ -36,9 +36,19 @@ def simplify(model: ir.Model) -> list[Rewrite]:
     return cleanup.rewrites
 
 
+def infer_shapes(graph: ir.Graph) -> dict[ir.Node, str]:
+    """Gives the top-level values their types and shapes, and tells what is wrong with nodes that cannot run on them."""
+    facts = Analysis(largest_folded=LARGEST_SETTING)
+    facts.visit_graph(graph, [stated_fact(value) for value in graph.inputs])
+    for node in graph:
+        for value in node.outputs:
+            state_fact(value, facts[value])
+    return facts.misfits
+
+
 def infer_node(node: ir.Node) -> None:
     """Gives one new node's outputs their types and shapes, from those of its inputs."""
-    facts = Analysis(folds=False)
+    facts = Analysis(largest_folded=-1)
     facts.visit(node)
     for value in node.outputs:
         state_fact(value, facts[value])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of
 from vaikit.transforms.simplify.evaluate import evaluate, evaluate_sizes
 from vaikit.transforms.simplify.facts import (
+    MADE_UP_PREFIX,
     UNKNOWN,
     Dims,
     Fact,
@@ -19,7 +21,7 @@ from vaikit.transforms.simplify.facts import (
     stated_fact,
     static_only,
 )
-from vaikit.transforms.simplify.shapes import infer_outputs
+from vaikit.transforms.simplify.shapes import Misfit, infer_outputs
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -33,8 +35,6 @@ _SIZED_BY_CONTENT = frozenset({"NonZero", "Unique", "Compress"})
 # Each level of loops multiplies the work of trying shapes, so deeper ones assume nothing.
 _DEEPEST_LOOP_TRIED = 4
 
-MADE_UP_PREFIX = "?"
-
 
 def is_pure(node: ir.Node) -> bool:
     """A standard node that always gives the same outputs for the same inputs."""
@@ -42,8 +42,10 @@ def is_pure(node: ir.Node) -> bool:
 
 
 class Analysis:
-    def __init__(self, *, folds: bool = True) -> None:
-        self._folds = folds
+    def __init__(self, *, largest_folded: float = math.inf) -> None:
+        self.misfits: dict[ir.Node, str] = {}
+        """Top-level nodes that are sure to fail, in order."""
+        self._largest_folded = largest_folded
         self._facts: dict[ir.Value, Fact] = {}
         self._made_up = (f"{MADE_UP_PREFIX}{number}" for number in itertools.count())
         self._growth = 0
@@ -71,6 +73,11 @@ class Analysis:
                 fact = dataclasses.replace(fact, dims=filled_dims(fact.dims, static_only(stated_fact(value).dims)))
             self._record(value, fact)
 
+    def restate(self, value: ir.Value) -> None:
+        """Fills what is unknown of a value with what it says of itself."""
+        fact = self[value]
+        self._record(value, dataclasses.replace(fact, dims=filled_dims(fact.dims, stated_fact(value).dims)))
+
     def _record(self, value: ir.Value, fact: Fact) -> None:
         if fact.type is None:
             fact = dataclasses.replace(fact, type=value.type)
@@ -92,12 +99,13 @@ class Analysis:
             outputs = visit(node, inputs) if visit else []
             self._depth -= 1
             return outputs
-        outputs = infer_outputs(node, inputs)
-        if (
-            self._folds
-            and self._may_fold(node, inputs, outputs)
-            and (arrays := evaluate(node, inputs, outputs)) is not None
-        ):
+        try:
+            outputs = infer_outputs(node, inputs)
+        except Misfit as misfit:
+            if self._depth == 0:
+                self.misfits[node] = str(misfit)
+            return []
+        if self._may_fold(node, inputs, outputs) and (arrays := evaluate(node, inputs, outputs)) is not None:
             return [constant_fact(array) for array in arrays]
         if inputs and (sizes := evaluate_sizes(node, inputs, outputs)) is not None:
             return [_sizes_fact(array, output) for array, output in zip(sizes, outputs, strict=True)]
@@ -109,10 +117,13 @@ class Analysis:
             return False
         read = sum(fact.size or 0 for fact in given)
         if node.op_type in _SIZED_BY_CONTENT:
-            return read <= _GROWTH_LIMIT
+            return read <= min(_GROWTH_LIMIT, self._largest_folded)
         if node.op_type in ("Shape", "Size") or any(fact.size is None for fact in outputs):
             return False
-        growth = max(sum(fact.size or 0 for fact in outputs) - read, 0)
+        written = sum(fact.size or 0 for fact in outputs)
+        if written > self._largest_folded:
+            return False
+        growth = max(written - read, 0)
         if growth > _GROWTH_LIMIT or (growth > 4096 and self._growth + growth > _TOTAL_GROWTH_LIMIT):
             return False
         self._growth += growth

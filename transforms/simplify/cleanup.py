@@ -17,22 +17,12 @@ from vaikit.ir.nodes import (
     values_read,
 )
 from vaikit.records import Rewrite
-from vaikit.transforms.simplify.analysis import MADE_UP_PREFIX, RANDOM_OPS, Analysis
-from vaikit.transforms.simplify.facts import Fact
+from vaikit.transforms.simplify.analysis import RANDOM_OPS, Analysis
+from vaikit.transforms.simplify.facts import state_fact
 from vaikit.transforms.simplify.loops import hoist_invariants, redirect
 
 _IDLE_IF_SHAPE_IS_KEPT = frozenset({"Reshape", "Flatten", "Squeeze", "Expand", "Tile", "Split"})
 _LARGEST_CONSTANT_COMPARED = 64
-
-
-def state_fact(value: ir.Value, fact: Fact) -> None:
-    """Writes a fact's type and shape on its value."""
-    if isinstance(fact.type, ir.TensorType):
-        value.type = ir.TensorType(fact.type.dtype)  # Types are mutable, so values do not share them.
-    elif fact.type is not None:
-        value.type = fact.type
-    dims = fact.dims
-    value.shape = None if dims is None else ir.Shape(None if str(d).startswith(MADE_UP_PREFIX) else d for d in dims)
 
 
 class Cleanup:

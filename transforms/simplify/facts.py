@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 # A size, or the name of an unknown one. Equal names mean equal sizes; None is unknown and unnamed.
@@ -40,9 +41,22 @@ class Fact:
             return self.partial.ravel().tolist()
         return [None] * self.size if self.size is not None and self.size <= SHAPE_LIKE_SIZE else None
 
+    def type_proto(self) -> onnx.TypeProto:
+        assert self.type is not None
+        if isinstance(self.type, ir.TensorType):
+            return onnx.helper.make_tensor_type_proto(self.type.dtype, self.dims)
+        proto = ir.serde.serialize_type(self.type)
+        if self.dims is not None:
+            ir.serde.serialize_shape_into(proto, ir.Shape(self.dims))
+        return proto
+
 
 UNKNOWN = Fact()
 SHAPE_LIKE_SIZE = 64
+# Shapes follow from small constants, such as axes and sizes, and never from weights.
+LARGEST_SETTING = 256
+# Starts the names that the analysis gives to unknown sizes.
+MADE_UP_PREFIX = "?"
 
 
 def constant_fact(array: np.ndarray) -> Fact:
@@ -62,6 +76,16 @@ def stated_fact(value: ir.Value | None) -> Fact:
         return Fact(value.type)
     dims = (size.value if isinstance(size, ir.SymbolicDim) else size if size >= 0 else None for size in value.shape)
     return Fact(value.type, tuple(dims))
+
+
+def state_fact(value: ir.Value, fact: Fact) -> None:
+    """Writes a fact's type and shape on its value."""
+    if isinstance(fact.type, ir.TensorType):
+        value.type = ir.TensorType(fact.type.dtype)  # Types are mutable, so values do not share them.
+    elif fact.type is not None:
+        value.type = fact.type
+    dims = fact.dims
+    value.shape = None if dims is None else ir.Shape(None if str(d).startswith(MADE_UP_PREFIX) else d for d in dims)
 
 
 def common_dims(first: Dims | None, second: Dims | None) -> Dims | None:

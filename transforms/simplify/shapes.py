@@ -10,10 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from vaikit.ir.nodes import OPSET
-from vaikit.transforms.simplify.facts import UNKNOWN, Dim, Dims, Fact, filled_dims
-
-# Inference reads constants such as axes and sizes. Weights are never handed to it.
-_LARGEST_CONSTANT_READ = 256
+from vaikit.transforms.simplify.facts import LARGEST_SETTING, UNKNOWN, Dim, Dims, Fact, filled_dims
 
 _SAME_AS_INPUT = frozenset(
     "Abs Ceil Clip Cos Elu Erf Exp Floor HardSigmoid HardSwish Identity LeakyRelu Log LogSoftmax Neg PRelu "  # noqa: SIM905
@@ -21,14 +18,20 @@ _SAME_AS_INPUT = frozenset(
 )
 
 
+class Misfit(Exception):
+    """A node cannot take inputs of these shapes."""
+
+
 def infer_outputs(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
-    """A node that is malformed, or has inputs of unknown type, gives unknown outputs."""
+    """Inputs of unknown type give unknown outputs."""
     if node.op_type in _SAME_AS_INPUT and inputs and len(node.outputs) == 1:
         return [Fact(inputs[0].type, inputs[0].dims)]
     outputs = _onnx_inference(node, inputs)
     if node.op_type in _REFINEMENTS and outputs[0].type is not None:
         refined = filled_dims(_REFINEMENTS[node.op_type](node, inputs), outputs[0].dims)
         outputs = [dataclasses.replace(output, dims=refined) for output in outputs]
+    if node.op_type == "Reshape" and len({inputs[0].size, outputs[0].size} - {None}) == 2:
+        raise Misfit(f"{inputs[0].size} values do not fill the shape {outputs[0].dims}")
     return outputs
 
 
@@ -48,29 +51,21 @@ def _onnx_inference(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, input=names, output=outputs)
     for attribute in node.attributes.values():
         ir.serde.serialize_attribute_into(proto.attribute.add(), attribute)
-    types = {name: _type_proto(fact) for name, fact in given.items()}
+    types = {name: fact.type_proto() for name, fact in given.items()}
     data = {
         name: onnx.numpy_helper.from_array(fact.constant)
         for name, fact in given.items()
-        if fact.constant is not None and fact.constant.size <= _LARGEST_CONSTANT_READ and fact.constant.ndim <= 1
+        if fact.constant is not None and fact.constant.size <= LARGEST_SETTING and fact.constant.ndim <= 1
     }
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema, proto, types, data, opset_imports=[onnx.helper.make_opsetid("", OPSET)]
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, IndexError):
+    except onnx.shape_inference.InferenceError as error:
+        raise Misfit(str(error).rpartition("Error]")[2].strip(" .\n")) from error
+    except (onnx.checker.ValidationError, ValueError, RuntimeError, IndexError):
         return unknown
     return [_fact(found[name]) if name in found else UNKNOWN for name in outputs]
-
-
-def _type_proto(fact: Fact) -> onnx.TypeProto:
-    assert fact.type is not None
-    if isinstance(fact.type, ir.TensorType):
-        return onnx.helper.make_tensor_type_proto(fact.type.dtype, fact.dims)
-    proto = ir.serde.serialize_type(fact.type)
-    if fact.dims is not None:
-        ir.serde.serialize_shape_into(proto, ir.Shape(fact.dims))
-    return proto
 
 
 def _fact(proto: onnx.TypeProto) -> Fact:

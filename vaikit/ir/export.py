@@ -17,6 +17,7 @@ from vaikit.ir.nodes import (
     dpu_op,
     is_on_dpu,
     known_shape,
+    opset_of,
     position_of,
     subgraph_of,
 )
@@ -106,7 +107,7 @@ class _Writer:
         )
         if node.domain:
             proto.domain = node.domain
-            self.domains[node.domain] = 3 if node.domain == "ai.onnx.ml" else 1
+            self.domains[node.domain] = opset_of(node.domain)
         for attribute in node.attributes.values():
             if attribute.type == ir.AttributeType.GRAPH:
                 written = proto.attribute.add(name=attribute.name, type=onnx.AttributeProto.GRAPH)

@@ -24,6 +24,11 @@ _POSITION = "vaikit.position"
 _SUBGRAPH = "vaikit.subgraph"
 
 
+def opset_of(domain: str) -> int:
+    """The version of a domain's operators that goes with ONNX's opset 17."""
+    return {"": OPSET, "ai.onnx.ml": 3}.get(domain, 1)
+
+
 def layers_of(node: ir.Node) -> tuple[str, ...]:
     """The user's layers that this node came from; by default, the node's own name."""
     if _LAYERS in node.metadata_props:

@@ -1,0 +1,64 @@
+"""The operators that onnxruntime's optimizer and quantizer most often leave in a file, taken apart again."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.frontends.onnx.builder import Call, Converter, NoStandardForm
+from vaikit.frontends.onnx.newer import dequantize_linear, quantize_linear
+
+DOMAIN = "com.microsoft"
+
+_ACTIVATION_SETTINGS = {
+    "Relu": (),
+    "Sigmoid": (),
+    "Tanh": (),
+    "LeakyRelu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+}
+
+
+def _number(value: float) -> np.ndarray:
+    return np.array(value, np.float32)
+
+
+def _gelu(call: Call) -> ir.Value:
+    x = call.inputs[0] if call.input(1) is None else call.op("Add", *call.inputs)
+    if call.op_type == "FastGelu":
+        cubic = call.op("Add", x, call.op("Mul", call.op("Pow", x, _number(3)), _number(0.044715)))
+        curve = call.op("Tanh", call.op("Mul", cubic, _number(math.sqrt(2 / math.pi))))
+    else:
+        curve = call.op("Erf", call.op("Div", x, _number(math.sqrt(2))))
+    return call.op("Mul", call.op("Mul", x, call.op("Add", curve, _number(1))), _number(0.5))
+
+
+def _quick_gelu(call: Call) -> ir.Value:
+    x, slope = call.inputs[0], call.get("alpha", 1.702)
+    return call.op("Mul", x, call.op("Sigmoid", x if slope == 1 else call.op("Mul", x, _number(slope))))
+
+
+def _fused(call: Call) -> ir.Value:
+    """FusedConv and FusedGemm."""
+    name, summand = call.take("activation"), call.input(3)
+    given = [call.take(f"activation_{setting}") for setting in ("alpha", "beta", "gamma")]
+    settings = call.take("activation_params", [value for value in given if value is not None])
+    call.domain, call.op_type, call.inputs = "", call.op_type.removeprefix("Fused"), call.inputs[:3]
+    result = call.emit()[0] if summand is None else call.op("Add", call.emit()[0], summand)
+    if name == "Clip":
+        return call.op("Clip", result, *map(_number, settings))
+    if name in _ACTIVATION_SETTINGS:
+        return call.op(name, result, **dict(zip(_ACTIVATION_SETTINGS[name], settings, strict=False)))
+    if name:
+        raise NoStandardForm(f"has the fused activation {name}")
+    return result
+
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), _gelu),
+    "DequantizeLinear": dequantize_linear,
+    "FusedConv": _fused,
+    "FusedGemm": _fused,
+    "QuantizeLinear": quantize_linear,
+    "QuickGelu": _quick_gelu,
+}

@@ -1,0 +1,241 @@
+"""Operators that changed after opset 17. Those that are new come with ONNX's own definition as a function."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from vaikit.frontends.limits import check_tensor_size
+from vaikit.frontends.onnx.builder import Call, Converter, NoStandardForm, Operand, integers
+from vaikit.ir.sessions import plain_session
+
+_BYTE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
+# What each reduction does to a lone value.
+_UNREDUCED = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}
+
+
+def _reduction(call: Call) -> ir.Value | None:
+    x, axes = call.inputs[0], call.setting(1, "axes")
+    may_be_idle = call.take("noop_with_empty_axes", 0)
+    if axes is not None and axes.size:
+        call.set(axes=axes.ravel().tolist())
+    elif may_be_idle and call.op_type == "ReduceSumSquare":
+        return call.op("Mul", x, x)
+    elif may_be_idle:
+        return call.op(_UNREDUCED.get(call.op_type, "Identity"), x)
+    del call.inputs[1:]
+    if call.dtype() != np.bool_:
+        return None
+    call.inputs = [call.op("Cast", x, to=ir.DataType.INT32)]
+    return call.op("Greater", call.emit()[0], np.array(0, np.int32))
+
+
+def _split(call: Call) -> None:
+    """All parts but the last have the size that is rounded up."""
+    count, axis = call.take("num_outputs"), call.get("axis", 0)
+    if count is None or call.input(1) is not None:
+        return
+    if count != len(call.outputs):
+        raise ValueError(f"a Split into {count} parts has {len(call.outputs)} outputs")
+    size = call.op("Gather", call.op("Shape", call.inputs[0]), integers([axis]))
+    part = call.op("Div", call.op("Add", size, integers([count - 1])), integers([count]))
+    last = call.op("Sub", size, call.op("Mul", part, integers([count - 1])))
+    call.inputs[1:] = [call.op("Concat", *[part] * (count - 1), last, axis=0)]
+
+
+def _spread(call: Call, given: Operand, places: list[int], neutral: ir.Value) -> ir.Value:
+    """The vector `neutral`, with `given` in those places. Concat and Gather keep sizes that are known in part."""
+    length = call.builder.facts[neutral].size or 0
+    order = [length + places.index(index) if index in places else index for index in range(length)]
+    return call.op("Gather", call.op("Concat", neutral, given, axis=0), integers(order))
+
+
+def _pad(call: Call) -> ir.Value | None:
+    axes = call.setting(3, "axes")
+    if axes is not None:
+        rank = len(call.dims())
+        places = [side * rank + axis % rank for side in (0, 1) for axis in axes.tolist()]
+        call.inputs[1] = _spread(call, call.inputs[1], places, call.builder.constant(np.zeros(2 * rank, np.int64)))
+    del call.inputs[3:]
+    if call.get("mode") != "wrap":
+        return None
+    pads, x = call.setting(1, "pads"), call.inputs[0]
+    assert pads is not None
+    for axis, (before, after) in enumerate(pads.reshape(2, -1).T.tolist()):
+        if before or after:
+            size = call.op("Gather", call.op("Shape", x), integers(axis))
+            places_read = call.op("Range", integers(-before), call.op("Add", size, integers(after)), integers(1))
+            x = call.op("Gather", x, call.op("Mod", places_read, size), axis=axis)
+    return call.op("Identity", x)
+
+
+def _resize(call: Call) -> ir.Value | None:
+    call.inputs += [None] * (4 - len(call.inputs))
+    if call.take("keep_aspect_ratio_policy", "stretch") != "stretch" and call.inputs[3] is not None:
+        raise NoStandardForm("keeps the aspect ratio")
+    axes = call.take("axes")
+    if axes is not None:
+        rank = len(call.dims())
+        places = [axis % rank for axis in axes]
+        if call.fact(1).size:
+            whole = call.builder.constant(np.repeat([0, 1], rank).astype(call.dtype(1)))
+            call.inputs[1] = _spread(call, call.inputs[1], places + [rank + axis for axis in places], whole)
+        if call.inputs[3] is None:
+            call.inputs[2] = _spread(call, call.inputs[2], places, call.builder.constant(np.ones(rank, np.float32)))
+        else:
+            call.inputs[3] = _spread(call, call.inputs[3], places, call.op("Shape", call.inputs[0]))
+    if call.get("antialias") or call.get("coordinate_transformation_mode") == "half_pixel_symmetric":
+        return _resize_by_matrices(call)
+    return None
+
+
+def _resize_by_matrices(call: Call) -> ir.Value:
+    """Resizing is linear and works on each axis alone, so resizing an identity matrix gives an axis's weights."""
+    if call.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise NoStandardForm("crops and antialiases at once")
+    x, dims, by_size = call.inputs[0], call.dims(), call.inputs[3] is not None
+    for axis, (size, wanted) in enumerate(zip(dims, call.fact(3 if by_size else 2).elements or (), strict=True)):
+        if wanted is not None and wanted == (size if by_size else 1):
+            continue
+        if not isinstance(size, int) or not isinstance(wanted, int | float):
+            raise NoStandardForm("antialiases an axis of unknown size (fix it with --shape)")
+        check_tensor_size("The weights of a Resize", (size, max(size, int(wanted if by_size else size * wanted))))
+        order = [*range(axis), *range(axis + 1, len(dims)), axis]
+        product = call.op("MatMul", call.op("Transpose", x, perm=order), _resized_identity(call, size, wanted, by_size))
+        x = call.op("Transpose", product, perm=np.argsort(order).tolist())
+    return call.op("Identity", x)
+
+
+def _resized_identity(call: Call, size: int, wanted: float, by_size: bool) -> np.ndarray:
+    target = integers([1, 1, size, wanted]) if by_size else np.array([1, 1, 1, wanted], np.float32)
+    arrays = {"x": np.eye(size, dtype=np.float32)[None, None], "target": target}
+    node = onnx.helper.make_node("Resize", ["x", "", *[""] * by_size, "target"], ["y"])
+    node.attribute.extend(map(ir.serde.serialize_attribute, call.attributes.values()))
+    constants = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    graph = onnx.helper.make_graph([node], "resize", [], [onnx.ValueInfoProto(name="y")], constants)
+    model = onnx.helper.make_model(graph, ir_version=9, opset_imports=[onnx.helper.make_opsetid("", 19)])
+    try:
+        return plain_session(model).run(None, {})[0][0, 0]
+    except Exception as error:  # onnxruntime's errors have no common base.
+        raise NoStandardForm("has settings that onnxruntime refuses") from error
+
+
+def _pool(call: Call) -> None:
+    if all(step == 1 for step in call.get("dilations", ())):
+        call.take("dilations")
+
+
+def _dft(call: Call) -> None:
+    axis = call.setting(2, "axis")
+    call.set(axis=(-2 if axis is None else axis.item()) % len(call.dims()))
+    del call.inputs[2:]
+
+
+def _grid_sample(call: Call) -> None:
+    if len(call.fact(0).dims or ()) > 4:
+        raise NoStandardForm("samples a volume")
+    call.set(mode={"linear": "bilinear", "cubic": "bicubic"}.get(call.get("mode", "linear"), call.get("mode")))
+
+
+def _group_normalization(call: Call) -> ir.Value:
+    """As PyTorch writes it for opset 17. The scale and the bias were first given for each group, then each channel."""
+    x, scale, bias = call.inputs
+    groups, dtype = call.get("num_groups"), call.dtype()
+    check_tensor_size("The groups of a GroupNormalization", [groups])
+    per_group = call.opset < 21
+    factors = (scale, bias) if per_group else (np.ones(groups, dtype), np.zeros(groups, dtype))
+    grouped = call.op("Reshape", x, integers([0, groups, -1]))
+    normal = call.op("InstanceNormalization", grouped, *factors, epsilon=call.get("epsilon", 1e-5))
+    result = call.op("Reshape", normal, call.op("Shape", x))
+    if per_group:
+        return result
+    scale, bias = (call.op("Reshape", each, integers([-1] + [1] * (len(call.dims()) - 2))) for each in (scale, bias))
+    return call.op("Add", call.op("Mul", result, scale), bias)
+
+
+def _col2im(call: Call) -> ir.Value:
+    """Each tap of each block is added where it came from, as a transposed convolution with one-hot weights does."""
+    image, block = call.setting(1, "image shape"), call.setting(2, "block shape")
+    assert image is not None and block is not None
+    rank, taps = len(block), int(block.prod())
+    check_tensor_size("The weights of a Col2Im", [taps, taps])
+    strides, dilations = (integers(call.get(name, [1] * rank)) for name in ("strides", "dilations"))
+    pads = integers(call.get("pads", [0] * 2 * rank))
+    steps, rest = np.divmod(image + pads[:rank] + pads[rank:] - (block - 1) * dilations - 1, strides)
+    blocks = call.op("Reshape", call.inputs[0], integers([-1, taps, *(steps + 1)]))
+    weights = np.eye(taps, dtype=call.dtype()).reshape(taps, 1, *block)
+    window = {"strides": strides, "dilations": dilations, "pads": pads, "output_padding": rest}
+    summed = call.op("ConvTranspose", blocks, weights, **{name: array.tolist() for name, array in window.items()})
+    shape = call.op("Concat", call.op("Shape", call.inputs[0], end=1), integers([-1, *image]), axis=0)
+    return call.op("Reshape", summed, shape)
+
+
+def _cast(call: Call) -> None:
+    """These settings concern 8-bit floats only."""
+    call.take("saturate")
+    call.take("round_mode")
+
+
+def _grid(call: Call, index: int) -> ir.Value:
+    """The scale or the zero point of a quantization, in float and ready to broadcast."""
+    part = call.op("Cast", call.inputs[index], to=ir.DataType.FLOAT)
+    if call.fact(index).size == 1:
+        return call.op("Reshape", part, integers([]))
+    rank = len(call.dims())
+    axis = call.get("axis", 1) % rank
+    if not call.get("block_size"):
+        return call.op("Reshape", part, integers([-1] + [1] * (rank - axis - 1)))
+    places = call.op(
+        "Range", integers(0), call.op("Gather", call.op("Shape", call.inputs[0]), integers(axis)), integers(1)
+    )
+    return call.op("Gather", part, call.op("Div", places, integers(call.get("block_size"))), axis=axis)
+
+
+def quantize_linear(call: Call) -> ir.Value | None:
+    """Opset 17 quantizes to bytes only. Other integers are held as int32."""
+    wanted = call.fact(2).dtype or ir.DataType(call.get("output_dtype") or ir.DataType.UINT8)
+    if not wanted.is_integer():
+        raise NoStandardForm(f"quantizes to {wanted.name.lower()}")
+    if wanted in _BYTE_TYPES and not call.get("block_size"):
+        if call.input(2) is None and wanted == ir.DataType.INT8:
+            call.inputs[2:] = [np.zeros(call.dims(1), np.int8)]  # type: ignore[arg-type]
+        call.domain, call.attributes = "", {name: each for name, each in call.attributes.items() if name == "axis"}
+        return None
+    steps = call.op("Round", call.op("Div", call.inputs[0], _grid(call, 1)))
+    if call.input(2) is not None:
+        steps = call.op("Add", steps, _grid(call, 2))
+    clipped = call.op("Clip", steps, *(np.array(bound, np.float32) for bound in (wanted.min, wanted.max)))
+    return call.op("Cast", clipped, to=wanted if wanted in _BYTE_TYPES else ir.DataType.INT32)
+
+
+def dequantize_linear(call: Call) -> ir.Value | None:
+    source, zero = call.fact(0).dtype, call.fact(2).dtype
+    if source in (*_BYTE_TYPES, ir.DataType.INT32) and zero in (None, source) and not call.get("block_size"):
+        call.domain, call.attributes = "", {name: each for name, each in call.attributes.items() if name == "axis"}
+        return None
+    # Opset 17 has no type for 4-bit integers or 8-bit floats, even in a Cast.
+    for index in (0, 2):
+        if (constant := call.fact(index).constant) is not None:
+            call.inputs[index] = call.builder.constant(constant.astype(np.float32))
+    steps = call.op("Cast", call.inputs[0], to=ir.DataType.FLOAT)
+    return call.op("Mul", steps if call.input(2) is None else call.op("Sub", steps, _grid(call, 2)), _grid(call, 1))
+
+
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
+# For each operator, the first opset that needs the conversion.
+CONVERTERS: dict[str, tuple[int, Converter]] = {
+    **{f"Reduce{name}": (18, _reduction) for name in _REDUCTIONS},
+    "AveragePool": (19, _pool),
+    "Cast": (19, _cast),
+    "CastLike": (19, _cast),
+    "Col2Im": (18, _col2im),
+    "DFT": (20, _dft),
+    "DequantizeLinear": (19, dequantize_linear),
+    "GridSample": (20, _grid_sample),
+    "GroupNormalization": (18, _group_normalization),
+    "LpPool": (18, _pool),
+    "Pad": (18, _pad),
+    "QuantizeLinear": (19, quantize_linear),
+    "Resize": (18, _resize),
+    "Split": (18, _split),
+}

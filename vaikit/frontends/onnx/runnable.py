@@ -1,0 +1,69 @@
+"""Refuses a model that could not run, naming every node that is to blame."""
+
+from collections.abc import Hashable, Mapping
+
+import onnx
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.limits import check_tensor_size
+from vaikit.ir.export import export_nodes
+from vaikit.ir.nodes import OPSET, bodies_of, is_python, layers_of, static_shape
+from vaikit.ir.sessions import plain_session
+from vaikit.transforms.simplify import infer_shapes
+from vaikit.transforms.simplify.analysis import Analysis
+
+
+def check_runnable(graph: ir.Graph, facts: Analysis, unsupported: Mapping[ir.Node, str]) -> None:
+    """onnxruntime is asked once about each kind of node."""
+    verdicts: dict[Hashable, str | None] = {}
+    layers: dict[str, dict[str, None]] = {}
+    for node in graph.all_nodes():
+        kind = (node.domain, node.op_type, *(str(facts[value].type) for value in node.inputs))
+        if node not in unsupported and kind not in verdicts:
+            verdicts[kind] = _refusal(node, facts)
+        if problem := unsupported.get(node) or verdicts[kind]:
+            layers.setdefault(problem, {})[layers_of(node)[0]] = None
+    if layers:
+        lines = "".join(f"\n  {problem}: {', '.join(map(repr, names))}" for problem, names in layers.items())
+        raise ModelError(
+            f"Nothing can run these nodes:{lines}\nGive a NumPy function for each with --bind NODE=file.py:function "
+            f"(an operator's name binds all its nodes), cut them off with --inputs or --outputs, or export the model "
+            f"with the standard operators of opset {OPSET}."
+        )
+
+
+def _refusal(node: ir.Node, facts: Analysis) -> str | None:
+    if is_python(node) or (bodies_of(node) and not node.domain):
+        return None
+    name = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+    types = [facts[value].type for value in node.inputs if value is not None]
+    if None in types:  # An earlier node is to blame, if any is.
+        is_known = node.domain == "com.microsoft" or onnx.defs.has(node.op_type, node.domain)
+        return None if is_known else f"{name} is an unknown operator"
+    inputs = [value and ir.Value(name=f"in{index}", type=facts[value].type) for index, value in enumerate(node.inputs)]
+    outputs = [ir.Value(name=value.name and f"out{index}") for index, value in enumerate(node.outputs)]
+    alone = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs)
+    try:
+        plain_session(export_nodes([alone], [each for each in inputs if each], [each for each in outputs if each.name]))
+    except Exception as error:  # onnxruntime's errors have no common base.
+        if "not a registered" in str(error) or "No Op registered" in str(error):
+            return f"{name} is an unknown operator"
+        if "NOT_IMPLEMENTED" in str(error) or "Type Error" in str(error):
+            return f"onnxruntime has no {name} for {', '.join(dict.fromkeys(str(each).lower() for each in types))}"
+        return f"{name} is malformed ({str(error).rpartition(' : ')[2].strip()[-200:]})"
+    return None
+
+
+def check_shapes(graph: ir.Graph, shapes_given: bool) -> None:
+    """Gives every value its shape. The first misfit is the cause of any others."""
+    for node, problem in infer_shapes(graph).items():
+        shapes = " and ".join(str(value.shape) for value in node.inputs if value is not None)
+        remedy = "Check --shape" if shapes_given else "If the first axis is not a batch, give its size with --shape"
+        raise ModelError(
+            f"Node {layers_of(node)[0]!r} ({node.op_type}) cannot take inputs of shape {shapes}: {problem}. "
+            f"{remedy}; otherwise export the model again."
+        )
+    for node in graph:
+        for value in node.outputs:
+            check_tensor_size(f"The output of {layers_of(node)[0]!r}", static_shape(value) or ())

@@ -1,0 +1,42 @@
+"""Reads what `vaikit quantize` wrote, with the same care for stored code as any other file gets."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.bindings import BUILT_IN, read_binding
+from vaikit.frontends.options import ReadOptions, resolve_shapes
+from vaikit.ir.interface import interface_of
+from vaikit.ir.nodes import is_python, layers_of
+from vaikit.ir.storage import model_from_proto
+
+
+def read_stored(proto: onnx.ModelProto, path: Path, options: ReadOptions) -> ir.Model:
+    model = model_from_proto(proto, path)
+    shapes = {port.name: port.shape for port in interface_of(model).inputs}
+    resolved = resolve_shapes(shapes, options)
+    if options.inputs or options.outputs or (options.shapes and resolved != shapes):
+        raise ModelError(
+            f"{path} is already quantized, so its inputs, outputs and shapes are fixed. "
+            "Give --inputs, --outputs and --shape with the original model."
+        )
+    untrusted = [node for node in model.graph.all_nodes() if is_python(node) and not _vouch(node, options)]
+    if untrusted:
+        raise ModelError(
+            f"{path} holds Python code for {', '.join(repr(node.name) for node in untrusted)}. Pass --trust to let "
+            "it run, or give the functions again with --bind NODE=file.py:function."
+        )
+    return model
+
+
+def _vouch(node: ir.Node, options: ReadOptions) -> bool:
+    """Binds the node again where the user says so. Tells whether its code may run."""
+    for name in (node.name, *layers_of(node)):
+        if name in options.bindings:
+            for key, text in zip(("function", "source"), read_binding(options.bindings[name]), strict=True):
+                node.attributes[key] = ir.AttrString(key, text)
+            return True
+    stored = (node.attributes.get_string("function"), node.attributes.get_string("source"))
+    return options.trust or any(stored == read_binding(spec) for spec in BUILT_IN)
