@@ -455,10 +455,11 @@ class Runner:
         """Forget the state that recurrent layers carry from one call to the next."""
         self._states = []
 
-    def run(self, inputs: Any, *, pad: bool = False) -> Arrays:
+    def run(self, inputs: Any, *, pad: bool = False, progress: Callable[[int, int], None] | None = None) -> Arrays:
         """Run a batch of any size: arrays by input name, in a list, or just the one. Outputs are in the model's order.
 
-        With `pad`, an input shorter than a compiled length gets zeros at its end.
+        With `pad`, an input shorter than a compiled length gets zeros at its end. `progress` is told the calls done
+        and the calls in all.
         """
         arrays = self._by_name(inputs)
         variant = self._choose_variant(arrays, pad or self.manifest["pad"])
@@ -470,11 +471,13 @@ class Runner:
             arrays[port["name"]] = array.astype(port["graph_dtype"], copy=False)
         pieces, samples = self._split(variant, arrays)
         self._add_states(variant, pieces)
-        if len(pieces) > 1 and self.cores > 1:
-            with ThreadPoolExecutor(self.cores + 1) as threads:  # One more, for the CPU's share.
-                results = list(threads.map(lambda piece: self._execute(variant, piece), pieces))
-        else:
-            results = [self._execute(variant, piece) for piece in pieces]
+        results = []
+        with ThreadPoolExecutor(self.cores + 1) as threads:  # One more, for the CPU's share.
+            mapping: Any = threads.map if len(pieces) > 1 and self.cores > 1 else map
+            for result in mapping(lambda piece: self._execute(variant, piece), pieces):
+                results.append(result)
+                if progress:
+                    progress(len(results), len(pieces))
         if variant["states"]:
             self._states = [{each["input"]: result[each["output"]] for each in variant["states"]} for result in results]
         return {port["name"]: _join(port, results, samples) for port in variant["outputs"]}
@@ -502,7 +505,10 @@ class Runner:
         stored, wrong = read_arrays(self.folder / SELFTEST), {}
         for step in self.dpu_steps():
             inputs, expected = (
-                {tensor["name"]: stored[selftest_key(step["name"], side, index)] for index, tensor in enumerate(step[side])}
+                {
+                    tensor["name"]: stored[selftest_key(step["name"], side, index)]
+                    for index, tensor in enumerate(step[side])
+                }
                 for side in ("tensors_in", "tensors_out")
             )
             results = self._dpu.run(step["subgraph"], {name: x.repeat(self.cores, 0) for name, x in inputs.items()})
@@ -588,11 +594,13 @@ class Runner:
         if not (self.manifest["independent_samples"] and all(port["batched"] for port in variant["outputs"])):
             raise InputError(
                 f"The model was compiled for a batch of {size}, and {samples} samples cannot be run in pieces, because "
-                f"its outputs are not one for each sample. Give {size} at a time, or compile with that batch in --shape."
+                f"it does not treat each on its own. Give {size} at a time, or compile with that batch in --shape."
             )
         # The last piece is filled with copies of the last sample.
         rows = [
-            np.s_[start : start + size] if start + size <= samples else np.arange(start, start + size).clip(0, samples - 1)
+            np.s_[start : start + size]
+            if start + size <= samples
+            else np.arange(start, start + size).clip(0, samples - 1)
             for start in range(0, samples, size)
         ]
         return [{**arrays, **{name: arrays[name][row] for name in sizes}} for row in rows], samples

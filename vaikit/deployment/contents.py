@@ -1,10 +1,8 @@
 """Writing the files of a deployment, and the manifest entries that describe them."""
 
 import dataclasses
-import hashlib
-import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,11 +12,10 @@ import onnx
 import onnx_ir as ir
 
 from vaikit import runner
-from vaikit.arch import Target
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
 from vaikit.ir.interface import Port, interface_of
-from vaikit.ir.nodes import DOMAIN, PYTHON, constant_of, static_shape
+from vaikit.ir.nodes import constant_of, is_python, static_shape
 from vaikit.ir.subgraphs import Subgraph, cpu_model
 from vaikit.runner import Arrays, Json
 
@@ -34,16 +31,6 @@ def write_runner(folder: Path) -> None:
     source = resources.files("vaikit").joinpath("runner.py").read_bytes()
     with open(os.open(folder / "run.py", os.O_WRONLY | os.O_CREAT, 0o777), "wb") as file:
         file.write(source)
-
-
-def write_xmodel_files(folder: Path, name: str, data: bytes, subgraphs: Sequence[str], target: Target) -> str:
-    """The xmodel, with the two files that AMD's compiler puts beside it. Gives its file name."""
-    filename = f"{name}.xmodel"
-    (folder / filename).write_bytes(data)
-    (folder / "md5sum.txt").write_text(hashlib.md5(data, usedforsecurity=False).hexdigest() + "\n")
-    meta = {"lib": "libvart-dpu-runner.so", "filename": filename, "kernel": list(subgraphs), "target": target.name}
-    (folder / "meta.json").write_text(json.dumps(meta, indent=4) + "\n")
-    return filename
 
 
 def selftest_arrays(graph: DpuGraph, inputs: Arrays, outputs: Arrays) -> Arrays:
@@ -73,17 +60,6 @@ def describe_interface(model: ir.Model) -> Json:
     return {"inputs": [*map(port, interface.inputs)], "outputs": [*map(port, interface.outputs)], "states": states}
 
 
-def bare_interface(graphs: Sequence[DpuGraph]) -> Json:
-    """The same for DPU subgraphs with no model around them: what none of them computes is an input."""
-    outputs = {tensor.name: tensor for graph in graphs for tensor in graph.outputs}
-    inputs = {tensor.name: tensor for graph in graphs for tensor in graph.inputs if tensor.name not in outputs}
-
-    def port(tensor: Tensor) -> Json:
-        return dataclasses.asdict(Port(tensor.name, "float32", tensor.shape, True)) | {"graph_dtype": "float32"}
-
-    return {"inputs": [*map(port, inputs.values())], "outputs": [*map(port, outputs.values())], "states": []}
-
-
 def dpu_step(graph: DpuGraph, subgraph: str, name_in_file: Callable[[str], str], calls: int, cycles: int) -> Json:
     def tensor(tensor: Tensor) -> Json:
         shape = (calls, *tensor.shape[1:])
@@ -109,7 +85,7 @@ def write_cpu_step(folder: Path, subgraph: Subgraph) -> Json:
         "outputs": [value.name for value in subgraph.outputs],
     }
     first = subgraph.nodes[0]
-    if (first.domain, first.op_type) == (DOMAIN, PYTHON):
+    if is_python(first):
         return {"kind": "python", **step, **_write_python_node(folder, subgraph.name, first)}
     model = cpu_model(subgraph)
     filename = f"{subgraph.name}.onnx"

@@ -1,20 +1,13 @@
 """A deployment opened on a host: the board's runner, handed one of vaikit's executors."""
 
-import contextlib
-import json
-import os
-from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from vaikit import runner, xmodel
-from vaikit.deployment.contents import PARTITION
 from vaikit.deployment.executors import ReferenceDpu, SimulatedDpu, check_belongs
 from vaikit.deployment.manifest import read_manifest
-from vaikit.errors import DataError, DeploymentError, VaikitError
+from vaikit.errors import DeploymentError
 from vaikit.ir.storage import load_model
 from vaikit.reference import FloatExecutor
 from vaikit.runner import Arrays, Json
@@ -22,21 +15,8 @@ from vaikit.runner import Arrays, Json
 EXECUTORS = ("sim", "reference", "float", "board")
 
 
-@contextlib.contextmanager
-def as_vaikit_errors() -> Iterator[None]:
-    """The runner has errors of its own, since it imports nothing of vaikit."""
-    try:
-        yield
-    except runner.InputError as error:
-        raise DataError(str(error)) from error
-    except runner.RunError as error:
-        if isinstance(error.__cause__, VaikitError):
-            raise error.__cause__ from None
-        raise DeploymentError(str(error)) from error
-
-
 def load_graph(folder: Path, variant: Json, kind: str) -> ir.Model:
-    """A variant's "float" or "quantized" graph, from host/."""
+    """A variant's "float", "rewritten" or "quantized" graph, from host/."""
     name = variant[f"{kind}_graph"]
     if name is None:
         raise DeploymentError(
@@ -68,6 +48,8 @@ class _FloatRunner(runner.Runner):
 
 
 def open_runner(folder: Path, on: str) -> runner.Runner:
+    if on not in EXECUTORS:
+        raise DeploymentError(f"Cannot run on {on!r}. Choose one of: {', '.join(EXECUTORS)}.")
     manifest = read_manifest(folder)
     if on == "float":
         return _FloatRunner(folder, manifest)
@@ -75,42 +57,3 @@ def open_runner(folder: Path, on: str) -> runner.Runner:
         return runner.load(folder)
     executor = SimulatedDpu if on == "sim" else ReferenceDpu
     return runner.Runner(folder, manifest, executor(load_xmodel(folder, manifest)) if manifest["xmodel"] else None)
-
-
-class Deployment:
-    """A deployment folder, ready to run. `vaikit.compile` and `vaikit.load` return one."""
-
-    def __init__(self, folder: str | os.PathLike[str], on: str = "sim") -> None:
-        if on not in EXECUTORS:
-            raise DeploymentError(f"Cannot run on {on!r}. Choose one of {', '.join(EXECUTORS)}.")
-        self.folder = Path(folder).absolute()
-        self._on = on
-        read_manifest(self.folder)
-
-    def __repr__(self) -> str:
-        return f"<vaikit.Deployment {str(self.folder)!r} on {self._on}>"
-
-    @cached_property
-    def _runner(self) -> runner.Runner:
-        return open_runner(self.folder, self._on)
-
-    @property
-    def report(self) -> dict[str, Any]:
-        """The contents of partition.json."""
-        try:
-            return json.loads((self.folder / PARTITION).read_bytes())
-        except (OSError, ValueError) as error:
-            raise DeploymentError(f"Cannot read {self.folder / PARTITION}: {error}. Compile again.") from error
-
-    def run(self, inputs: Any, *, pad: bool = False) -> Arrays:
-        """Run a batch of any size: arrays by input name, in a list, or just the one. Outputs are in the model's order.
-
-        With `pad`, an input shorter than a compiled length gets zeros at its end.
-        """
-        with as_vaikit_errors():
-            return self._runner.run(inputs, pad=pad)
-
-    def reset(self) -> None:
-        """Forget the state that recurrent layers carry from one call to the next."""
-        if "_runner" in vars(self):
-            self._runner.reset()

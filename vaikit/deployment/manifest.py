@@ -95,7 +95,8 @@ _VARIANT = {
     "states": [{"input": _TEXT, "output": _TEXT, "shape": _SHAPE, "dtype": _TYPE}],
     "steps": [_ByKind(_STEPS)],
     "float_graph": _OrNull(_FILE),
-    "quantized_graph": _OrNull(_FILE),
+    "rewritten_graph": _OrNull(_FILE),
+    "quantized_graph": _FILE,
 }
 _MANIFEST = {
     "name": _TEXT,

@@ -1,10 +1,10 @@
-"""A Report as the JSON of partition.json and `vaikit inspect --json`."""
+"""The JSON of partition.json, `vaikit inspect --json` and `vaikit evaluate --json`."""
 
 import math
 from dataclasses import asdict
 from typing import Any
 
-from vaikit.records import PlacedNode, PlacedSubgraph, ProgramCost, Report
+from vaikit.records import Evaluation, PlacedNode, PlacedSubgraph, ProgramCost, Report
 
 FORMAT = 1
 
@@ -33,6 +33,21 @@ def partition_json(report: Report) -> dict[str, Any]:
         "subgraphs": [_subgraph(subgraph, programs.get(subgraph.name)) for subgraph in report.subgraphs],
         "rewrites": [asdict(rewrite) for rewrite in report.rewrites],
         "accuracy": report.accuracy and asdict(report.accuracy),
+    }
+    return plain(document)
+
+
+def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
+    accuracy = evaluation.accuracy
+    document = {
+        "format": FORMAT,
+        "samples": accuracy.samples,
+        "output_sqnr_db": accuracy.output_sqnr_db,
+        "top_k": [{"k": top.k, "float": top.float_share, "int8": top.int8_share} for top in evaluation.top_k],
+        "agreement": evaluation.agreement,
+        "input_ranges": accuracy.input_ranges,
+        "layers": [asdict(layer) for layer in accuracy.layers],
+        "notes": [asdict(note) for note in evaluation.notes],
     }
     return plain(document)
 

@@ -1,4 +1,4 @@
-"""A Report as a summary that fits on a screen."""
+"""Reports, evaluations and checks as summaries that fit on a screen."""
 
 import shlex
 from collections import defaultdict
@@ -9,10 +9,23 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from vaikit.records import Accuracy, Note, PlacedNode, PlacedSubgraph, Placement, Reason, Report, TensorInfo
+from vaikit.records import (
+    Accuracy,
+    Check,
+    Evaluation,
+    LayerError,
+    Note,
+    PlacedNode,
+    PlacedSubgraph,
+    Placement,
+    Reason,
+    Report,
+    TensorInfo,
+)
 from vaikit.runner import printable
 
 _MOST_CAUSES, _MOST_NOTES, _MOST_NAMES, _MOST_SUBGRAPHS, _LONGEST_NAME = 3, 3, 3, 6, 40
+_MOST_LAYERS = 5
 
 
 @dataclass(frozen=True)
@@ -41,15 +54,47 @@ def cpu_causes(subgraphs: Sequence[PlacedSubgraph]) -> list[Cause]:
     return sorted(causes, key=lambda cause: (-cause.macs, -len(cause.nodes)))
 
 
-def print_summary(console: Console, report: Report, *, every_cause: bool = False) -> None:
+def print_summary(
+    console: Console, report: Report, files: Sequence[tuple[str, str]] = (), *, every_cause: bool = False
+) -> None:
     target = report.target
     board = f"{target.board}, " if target.board else ""
     console.print(
         Text.assemble((printable(report.name), "bold"), f" for {board}{target.name}, fingerprint {target.fingerprint}"),
         soft_wrap=True,
     )
-    print_rows(console, _summary_rows(report, every_cause))
+    print_rows(console, [*_summary_rows(report, every_cause), *files])
     print_notes(console, report.notes, None if every_cause else _MOST_NOTES)
+
+
+def print_evaluation(console: Console, evaluation: Evaluation) -> None:
+    accuracy = evaluation.accuracy
+    rows: list[tuple[str, RenderableType]] = [("Samples", f"{accuracy.samples:,}")]
+    for top in evaluation.top_k:
+        change = (top.int8_share - top.float_share) * 100
+        rows.append((f"Top-{top.k}", f"float {top.float_share:.2%}, int8 {top.int8_share:.2%} ({change:+.2f} points)"))
+    if evaluation.agreement is not None:
+        rows.append(("Agreement", f"int8 chooses the float model's class for {evaluation.agreement:.2%} of samples"))
+    if accuracy.output_sqnr_db:
+        rows.append(("SQNR", describe_sqnr(accuracy.output_sqnr_db)))
+    if accuracy.layers:
+        rows.append(("Most harm", Group(*(line for layer in accuracy.layers[:_MOST_LAYERS] for line in _harm(layer)))))
+    print_rows(console, rows)
+    print_notes(console, evaluation.notes)
+
+
+def _harm(layer: LayerError) -> list[Text]:
+    names = _some([_short(name) for name in layer.layers or (layer.node,)])
+    figures = f"own SQNR {layer.own_sqnr_db:.1f} dB, {layer.clipped_share:.2%} clipped"
+    head = Text.assemble((names, "bold"), f": {layer.harm_share:.0%} of the error ({figures})")
+    return [head, Text(f"  {printable(layer.remedy)}")]
+
+
+def print_checks(console: Console, checks: Sequence[Check]) -> None:
+    verdicts = {True: ("passed ", "green"), False: ("FAILED ", "bold red"), None: ("not run", "yellow")}
+    for check in checks:
+        line = Text.assemble(verdicts[check.passed], " ", (check.title, "bold"), f". {printable(check.detail)}")
+        console.print(line, soft_wrap=True)
 
 
 def print_rows(console: Console, rows: Iterable[tuple[str, RenderableType]]) -> None:

@@ -1,0 +1,54 @@
+# Every target does its own set-up, into .venv. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+CONTAINERS ?= docker
+IMAGE ?= vaikit
+
+BIN := .venv/bin
+VENV := .venv/.installed
+BOARD := .venv-board/.installed
+
+.PHONY: help install demo test test-zoo lint bench bench-accuracy docker lock
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+install: $(VENV)  ## Install vaikit and its development tools into .venv
+
+$(VENV): pyproject.toml requirements.lock
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+# A board's Python, with packages of its age. The tests of run.py skip without it.
+$(BOARD): tests/ship/board/requirements.txt
+	-python=$$(.ci/find-python39) && $$python -m venv .venv-board && \
+		.venv-board/bin/python -m pip install --quiet --requirement $< && touch $@
+
+demo: $(VENV)  ## Build, compile and run the speech example
+	$(BIN)/python examples/speech.py
+
+test: $(VENV) $(BOARD)  ## Run the tests
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-zoo: $(VENV) $(BOARD)  ## Run the slow tests: full-size networks, installing, and many random graphs
+	$(BIN)/python -m pytest -m slow
+
+lint: $(VENV)  ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p vaikit
+	$(BIN)/lint-imports
+
+bench: $(VENV)  ## Cycles beside AMD's compiler, then compile time and memory
+	$(BIN)/python -m benchmarks.cycles
+	$(BIN)/python -m benchmarks.compile_speed
+
+bench-accuracy: $(VENV)  ## Accuracy beside AMD's quantizer
+	$(BIN)/python -m benchmarks.accuracy
+
+docker:  ## Build the image; BASE names another base image
+	$(CONTAINERS) build --file docker/Dockerfile --tag $(IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) .
+
+lock: $(VENV)  ## Resolve requirements.lock again, keeping the versions that still fit
+	$(BIN)/uv pip compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements.lock

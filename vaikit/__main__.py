@@ -1,0 +1,3 @@
+from vaikit.cli import main
+
+main(prog_name="vaikit")

@@ -1,0 +1,147 @@
+"""The flags of the commands that start from a model."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from vaikit.cli.command import PATH
+
+if TYPE_CHECKING:
+    from vaikit.compiler.options import Options
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_IMAGE_SETTINGS = ("mean", "std", "crop_share")
+
+
+def _shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, list[tuple[int, ...]]]:
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    for value in values:
+        name, _equals, text = value.rpartition("=")
+        axes = [re.split(r"[/|]", axis) for axis in re.split(r"[,x]", re.sub(r"[\s()\[\]]", "", text).rstrip(","))]
+        counts = {len(sizes) for sizes in axes} - {1}
+        if len(counts) > 1 or not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", size) for sizes in axes for size in sizes):
+            raise click.BadParameter(
+                f"{value!r} is no shape. Give every size, the batch included, as in image=1,224,224,3, "
+                "or several lengths, as in audio=1,8000/16000."
+            )
+        for index in range(max(counts, default=1)):
+            shapes.setdefault(name.strip(), []).append(tuple(int(sizes[index % len(sizes)]) for sizes in axes))
+    return shapes
+
+
+def _bindings(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    bindings: dict[str, str] = {}
+    for value in values:
+        node, _equals, function = value.partition("=")
+        if not (node and function):
+            raise click.BadParameter(f"{value!r} is neither NODE=file.py:function nor NODE=gather_tree.")
+        if bindings.setdefault(node, function) != function:
+            raise click.BadParameter(f"{node!r} is bound twice.")
+    return bindings
+
+
+def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
+
+
+def _numbers(_: click.Context, __: click.Parameter, value: str | None) -> list[float] | None:
+    try:
+        return None if value is None else [float(number) for number in value.strip("()[] ").split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not a number, or one for each channel with commas between.") from None
+
+
+def _share(_: click.Context, __: click.Parameter, value: str | None) -> float | None:
+    try:
+        share = None if value is None else float(value.removesuffix("%")) / (100 if value.endswith("%") else 1)
+    except ValueError:
+        share = -1
+    if share is not None and not 0 <= share <= 1:
+        raise click.BadParameter(f"{value!r} is no share. Give one such as 0.95 or 95%.")
+    return share
+
+
+def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+model_flags = _all_of(
+    click.argument("model", type=PATH),
+    click.option(
+        "-a",
+        "--arch",
+        required=True,
+        metavar="ARCH",
+        help="A board (ZCU104, KV260:pynq), a DPU name, a fingerprint, an arch.json, or saved `xdputil query` output.",
+    ),
+    click.option("-n", "--name", metavar="NAME", help="The model's name.  [default: its file's]"),
+    click.option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        callback=_shapes,
+        metavar="NAME=1,224,224,3",
+        help="Fix an input's shape. For several lengths, repeat it, or write audio=1,8000/16000.",
+    ),
+    click.option("--inputs", multiple=True, callback=_names, metavar="A,B", help="Start at these tensors or layers."),
+    click.option("--outputs", multiple=True, callback=_names, metavar="A,B", help="End at these tensors or layers."),
+    click.option("--custom-layers", type=PATH, metavar="FILE.py", help="The file that defines custom Keras layers."),
+    click.option(
+        "--bind",
+        multiple=True,
+        callback=_bindings,
+        metavar="NODE=FILE.py:FUNC",
+        help="Compute a PyFunc, a Lambda or a custom operator with a NumPy function, or with gather_tree. Repeatable.",
+    ),
+    click.option("--trust", is_flag=True, help="Let code that is stored in the model's file run."),
+    click.option("--approximate", is_flag=True, help="Move sigmoid, swish, GELU and the like to the DPU, inexactly."),
+    click.option("--cpu", multiple=True, metavar="LAYER", help="Keep this layer in float, on the CPU. Repeatable."),
+    click.option("--min-dpu-share", callback=_share, metavar="0..1", help="Fail if less of the MACs is on the DPU."),
+    click.option("--max-dpu-subgraphs", type=click.IntRange(0), metavar="N", help="Fail on more DPU subgraphs."),
+    click.option("--dump", type=PATH, metavar="DIR", help="Write the model after every stage there, as ONNX."),
+)
+
+calibration_flags = _all_of(
+    click.option(
+        "--calib",
+        type=PATH,
+        metavar="DATA",
+        help="Typical inputs: a .npy or .npz file, or a folder of images or WAV files. Without any, noise is used.",
+    ),
+    click.option("--calib-limit", type=click.IntRange(1), metavar="N", help="Calibrate on at most N samples."),
+    click.option(
+        "--preprocess",
+        type=click.Choice(["raw", "unit", "tf", "caffe", "torch"]),
+        help="How image files become inputs: 0..255, 0..1, -1..1, or as Caffe or torchvision do. The board does alike.",
+    ),
+    click.option("--mean", callback=_numbers, metavar="R,G,B", help="Subtract this, in place of --preprocess's own."),
+    click.option("--std", callback=_numbers, metavar="R,G,B", help="Divide by this, in place of --preprocess's own."),
+    click.option(
+        "--crop",
+        "crop_share",
+        type=click.FloatRange(0, 1, min_open=True),
+        metavar="SHARE",
+        help="Take this share of an image's centre (ImageNet: 0.875), and not the whole image stretched.",
+    ),
+    click.option(
+        "--effort",
+        type=click.Choice(["default", "high"]),
+        default="default",
+        help="high spends longer on rounding the weights.",
+    ),
+)
+
+
+def options_from(flags: dict[str, Any]) -> "Options":
+    from vaikit.compiler.options import Options, image_preprocessing
+
+    changes = {key: value for key in _IMAGE_SETTINGS if (value := flags.pop(key, None)) is not None}
+    return Options(preprocess=image_preprocessing(flags.pop("preprocess", None), changes), **flags)

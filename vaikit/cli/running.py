@@ -1,0 +1,86 @@
+"""The commands that start from a deployment folder: run, verify and evaluate."""
+
+from pathlib import Path
+
+import click
+
+from vaikit.cli.command import PATH, refuse_overwriting
+from vaikit.errors import DeploymentError
+
+
+@click.command(short_help="Run a deployment on some inputs.")
+@click.argument("folder", type=PATH, metavar="DIR")
+@click.argument("inputs", type=PATH, nargs=-1, required=True, metavar="IN.npz")
+@click.option("-o", "--output", type=PATH, metavar="OUT.npz", help="Write the outputs there, by name.")
+@click.option(
+    "--on",
+    type=click.Choice(["sim", "reference", "float", "board"]),
+    default="sim",
+    help="sim (the default) runs the machine code; reference gives the same bytes, faster; float runs the model as "
+    "it was imported; board uses the DPU.",
+)
+@click.option("--pad", is_flag=True, help="Fill a short input with zeros up to a compiled length.")
+def run(folder: Path, inputs: tuple[Path, ...], output: Path | None, on: str, pad: bool) -> None:
+    """Run the deployment in DIR on a batch of any size.
+
+    IN.npz holds an array for each input, by name. For a model of one input, a .npy file or image files will do.
+    """
+    from vaikit.cli import display
+    from vaikit.deployment.errors import as_vaikit_errors
+    from vaikit.deployment.host import open_runner
+    from vaikit.runner import describe_outputs, printable, write_arrays
+
+    refuse_overwriting(output, *inputs)
+    with as_vaikit_errors(), display.shown_progress() as progress:
+        runner = open_runner(folder, on)
+        outputs = runner.run(runner.read_inputs(inputs), pad=pad, progress=lambda *step: progress("Running", *step))
+        if output:
+            write_arrays(output, outputs)
+    click.echo("\n".join(describe_outputs(outputs)))
+    if output:
+        click.echo(f"Wrote {printable(output)}")
+
+
+@click.command(short_help="Check a deployment as far as that can be done without a board.")
+@click.argument("folder", type=PATH, metavar="DIR")
+@click.argument("inputs", type=PATH, nargs=-1, metavar="[IN.npz]")
+def verify(folder: Path, inputs: tuple[Path, ...]) -> None:
+    """Check the deployment in DIR: its files, races, proven forms, simulator against reference, error against float.
+
+    The error is measured on IN.npz, or else on noise.
+    """
+    from vaikit.cli import display
+    from vaikit.deployment.verify import verify as verify_folder
+    from vaikit.report import terminal
+
+    with display.shown_progress() as progress:
+        checks = verify_folder(folder, inputs, progress)
+    console = display.console()
+    terminal.print_checks(console, checks)
+    if failed := [check.title for check in checks if check.passed is False]:
+        raise DeploymentError(f"{folder} fails verification ({'; '.join(failed)}). Do not deploy it: compile again.")
+    terminal.print_next(console, "vaikit", "run", folder, inputs[0] if inputs else "IN.npz", "-o", "OUT.npz")
+
+
+@click.command(short_help="Compare float and int8 on your data, and rank the layers by harm.")
+@click.argument("folder", type=PATH, metavar="DIR")
+@click.argument("data", type=PATH)
+@click.option("--labels", type=PATH, metavar="FILE", help="A class number for each sample, if DATA has none.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Use at most N samples.")
+@click.option("--json", "as_json", is_flag=True, help="Print it as JSON, with every layer.")
+def evaluate(folder: Path, data: Path, labels: Path | None, limit: int | None, as_json: bool) -> None:
+    """Run the float and the quantized model of DIR side by side on DATA, which has any form that --calib takes.
+
+    Labels come from --labels, from an array called "labels" in a .npz file, or from a sub-folder for each class.
+    """
+    from vaikit.cli import display
+    from vaikit.deployment.verify import evaluate as evaluate_folder
+    from vaikit.report import terminal
+    from vaikit.report.partition_json import evaluation_json
+
+    with display.shown_progress() as progress:
+        evaluation = evaluate_folder(folder, data, labels=labels, limit=limit, progress=progress)
+    if as_json:
+        display.print_json(evaluation_json(evaluation))
+    else:
+        terminal.print_evaluation(display.console(), evaluation)

@@ -1,0 +1,157 @@
+"""Checking the compiled code, and filling a deployment folder with it."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from vaikit import runner, vitis, xmodel
+from vaikit.arch import Target
+from vaikit.compiler.compiled import Compiled
+from vaikit.compiler.stages import suffix_of
+from vaikit.compiler.variant import Variant, save_quantized
+from vaikit.deployment import checks, contents
+from vaikit.deployment.manifest import write_manifest
+from vaikit.errors import MachineCodeError
+from vaikit.ir.interface import interface_of
+from vaikit.ir.storage import save_model
+from vaikit.ir.subgraphs import subgraphs
+from vaikit.quantize import calibrated_ranges
+from vaikit.records import Check, ProgramCost, Progress, Report
+from vaikit.reference import execute
+from vaikit.report import partition_json, render_html
+from vaikit.report.costs import program_cost
+from vaikit.runner import Arrays, Json
+from vaikit.sim import Simulator
+
+
+def write_xmodel(folder: Path, name: str, compiled: Compiled, progress: Progress) -> list[Check]:
+    """Writes the xmodel and its self-test, and checks the file as it reads back. Our own code must pass."""
+    progress("Checking the machine code", 0, len(compiled.graphs))
+    data = xmodel.write_xmodel(compiled.xmodel)
+    graph = xmodel.read_xmodel(data)
+    results = checks.static_checks(graph)
+    if compiled.step_of_instruction or not results[-1].passed:
+        _require(results)
+    programs = {program.name: program for program in xmodel.dpu_subgraphs(graph)}
+    selftest: Arrays = {}
+    problems = []
+    for done, each in enumerate(compiled.graphs, 1):
+        program = programs[compiled.subgraph_name(each)]
+        noise = checks.noise_inputs(program, seed=0)
+        inputs, outputs = (
+            {tensor.name: arrays[compiled.tensor_name(each, tensor.name)].reshape(tensor.shape) for tensor in tensors}
+            for arrays, tensors in ((noise, each.inputs), (Simulator(program).run(noise), each.outputs))
+        )
+        problems += checks.differences(each.name, outputs, execute(each, inputs))
+        selftest |= contents.selftest_arrays(each, inputs, outputs)
+        progress("Checking the machine code", done, len(compiled.graphs))
+    results.append(checks.agreement_check(problems))
+    if compiled.step_of_instruction:
+        _require(results)
+    (folder / _xmodel_name(name)).write_bytes(data)
+    for filename, text in vitis.companion_files(graph, _xmodel_name(name), data).items():
+        (folder / filename).write_text(text, encoding="utf-8")
+    runner.write_arrays(folder / runner.SELFTEST, selftest)
+    return results
+
+
+def _xmodel_name(name: str) -> str:
+    return f"{name}.xmodel"
+
+
+def _require(results: Sequence[Check]) -> None:
+    if failed := [f"{check.title}: {check.detail}" for check in results if check.passed is False]:
+        raise MachineCodeError(
+            "The machine code fails vaikit's own checks, so nothing was written. Please report this, with the model. "
+            "Meanwhile, --cpu LAYER keeps a layer off the DPU.\n  " + "\n  ".join(failed)
+        )
+
+
+def program_costs(variants: Sequence[Variant], compiled: Compiled) -> dict[str, ProgramCost]:
+    calls = {subgraph.name: subgraph.calls for variant in variants for subgraph in subgraphs(variant.model)}
+    programs = {program.name: program for program in xmodel.dpu_subgraphs(compiled.xmodel)}
+    return {
+        each.name: program_cost(
+            programs[compiled.subgraph_name(each)], each, compiled.step_of_instruction.get(each.name), calls[each.name]
+        )
+        for each in compiled.graphs
+    }
+
+
+def write_deployment(
+    folder: Path,
+    report: Report,
+    variants: Sequence[Variant],
+    compiled: Compiled | None,
+    costs: dict[str, ProgramCost],
+    target: Target,
+    pad: bool,
+) -> None:
+    """Everything but the xmodel."""
+    contents.write_runner(folder)
+    (folder / contents.PARTITION).write_text(json.dumps(partition_json(report), indent=1) + "\n")
+    (folder / contents.REPORT).write_text(render_html(report), encoding="utf-8", errors="replace")
+    (folder / contents.HOST).mkdir()
+    entries = [
+        {
+            **contents.describe_interface(variant.model),
+            "steps": _write_steps(folder, variant, compiled, costs),
+            **_write_graphs(folder, variant, suffix_of(index, len(variants))),
+        }
+        for index, variant in enumerate(variants)
+    ]
+    manifest = {
+        "name": report.name,
+        "target": {
+            "name": target.name,
+            "fingerprint": target.fingerprint_hex,
+            "cores": target.cores,
+            "clock_mhz": target.clock_mhz,
+        },
+        "xmodel": compiled and _xmodel_name(report.name),
+        "preprocessing": variants[-1].history.preprocessing,
+        "pad": pad,
+        "independent_samples": all(interface_of(variant.model).independent_samples for variant in variants),
+        "ranges": _joined_ranges(variants),
+        "variants": entries,
+    }
+    write_manifest(folder, manifest)
+
+
+def _write_steps(
+    folder: Path, variant: Variant, compiled: Compiled | None, costs: dict[str, ProgramCost]
+) -> list[Json]:
+    graphs = {graph.name: graph for graph in compiled.graphs} if compiled else {}
+    steps = []
+    for subgraph in subgraphs(variant.model):
+        if compiled and subgraph.device == "DPU":
+            graph = graphs[subgraph.name]
+            in_file = compiled.subgraph_name(graph), partial(compiled.tensor_name, graph)
+            steps.append(contents.dpu_step(graph, *in_file, subgraph.calls, costs[graph.name].cycles))
+        else:
+            steps.append(contents.write_cpu_step(folder, subgraph))
+    return steps
+
+
+def _write_graphs(folder: Path, variant: Variant, suffix: str) -> Json:
+    names: dict[str, str | None] = {}
+    for kind, model in (("float", variant.imported), ("rewritten", variant.rewritten), ("quantized", variant.model)):
+        name = f"{contents.HOST}/{kind}{suffix}.onnx"
+        names[f"{kind}_graph"] = None if model is None else name
+        if kind == "quantized":
+            save_quantized(variant, folder / name)
+        elif model is not None:
+            save_model(model, folder / name)
+    return names
+
+
+def _joined_ranges(variants: Sequence[Variant]) -> dict[str, list[float]]:
+    joined: dict[str, list[float]] = {}
+    for variant in variants:
+        inputs = {port.name for port in interface_of(variant.model).inputs}
+        for name, (low, high) in calibrated_ranges(variant.model).items():
+            if name in inputs:
+                known = joined.get(name, [low, high])
+                joined[name] = [min(low, known[0]), max(high, known[1])]
+    return joined

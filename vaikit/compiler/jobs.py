@@ -1,0 +1,159 @@
+"""The three jobs that start from a model: inspect, quantize and compile."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vaikit import vitis, xmodel
+from vaikit.arch import Target
+from vaikit.compiler import deliver, gates, reporting, stages
+from vaikit.compiler.compiled import Compiled, PlacedOnCpu
+from vaikit.compiler.options import Options
+from vaikit.compiler.sources import Source, read_source, source_name
+from vaikit.compiler.variant import History, Variant, save_quantized
+from vaikit.deployment.folder import staged_file, staged_folder
+from vaikit.errors import ModelError
+from vaikit.ir.dpu_graph import DpuGraph
+from vaikit.ir.subgraphs import dpu_graph, subgraphs
+from vaikit.quantize import Samples
+from vaikit.records import Note, Progress, Report, no_progress
+
+
+def inspect_model(model: Any, target: Target, options: Options, progress: Progress = no_progress) -> Report:
+    """Placement and reasons. It needs no data, and applies none of the gates."""
+    source = read_source(model, options, progress)
+    if source.compiled_xmodel:
+        variants, _ = _rebuild(source.compiled_xmodel, target, options, progress)
+    else:
+        variants = stages.place(source.variants, target, options, progress)
+    report = reporting.placement_report(source_name(model, options), variants, target)
+    if options.time_cpu:
+        report = reporting.with_cpu_times(report, variants[-1].model, stages.open_data(variants, options)[-1])
+    return report
+
+
+def quantize_model(model: Any, target: Target, output: Path, options: Options, progress: Progress) -> Report:
+    """Writes vaikit's own quantized file or, to a name that ends in .xmodel, the XIR that AMD's compiler takes."""
+    with staged_file(output) as path:
+        source = read_source(model, options, progress)
+        if source.compiled_xmodel:
+            raise ModelError(f"{model} is already compiled. Give it to `vaikit compile` to rebuild it.")
+        if len(source.variants) > 1:
+            raise ModelError("A quantized file holds one shape. Give one --shape, or use `vaikit compile`.")
+        variants = _quantized(source, stages.open_data(source.variants, options), target, options, progress)
+        report = reporting.placement_report(source_name(model, options), variants, target)
+        if output.suffix.lower() != ".xmodel":
+            save_quantized(variants[0], path)
+            return report
+        path.write_bytes(xmodel.write_xmodel(vitis.export_quantized(report.name, _dpu_graphs(variants)).graph))
+    if report.placement.cpu_nodes:
+        text = f"{output} holds only the DPU subgraphs. For the whole model, write a file that ends in .onnx."
+        report = dataclasses.replace(report, notes=(*report.notes, Note(text, "warning")))
+    return report
+
+
+def compile_model(
+    model: Any, target: Target, output: Path | None, options: Options, progress: Progress = no_progress
+) -> tuple[Path, Report]:
+    name = source_name(model, options)
+    output = output or Path("build", name)
+    with staged_folder(output) as folder:
+        options = _dumping_into(folder, output, options)
+        source = read_source(model, options, progress)
+        compiled: Compiled | None
+        if source.compiled_xmodel:
+            variants, compiled = _rebuild(source.compiled_xmodel, target, options, progress)
+            gates.require_placement(stages.described(variants[0], target), options)
+            data = stages.open_data(variants, options)
+        else:
+            data = stages.open_data(source.variants, options)
+            variants, compiled = _compile(name, source, data, target, options, progress)
+        report, costs = reporting.placement_report(name, variants, target), {}
+        if compiled:
+            checks = deliver.write_xmodel(folder, name, compiled, progress)
+            costs = deliver.program_costs(variants, compiled)
+            report = reporting.with_machine_code(report, variants[-1].history, costs, checks, compiled.notes)
+        if options.time_cpu:
+            report = reporting.with_cpu_times(report, variants[-1].model, data[-1])
+        progress("Writing the deployment", 0, 1)
+        deliver.write_deployment(folder, report, variants, compiled, costs, target, options.pad or source.pad)
+    progress("Writing the deployment", 1, 1)
+    return output, report
+
+
+def _dumping_into(staging: Path, output: Path, options: Options) -> Options:
+    """A dump inside the output folder becomes a part of the deployment, which appears as a whole."""
+    dump, real_output = Path(os.path.realpath(options.dump or "/")), os.path.realpath(output)
+    if not dump.is_relative_to(real_output):
+        return options
+    return dataclasses.replace(options, dump=staging / dump.relative_to(real_output))
+
+
+def _quantized(
+    source: Source,
+    data: Sequence[Samples],
+    target: Target,
+    options: Options,
+    progress: Progress,
+    also_cpu: Sequence[str] = (),
+) -> list[Variant]:
+    variants = stages.place(source.variants, target, options, progress, also_cpu)
+    for variant in variants:
+        gates.require_placement(placed := stages.described(variant, target), options)
+    gates.require_dpu_work(placed, options)
+    stages.quantize_all(variants, data, options, progress)
+    return variants
+
+
+def _dpu_graphs(variants: Sequence[Variant]) -> list[DpuGraph]:
+    return [dpu_graph(part) for variant in variants for part in subgraphs(variant.model) if part.device == "DPU"]
+
+
+def _compile(
+    name: str, source: Source, data: Sequence[Samples], target: Target, options: Options, progress: Progress
+) -> tuple[list[Variant], Compiled | None]:
+    refused: dict[str, str] = {}
+    while True:
+        variants = _quantized(source, data, target, options, progress, tuple(refused))
+        try:
+            compiled = _generate(name, _dpu_graphs(variants), target, options, progress)
+        except PlacedOnCpu as error:
+            if source.is_finished or error.reasons.keys() <= refused.keys():
+                raise
+            refused |= error.reasons
+            continue
+        variants[-1].history.notes += tuple(
+            Note(f"AMD's compiler left {layer!r} to the CPU, where vaikit's own would not: {reason}", "warning")
+            for layer, reason in refused.items()
+        )
+        return variants, compiled
+
+
+def _generate(
+    name: str, graphs: list[DpuGraph], target: Target, options: Options, progress: Progress
+) -> Compiled | None:
+    if not graphs:
+        return None
+    if options.backend == "vitis":
+        from vaikit.compiler.vitis_backend import compile_with_vitis
+
+        progress("Running AMD's compiler", 0, 1)
+        return compile_with_vitis(name, graphs, target, image=options.vitis_image, timeout=options.vitis_timeout)
+    from vaikit.compiler.native import compile_natively
+
+    return compile_natively(name, graphs, target, progress)
+
+
+def _rebuild(
+    graph: xmodel.Graph, target: Target, options: Options, progress: Progress
+) -> tuple[list[Variant], Compiled]:
+    from vaikit.compiler.rebuild import rebuild
+
+    if options.backend != "native":
+        raise ModelError("Only vaikit's own backend rebuilds a compiled xmodel. Leave out --backend.")
+    rebuilt = rebuild(graph, target, bindings=options.bind, progress=progress)
+    preprocessing = dict(options.preprocess) if options.preprocess else None
+    history = History(rewrites=tuple(rebuilt.rewrites), notes=tuple(rebuilt.notes), preprocessing=preprocessing)
+    return [Variant(rebuilt.model, None, history, is_finished=True)], rebuilt.compiled

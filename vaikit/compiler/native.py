@@ -1,0 +1,22 @@
+"""The default backend: vaikit's own code generator."""
+
+from collections.abc import Sequence
+
+from vaikit import codegen, vitis
+from vaikit.arch import Target
+from vaikit.compiler.compiled import Compiled
+from vaikit.ir.dpu_graph import DpuGraph, MachineCode
+from vaikit.records import Progress
+
+
+def generate_programs(
+    graphs: Sequence[DpuGraph], target: Target, progress: Progress
+) -> list[tuple[DpuGraph, MachineCode]]:
+    return [(graph, codegen.generate(graph, target, progress=progress)) for graph in graphs]
+
+
+def compile_natively(name: str, graphs: Sequence[DpuGraph], target: Target, progress: Progress) -> Compiled:
+    programs = generate_programs(graphs, target, progress)
+    graph, tensor_names = vitis.assemble(name, programs, target)
+    steps = {each.name: code.step_of_instruction for each, code in programs}
+    return Compiled(graph, tuple(graphs), tensor_names, step_of_instruction=steps)

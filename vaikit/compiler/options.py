@@ -1,0 +1,132 @@
+"""What the user asks of a compile."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vaikit.deployment.manifest import preprocessing_problem
+from vaikit.errors import DataError, ModelError, VaikitError
+from vaikit.frontends.options import ReadOptions
+from vaikit.runner import PREPROCESSING
+
+Shape = tuple[int, ...]
+
+BACKENDS = ("native", "vitis")
+_MOST_VARIANTS = 64
+_LONGEST_NAME_BYTES = 200
+_UNFIT_FOR_A_NAME = re.compile(r'[/\\:*?"<>|]|^[.\s-]+|\s+$')
+
+
+@dataclass(frozen=True)
+class Options:
+    """The fields are the command line's flags, which docs/cli.md explains."""
+
+    name: str | None = None
+    shapes: Mapping[str, Sequence[Shape]] = field(default_factory=dict)
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    trust: bool = False
+    bind: Mapping[str, str] = field(default_factory=dict)
+    custom_layers: Path | None = None
+    approximate: bool = False
+    cpu: tuple[str, ...] = ()
+    min_dpu_share: float | None = None
+    max_dpu_subgraphs: int | None = None
+    dump: Path | None = None
+
+    calib: Any = None
+    calib_limit: int | None = None
+    preprocess: Mapping[str, Any] | None = None
+    effort: str = "default"
+
+    allow_cpu_only: bool = False
+    pad: bool = False
+    time_cpu: bool = False
+    backend: str = "native"
+    vitis_image: str | None = None
+    vitis_timeout: float = 3600
+
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise VaikitError(f"The backend {self.backend!r} is unknown. Choose one of: {', '.join(BACKENDS)}.")
+        if self.min_dpu_share is not None and not 0 <= self.min_dpu_share <= 1:
+            raise VaikitError(f"The least DPU share must lie between 0 and 1, not at {self.min_dpu_share}.")
+        if self.name is not None and self.name != as_name(self.name):
+            raise VaikitError(
+                f"The name {self.name!r} cannot be a file's name. Choose a plain one, such as {as_name(self.name)!r}."
+            )
+
+    def variants(self) -> list[ReadOptions]:
+        """How to read the model for each listed length, shortest first. The lists of several inputs go in step."""
+        counts = {len(shapes) for shapes in self.shapes.values()} - {1}
+        if len(counts) > 1 or not 0 < max(counts, default=1) <= _MOST_VARIANTS:
+            listed = ", ".join(f"{len(shapes)} for {name!r}" for name, shapes in self.shapes.items())
+            raise ModelError(
+                f"--shape lists {listed}. Give each input one shape, or as many as the others, at most "
+                f"{_MOST_VARIANTS}: they are paired in order."
+            )
+        paired = dict.fromkeys(
+            tuple((name, shapes[index % len(shapes)]) for name, shapes in self.shapes.items())
+            for index in range(max(counts, default=1))
+        )
+        return [
+            ReadOptions(dict(shapes), self.inputs, self.outputs, self.trust, self.bind, self.custom_layers)
+            for shapes in sorted(paired, key=lambda shapes: sum(math.prod(shape) for _, shape in shapes))
+        ]
+
+
+def listed_shapes(shape: Any) -> dict[str, list[Shape]]:
+    """From one shape or a list of them, alone or by input name. The key "" stands for the only input."""
+    listed = {}
+    for name, given in (shape if isinstance(shape, Mapping) else {} if shape is None else {"": shape}).items():
+        shapes = [given] if _is_shape(given) else given
+        if not isinstance(shapes, list | tuple) or not all(map(_is_shape, shapes)):
+            raise ModelError(
+                f"{given!r} is no shape. Give whole numbers, the batch included, such as (1, 224, 224, 3)."
+            )
+        listed[name] = [tuple(map(int, each)) for each in shapes]
+    return listed
+
+
+def _is_shape(given: Any) -> bool:
+    return isinstance(given, list | tuple) and all(isinstance(size, numbers.Integral) for size in given)
+
+
+def image_preprocessing(preset: str | None, changes: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A preset with some of its settings changed; None if neither is given."""
+    if preset is None and not changes:
+        return None
+    if preset is not None and preset not in PREPROCESSING:
+        raise DataError(f"The preprocessing {preset!r} is unknown. Choose one of: {', '.join(PREPROCESSING)}.")
+    settings = dict(PREPROCESSING[preset or "raw"])
+    for key, value in changes.items():
+        if key not in settings:
+            raise DataError(f"The preprocessing has no setting {key!r}. It has: {', '.join(settings)}.")
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if key in ("mean", "std"):
+            value = list(value) if isinstance(value, list | tuple) else [value]
+        settings[key] = value
+    if "crop_share" in changes:
+        settings["resize"] = "crop"
+    if problem := preprocessing_problem(settings):
+        raise DataError(f"The preprocessing cannot be used: {problem}.")
+    return settings
+
+
+def default_name(source: Any) -> str:
+    """After the model's file or folder, or the name of a live model."""
+    if not isinstance(source, str | os.PathLike):
+        return as_name(str(getattr(source, "name", "")))
+    path = Path(os.path.abspath(source))
+    path = path.parent if path.name in ("saved_model.pb", "saved_model.pbtxt") else path
+    return as_name(path.name if os.path.isdir(path) else path.stem)
+
+
+def as_name(text: str) -> str:
+    name = _UNFIT_FOR_A_NAME.sub("_", "".join(char if char.isprintable() else "_" for char in text))
+    return name.encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore") or "model"

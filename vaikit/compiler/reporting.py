@@ -1,0 +1,101 @@
+"""Gathering what the stages found into one Report."""
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from vaikit.arch import Target
+from vaikit.compiler.stages import EXACT_REWRITE_DB, described, placement_with_approximate
+from vaikit.compiler.variant import History, Variant
+from vaikit.deployment.checks import BOARD_CHECK
+from vaikit.errors import VaikitError
+from vaikit.ir.interface import Port, interface_of
+from vaikit.ir.nodes import is_on_dpu, subgraph_of
+from vaikit.quantize import Samples
+from vaikit.records import Check, Note, ProgramCost, Report, TargetInfo, TensorInfo
+from vaikit.reference import FloatExecutor
+
+_TIMED_RUNS = 3
+
+
+def placement_report(name: str, variants: Sequence[Variant], target: Target) -> Report:
+    """All that is known before there is machine code. It describes the longest variant."""
+    variant = variants[-1]
+    interface, history = interface_of(variant.model), variant.history
+    subgraphs = described(variant, target)
+    notes = [note for each in variants for note in each.history.notes]
+    if len(variants) > 1:
+        lengths = "; ".join(_shapes_text(interface_of(each.model).inputs) for each in variants)
+        notes.append(Note(f"There is a program for each of {len(variants)} shapes ({lengths}). This is the last."))
+    return Report(
+        name=name,
+        target=TargetInfo(target.name, target.fingerprint_hex, target.board, target.cores, target.clock_mhz),
+        inputs=_tensors(interface.inputs),
+        outputs=_tensors(interface.outputs),
+        subgraphs=subgraphs,
+        rewrites=history.rewrites,
+        notes=tuple(dict.fromkeys(notes)),
+        accuracy=history.accuracy if history.accuracy and history.accuracy.samples else None,
+        approximation_sqnr_db=history.approximation_sqnr_db,
+        with_approximate=placement_with_approximate(variant, target, subgraphs),
+    )
+
+
+def with_machine_code(
+    report: Report, history: History, costs: dict[str, ProgramCost], checks: Sequence[Check], notes: Sequence[Note]
+) -> Report:
+    failures = [Note(f"Failed: {check.title}: {check.detail}", "warning") for check in checks if check.passed is False]
+    return dataclasses.replace(
+        report,
+        programs=tuple(costs[subgraph.name] for subgraph in report.subgraphs if subgraph.device == "DPU"),
+        checks=(*_rewrite_checks(history), *checks, _accuracy_check(report), BOARD_CHECK),
+        notes=(*report.notes, *notes, *failures),
+    )
+
+
+def _rewrite_checks(history: History) -> list[Check]:
+    if history.rewrite_sqnr_db is None:
+        return []
+    detail = f"The outputs agree to {history.rewrite_sqnr_db:.0f} dB on one sample."
+    return [Check("Rewrites keep the float result", history.rewrite_sqnr_db >= EXACT_REWRITE_DB, detail)]
+
+
+def _accuracy_check(report: Report) -> Check:
+    detail = "`vaikit evaluate` measures it on data that the calibration has not seen."
+    if report.accuracy and report.accuracy.synthetic:
+        detail = "The calibration data was synthetic. Compile again with --calib."
+    return Check("Accuracy on unseen data", None, detail)
+
+
+def with_cpu_times(report: Report, model: ir.Model, samples: Samples) -> Report:
+    """Times each CPU subgraph on this host, as the best of a few runs of the model on its first sample."""
+    if all(subgraph.device == "DPU" for subgraph in report.subgraphs):
+        return report
+    try:
+        executor, feeds = FloatExecutor(model), next(iter(samples))
+        runs = [_timed_run(executor, executor.start([feeds])) for _ in range(_TIMED_RUNS)]
+    except VaikitError as error:
+        return dataclasses.replace(report, notes=(*report.notes, Note(f"The CPU subgraphs were not timed. {error}")))
+    return dataclasses.replace(report, cpu_seconds={name: min(run[name] for run in runs) for name in runs[0]})
+
+
+def _timed_run(executor: FloatExecutor, values: dict) -> dict[str, float]:
+    seconds: Counter = Counter()
+    start = time.perf_counter()
+    for made in executor.steps(values, 1):
+        node = made[0].producer() if made else None
+        if node is not None and not is_on_dpu(node):
+            seconds[subgraph_of(node)] += time.perf_counter() - start
+        start = time.perf_counter()
+    return seconds
+
+
+def _tensors(ports: Sequence[Port]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(port.name, port.shape, port.dtype) for port in ports)
+
+
+def _shapes_text(ports: Sequence[Port]) -> str:
+    return " ".join(f"{port.name}={','.join(str(size or '?') for size in port.shape or ())}" for port in ports)

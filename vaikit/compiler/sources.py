@@ -1,0 +1,109 @@
+"""Reading whatever the user names as MODEL: a float or quantized model, a compiled xmodel, or an earlier deployment."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from vaikit import vitis, xmodel
+from vaikit.compiler.options import Options, as_name, default_name
+from vaikit.compiler.variant import History, Variant, has_history, history_of
+from vaikit.deployment.host import load_graph
+from vaikit.deployment.manifest import listed_files, read_manifest
+from vaikit.errors import ModelError
+from vaikit.frontends import Format, detect_format, read_model
+from vaikit.frontends.bindings import python_node
+from vaikit.records import Note, Progress
+
+
+@dataclass
+class Source:
+    variants: list[Variant]
+    """Shortest first. Empty for a compiled xmodel, whose model depends on the new target."""
+    compiled_xmodel: xmodel.Graph | None = None
+    pad: bool = False
+
+    @property
+    def is_finished(self) -> bool:
+        return all(variant.is_finished for variant in self.variants)
+
+
+def source_name(source: Any, options: Options) -> str:
+    if options.name:
+        return options.name
+    return as_name(read_manifest(Path(source))["name"]) if _is_deployment(source) else default_name(source)
+
+
+def read_source(source: Any, options: Options, progress: Progress) -> Source:
+    progress("Reading the model", 0, 1)
+    if _is_deployment(source):
+        found = _read_deployment(Path(source), options)
+    elif isinstance(source, str | os.PathLike) and detect_format(source) is Format.XMODEL:
+        found = _read_xmodel(Path(source), options)
+    else:
+        found = Source(_read_variants(source, options))
+    if found.is_finished:
+        _refuse_options(options)
+    progress("Reading the model", 1, 1)
+    return found
+
+
+def _is_deployment(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and listed_files(Path(source)) is not None
+
+
+def _read_variants(source: Any, options: Options) -> list[Variant]:
+    variants = []
+    for reading in options.variants():
+        model, notes = read_model(source, reading)
+        if has_history(model):
+            return [Variant(model, None, history_of(model, source), is_finished=True)]
+        variants.append(_imported(model, notes))
+    return variants
+
+
+def _imported(model: ir.Model, notes: list[Note]) -> Variant:
+    return Variant(model, model, History(notes=tuple(notes)))
+
+
+def _read_xmodel(path: Path, options: Options) -> Source:
+    graph = xmodel.read_xmodel(path)
+    if vitis.has_dpu_code(graph):
+        return Source([], graph)
+    if options.shapes or options.inputs or options.outputs:
+        raise ModelError(f"{path} is an xmodel, whose ends are fixed. Leave out --shape, --inputs and --outputs.")
+    return Source([_imported(*vitis.read_quantized(path, bindings=options.bind, python_node=python_node))])
+
+
+def _read_deployment(folder: Path, options: Options) -> Source:
+    if options.bind:
+        raise ModelError(f"{folder} keeps the functions that were bound. To change them, compile the original model.")
+    manifest = read_manifest(folder)
+    variants = []
+    for entry in manifest["variants"]:
+        model, imported, rewritten = (
+            load_graph(folder, entry, kind) if entry[f"{kind}_graph"] else None
+            for kind in ("quantized", "float", "rewritten")
+        )
+        assert model is not None
+        history = history_of(model, folder / entry["quantized_graph"])
+        variants.append(Variant(model, imported, history, rewritten, is_finished=True))
+    return Source(variants, pad=manifest["pad"])
+
+
+def _refuse_options(options: Options) -> None:
+    given = {
+        "--shape": options.shapes,
+        "--inputs": options.inputs,
+        "--outputs": options.outputs,
+        "--approximate": options.approximate,
+        "--cpu": options.cpu,
+        "--calib": options.calib is not None,
+    }
+    if flags := [flag for flag, value in given.items() if value]:
+        raise ModelError(
+            f"The model is already partitioned and quantized, so {' and '.join(flags)} can change nothing. "
+            "Leave that out, or compile from the float model."
+        )

@@ -1,0 +1,102 @@
+"""`vaikit verify` and `vaikit evaluate`: what can be learned of a deployment without a board."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vaikit import quantize, runner, xmodel
+from vaikit.deployment import checks
+from vaikit.deployment.contents import HOST
+from vaikit.deployment.errors import as_vaikit_errors
+from vaikit.deployment.executors import ReferenceDpu, SimulatedDpu
+from vaikit.deployment.host import load_graph, load_xmodel, open_runner
+from vaikit.deployment.manifest import changed_files, read_manifest
+from vaikit.errors import DeploymentError, VaikitError
+from vaikit.ir.interface import interface_of
+from vaikit.quantize.comparison import COLLAPSE_DB, Noise
+from vaikit.records import Check, Evaluation, Progress, no_progress
+from vaikit.runner import Arrays, Json
+
+_FLOAT_TITLE = "Error against float"
+
+
+def verify(folder: Path, inputs: Sequence[Path] = (), progress: Progress = no_progress) -> list[Check]:
+    """The error against float is measured on the files `inputs`, or else on noise, where it passes or fails nothing."""
+    manifest = read_manifest(folder)
+    has_host = (folder / HOST).is_dir()
+    changed = [name for name in changed_files(folder, manifest) if has_host or not name.startswith(f"{HOST}/")]
+    problems = [f"{name} is {'changed' if (folder / name).exists() else 'missing'}" for name in changed]
+    results = [checks.check_of("Files as they were written", problems, "Each has the SHA-256 that the manifest lists.")]
+    if manifest["xmodel"]:
+        try:
+            results.extend(_machine_checks(folder, manifest, progress))
+        except VaikitError as error:
+            results.append(Check("The xmodel loads and runs", False, str(error)))
+    if all(check.passed for check in results):
+        results.append(_float_check(folder, manifest, inputs, has_host))
+    return [*results, checks.BOARD_CHECK]
+
+
+def _machine_checks(folder: Path, manifest: Json, progress: Progress) -> Iterator[Check]:
+    graph = load_xmodel(folder, manifest)
+    yield from checks.static_checks(graph)
+    programs, simulator, reference = xmodel.dpu_subgraphs(graph), SimulatedDpu(graph), ReferenceDpu(graph)
+    problems = []
+    for done, program in enumerate(programs):
+        progress("Simulating", done, len(programs) + 1)
+        noise = checks.noise_inputs(program, seed=1)
+        problems += checks.differences(program.name, *(dpu.run(program.name, noise) for dpu in (simulator, reference)))
+    yield checks.agreement_check(problems)
+    with as_vaikit_errors():
+        wrong = runner.Runner(folder, manifest, simulator).selftest()
+    progress("Simulating", len(programs) + 1, len(programs) + 1)
+    problems = [f"{name}: {count:,} bytes differ" for name, count in wrong.items() if count]
+    yield checks.check_of("The board's self-test, simulated", problems, "The simulator gives the stored outputs.")
+
+
+def _float_check(folder: Path, manifest: Json, inputs: Sequence[Path], has_host: bool) -> Check:
+    if not (has_host and manifest["variants"][-1]["float_graph"]):
+        return Check(_FLOAT_TITLE, None, "The folder holds no float model to compare with.")
+    try:
+        with as_vaikit_errors():
+            quantized, exact = open_runner(folder, "reference"), open_runner(folder, "float")
+            data = quantized.read_inputs(inputs) if inputs else quantized.example_inputs()
+            sqnr = _sqnr_db(exact.run(data), quantized.run(data))
+    except VaikitError as error:
+        if inputs:
+            raise
+        return Check(_FLOAT_TITLE, None, f"The model cannot run on noise. {error}")
+    figures = ", ".join(f"{name} {value:.1f} dB" for name, value in sqnr.items()) or "no output is real-valued"
+    if not inputs:
+        return Check(_FLOAT_TITLE, True, f"SQNR on noise, which says little of real data: {figures}.")
+    return Check(_FLOAT_TITLE, min(sqnr.values(), default=COLLAPSE_DB) >= COLLAPSE_DB, f"SQNR: {figures}.")
+
+
+def _sqnr_db(exact: Arrays, found: Arrays) -> dict[str, float]:
+    sqnr = {}
+    for name, want in exact.items():
+        if want.dtype.kind in "fc":
+            got = found[name] if found[name].shape == want.shape else np.zeros_like(want)
+            noise = Noise()
+            noise.add(*(np.stack([array.real, array.imag]).astype(np.float64) for array in (want, got)))
+            sqnr[name] = noise.sqnr_db
+    return sqnr
+
+
+def evaluate(
+    folder: Path, data: Any, *, labels: Any = None, limit: int | None = None, progress: Progress = no_progress
+) -> Evaluation:
+    """With several lengths, the longest is measured, on samples that are cropped or padded to it."""
+    manifest = read_manifest(folder)
+    if not manifest["xmodel"]:
+        raise DeploymentError(f"{folder} runs in float on the CPU alone, so there is no quantization to evaluate.")
+    variants = manifest["variants"]
+    imported, rewritten, quantized = (
+        load_graph(folder, variants[-1], kind) for kind in ("float", "rewritten", "quantized")
+    )
+    samples = quantize.open_samples(
+        data, interface_of(imported), preprocessing=manifest["preprocessing"], limit=limit, fit=len(variants) > 1
+    )
+    return quantize.evaluate(imported, rewritten, quantized, samples, labels=labels, progress=progress)
