@@ -17,7 +17,7 @@ from vaikit.errors import DataError
 from vaikit.ir.interface import Interface, Port
 from vaikit.ir.names import suggestion
 from vaikit.quantize.files import IMAGE_SUFFIXES, LABEL_KEYS, StoredArray, stored_arrays
-from vaikit.quantize.folders import SoundReader, list_folder, read_image
+from vaikit.quantize.folders import SoundReader, UnreadableImage, list_folder, read_image
 from vaikit.quantize.ports import as_array, sample_shape, split_samples, stacks_samples
 from vaikit.records import Note
 
@@ -215,11 +215,19 @@ class _Reader:
         folder = list_folder(path, self.limit, self.samples.tell)
         self.samples.classes = folder.classes
         self._expect(len(folder.files))
+        unreadable = []
         for file, label in zip(folder.files, folder.labels, strict=True):
             try:
                 yield from ((row, label if own is None else own) for row, own in self._path(file, ports, False))
+            except UnreadableImage:
+                unreadable.append(file.relative_to(path))
+                if len(unreadable) == len(folder.files):
+                    raise
             except DataError as error:
                 raise DataError(f"{error}" if str(file) in str(error) else f"{file}: {error}") from error
+        if unreadable:
+            text = f"Passed over {len(unreadable)} image files that cannot be read, such as {unreadable[0]}."
+            self.samples.tell(Note(text, "warning"))
 
     def _iterable(self, source: Any, ports: tuple[Port, ...]) -> Iterator[_Row]:
         if not isinstance(source, Iterable) and not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
@@ -285,8 +293,17 @@ def _with_labels(rows: Iterator[_Row], labels: Any) -> Iterator[_Row]:
     if len(first) == 1:
         yield first[0][0], array
         return
-    labelled = itertools.chain(np.atleast_1d(array), itertools.repeat(None))
-    yield from ((row, label) for (row, _), label in zip(itertools.chain(first, rows), labelled, strict=False))
+    array, count = np.atleast_1d(array), 0
+    for count, (row, _) in enumerate(itertools.chain(first, rows), 1):
+        if count > len(array):
+            raise miscounted_labels(len(array), "more")
+        yield row, array[count - 1]
+    if 0 < count < len(array):
+        raise miscounted_labels(len(array), count)
+
+
+def miscounted_labels(labels: int, samples: int | str) -> DataError:
+    return DataError(f"There are {labels} labels, but {samples} samples. Give one label for each sample.")
 
 
 def synthetic_samples(interface: Interface) -> Samples:

@@ -2,21 +2,21 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.errors import DataError
 from vaikit.ir.interface import interface_of
 from vaikit.quantize.comparison import LayerComparison, OutputNoise, collapse_notes
-from vaikit.quantize.data import Call, Samples
+from vaikit.quantize.data import Call, Samples, miscounted_labels
 from vaikit.quantize.labels import Scoreboard, read_labels
 from vaikit.quantize.network import Network
 from vaikit.quantize.runs import Ranges, Reservoir, Stream, calibrated_ranges, chunks, widen_ranges
 from vaikit.records import Accuracy, Evaluation, Note, Progress, no_progress
 from vaikit.reference import FloatExecutor, QuantizedExecutor
+from vaikit.reference.executors import Feeds
 from vaikit.runner import range_warning
 
 # Every sample counts towards the outputs' figures. Layers are ranked on a draw, as large as this much work allows.
@@ -72,7 +72,7 @@ def evaluate(
     return Evaluation(accuracy, board.top_k, board.agreement, notes)
 
 
-def approximation_sqnr(exact: ir.Model, approximate: ir.Model, samples: Samples) -> dict[str, float]:
+def approximation_sqnr(exact: ir.Model, approximate: ir.Model, samples: Iterable[Feeds]) -> dict[str, float]:
     """How close two float models' outputs are, in dB, on the first few samples."""
     noise = OutputNoise(exact)
     streams = Stream(FloatExecutor(exact)), Stream(FloatExecutor(approximate))
@@ -99,10 +99,10 @@ def _labelled(samples: Samples, labels: np.ndarray) -> Iterator[Call]:
         own = labels[count : count + len(call.labels)]
         count += len(call.labels)
         if count > len(labels):
-            raise DataError(f"There are {len(labels)} labels, but more samples. Give one label for each sample.")
+            raise miscounted_labels(len(labels), "more")
         yield dataclasses.replace(call, labels=list(own))
     if count < len(labels) and count != samples.limit:
-        raise DataError(f"There are {len(labels)} labels, but {count} samples. Give one label for each sample.")
+        raise miscounted_labels(len(labels), count)
 
 
 def _range_notes(calibrated: Ranges, seen: Ranges) -> list[Note]:

@@ -19,6 +19,10 @@ ARRAY_SUFFIXES = {".npy", ".npz"}
 _KINDS = {"image": IMAGE_SUFFIXES, "WAV": {".wav"}, "array": ARRAY_SUFFIXES}
 
 
+class UnreadableImage(DataError):
+    """A file is named like an image, but is damaged or is something else."""
+
+
 @dataclass(frozen=True)
 class Folder:
     files: list[Path]
@@ -61,7 +65,8 @@ def read_image(path: Path, port: Port, preprocessing: Mapping[str, Any] | str | 
     try:
         return load_image(path, preprocessing, sample_shape(port) or ())
     except InputError as error:
-        raise DataError(f"{error}") from error
+        # The runner gives a cause only where Pillow failed on the file.
+        raise (UnreadableImage if error.__cause__ else DataError)(f"{error}") from error
 
 
 class SoundReader:

@@ -35,6 +35,8 @@ def as_array(port: Port, given: Any) -> np.ndarray:
 def split_samples(port: Port, given: Any, fit: bool) -> Iterator[np.ndarray]:
     """The samples in an array that holds one, a batch, or batches, each of the port's type."""
     array = given if isinstance(given, StoredArray) else as_array(port, given)
+    if isinstance(array, StoredArray) and array.dtype.hasobject:
+        raise DataError(f"{array.path} holds pickled objects, which could run code. Save plain arrays of one shape.")
     _check_type(port, array.dtype)
     wanted = sample_shape(port)
     depth = 0 if wanted is None else _leading_axes(port, array.shape, wanted, fit)
