@@ -3,20 +3,24 @@
 from vaikit.vitis.assemble import assemble, companion_files, reassemble
 from vaikit.vitis.compiled_model import read_compiled
 from vaikit.vitis.decompile import dpu_graphs
-from vaikit.vitis.export import Export, export_quantized
+from vaikit.vitis.export import export_quantized
 from vaikit.vitis.model_reader import has_dpu_code
+from vaikit.vitis.outcome import left_to_cpu, pieces
 from vaikit.vitis.quantized import read_quantized
 from vaikit.vitis.retarget import retarget
+from vaikit.vitis.tool import run_compiler
 
 __all__ = [
-    "Export",
     "assemble",
     "companion_files",
     "dpu_graphs",
     "export_quantized",
     "has_dpu_code",
+    "left_to_cpu",
+    "pieces",
     "read_compiled",
     "read_quantized",
     "reassemble",
     "retarget",
+    "run_compiler",
 ]

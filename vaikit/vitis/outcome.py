@@ -1,0 +1,120 @@
+"""Finds an export's steps and tensors in what AMD's compiler made of it.
+
+That compiler adds suffixes to names, moves reshapes, and cuts a graph into its unconnected parts.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from vaikit import xmodel
+from vaikit.errors import MachineCodeError
+from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
+from vaikit.vitis.export import Export
+from vaikit.vitis.tool import NATIVE_ADVICE
+
+_CPU_VERDICT = re.compile(r"xir::Op\{name = (.*?), type = [^}]*\} has been assigned to CPU:? ?\[?(.*?)\]?\.?\s*$", re.M)
+_CONVERSIONS = ("data", "data-fix", "const", "const-fix", "fix", "fix2float", "float2fix")
+_RESHAPES = ("reshape", "reshape-fix")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of an exported graph that became one DPU subgraph."""
+
+    graph: DpuGraph
+    subgraph: str
+    tensor_names: dict[str, str]
+
+
+def left_to_cpu(export: Export, compiled: xmodel.Graph, log: str) -> dict[str, str]:
+    """The user's layers that the compiler keeps off the DPU, each with the reason in its log."""
+    logged = dict(_CPU_VERDICT.findall(log))
+    on_dpu = {name for part in compiled.sorted_subgraphs() if _is_dpu(part) for name in part.all_op_names()}
+    harmless = _edge_conversions(compiled, on_dpu)
+    reasons: dict[str, str] = {}
+    for op in compiled.ops:
+        if op.name in on_dpu or op.name in harmless or op.type in _CONVERSIONS:
+            continue
+        origins = [name for name in export.steps if name in op.name]
+        if not origins:
+            raise _unmatched(f"an operator {op.name!r} ({op.type}) on the CPU that comes from no layer")
+        step = export.steps[max(origins, key=len)]
+        for layer in step.layers or (step.name,):
+            reasons.setdefault(layer, logged.get(op.name) or f"its log gives no reason for this {op.type}")
+    return reasons
+
+
+def _is_dpu(subgraph: xmodel.Subgraph) -> bool:
+    return subgraph.get("device") == "DPU"
+
+
+def _edge_conversions(compiled: xmodel.Graph, on_dpu: set[str]) -> set[str]:
+    """Operators that change no byte, and lie before the first DPU subgraph or after the last. They need not run."""
+    ordered = compiled.sorted_ops()
+    passing = {op.name for op in ordered if op.name not in on_dpu and op.type in (*_CONVERSIONS, *_RESHAPES)}
+    leading: set[str] = set()
+    for op in ordered:
+        if op.name in passing and leading.issuperset(op.inputs):
+            leading.add(op.name)
+    trailing = set(passing)
+    for op in reversed(ordered):
+        if op.name not in trailing:
+            trailing.difference_update(op.inputs)
+    return leading | trailing
+
+
+def pieces(export: Export, graphs: Sequence[DpuGraph], compiled: xmodel.Graph) -> list[Piece]:
+    """One for each DPU subgraph of a file in which nothing was left to the CPU."""
+    names = {tensor: export.port_names[graph.name][tensor.name] for graph in graphs for tensor in graph.outputs}
+    found = [
+        (program, {_origin(port, names): port.name for port in program.outputs})
+        for program in xmodel.dpu_subgraphs(compiled)
+    ]
+    result = []
+    for graph in graphs:
+        own = [(program, outputs) for program, outputs in found if set(outputs) <= set(graph.outputs)]
+        if sorted(tensor.name for _, outputs in own for tensor in outputs) != sorted(t.name for t in graph.outputs):
+            raise _unmatched(f"other outputs than {graph.name} has")
+        parts = [_part(graph, outputs, f"_{index}" * (len(own) > 1)) for index, (_, outputs) in enumerate(own)]
+        if sum(len(part.steps) for part in parts) > len(graph.steps):
+            raise _unmatched(f"steps of {graph.name} in two subgraphs")
+        for part, (program, outputs) in zip(parts, own, strict=True):
+            wanted = {tensor: export.port_names[graph.name][tensor.name] for tensor in part.inputs}
+            inputs = {_origin(port, wanted): port.name for port in program.inputs}
+            if not len(inputs) == len(wanted) == len(program.inputs):
+                raise _unmatched(f"other inputs than {graph.name} has")
+            result.append(Piece(part, program.name, {t.name: name for t, name in (inputs | outputs).items()}))
+    return result
+
+
+def _origin(port: xmodel.Port, exported: Mapping[Tensor, str]) -> Tensor:
+    """The only tensor of the port's size and position, or else the one whose name the port has kept."""
+    alike = [tensor for tensor in exported if (math.prod(tensor.shape), tensor.position) == (port.size, port.position)]
+    if len(alike) == 1:
+        return alike[0]
+    stems = {tensor: re.sub(r"_fix(\(\d+\))?$", "", exported[tensor]) for tensor in alike}
+    named = [t for t in alike if exported[t] in port.name] or [t for t in alike if stems[t] in port.name]
+    if not named:
+        raise _unmatched(f"a tensor {port.name!r} that vaikit cannot trace to the model")
+    return max(named, key=lambda tensor: len(stems[tensor]))
+
+
+def _part(graph: DpuGraph, outputs: Mapping[Tensor, str], suffix: str) -> DpuGraph:
+    needed = set(outputs)
+    steps: list[Step] = []
+    for step in reversed(graph.steps):
+        if step.output in needed:
+            steps.append(step)
+            needed.update(step.inputs)
+    inputs = tuple(tensor for tensor in graph.inputs if tensor in needed)
+    results = tuple(tensor for tensor in graph.outputs if tensor in outputs)
+    return DpuGraph(graph.name + suffix, inputs, results, tuple(reversed(steps)))
+
+
+def _unmatched(what: str) -> MachineCodeError:
+    return MachineCodeError(
+        f"AMD's compiler wrote a file with {what}, so vaikit cannot build a deployment around it. To use that "
+        f"compiler by hand, write its input with `vaikit quantize -o FILE.xmodel`. {NATIVE_ADVICE}"
+    )
