@@ -25,10 +25,10 @@ __all__ = ["read_keras"]
 def read_keras(source: Any, options: ReadOptions | None = None) -> tuple[ir.Model, list[Note]]:
     """`source` is the path of an .h5 or .keras file, or a Keras model."""
     options = options or ReadOptions()
-    converter = Converter(options, UserCode(options.custom_layers))
     is_path = isinstance(source, str | os.PathLike)
     with open_model(Path(source)) if is_path else contextlib.nullcontext(live.describe_model(source, options)) as model:
         try:
+            converter = Converter(options, UserCode(options, model.generation))
             if model.network is None:
                 model = live.describe_model(rebuild_subclassed_model(model, converter.user_code, options), options)
             assert model.network is not None

@@ -139,6 +139,10 @@ class Call:
             raise UnsupportedError(f"it is called without the argument {names[0]!r}")
         return default
 
+    def all_arguments(self) -> list[Any]:
+        self._args_taken = len(self.args)
+        return self.args
+
     def weight(self, *shape: int | None) -> np.ndarray:
         """The next weight, as float32. None in `shape` stands for any size, and no shape for any shape."""
         if self._weights_taken == len(self.layer.weights):

@@ -10,6 +10,7 @@ from vaikit.frontends.keras.network import Layer, Network, Ref, Step, map_leaves
 from vaikit.frontends.limits import check_nesting
 
 _KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow", "tensorflow_model_optimization")
+_BARE_LAYERS = ("SpatialDropout", "Discretization", "HashedCrossing", "Pipeline")  # They omit the usual settings.
 _CONSTANT = "_CONSTANT_VALUE"
 
 
@@ -48,7 +49,8 @@ def _kind(stored: dict[str, Any], config: dict[str, Any], generation: int) -> st
         return kind
     # An .h5 file names no module, so only the lack of a layer's settings tells keras.ops.add from layers.Add.
     module = stored.get("module")
-    is_operation = module.startswith("keras.src.ops") if module else "trainable" not in config
+    is_bare = "trainable" not in config and not kind.startswith(_BARE_LAYERS)
+    is_operation = module.startswith("keras.src.ops") if module else is_bare
     return f"ops.{kind}" if is_operation else kind
 
 

@@ -122,7 +122,7 @@ class Converter:
         if layer.network is not None or self._has_handler(layer):
             for part in layer.parts():
                 self._screen(part)
-        elif layer.kind != "InputLayer" and (obstacle := foreign.obstacle(layer, self)):
+        elif layer.kind != "InputLayer" and (obstacle := foreign.obstacle(layer, self.user_code)):
             self._report(layer, obstacle)
 
     def _report(self, layer: Layer, problem: str) -> None:

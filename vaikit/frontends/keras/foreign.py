@@ -1,55 +1,63 @@
 """Layers with no handler: each is traced alone through TensorFlow, and its nodes are spliced into the graph."""
 
+import importlib
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.bindings import load_function, python_node
-from vaikit.frontends.keras import rebuild
+from vaikit.frontends.keras import functions, rebuild
+from vaikit.frontends.keras.assign import load_weights
 from vaikit.frontends.keras.builder import FLOAT, Builder, dims
 from vaikit.frontends.keras.call import Call, is_complex, mark_complex, mask_of, with_mask
+from vaikit.frontends.keras.frameworks import first_line, tensorflow_session
 from vaikit.frontends.keras.network import Layer, leaves, map_leaves
 from vaikit.frontends.keras.raw_nodes import raw_arguments
+from vaikit.frontends.keras.user_code import UserCode
+from vaikit.frontends.tensorflow import trace
 from vaikit.ir.nodes import constant_of, set_layers
-
-if TYPE_CHECKING:
-    from vaikit.frontends.keras.converter import Converter
 
 _TRIAL_SIZE = 16
 _KERAS_MASK = "_keras_mask"
 
 
-def obstacle(layer: Layer, converter: "Converter") -> str | None:
+def obstacle(layer: Layer, user_code: UserCode) -> str | None:
     """Why a layer cannot be traced, whatever its inputs."""
     try:
-        if layer.live is None:
-            rebuild.rebuild(layer, converter.user_code, converter.options.trust)
+        _function_of(layer, user_code)
     except (ModelError, ValueError) as error:
         return str(error)
     return None
 
 
+def _function_of(layer: Layer, user_code: UserCode) -> Callable[..., Any]:
+    if any(part.config.get("stateful") for part in layer.walk()):
+        raise ModelError("it is stateful, and only LSTM, GRU and SimpleRNN can be. Pass its state in and out instead")
+    if layer.live is not None:
+        return layer.live
+    if layer.kind == "Lambda" and not layer.custom:
+        functions.check_lambda(layer, user_code.trusts_file)  # A refusal need not wait for TensorFlow.
+    with tensorflow_session():
+        return rebuild.rebuild(layer, user_code)
+
+
 def trace_layer(call: Call, reason: str = "") -> Any:
     """`reason` says why the layer's handler, if it has one, declined."""
-    layer, converter = call.layer, call.converter
+    layer = call.layer
     try:
-        if any(part.config.get("stateful") for part in layer.walk()):
-            raise ModelError(
-                "it is stateful, and only LSTM, GRU and SimpleRNN can be. Pass its state in and out instead"
-            )
-        is_new = layer.live is None
-        function = rebuild.rebuild(layer, converter.user_code, converter.options.trust) if is_new else layer.live
+        function = _function_of(layer, call.converter.user_code)
         args, kwargs = raw_arguments(call) if layer.kind.startswith("raw.") else (call.args, call.kwargs)
-        tracing = _Tracing(call.graph, function, args, kwargs)
-        if is_new and hasattr(function, "weights"):
-            tracing.build()
-            rebuild.load_weights(function, layer.weights)
-            layer.live = function
-        return tracing.splice()
+        with tensorflow_session():
+            tracing = _Tracing(call.graph, function, args, kwargs)
+            if layer.live is None and hasattr(function, "weights"):
+                tracing.build()
+                load_weights(function, layer.weights)
+                layer.live = function
+            return tracing.splice()
     except ModelError as error:
         if reason:
             raise ModelError(f"{reason}; and tracing it instead failed, since {error}") from error
@@ -57,9 +65,10 @@ def trace_layer(call: Call, reason: str = "") -> Any:
 
 
 def trace_activation(call: Call, x: ir.Value, setting: Any) -> ir.Value:
-    function = getattr(call.layer.live, "activation", None)
-    function = function or rebuild.find_function(setting, call.layer.generation, call.converter.user_code)
-    return _Tracing(call.graph, function, [with_mask(call.graph, x, None)], {}).splice()
+    with tensorflow_session():
+        function = getattr(call.layer.live, "activation", None)
+        function = function or functions.named_function(setting, call.layer.generation, call.converter.user_code)
+        return _Tracing(call.graph, function, [with_mask(call.graph, x, None)], {}).splice()
 
 
 def call_binding(call: Call, spec: str) -> Any:
@@ -83,7 +92,8 @@ def call_binding(call: Call, spec: str) -> Any:
     names = {parameter.name for parameter in parameters}
     arguments = {key: item for key, item in (call.layer.config.get("arguments") or {}).items() if key in names}
     try:
-        return _Tracing(call.graph, function, args, arguments).splice()
+        with tensorflow_session():
+            return _Tracing(call.graph, function, args, arguments).splice()
     except ModelError as untraceable:
         if arguments or any(map(is_complex, tensors)):
             raise
@@ -106,7 +116,7 @@ class _Tracing:
 
     def __init__(self, graph: Builder, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
         self.graph, self.function, self.arguments = graph, function, [args, kwargs]
-        self.tf = rebuild.import_framework("tensorflow")
+        self.tf = importlib.import_module("tensorflow")
         computed = [leaf for leaf in leaves(self.arguments) if isinstance(leaf, ir.Value) and leaf.const_value is None]
         self.inputs = list(dict.fromkeys([*computed, *filter(None, map(mask_of, computed))]))
         self.specs = [_spec(x) for x in self.inputs]
@@ -115,7 +125,8 @@ class _Tracing:
     def __call__(self, *tensors: Any) -> list[Any]:
         given = {x: self.tf.identity(tensor) for x, tensor in zip(self.inputs, tensors, strict=True)}
         for x, tensor in given.items():
-            if (mask := mask_of(x)) is not None:
+            mask = mask_of(x)
+            if mask is not None:
                 setattr(tensor, _KERAS_MASK, given[mask])
 
         def argument(leaf: Any) -> Any:
@@ -124,7 +135,8 @@ class _Tracing:
             return given[leaf] if leaf in given else self.tf.constant(constant_of(leaf))
 
         args, kwargs = map_leaves(argument, self.arguments)
-        kwargs.pop("training", None)
+        if "training" in kwargs:
+            kwargs["training"] = False
         results = [result for result in leaves(self.function(*args, **kwargs)) if result is not None]
         self.results = [
             result if self.tf.is_tensor(result) else self.tf.convert_to_tensor(result) for result in results
@@ -136,18 +148,20 @@ class _Tracing:
         """Calls the function on symbolic tensors, which makes a layer create its weights."""
         try:
             specs = [self.tf.TensorSpec(*spec) for spec in self.specs]
-            return self.tf.function(lambda *tensors: self(*tensors)).get_concrete_function(*specs).structured_outputs
+            function = self.tf.function(lambda *tensors: self(*tensors), autograph=False)
+            return function.get_concrete_function(*specs).structured_outputs
         except ModelError:
             raise
         except Exception as error:
             raise ModelError(
-                f"it fails on inputs of shape {[list(shape) for shape, _ in self.specs]}: {rebuild.first_line(error)}. "
+                f"it fails on inputs of shape {[list(shape) for shape, _ in self.specs]}: {first_line(error)}. "
                 "Check --shape; names that it needs can be defined in --custom-layers FILE.py"
             ) from error
 
     def splice(self) -> Any:
-        from vaikit.frontends.tensorflow import trace
-
+        if not self.inputs:  # Such as tf.range of a known size.
+            constants = [self.graph.constant(result.numpy()) for result in self()]
+            return constants[0] if len(constants) == 1 else constants
         signature = self.build()
         has_mask = [getattr(result, _KERAS_MASK, None) is not None for result in self.results]
         values = _splice(self.graph, trace(self, self.specs, self.graph.layer), self.inputs)

@@ -1,16 +1,19 @@
 """Describes a Keras 2 or Keras 3 model that is in memory. Its own code is the user's, so it may run."""
 
 import inspect
-import sys
+import re
+import warnings
 from typing import Any
 
 import numpy as np
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras.config import decode, is_keras_module
+from vaikit.frontends.keras.frameworks import first_line, keras_of
 from vaikit.frontends.keras.network import Layer, Network, Ref, Step, Weight, leaves, map_leaves
-from vaikit.frontends.keras.rebuild import first_line, keras_of
 from vaikit.frontends.options import ReadOptions
+
+_STANDARD_ACTIVATIONS = r"tensorflow\.|(tf_)?keras\.(src\.)?activations"
 
 
 def describe_model(model: Any, options: ReadOptions) -> Layer:
@@ -83,11 +86,18 @@ def _describe(source: Any, generation: int, described: dict[int, Layer]) -> Laye
         layer.kind = f"tf.{source.symbol}"
     if not custom and kind != "Lambda":
         layer.config = _config(source)
+        if _is_own_function(activation := getattr(source, "activation", None)):
+            layer.config["activation"] = {"class_name": "function", "module": "user", "config": activation.__name__}
         wrapped = getattr(source, "forward_layer", None) or getattr(source, "layer", None)
         layer.inner = None if wrapped is None else _describe(wrapped, generation, described)
         if kind == "Bidirectional" and layer.inner is not None:
             layer.inner.config["zero_output_for_mask"] = source.return_sequences
     return layer
+
+
+def _is_own_function(activation: Any) -> bool:
+    """Keras records only a function's name, which may be that of a built-in that differs."""
+    return inspect.isfunction(activation) and not re.match(_STANDARD_ACTIVATIONS, activation.__module__ or "")
 
 
 def _reader(variable: Any) -> Any:
@@ -103,7 +113,8 @@ def _config(source: Any) -> dict[str, Any]:
         return item.tolist() if isinstance(item, np.generic) else item
 
     try:
-        return decode(plain(source.get_config()))
+        with warnings.catch_warnings(action="ignore"):  # About reloading, which will not happen.
+            return decode(plain(source.get_config()))
     except Exception:  # It wraps a layer that has no get_config. Its handler will decline, and it will be traced.
         return {"unknown": True}
 
@@ -117,7 +128,7 @@ def _network(model: Any, generation: int, described: dict[int, Layer]) -> Networ
     def argument(leaf: Any) -> Any:
         if id(leaf) in sources:
             return sources[id(leaf)]
-        if isinstance(leaf, sys.modules["tensorflow"].DType):
+        if hasattr(leaf, "as_numpy_dtype"):
             return leaf.name
         return np.asarray(leaf) if hasattr(leaf, "numpy") else leaf
 
@@ -127,13 +138,7 @@ def _network(model: Any, generation: int, described: dict[int, Layer]) -> Networ
             layers[layer.name] = layer
             index = calls[layer.name] = calls.get(layer.name, -1) + 1
             if layer.kind != "InputLayer":
-                given = (
-                    (node.arguments.args, node.arguments.kwargs)
-                    if generation >= 3
-                    else (node.call_args, node.call_kwargs)
-                )
-                args, kwargs = map_leaves(argument, given)
-                steps[layer.name, index] = Step(layer, args, kwargs)
+                steps[layer.name, index] = Step(layer, *map_leaves(argument, _arguments(node, generation)))
             sources |= {id(tensor): Ref(layer.name, index, place) for place, tensor in enumerate(leaves(node.outputs))}
     edges = (
         (model._inputs_struct, model._outputs_struct)
@@ -141,3 +146,14 @@ def _network(model: Any, generation: int, described: dict[int, Layer]) -> Networ
         else (model._nested_inputs, model._nested_outputs)
     )
     return Network(list(layers.values()), steps, *map_leaves(argument, edges))
+
+
+def _arguments(node: Any, generation: int) -> tuple[Any, dict[str, Any]]:
+    """As a file has them: Keras 2 stores all but the first by name."""
+    if generation >= 3:
+        return node.arguments.args, node.arguments.kwargs
+    first, others = node.call_args[:1], node.call_args[1:]
+    names = node.layer._call_spec.arg_names[1:]
+    if len(others) > len(names):
+        return node.call_args, node.call_kwargs
+    return first, dict(zip(names, others, strict=False)) | node.call_kwargs

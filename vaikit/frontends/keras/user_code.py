@@ -1,8 +1,10 @@
 """The only code that reading a model may run: the user's own file, and with --trust the bytecode of Lambda layers."""
 
 import base64
+import builtins
 import marshal
 import opcode
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -10,16 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from vaikit.errors import ModelError
+from vaikit.frontends.keras.frameworks import tensorflow_for, tensorflow_session
+from vaikit.frontends.options import ReadOptions
 
 _MODULE = "vaikit_custom_layers"
+_KERAS3_CODE = re.compile(rb"keras\.ops|from keras import .*\bops\b")
 _MARSHAL_HEADER = 21  # A type byte and five counts come before a code object's instructions, since Python 3.11.
 
 
 class UserCode:
-    """The classes and functions of the --custom-layers file."""
-
-    def __init__(self, path: Path | None) -> None:
-        self.names: dict[str, Any] = {} if path is None else _run(Path(path))
+    def __init__(self, options: ReadOptions, generation: int) -> None:
+        self.trusts_file = options.trust
+        self.names = {} if options.custom_layers is None else _run(Path(options.custom_layers), generation)
+        """What the --custom-layers file defines."""
 
     def find(self, name: str) -> Any:
         """What the user wrote under this name, which Keras may have prefixed with "package>"."""
@@ -31,19 +36,33 @@ class UserCode:
         return self.find(name) is not None
 
 
-def _run(path: Path) -> dict[str, Any]:
+def _run(path: Path, generation: int) -> dict[str, Any]:
     module = types.ModuleType(_MODULE)
     module.__file__ = str(path)
     sys.modules[_MODULE] = module
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)  # The file may import its neighbours.
     try:
-        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+        source = path.read_bytes()
+        if generation < 3 and not _KERAS3_CODE.search(source):
+            vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_for_keras2}
+        with tensorflow_session():
+            exec(compile(source, str(path), "exec"), vars(module))
+    except ModelError:
+        raise
     except Exception as error:
         raise ModelError(f"{path}, which --custom-layers names, fails to load: {error!r}. Mend that file.") from error
     finally:
         sys.path.remove(folder)
     return vars(module)
+
+
+def _import_for_keras2(name: str, scope: Any = None, local: Any = None, parts: Any = (), level: int = 0) -> Any:
+    """Code that was written for Keras 2 gets Keras 2, though `keras` and `tf.keras` now mean Keras 3."""
+    inside = None if level else re.fullmatch(r"(tensorflow\.)?keras(\..+)?", name)
+    found = builtins.__import__(f"tf_keras{inside[2] or ''}" if inside else name, scope, local, parts, level)
+    means_tensorflow = found.__name__ == "tensorflow" or (inside and inside[1] and not parts)
+    return tensorflow_for(2) if means_tensorflow else found
 
 
 def is_this_pythons(encoded: str) -> bool:

@@ -11,7 +11,7 @@ from vaikit.frontends.keras.network import Layer, Weight
 
 _WITH_KERNEL = re.compile(r"Dense|(Depthwise)?Conv[123]D(Transpose)?")
 _WITH_TWO_KERNELS = re.compile(r"SeparableConv[12]D|LSTM|GRU|SimpleRNN|ConvLSTM[123]D")
-_CHILD_ORDER = ("query", "key", "value", "output", "forward", "backward")
+_CHILD_ORDER = ("query", "key", "value", "output", "forward", "backward", "vars")
 
 
 def attach_h5_weights(model: Layer, group: h5py.Group) -> None:
@@ -93,7 +93,7 @@ def _is_statistic(weight: Weight) -> bool:
 def _is_weightless(layer: Layer) -> bool:
     from vaikit.frontends.keras.layers import HANDLERS
 
-    return "." in layer.kind or layer.kind in ("InputLayer", "Lambda") or layer.kind in HANDLERS
+    return layer.kind.startswith(("tf.", "raw.")) or layer.kind in ("InputLayer", "Lambda") or layer.kind in HANDLERS
 
 
 def _count(layer: Layer) -> tuple[int, int] | None:
@@ -102,6 +102,9 @@ def _count(layer: Layer) -> tuple[int, int] | None:
     bias = int(config.get("use_bias", True))
     affine = int(config.get("scale", True) is True) + int(config.get("center", True))
     if layer.custom or config.get("lora_rank") or config.get("renorm") or config.get("use_gate"):
+        return None
+    activation = config.get("activation")
+    if isinstance(activation, dict) and activation["class_name"] == "PReLU":
         return None
     if config.get("stateful") and layer.generation >= 3:
         return None
@@ -122,11 +125,13 @@ def _count(layer: Layer) -> tuple[int, int] | None:
         "MultiHeadAttention": (4 * (1 + bias), 0),
         "Embedding": (1, 0),
         "PReLU": (1, 0),
+        "RMSNormalization": (1, 0),
+        "LayerScale": (1, 0),
     }.get(kind, (0, 0) if _is_weightless(layer) and layer.inner is None and not _is_irregular(kind) else None)
 
 
 def _is_irregular(kind: str) -> bool:
-    return any(word in kind for word in ("Attention", "Quantize", "RNN", "CuDNN", "RMS", "Vitis"))
+    return any(word in kind for word in ("Attention", "Quantize", "RNN", "CuDNN", "Vitis", "Addons"))
 
 
 def attach_archive_weights(model: Layer, file: h5py.File) -> None:
@@ -170,7 +175,7 @@ def _flatten(branch: dict, prefix: str) -> list[Weight]:
 
     def order(name: str) -> tuple[int, int, str]:
         known = [index for index, word in enumerate(_CHILD_ORDER) if word in name]
-        return (known[0] if known else len(_CHILD_ORDER) + (name == "vars")), len(name), name
+        return (known[0] if known else len(_CHILD_ORDER)), len(name), name
 
     weights = []
     for name in sorted(branch, key=order):

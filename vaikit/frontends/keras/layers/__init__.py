@@ -3,6 +3,7 @@
 from vaikit.frontends.keras.call import HANDLERS
 from vaikit.frontends.keras.layers import (
     activations,
+    applications,
     attention,
     convolution,
     core,
@@ -11,6 +12,7 @@ from vaikit.frontends.keras.layers import (
     normalization,
     operations,
     pooling,
+    products,
     quantized,
     recurrent,
     reshaping,
@@ -20,6 +22,7 @@ from vaikit.frontends.keras.layers import (
 __all__ = [
     "HANDLERS",
     "activations",
+    "applications",
     "attention",
     "convolution",
     "core",
@@ -28,6 +31,7 @@ __all__ = [
     "normalization",
     "operations",
     "pooling",
+    "products",
     "quantized",
     "recurrent",
     "reshaping",

@@ -178,6 +178,7 @@ def prelu(call: Call) -> ir.Value:
 
 @handles("Softmax", "Vitis>VitisSoftmax", mask="keep")
 def softmax_layer(call: Call) -> ir.Value:
+    call.choice("robust_masking", (False,), False)
     return masked_softmax(call, call.input, call.mask, call.option("axis", -1))
 
 

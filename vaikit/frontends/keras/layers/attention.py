@@ -47,7 +47,8 @@ def _head_mask(call: Call, query: ir.Value, value: ir.Value, key: ir.Value) -> i
 def multi_head_attention(call: Call) -> ir.Value | list[ir.Value]:
     graph = call.graph
     call.ignore("query_shape", "key_shape", "value_shape", "flash_attention", "mask")
-    call.choice("use_gate", (False,), False)
+    for setting in ("use_gate", "softmax_robust_masking"):
+        call.choice(setting, (False,), False)
     query, value = call.argument(0, "query"), call.argument(1, "value")
     key = call.argument(2, "key", default=None) or value
     own_axes = list(range(1, rank(query) - 1))

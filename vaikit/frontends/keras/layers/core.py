@@ -1,8 +1,5 @@
 """Dense layers, embeddings, masking, and the layers that do nothing once training is over."""
 
-import math
-import string
-
 import numpy as np
 import onnx_ir as ir
 
@@ -39,43 +36,6 @@ def project(graph: Builder, x: ir.Value, kernel: np.ndarray, bias: np.ndarray | 
 def dense(call: Call) -> ir.Value:
     x, units = call.input, call.option("units")
     return activate(call, project(call.graph, x, call.weight(dims(x)[-1], units), call.bias(units)))
-
-
-@handles("EinsumDense")
-def einsum_dense(call: Call) -> ir.Value:
-    graph, x = call.graph, call.input
-    call.ignore("output_shape")
-    given, stored, wanted = _spell_out(call.option("equation"), rank(x))
-    kernel = call.weight(*[None] * len(stored))
-    summed = [letter for letter in given if letter in stored]
-    kept = [letter for letter in given if letter not in stored]
-    added = [letter for letter in stored if letter not in given]
-    if sorted(kept + added) == sorted(wanted):
-        x = graph.transpose(x, [given.index(letter) for letter in kept + summed])
-        kernel = kernel.transpose([stored.index(letter) for letter in summed + added])
-        leading, new = graph.sizes(x)[: len(kept)], kernel.shape[len(summed) :]
-        kernel = kernel.reshape(-1, math.prod(new))
-        y = project(graph, x if len(summed) == 1 else graph.reshape(x, [*leading, len(kernel)]), kernel, None)
-        y = y if len(new) == 1 else graph.reshape(y, [*leading, *new])
-        y = graph.transpose(y, [(kept + added).index(letter) for letter in wanted])
-    else:
-        y = graph.op("Einsum", x, graph.constant(kernel, "kernel"), equation=f"{given},{stored}->{wanted}")
-        sizes = {**dict(zip(given, graph.sizes(x), strict=True)), **dict(zip(stored, kernel.shape, strict=True))}
-        graph.with_sizes(y, [sizes[letter] for letter in wanted])
-    if bias_axes := call.option("bias_axes", ""):
-        first = min(wanted.index(letter) for letter in bias_axes)
-        shape = [size if letter in bias_axes else 1 for letter, size in zip(wanted, dims(y), strict=True)]
-        y = graph.op("Add", y, graph.constant(call.weight().reshape(shape[first:]), "bias"))  # type: ignore[arg-type]
-    return activate(call, y)
-
-
-def _spell_out(equation: str, input_rank: int) -> tuple[str, str, str]:
-    """The input's, the kernel's and the output's letters, with letters in place of "..."."""
-    given = equation.partition(",")[0]
-    spare = [letter for letter in string.ascii_lowercase if letter not in equation]
-    equation = equation.replace("...", "".join(spare[: input_rank - len(given.replace("...", ""))]))
-    given, stored, wanted = equation.replace("->", ",").replace(" ", "").split(",")
-    return given, stored, wanted
 
 
 @handles("Embedding", mask="own")

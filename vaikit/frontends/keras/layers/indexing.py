@@ -122,6 +122,17 @@ def split(call: Call) -> list[ir.Value]:
     return list(call.graph.multi_op("Split", len(lengths), x, lengths, axis=axis))
 
 
+@operation("ops.Unstack tf.unstack")
+def unstack(call: Call) -> list[ir.Value]:
+    graph, x = call.graph, operand(call)
+    call.ignore("num")
+    (axis,) = axes_of(call, x, call.keyword("axis", 0))
+    count = dims(x)[axis]
+    if count is None:
+        raise UnsupportedError("it unstacks an axis of unknown size")
+    return [graph.op("Squeeze", part, [axis]) for part in graph.multi_op("Split", count, x, [1] * count, axis=axis)]
+
+
 @operation("ops.Tile tf.tile raw.Tile")
 def tile(call: Call) -> ir.Value:
     graph, x = call.graph, operand(call)
@@ -218,7 +229,7 @@ def _subscript(call: Call, x: ir.Value, items: list[Any]) -> ir.Value:
     whole = [slice(None)] * (rank(x) - named)
     items = [part for item in items for part in (whole if item is Ellipsis else [item])]
     bounds: list[tuple[Size, Size, int, int]] = []
-    dropped, added = [], []
+    dropped = []
     for axis, item in enumerate(item for item in items if item is not None):
         if isinstance(item, slice):
             step = literal(item.step) or 1

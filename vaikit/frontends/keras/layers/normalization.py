@@ -90,7 +90,16 @@ def layer_normalization(call: Call) -> ir.Value:
     return graph.op("LayerNormalization", x, gamma, *beta, axis=axes[0] - rank(x), epsilon=epsilon)
 
 
-@handles("GroupNormalization", mask="keep")
+@handles("RMSNormalization")
+def rms_normalization(call: Call) -> ir.Value:
+    graph, x = call.graph, call.input
+    call.option("axis")  # As for LayerNormalization.
+    axes = _axes(call, x)
+    scale = graph.constant(call.weight().reshape(_broadcast_shape(x, axes)), "scale")
+    return graph.op("Mul", _divide_by_rms(graph, x, axes, float(call.option("epsilon"))), scale)
+
+
+@handles("GroupNormalization", "Addons>GroupNormalization", "Addons>InstanceNormalization", mask="keep")
 def group_normalization(call: Call) -> ir.Value:
     graph, x = call.graph, call.input
     (axis,) = _axes(call, x)

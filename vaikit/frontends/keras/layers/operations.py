@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.keras.builder import BOOL, FLOAT, INT64, axis_index, dims, rank
+from vaikit.frontends.keras.builder import BOOL, FLOAT, INT64, axis_index, rank
 from vaikit.frontends.keras.call import Call, Handler, UnsupportedError, handles
 from vaikit.frontends.keras.layers import activations
 from vaikit.frontends.keras.layers.merging import common_type
@@ -68,7 +68,7 @@ def axes_of(call: Call, x: ir.Value, given: Any) -> list[int]:
     return axes
 
 
-def _operands(call: Call) -> list[ir.Value]:
+def operands(call: Call) -> list[ir.Value]:
     return common_type(call.graph, [operand(call), tensor(call, call.argument(1, *_SECOND))])
 
 
@@ -80,7 +80,7 @@ def _register_binary(op_type: str, names: str) -> None:
     @operation(names)
     def binary(call: Call) -> ir.Value:
         call.choice("data_format", (None, "NHWC"), None)
-        return call.graph.op(op_type, *_operands(call))
+        return call.graph.op(op_type, *operands(call))
 
 
 def _register_unary(op_type: str, names: str) -> None:
@@ -152,6 +152,8 @@ for _function, _names in {
     "softsign": "ops.Softsign tf.nn.softsign raw.Softsign",
     "hard_sigmoid": "ops.HardSigmoid",
     "hard_silu": "ops.HardSilu",
+    "hard_tanh": "ops.HardTanh",
+    "log_sigmoid": "ops.LogSigmoid tf.math.log_sigmoid",
 }.items():
     _register_activation(_function, _names)
 
@@ -167,12 +169,12 @@ for _op_type, _names in {
 
 @operation("ops.Divide ops.TrueDivide tf.math.truediv tf.math.divide tf.realdiv raw.RealDiv")
 def divide(call: Call) -> ir.Value:
-    return call.graph.op("Div", *(call.graph.cast(x, FLOAT) for x in _operands(call)))
+    return call.graph.op("Div", *(call.graph.cast(x, FLOAT) for x in operands(call)))
 
 
 @operation("ops.FloorDivide tf.math.floordiv tf.compat.v1.floor_div raw.FloorDiv")
 def floor_divide(call: Call) -> ir.Value:
-    graph, (x, y) = call.graph, _operands(call)
+    graph, (x, y) = call.graph, operands(call)
     if x.dtype == FLOAT:
         return graph.op("Floor", graph.op("Div", x, y))
     return graph.op("Div", graph.op("Sub", x, graph.op("Mod", x, y)), y)
@@ -180,7 +182,7 @@ def floor_divide(call: Call) -> ir.Value:
 
 @operation("ops.NotEqual tf.math.not_equal tf.__operators__.ne")
 def not_equal(call: Call) -> ir.Value:
-    return call.graph.op("Not", call.graph.op("Equal", *_operands(call)))
+    return call.graph.op("Not", call.graph.op("Equal", *operands(call)))
 
 
 @operation("ops.Square tf.math.square raw.Square")
@@ -191,7 +193,7 @@ def square(call: Call) -> ir.Value:
 
 @operation("tf.math.squared_difference raw.SquaredDifference")
 def squared_difference(call: Call) -> ir.Value:
-    difference = call.graph.op("Sub", *_operands(call))
+    difference = call.graph.op("Sub", *operands(call))
     return call.graph.op("Mul", difference, difference)
 
 
@@ -262,6 +264,15 @@ def softmax(call: Call) -> ir.Value:
     return activations.softmax(call.graph, x, axes_of(call, x, axis))
 
 
+@operation("ops.LogSoftmax tf.nn.log_softmax tf.math.log_softmax raw.LogSoftmax")
+def log_softmax(call: Call) -> ir.Value:
+    x = _float_operand(call)
+    axes = axes_of(call, x, call.argument(1, "axis", default=None if call.keras3 else -1))
+    if len(axes) != 1:
+        raise UnsupportedError("it spans several axes")
+    return call.graph.op("LogSoftmax", x, axis=axes[0])
+
+
 @operation("tf.math.l2_normalize")
 def normalize(call: Call) -> ir.Value:
     x = _float_operand(call)
@@ -276,51 +287,3 @@ def argmax(call: Call) -> ir.Value:
     y = call.graph.op("ArgMax", x, axis=axis, keepdims=int(call.keyword("keepdims", False)))
     wide = call.keyword("output_type", "int32" if call.keras3 else "int64") == "int64"
     return call.graph.cast(y, INT64 if wide else ir.DataType.INT32)
-
-
-@operation("ops.Matmul tf.linalg.matmul raw.MatMul raw.BatchMatMul raw.BatchMatMulV2")
-def matmul(call: Call) -> ir.Value:
-    graph, (x, y) = call.graph, _operands(call)
-    call.ignore("a_is_sparse", "b_is_sparse", "grad_a", "grad_b", "grad_x", "grad_y")
-    swaps = [
-        any([call.keyword(name) for name in names])  # noqa: C419  # Every name must be marked as used.
-        for names in (("transpose_a", "adjoint_a", "adj_x"), ("transpose_b", "adjoint_b", "adj_y"))
-    ]
-    graph.may_mix_samples |= (y.const_value is None and rank(y) < max(rank(x), 3)) or (swaps[0] and rank(x) == 2)
-    x, y = (graph.move_axis(part, -1, -2) if swap else part for part, swap in zip((x, y), swaps, strict=True))
-    return graph.op("MatMul", x, y)
-
-
-@operation("ops.Tensordot ops.Dot tf.tensordot")
-def tensordot(call: Call) -> ir.Value:
-    graph, (x, y) = call.graph, _operands(call)
-    axes = [[-1], [max(rank(y) - 2, 0)]] if call.layer.kind == "ops.Dot" else literal(call.argument(2, "axes"))
-    if isinstance(axes, int):
-        axes = [list(range(-axes, 0)), list(range(axes))]
-    summed_x, summed_y = axes_of(call, x, axes[0]), axes_of(call, y, axes[1])
-    graph.may_mix_samples |= y.const_value is None
-    free_x, free_y = ([a for a in range(rank(v)) if a not in summed] for v, summed in ((x, summed_x), (y, summed_y)))
-    x, y = graph.transpose(x, free_x + summed_x), graph.transpose(y, summed_y + free_y)
-    if len(summed_x) == len(free_y) == 1:
-        return graph.op("MatMul", x, y)
-    rows, columns = graph.sizes(x)[: len(free_x)], graph.sizes(y)[len(summed_y) :]
-    depth = graph.product(graph.sizes(y)[: len(summed_y)])
-    x, y = graph.reshape(x, [*rows, depth]), graph.reshape(y, [depth, graph.product(columns)])
-    return graph.reshape(graph.op("MatMul", x, y), [*rows, *columns])
-
-
-@operation("ops.Einsum")
-def einsum(call: Call) -> ir.Value:
-    equation = call.option("subscripts").replace(" ", "")
-    if "..." in equation or "->" not in equation:
-        raise UnsupportedError("its equation leaves axes unnamed")
-    operands = common_type(call.graph, [tensor(call, call.argument(index)) for index in range(len(call.args))])
-    *terms, result = equation.replace("->", ",").split(",")
-    sizes: dict[str, int] = {}
-    for term, x in zip(terms, operands, strict=True):
-        sizes.update(
-            (letter, size or -1) for letter, size in zip(term, dims(x), strict=True) if sizes.get(letter, 1) <= 1
-        )
-        call.graph.may_mix_samples |= x.const_value is None and term[:1] != result[:1]
-    y = call.graph.op("Einsum", *operands, equation=equation)
-    return call.graph.with_sizes(y, [sizes[letter] for letter in result])

@@ -190,8 +190,7 @@ def cudnn(call: Call) -> Any:
 
 def _call_as(call: Call, layer: Layer) -> Any:
     call.ignore_all()
-    call.argument(1, default=None)
-    inner = Call(call.converter, layer, call.args, call.kwargs)
+    inner = Call(call.converter, layer, call.all_arguments(), call.kwargs)
     result = recurrent(inner)
     inner.check_all_used()
     return result

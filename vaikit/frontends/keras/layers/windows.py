@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import dims, rank
-from vaikit.frontends.keras.call import Call
+from vaikit.frontends.keras.call import Call, UnsupportedError
 
 
 def spatial_rank(call: Call) -> int:
@@ -15,6 +15,8 @@ def spatial_rank(call: Call) -> int:
 
 
 def to_channels_first(call: Call, x: ir.Value) -> ir.Value:
+    if rank(x) > spatial_rank(call) + 2 and "Conv" in call.layer.kind:
+        raise UnsupportedError("its input has several batch axes")
     if rank(x) != spatial_rank(call) + 2:
         raise ValueError(f"its input has the shape {x.shape}, where {spatial_rank(call) + 2} axes are needed")
     return x if call.channels_first else call.graph.move_axis(x, -1, 1)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras.builder import rank
+from vaikit.frontends.keras.builder import FLOAT, Builder, rank
 from vaikit.frontends.keras.call import Call, UnsupportedError, handles, mask_of, with_mask
 from vaikit.frontends.keras.network import Weight, leaves
 
@@ -41,25 +41,34 @@ def time_distributed(call: Call) -> ir.Value | list[ir.Value]:
     def unfold(x: ir.Value) -> ir.Value:
         return graph.reshape(x, [*leading, *graph.sizes(x)[1:]])
 
+    def output_mask(y: ir.Value) -> ir.Value | None:
+        if call.keras3:
+            return None
+        inner_mask = mask_of(y)
+        return _any_step(graph, mask) if inner_mask is None else unfold(inner_mask)
+
     if inner.kind == "Dense" and not inner.custom:  # It works on the last axis anyway.
-        return call.converter.apply(inner, given, {"mask": mask})
+        return with_mask(graph, call.converter.apply(inner, given, {}), None if call.keras3 else mask)
     folded = [with_mask(graph, fold(x), fold(mask) if mask and rank(mask) > 2 else None) for x in given]
     results = leaves(call.converter.apply(inner, [folded[0] if len(folded) == 1 else folded], {}))
-    outputs = []
-    for y in results:
-        inner_mask = mask_of(y)
-        outer_mask = mask if mask is None or rank(mask) == 2 or call.keras3 else _any_step(call, mask)
-        outputs.append(
-            with_mask(graph, unfold(y), outer_mask if inner_mask is None or call.keras3 else unfold(inner_mask))
-        )
+    outputs = [with_mask(graph, unfold(y), output_mask(y)) for y in results]
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _any_step(call: Call, mask: ir.Value) -> ir.Value:
-    counted = call.graph.cast(mask, ir.DataType.FLOAT)
-    return call.graph.op(
-        "Greater", call.graph.op("ReduceMax", counted, axes=list(range(2, rank(mask))), keepdims=0), 0.0
-    )
+def _any_step(graph: Builder, mask: ir.Value | None) -> ir.Value | None:
+    """A frame counts if anything in it does."""
+    if mask is None or rank(mask) == 2:
+        return mask
+    counted = graph.op("ReduceMax", graph.cast(mask, FLOAT), axes=list(range(2, rank(mask))), keepdims=0)
+    return graph.op("Greater", counted, 0.0)
+
+
+@handles("SpectralNormalization", "Addons>SpectralNormalization")
+def spectral_normalization(call: Call) -> ir.Value:
+    """Training leaves the wrapped kernel normalised. The wrapper's own weight is a row vector."""
+    call.ignore_all()
+    own = re.compile(r"(.*/)?(vector_u|sn_u)(:0)?|vars/\d+")
+    return call_wrapped(call, [weight for weight in call.layer.weights if not own.fullmatch(weight.name)])
 
 
 def split_weights(call: Call, bookkeeping: str) -> tuple[list[Weight], list[Weight]]:
@@ -83,8 +92,7 @@ def call_wrapped(call: Call, weights: list[Weight], **settings: Any) -> Any:
     changed = dataclasses.replace(inner, weights=weights, config={**inner.config, **settings})
     if changed.inner is not None and changed.kind == "TimeDistributed":
         changed.inner = dataclasses.replace(changed.inner, weights=weights)
-    call.argument(len(call.args) - 1)
-    return call.converter.apply(changed, call.args, call.kwargs)
+    return call.converter.apply(changed, call.all_arguments(), call.kwargs)
 
 
 def replaced(weight: Weight, array: np.ndarray) -> Weight:

@@ -1,0 +1,25 @@
+"""Every built-in layer and operation against Keras itself."""
+
+import pytest
+
+from tests.keras_frontend.building import assert_matches, build, samples, save
+from tests.keras_frontend.layer_cases import LAYERS
+from tests.keras_frontend.operation_cases import OPERATIONS
+from vaikit.frontends.keras import foreign
+
+
+def combinations(cases):
+    """Each case runs in one format by default, and the formats take turns."""
+    for index, (name, case) in enumerate(cases.items()):
+        for generation in case.generations:
+            for form in case.formats:
+                is_turn = form == case.formats[(index + generation) % len(case.formats)]
+                marks = () if is_turn else pytest.mark.slow
+                yield pytest.param(case, generation, form, id=f"{name}-keras{generation}-{form}", marks=marks)
+
+
+@pytest.mark.parametrize(("case", "generation", "form"), list(combinations(LAYERS | OPERATIONS)))
+def test_is_read_directly_and_matches_keras(case, generation, form, tmp_path, monkeypatch):
+    monkeypatch.setattr(foreign, "trace_layer", lambda call, reason="": pytest.fail(f"{call.layer.kind}: {reason}"))
+    model = build(case, generation)
+    assert_matches(model, save(model, form, tmp_path), samples(case.shapes))

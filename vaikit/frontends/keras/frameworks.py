@@ -1,0 +1,48 @@
+"""TensorFlow and the two generations of Keras, imported only when a layer has to be traced."""
+
+import contextlib
+import importlib
+import os
+import re
+import sys
+from types import ModuleType
+from typing import Any
+
+from vaikit.errors import ModelError
+from vaikit.frontends.tensorflow import quiet_tensorflow
+
+
+def tensorflow_session() -> contextlib.AbstractContextManager[None]:
+    """Inside, TensorFlow is imported and its log is off."""
+    if "keras" not in sys.modules:  # Keras 3 reads this once, and the user's default may be JAX or PyTorch.
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+    return quiet_tensorflow("Tracing a layer that vaikit has no direct reader for")
+
+
+def keras_of(generation: int) -> ModuleType:
+    name = "keras" if generation >= 3 else "tf_keras"
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ModelError(
+            f"this needs {name}, which cannot be imported ({error}). Install it from vaikit's folder with: "
+            'pip install ".[tensorflow]"'
+        ) from error
+
+
+def tensorflow_for(generation: int) -> Any:
+    """TensorFlow, with this generation as its `keras`."""
+    tensorflow = importlib.import_module("tensorflow")
+    view = ModuleType("tensorflow")
+    vars(view).update(keras=keras_of(generation), __getattr__=lambda name: getattr(tensorflow, name))
+    return view
+
+
+def first_line(error: Exception) -> str:
+    """Keras puts its cause between a heading and a list of arguments."""
+    text = re.split(r"(?i)(?:call )?arguments received", re.sub(r"\x1b\[\d+m", "", str(error)))[0]
+    lines = [line.strip() for line in text.split("\n")]
+    causes = [
+        line for line in lines if line and not line.startswith(("Exception encountered", "in user code", "File "))
+    ]
+    return f"{type(error).__name__}: {' '.join(causes)[:400].rstrip('.')}"

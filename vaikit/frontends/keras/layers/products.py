@@ -1,0 +1,119 @@
+"""Matrix products: MatMul, tensordot and einsum, as operations and as EinsumDense."""
+
+import math
+import string
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.keras.builder import Builder, dims, rank
+from vaikit.frontends.keras.call import Call, UnsupportedError, handles
+from vaikit.frontends.keras.layers.activations import activate
+from vaikit.frontends.keras.layers.core import project
+from vaikit.frontends.keras.layers.merging import common_type
+from vaikit.frontends.keras.layers.operations import axes_of, literal, operands, operation, tensor
+from vaikit.ir.nodes import constant_of
+
+
+@operation("ops.Matmul tf.linalg.matmul raw.MatMul raw.BatchMatMul raw.BatchMatMulV2")
+def matmul(call: Call) -> ir.Value:
+    graph, (x, y) = call.graph, operands(call)
+    call.ignore("a_is_sparse", "b_is_sparse", "grad_a", "grad_b", "grad_x", "grad_y")
+    swaps = [
+        call.keyword(f"transpose_{side}", False) | call.argument(None, f"adjoint_{side}", raw_name, default=False)
+        for side, raw_name in (("a", "adj_x"), ("b", "adj_y"))
+    ]
+    graph.may_mix_samples |= (y.const_value is None and rank(y) < max(rank(x), 3)) or (swaps[0] and rank(x) == 2)
+    x, y = (graph.move_axis(part, -1, -2) if swap else part for part, swap in zip((x, y), swaps, strict=True))
+    return graph.op("MatMul", x, y)
+
+
+@operation("ops.Tensordot ops.Dot tf.tensordot")
+def tensordot(call: Call) -> ir.Value:
+    graph, (x, y) = call.graph, operands(call)
+    axes = [[-1], [max(rank(y) - 2, 0)]] if call.layer.kind == "ops.Dot" else literal(call.argument(2, "axes"))
+    if isinstance(axes, int):
+        axes = [list(range(-axes, 0)), list(range(axes))]
+    summed_x, summed_y = axes_of(call, x, axes[0]), axes_of(call, y, axes[1])
+    graph.may_mix_samples |= y.const_value is None
+    free_x, free_y = ([a for a in range(rank(v)) if a not in summed] for v, summed in ((x, summed_x), (y, summed_y)))
+    x, y = graph.transpose(x, free_x + summed_x), graph.transpose(y, summed_y + free_y)
+    if len(summed_x) == len(free_y) == 1:
+        return graph.op("MatMul", x, y)
+    rows, columns = graph.sizes(x)[: len(free_x)], graph.sizes(y)[len(summed_y) :]
+    depth = graph.product(graph.sizes(y)[: len(summed_y)])
+    x, y = graph.reshape(x, [*rows, depth]), graph.reshape(y, [depth, graph.product(columns)])
+    return graph.reshape(graph.op("MatMul", x, y), [*rows, *columns])
+
+
+@operation("ops.Einsum tf.einsum")
+def einsum(call: Call) -> ir.Value:
+    graph = call.graph
+    if call.keras3:
+        equation, given = call.option("subscripts"), call.all_arguments()
+    else:
+        equation, *given = call.all_arguments()
+    if not given:
+        raise ModelError(
+            "Keras 2 saves tf.einsum without its operands, and cannot load this file itself. Pass the model to "
+            "vaikit.compile, save it as a SavedModel, or use tf.matmul"
+        )
+    values = common_type(graph, [tensor(call, item) for item in given])
+    terms, result = _spell_out(equation, values)
+    for term, x in zip(terms, values, strict=True):
+        graph.may_mix_samples |= x.const_value is None and term[:1] != result[:1]
+    return _contract(graph, values, terms, result)
+
+
+@handles("EinsumDense")
+def einsum_dense(call: Call) -> ir.Value:
+    graph = call.graph
+    call.ignore("output_shape")
+    values = [call.input, graph.constant(call.weight(), "kernel")]
+    terms, result = _spell_out(call.option("equation"), values)
+    y = _contract(graph, values, terms, result)
+    if bias_axes := call.option("bias_axes", ""):
+        first = min(result.index(letter) for letter in bias_axes)
+        shape = [(size or -1) if letter in bias_axes else 1 for letter, size in zip(result, dims(y), strict=True)]
+        y = graph.op("Add", y, graph.constant(call.weight().reshape(shape[first:]), "bias"))
+    return activate(call, y)
+
+
+def _spell_out(equation: str, values: list[ir.Value]) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, with letters in place of "..."."""
+    if "->" not in equation:
+        raise UnsupportedError("its equation does not name its result")
+    *terms, result = equation.replace(" ", "").replace("->", ",").split(",")
+    spare = "".join(letter for letter in string.ascii_lowercase if letter not in equation)
+    counts = [rank(x) - len(term.replace("...", "")) for term, x in zip(terms, values, strict=True)]
+    unnamed = spare[: max(counts)]
+    terms = [term.replace("...", unnamed[len(unnamed) - count :]) for term, count in zip(terms, counts, strict=True)]
+    return terms, result.replace("...", unnamed)
+
+
+def _contract(graph: Builder, values: list[ir.Value], terms: list[str], result: str) -> ir.Value:
+    """A plain product with constant weights becomes a MatMul, which the DPU can run."""
+    if len(values) == 2 and all(len(set(term)) == len(term) for term in terms) and set(terms[0]) & set(terms[1]):
+        for this, other in ((0, 1), (1, 0)):
+            kernel = constant_of(values[other])
+            if kernel is not None and kernel.dtype.kind == "f" and set(terms[0]) ^ set(terms[1]) == set(result):
+                return _weight_product(graph, values[this], terms[this], kernel, terms[other], result)
+    sizes: dict[str, int] = {}
+    for term, x in zip(terms, values, strict=True):
+        sizes |= {letter: size or -1 for letter, size in zip(term, dims(x), strict=True) if sizes.get(letter, 1) <= 1}
+    y = graph.op("Einsum", *values, equation=f"{','.join(terms)}->{result}")
+    return graph.with_sizes(y, [sizes[letter] for letter in result])
+
+
+def _weight_product(graph: Builder, x: ir.Value, given: str, kernel: np.ndarray, stored: str, result: str) -> ir.Value:
+    summed = [letter for letter in given if letter in stored]
+    kept = [letter for letter in given if letter not in stored]
+    added = [letter for letter in stored if letter not in given]
+    x = graph.transpose(x, [given.index(letter) for letter in kept + summed])
+    kernel = kernel.transpose([stored.index(letter) for letter in summed + added])
+    leading, new = graph.sizes(x)[: len(kept)], kernel.shape[len(summed) :]
+    kernel = kernel.reshape(-1, math.prod(new))
+    y = project(graph, x if len(summed) == 1 else graph.reshape(x, [*leading, len(kernel)]), kernel, None)
+    y = y if len(new) == 1 else graph.reshape(y, [*leading, *new])
+    return graph.transpose(y, [(kept + added).index(letter) for letter in result])
