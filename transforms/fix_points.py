@@ -11,6 +11,7 @@ from vaikit.ir.nodes import (
     FIX_POINT,
     computed_inputs,
     dpu_node,
+    dpu_op,
     known_shape,
     layers_of,
     position_of,
@@ -22,6 +23,8 @@ from vaikit.records import Rewrite
 
 # Rounding before one of these gives the same as rounding after it.
 _COMMUTING = (*ops.MOVEMENT_OPS, ops.MaxPool)
+_RELU6_POSITION = 4
+_HARD_SIGMOID_POSITIONS = (7, 8)
 
 
 def absorb_fix_points(model: ir.Model) -> list[Rewrite]:
@@ -74,7 +77,15 @@ def _pin_result(result: ir.Value, position: int) -> None:
         chain.append(operand(node))
     pinned = position_of(chain[-1])
     for value in chain:
-        set_position(value, position if pinned is None else pinned)
+        set_position(value, _nearest_possible(chain[-1], position) if pinned is None else pinned)
+
+
+def _nearest_possible(value: ir.Value, position: int) -> int:
+    """The DPU's ReLU6 and hard sigmoid have the right upper bound only at some positions."""
+    op = dpu_op(value.producer())
+    if isinstance(op, ops.HardSigmoid):
+        return min(max(position, _HARD_SIGMOID_POSITIONS[0]), _HARD_SIGMOID_POSITIONS[-1])
+    return max(position, _RELU6_POSITION) if getattr(op, "activation", None) == "relu6" else position
 
 
 def _copy(source: ir.Value, position: int, fix_point: ir.Node, graph: ir.Graph) -> ir.Value:

@@ -11,7 +11,7 @@ from vaikit.constraints.holds import Hold, hold
 from vaikit.ir.nodes import layers_of
 from vaikit.ir.ops import DpuOp
 from vaikit.records import Rewrite
-from vaikit.transforms import approximations, folding, lowering, spellings, transposes
+from vaikit.transforms import approximations, folding, lowering, roundings, spellings, transposes
 from vaikit.transforms.driver import Rewriter, Rule
 from vaikit.transforms.fix_points import absorb_fix_points
 from vaikit.transforms.limits import convolutions as large_convolutions
@@ -31,6 +31,7 @@ def rewrite(
             hold(node, Hold.REQUESTED)
 
     rewriter = Rewriter(model, target)
+    rewriter.apply(roundings.RULES)
     rewriter.apply(spellings.RULES, backwards=True)
     curves = spellings.find_curves(graph)
     if approximate:

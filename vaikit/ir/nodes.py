@@ -99,6 +99,13 @@ def dpu_node(op: DpuOp, inputs: Sequence[ir.Value], name: str | None = None) -> 
     return node
 
 
+def fix_point_node(value: ir.Value, position: int) -> ir.Node:
+    """A FixPoint, in no graph yet, whose output has its type and shape."""
+    node = ir.Node(DOMAIN, FIX_POINT, [value], [ir.AttrInt64("position", position)])
+    node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, value.shape
+    return node
+
+
 def _attribute(name: str, value: str | int | Sequence[int]) -> ir.Attr:
     if isinstance(value, str):
         return ir.AttrString(name, value)

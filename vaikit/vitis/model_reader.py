@@ -59,7 +59,6 @@ class ModelReader:
         self.values: dict[str, ir.Value] = {}
         """By operator name."""
         self._by_name = graph.ops_by_name()
-        self._compiled = has_dpu_code(graph)
         self._bindings = bindings
         self._python_node = python_node
         if len({op.output.name for op in graph.ops}) < len(graph.ops):
@@ -107,7 +106,7 @@ class ModelReader:
             return self.builder.constant(_constant(op), op.name)
         arguments = {name: [self._read(each, op) for each in sources] for name, sources in value_arguments(op).items()}
         call = OnnxCall(op, arguments, self.builder)
-        if op.type == "fix2float" or self._only_corrects_gain(call):
+        if op.type == "fix2float":
             return call.source
         inputs = [value for values in arguments.values() for value in values]
         first_new = len(self.builder.graph)
@@ -148,25 +147,6 @@ class ModelReader:
             return self.builder.fix_point(value, position, op.name)
         integers = _ROUNDINGS[stated.get("round_mode", "DPU_ROUND")](np.ldexp(constant.astype(np.float64), position))
         return self.builder.constant(np.ldexp(integers.clip(-128, 127), -position).astype(np.float32), op.name)
-
-    def _only_corrects_gain(self, call: OnnxCall) -> bool:
-        """AMD's quantizer follows an average or a hard sigmoid with the gain that the DPU's own already has."""
-        if call.op.type != "mul" or len(call.inputs) != 2 or self._compiled:
-            return False
-        factor = constant_of(call.inputs[1])
-        gain = self._dpu_gain(self._by_name[call.op.arguments["input"][0]])
-        return factor is not None and factor.size == 1 and math.isclose(factor.item(), gain, rel_tol=1e-6)
-
-    def _dpu_gain(self, op: xmodel.Op) -> float:
-        if op.type == "hard-sigmoid":
-            return conventions.HARD_SIGMOID_GAIN
-        if op.type not in ("avgpool2d", "reduction_mean"):
-            return 1.0
-        shape = self._by_name[op.inputs[0]].output.shape
-        if op.type == "reduction_mean":
-            sizes = [shape[axis] for axis in op.get("axis")]
-            return conventions.average_gain((math.prod(sizes[:-1]), sizes[-1]))
-        return conventions.average_gain((shape[1], shape[2]) if op.get("global") else conventions.pair(op, "kernel"))
 
 
 def has_dpu_code(graph: xmodel.Graph) -> bool:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from vaikit import xmodel
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, OPSET, constant_of, constant_value, known_shape, set_layers
+from vaikit.ir.nodes import DOMAIN, OPSET, constant_of, constant_value, fix_point_node, known_shape, set_layers
 from vaikit.ir.ops import Shape
 from vaikit.transforms.simplify import infer_node
 from vaikit.vitis.conventions import UnsupportedFormError
@@ -38,9 +38,7 @@ class GraphBuilder:
         return constant_value(array, self.value_names.claim(name))
 
     def fix_point(self, value: ir.Value, position: int, layer: str) -> ir.Value:
-        node = ir.Node(DOMAIN, FIX_POINT, [value], [ir.AttrInt64("position", position)])
-        node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, value.shape
-        return self.append(node, layer)
+        return self.append(fix_point_node(value, position), layer)
 
 
 @dataclass(frozen=True)
