@@ -10,9 +10,12 @@ from vaikit import vitis, xmodel
 from vaikit.arch import Target
 from vaikit.compiler import deliver, gates, reporting, stages
 from vaikit.compiler.compiled import Compiled, PlacedOnCpu
+from vaikit.compiler.native import compile_natively
 from vaikit.compiler.options import Options
+from vaikit.compiler.rebuild import Recovered, rebuild, recover
 from vaikit.compiler.sources import Source, read_source, source_name
 from vaikit.compiler.variant import History, Variant, save_quantized
+from vaikit.compiler.vitis_backend import compile_with_vitis, follow_cuts
 from vaikit.deployment.folder import staged_file, staged_folder
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph
@@ -25,7 +28,7 @@ def inspect_model(model: Any, target: Target, options: Options, progress: Progre
     """Placement and reasons. It needs no data, and applies none of the gates."""
     source = read_source(model, options, progress)
     if source.compiled_xmodel:
-        variants, _ = _rebuild(source.compiled_xmodel, target, options, progress)
+        variants = [_recovered_variant(recover(source.compiled_xmodel, target, options.bind), options)]
     else:
         variants = stages.place(source.variants, target, options, progress)
     report = reporting.placement_report(source_name(model, options), variants, target)
@@ -65,7 +68,6 @@ def compile_model(
         compiled: Compiled | None
         if source.compiled_xmodel:
             variants, compiled = _rebuild(source.compiled_xmodel, target, options, progress)
-            gates.require_placement(stages.described(variants[0], target), options)
             data = stages.open_data(variants, options)
         else:
             data = stages.open_data(source.variants, options)
@@ -118,7 +120,7 @@ def _compile(
     while True:
         variants = _quantized(source, data, target, options, progress, tuple(refused))
         try:
-            compiled = _generate(name, _dpu_graphs(variants), target, options, progress)
+            compiled = _generate(name, variants, target, options, progress)
         except PlacedOnCpu as error:
             if source.is_finished or error.reasons.keys() <= refused.keys():
                 raise
@@ -132,28 +134,31 @@ def _compile(
 
 
 def _generate(
-    name: str, graphs: list[DpuGraph], target: Target, options: Options, progress: Progress
+    name: str, variants: Sequence[Variant], target: Target, options: Options, progress: Progress
 ) -> Compiled | None:
+    graphs = _dpu_graphs(variants)
     if not graphs:
         return None
-    if options.backend == "vitis":
-        from vaikit.compiler.vitis_backend import compile_with_vitis
+    if options.backend == "native":
+        return compile_natively(name, graphs, target, progress)
+    progress("Running AMD's compiler", 0, 1)
+    compiled = compile_with_vitis(name, graphs, target, image=options.vitis_image, timeout=options.vitis_timeout)
+    for variant in variants:
+        follow_cuts(variant.model, compiled)
+    return compiled
 
-        progress("Running AMD's compiler", 0, 1)
-        return compile_with_vitis(name, graphs, target, image=options.vitis_image, timeout=options.vitis_timeout)
-    from vaikit.compiler.native import compile_natively
 
-    return compile_natively(name, graphs, target, progress)
+def _recovered_variant(recovered: Recovered, options: Options) -> Variant:
+    history = History(rewrites=recovered.rewrites, notes=recovered.notes, preprocessing=options.preprocess)
+    return Variant(recovered.model, None, history, is_finished=True)
 
 
 def _rebuild(
     graph: xmodel.Graph, target: Target, options: Options, progress: Progress
 ) -> tuple[list[Variant], Compiled]:
-    from vaikit.compiler.rebuild import rebuild
-
     if options.backend != "native":
         raise ModelError("Only vaikit's own backend rebuilds a compiled xmodel. Leave out --backend.")
-    rebuilt = rebuild(graph, target, bindings=options.bind, progress=progress)
-    preprocessing = dict(options.preprocess) if options.preprocess else None
-    history = History(rewrites=tuple(rebuilt.rewrites), notes=tuple(rebuilt.notes), preprocessing=preprocessing)
-    return [Variant(rebuilt.model, None, history, is_finished=True)], rebuilt.compiled
+    recovered = recover(graph, target, options.bind)
+    variant = _recovered_variant(recovered, options)
+    gates.require_placement(stages.described(variant, target), options)
+    return [variant], rebuild(recovered, target, progress)

@@ -41,7 +41,7 @@ class Options:
 
     calib: Any = None
     calib_limit: int | None = None
-    preprocess: Mapping[str, Any] | None = None
+    preprocess: dict[str, Any] | None = None
     effort: str = "default"
 
     allow_cpu_only: bool = False

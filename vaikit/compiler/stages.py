@@ -119,7 +119,7 @@ def quantize_all(variants: Sequence[Variant], data: Sequence[Samples], options: 
         variant.history.notes += tuple(notes)
         dump_model(options.dump, f"4_quantized{suffix_of(index, len(variants))}", variant.model)
     for variant in variants:
-        variant.history.preprocessing = dict(options.preprocess or variant.history.preprocessing or {}) or None
+        variant.history.preprocessing = options.preprocess or variant.history.preprocessing
 
 
 def _compare_with_imported(variant: Variant, samples: Samples, progress: Progress) -> None:

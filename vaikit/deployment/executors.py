@@ -1,6 +1,6 @@
 """What stands in for the board's DPU on a host."""
 
-from collections.abc import Callable
+import math
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from vaikit.errors import DeploymentError
 from vaikit.reference import ReferenceExecutor
 from vaikit.runner import Arrays, Json
 from vaikit.sim import Simulator
+from vaikit.vitis import dpu_graphs
 
 
 class SimulatedDpu:
@@ -21,9 +22,16 @@ class SimulatedDpu:
         self._simulators: dict[str, Simulator] = {}
 
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
+        program = self._programs[subgraph]
         if subgraph not in self._simulators:
-            self._simulators[subgraph] = Simulator(self._programs[subgraph])
-        return _item_by_item(self._simulators[subgraph].run, inputs)
+            self._simulators[subgraph] = Simulator(program)
+        results = [
+            self._simulators[subgraph].run(
+                {port.name: inputs[port.name][index].reshape(port.shape) for port in program.inputs}
+            )
+            for index in range(len(next(iter(inputs.values()))))
+        ]
+        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
 
 class ReferenceDpu:
@@ -32,31 +40,28 @@ class ReferenceDpu:
     cores = 1
 
     def __init__(self, graph: xmodel.Graph) -> None:
-        from vaikit.vitis import dpu_graphs
-
         self._executors = {each.name: ReferenceExecutor(each) for each in dpu_graphs(graph)}
 
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
-        return self._executors[subgraph].run(inputs)
-
-
-def _item_by_item(run: Callable[[Arrays], Arrays], inputs: Arrays) -> Arrays:
-    count = len(next(iter(inputs.values())))
-    results = [run({name: array[index : index + 1] for name, array in inputs.items()}) for index in range(count)]
-    return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+        executor = self._executors[subgraph]
+        return executor.run(
+            {port.name: inputs[port.name].reshape(-1, *port.shape[1:]) for port in executor.graph.inputs}
+        )
 
 
 def check_belongs(graph: xmodel.Graph, manifest: Json) -> None:
-    """An xmodel may be swapped for a rebuilt one, but not for one with other tensors."""
+    """An xmodel may be swapped for a rebuilt one, but not for one with other tensors. Only sizes count,
+    since AMD's compiler may leave a first or last reshape out of its subgraph.
+    """
     programs = {program.name: program for program in xmodel.dpu_subgraphs(graph)}
     for step in (step for variant in manifest["variants"] for step in variant["steps"] if step["kind"] == "dpu"):
         program = programs.get(step["subgraph"])
         found = [
-            {port.name: (port.shape[1:], port.position) for port in ports}
+            {port.name: (port.size, port.position) for port in ports}
             for ports in ((program.inputs, program.outputs) if program else ())
         ]
         wanted = [
-            {tensor["name"]: (tuple(tensor["shape"][1:]), tensor["position"]) for tensor in step[side]}
+            {tensor["name"]: (math.prod(tensor["shape"][1:]), tensor["position"]) for tensor in step[side]}
             for side in ("tensors_in", "tensors_out")
         ]
         if found != wanted:

@@ -1,0 +1,165 @@
+"""run.py as a board runs it: alone in a copied folder, on a stand-in for VART, and on Python 3.9 where there is one."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import vaikit
+from tests.ship import models
+
+STAND_IN = Path(__file__).with_name("board")
+BOARD_PYTHON = Path(__file__).parents[2] / ".venv-board/bin/python"
+
+
+class Board:
+    def __init__(self, home, python):
+        self.home, self.python = home, python
+        self.tools, self.modules = home / "bin", home / "modules"
+        self.tools.mkdir()
+        self.modules.mkdir()
+        self.without("vaikit")
+
+    def without(self, *modules):
+        for module in modules:
+            (self.modules / f"{module}.py").write_text("raise ImportError('not on this board')")
+
+    def install(self, folder):
+        return shutil.copytree(folder, self.home / "deployed", ignore=shutil.ignore_patterns("host"))
+
+    def has_cores(self, *fingerprints):
+        kernels = [{"fingerprint": fingerprint} for fingerprint in (*fingerprints, "0x0")]
+        (self.tools / "xdputil").write_text(f"#!/bin/sh\necho '{json.dumps({'kernels': kernels})}'\n")
+        (self.tools / "xdputil").chmod(0o755)
+
+    def run(self, *words, status=0, **variables):
+        environment = os.environ | {
+            "PATH": str(self.tools),
+            "PYTHONPATH": f"{self.modules}:{STAND_IN}",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "STAND_IN_PYTHON": sys.executable,
+            **variables,
+        }
+        command = [self.python, *map(str, words)]
+        done = subprocess.run(command, cwd=self.home, env=environment, capture_output=True, text=True, timeout=120)
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout + done.stderr
+
+
+@pytest.fixture
+def board(tmp_path):
+    return Board(tmp_path, BOARD_PYTHON if BOARD_PYTHON.exists() else sys.executable)
+
+
+@pytest.mark.skipif(not BOARD_PYTHON.exists(), reason="no Python 3.9 was found for .venv-board")
+def test_the_board_is_as_old_as_real_ones(board):
+    versions = board.run("-c", "import sys, onnxruntime; print(sys.version[:3], onnxruntime.__version__[:4])")
+    assert versions.split() == ["3.9", "1.16"]
+
+
+def test_run_py_is_the_hosts_runner(classifier):
+    assert (classifier / "run.py").read_bytes() == resources.files("vaikit").joinpath("runner.py").read_bytes()
+
+
+def test_a_classifier_needs_only_numpy_and_saturates_as_on_the_host(board, classifier):
+    board.install(classifier)
+    board.without("onnxruntime", "PIL")
+    batch = models.images(3, seed=5) * 1.2
+    np.save(board.home / "in.npy", batch)
+    assert "classes: float32 (3, 5)" in board.run("deployed/run.py", "in.npy", "-o", "out.npz")
+    expected = vaikit.load(classifier).run(batch)["classes"]
+    np.testing.assert_allclose(np.load(board.home / "out.npz")["classes"], expected, rtol=1e-5)
+
+
+def test_subgraphs_are_chained_by_name_over_every_core(board, mixed):
+    board.install(mixed)
+    board.has_cores(*["0x101000056010407"] * 3)
+    inputs = models.mixed_inputs(12, seed=7)
+    np.savez(board.home / "in.npz", **inputs)
+    board.run("deployed/run.py", "in.npz", "-o", "out.npz", STAND_IN_LOG="calls")
+    found, expected = np.load(board.home / "out.npz"), vaikit.load(mixed).run(inputs)
+    assert list(found) == ["scores", "keys"]
+    np.testing.assert_array_equal(found["keys"], expected["keys"])
+    assert models.sqnr_db(expected["scores"], found["scores"]) > 50
+    assert len(set((board.home / "calls").read_text().split())) == 2 * 3
+
+
+def test_a_missing_package_is_named(board, mixed):
+    board.install(mixed)
+    np.savez(board.home / "in.npz", **models.mixed_inputs(1))
+    board.without("onnxruntime")
+    assert "pip3 install onnxruntime" in board.run("deployed/run.py", "in.npz", status=1)
+    board.without("vart")
+    assert "vaikit run" in board.run("deployed/run.py", status=1)
+
+
+def test_images_are_prepared_as_for_calibration(board, classifier):
+    board.install(classifier)
+    pixels = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
+    Image.fromarray(pixels).save(board.home / "photo.PNG")
+    board.run("deployed/run.py", "photo.PNG", "-o", "out.npz")
+    expected = vaikit.load(classifier).run(pixels.transpose(2, 0, 1) / 255)["classes"]
+    np.testing.assert_allclose(np.load(board.home / "out.npz")["classes"], expected, rtol=1e-5)
+
+
+def test_the_selftest_notices_one_wrong_bit(board, mixed):
+    board.install(mixed)
+    assert board.run("deployed/run.py", "--selftest").count("every byte is right") == 2
+    assert "FAILED" in board.run("deployed/run.py", "--selftest", status=1, STAND_IN_FAULT="1")
+
+
+def test_the_benchmark_sets_times_beside_estimates(board, classifier):
+    board.install(classifier)
+    rows = {line.split()[0]: line.split()[1:] for line in board.run("deployed/run.py", "--benchmark").splitlines()}
+    assert float(rows["dpu_0"][0]) > 0
+    assert float(rows["dpu_0"][1]) == pytest.approx(vaikit.load(classifier).report["estimated_dpu_ms"], abs=1e-3)
+    assert rows["cpu_0"][1] == "-"
+
+
+@pytest.mark.parametrize("source", ["deployed", "net.xmodel"])
+def test_a_fingerprint_mismatch_names_both_and_a_command_that_mends_it(board, classifier, cli, source):
+    folder = board.install(classifier)
+    board.has_cores("0x101000016010407")
+    other = {"STAND_IN_FINGERPRINT": "0x101000016010407"}
+    message = board.run("deployed/run.py", status=1, **other)
+    assert "0x101000056010407" in message
+    command = next(line.split() for line in message.splitlines() if line.startswith(f"  vaikit compile {source} "))
+    cli("compile", classifier if source == "deployed" else classifier / source, *command[3:])
+    shutil.copy(board.home / "rebuilt/net.xmodel", folder)
+    assert "Self-test passed" in board.run("deployed/run.py", **other)
+
+
+def test_run_py_can_be_imported(board, classifier):
+    board.install(classifier)
+    program = (
+        "from deployed.run import load; import numpy; print(load().run(numpy.ones((4, 3, 12, 12)))['classes'].shape)"
+    )
+    assert board.run("-c", program).strip() == "(4, 5)"
+
+
+def test_the_xmodel_drops_into_a_plain_vart_program(board, classifier):
+    board.install(classifier)
+    program = """if True:
+        import numpy as np, vart, xir
+        graph = xir.Graph.deserialize("deployed/net.xmodel")
+        children = graph.get_root_subgraph().toposort_child_subgraph()
+        (subgraph,) = [child for child in children if child.get_attr("device") == "DPU"]
+        runner = vart.Runner.create_runner(subgraph, "run")
+        (source,), (result,) = runner.get_input_tensors(), runner.get_output_tensors()
+        image = np.load("in.npy").transpose(0, 2, 3, 1) * 2 ** source.get_attr("fix_point")
+        logits = np.empty(result.dims, np.int8)
+        runner.wait(runner.execute_async([np.floor(image + 0.5).clip(-128, 127).astype(np.int8, order="C")], [logits]))
+        np.save("logits.npy", logits.ravel() / 2 ** result.get_attr("fix_point"))
+    """
+    np.save(board.home / "in.npy", models.images(1))
+    board.run("-c", program)
+    powers = np.exp(np.load(board.home / "logits.npy"))
+    np.testing.assert_allclose(powers / powers.sum(), vaikit.load(classifier).run(models.images(1))["classes"][0], 1e-5)
