@@ -31,7 +31,7 @@ def rewrite(
             hold(node, Hold.REQUESTED)
 
     rewriter = Rewriter(model, target)
-    rewriter.apply(roundings.RULES)
+    roundings.read_roundings(graph, rewriter)
     rewriter.apply(spellings.RULES, backwards=True)
     curves = spellings.find_curves(graph)
     if approximate:
