@@ -191,7 +191,7 @@ class Concat(DpuOp):
 
 @dataclass(frozen=True)
 class Slice(DpuOp):
-    """Rows, columns and channels from `starts` up to `ends`: in bounds, with positive steps, and step 1 for channels."""
+    """Rows, columns and channels from `starts` up to `ends`, in bounds. Steps are positive, and 1 for channels."""
 
     starts: tuple[int, int, int]
     ends: tuple[int, int, int]

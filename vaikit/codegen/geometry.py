@@ -1,0 +1,93 @@
+"""How a layer's work divides among banks and instructions, and what it costs by the yardstick.
+
+A stripe is `pixel_parallel` output rows. In the banks, an image lies in blocks: with `rows_per_bank` rows in each
+bank of a group, a block holds `pixel_parallel * rows_per_bank` rows. A window reads with its stride as
+`rows_per_bank`, and each block under it is one of the instruction's laps.
+"""
+
+from vaikit.arch import Target
+from vaikit.codegen.layers import Kind, Layer
+from vaikit.codegen.views import View, ceil_div
+from vaikit.isa import STARTUP_CYCLES
+
+MAX_LAPS = 4
+MAX_LENGTH = 1024
+MAX_GROUPS = 256
+MAX_CONV_KERNEL = 16
+MAX_CONV_STRIDE = 8
+MAX_ALU_STRIDE = 256
+DDR_GAP_CYCLES = 2
+
+
+def groups(view: View, target: Target) -> int:
+    """Bank lines in each pixel."""
+    return ceil_div(view.channels, target.channel_parallel)
+
+
+def stripes(layer: Layer, target: Target) -> int:
+    return ceil_div(layer.output.rows, target.pixel_parallel)
+
+
+def stripe_rows(layer: Layer, stripe: int, target: Target) -> range:
+    first = stripe * target.pixel_parallel
+    return range(first, min(first + target.pixel_parallel, layer.output.rows))
+
+
+def clipped(wanted: range, size: int) -> range:
+    return range(max(wanted.start, 0), min(wanted.stop, size))
+
+
+def pieces(whole: range, size: int) -> list[range]:
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+
+def even_pieces(whole: range, count: int) -> list[range]:
+    return [whole[len(whole) * index // count : len(whole) * (index + 1) // count] for index in range(count)]
+
+
+def laps(layer: Layer, rows: range, target: Target) -> int:
+    """How many blocks lie under some output rows, padding included."""
+    reach = layer.window.reach(0, rows)
+    block_rows = target.pixel_parallel * layer.window.strides[0]
+    return reach[-1] // block_rows - reach.start // block_rows + 1
+
+
+def blocks_under_stripe(layer: Layer, target: Target) -> int:
+    in_all = ceil_div(layer.inputs[0].rows, target.pixel_parallel * layer.window.strides[0])
+    return min(laps(layer, stripe_rows(layer, 0, target), target), in_all)
+
+
+def rows_at_once(layer: Layer, target: Target) -> int:
+    """Output rows of one instruction, or 0 if the window is too tall even for one."""
+    stripe = stripe_rows(layer, 0, target)
+    most = target.alu_parallel if layer.kind in (Kind.ALU, Kind.ELEW) else target.pixel_parallel
+    for count in range(most, 0, -1):
+        if all(laps(layer, rows, target) <= MAX_LAPS for rows in pieces(stripe, count)):
+            return count
+    return 0
+
+
+def weight_lines(layer: Layer, target: Target) -> int:
+    """Lines that one group of output channels takes in each conv weight bank."""
+    if layer.kind == Kind.CONV:
+        return layer.window.taps * groups(layer.inputs[0], target)
+    return layer.window.taps if layer.kind == Kind.DIAGONAL_CONV else 0
+
+
+def cycles_per_line(layer: Layer, target: Target) -> int:
+    """For each line that an instruction writes in one of its rows."""
+    return weight_lines(layer, target) or layer.window.taps * len(layer.inputs)
+
+
+def compute_cycles(layer: Layer, target: Target, strips: int = 1) -> int:
+    full, rest = divmod(layer.output.rows, target.pixel_parallel)
+    at_once = rows_at_once(layer, target) or 1
+    runs = full * ceil_div(target.pixel_parallel, at_once) + ceil_div(rest, at_once)
+    count = groups(layer.output, target)
+    instructions = strips * (count if weight_lines(layer, target) else 1)
+    return runs * (instructions * STARTUP_CYCLES + layer.output.columns * count * cycles_per_line(layer, target))
+
+
+def transfer_cycles(view: View, target: Target) -> int:
+    gaps = (view.columns - 1) * (view.column_stride > view.channels)
+    return view.rows * (STARTUP_CYCLES + view.columns * groups(view, target) + DDR_GAP_CYCLES * gaps)

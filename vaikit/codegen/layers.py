@@ -1,0 +1,109 @@
+"""Layers: the few things that an engine can do to an image. Every operator is lowered to some of them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from vaikit.codegen.views import Buffer, View
+from vaikit.isa import Engine
+
+
+class Kind(Enum):
+    CONV = auto()
+    DIAGONAL_CONV = auto()
+    """A depthwise convolution on the conv engine: each group of channels has a diagonal matrix of weights."""
+    ALU = auto()
+    ELEW = auto()
+
+
+class Window(NamedTuple):
+    """Output (y, x) reads from input (y*stride - top, x*stride - left) on. What lies outside the input is padding."""
+
+    kernel: tuple[int, int] = (1, 1)
+    strides: tuple[int, int] = (1, 1)
+    top: int = 0
+    left: int = 0
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    def reach(self, axis: int, outputs: range) -> range:
+        """The input rows (axis 0) or columns (1) under some outputs, padding included."""
+        pad = self.left if axis else self.top
+        stride = self.strides[axis]
+        return range(outputs.start * stride - pad, outputs[-1] * stride - pad + self.kernel[axis])
+
+
+POINT = Window()
+
+
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    """OHWI weights, or HWC for a depthwise layer, and a bias. Layers that share them load them once."""
+
+    weights: np.ndarray
+    bias: np.ndarray
+
+    def for_channels(self, channels: range) -> Parameters:
+        which = slice(channels.start, channels.stop)
+        return Parameters(self.weights[which] if self.weights.ndim == 4 else self.weights[..., which], self.bias[which])
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    step: int
+    """The index of the graph's step that it serves."""
+    kind: Kind
+    inputs: tuple[View, ...]
+    output: View
+    arithmetic: dict[str, int]
+    """The instruction fields that say what is computed: mode, activation and shifts."""
+    window: Window = POINT
+    parameters: Parameters | None = field(default=None, repr=False)
+    read_shifts: tuple[int, ...] = ()
+    """For each operand of an ELEW."""
+    gate: View | None = None
+    """Computed depthwise weights."""
+    mirrors: tuple[View, ...] = ()
+    """Further places that the output is saved to."""
+
+    @property
+    def engine(self) -> Engine:
+        return Engine.CONV if self.kind in (Kind.CONV, Kind.DIAGONAL_CONV) else Engine.MISC
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.window == POINT and self.inputs[0].shape[:2] == self.output.shape[:2]
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (*self.inputs, self.gate) if self.gate else self.inputs
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.output, *self.mirrors)
+
+    def writing(self, rows: range | None = None, columns: range | None = None, channels: range | None = None) -> Layer:
+        """The layer with only this part of its output; the caller adjusts what it reads."""
+        output, *mirrors = (view.part(rows, columns, channels) for view in self.writes)
+        return replace(self, output=output, mirrors=tuple(mirrors))
+
+
+def producers_of(layers: Sequence[Layer]) -> dict[Layer, list[list[Layer]]]:
+    """For each of each layer's `reads`, the earlier layers that may have written it."""
+    writers: dict[Buffer, list[Layer]] = defaultdict(list)
+    producers = {}
+    for layer in layers:
+        producers[layer] = [
+            [writer for writer in writers[view.buffer] if any(view.may_overlap(part) for part in writer.writes)]
+            for view in layer.reads
+        ]
+        writers[layer.output.buffer].append(layer)
+    return producers

@@ -1,0 +1,113 @@
+"""Fills the conv engine's lanes where a convolution has few input or output channels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vaikit.arch import Target
+from vaikit.codegen.geometry import MAX_CONV_KERNEL, MAX_CONV_STRIDE, compute_cycles, transfer_cycles, weight_lines
+from vaikit.codegen.layers import Kind, Layer, Parameters, Window, producers_of
+from vaikit.codegen.views import ceil_div
+
+
+def pack_thin_channels(layers: Sequence[Layer], target: Target) -> list[Layer]:
+    """Packed pixels do not suit a neighbour in the banks, so only what passes through DDR anyway is packed."""
+    producers = producers_of(layers)
+    is_read = {source for found in producers.values() for group in found for source in group}
+    packed = []
+    for layer in layers:
+        candidates = [layer]
+        if layer.kind == Kind.CONV and layer.parameters:
+            if layer not in is_read:
+                candidates += _with_outputs_side_by_side(layer, layer.parameters, target)
+            if all(source.output.shape[:2] != layer.inputs[0].shape[:2] for source in producers[layer][0]):
+                candidates += [
+                    option for candidate in candidates for option in _with_columns_as_channels(candidate, target)
+                ]
+        packed.append(min(candidates, key=lambda candidate: _cost(candidate, target)) if candidates[1:] else layer)
+    return packed
+
+
+def _cost(layer: Layer, target: Target) -> int:
+    weights = weight_lines(layer, target) * layer.output.channels
+    transfers = transfer_cycles(layer.inputs[0], target) + transfer_cycles(layer.output, target)
+    return 2 * compute_cycles(layer, target) + transfers + weights
+
+
+def _with_outputs_side_by_side(layer: Layer, parameters: Parameters, target: Target) -> Iterator[Layer]:
+    """Computes several neighbouring pixels as the channels of one, with a wider kernel."""
+    output, window = layer.output, layer.window
+    kernel, stride = window.kernel[1], window.strides[1]
+    if output.column_stride != output.channels or output.bounds:
+        return
+    for count in range(2, min(MAX_CONV_STRIDE // stride, target.channel_parallel // output.channels) + 1):
+        width = kernel + (count - 1) * stride
+        if output.columns % count or width > MAX_CONV_KERNEL:
+            continue
+        shifted = [_widened(parameters.weights, index * stride, width) for index in range(count)]
+        channels = output.channels * count
+        candidate = replace(
+            layer,
+            output=output._replace(
+                columns=output.columns // count, channels=channels, column_stride=channels
+            ).canonical(),
+            window=window._replace(kernel=(window.kernel[0], width), strides=(window.strides[0], count * stride)),
+            parameters=Parameters(np.concatenate(shifted), np.tile(parameters.bias, count)),
+        )
+        if weight_lines(candidate, target) <= target.bank_depth // 2:
+            yield candidate
+
+
+def _with_columns_as_channels(layer: Layer, target: Target) -> Iterator[Layer]:
+    source, window, parameters = layer.inputs[0], layer.window, layer.parameters
+    kernel, stride, channels = window.kernel[1], window.strides[1], source.channels
+    if (
+        not parameters
+        or source.column_stride != channels
+        or source.fill is not None
+        or channels >= target.channel_parallel
+    ):
+        return
+    weights = parameters.weights
+    if target.channel_augmentation and stride <= kernel and kernel * channels <= 2 * target.channel_parallel:
+        # Channel augmentation: each loaded pixel is one window's row, and masks make the padding.
+        reach = window.reach(1, range(layer.output.columns))
+        is_padded = reach.start < 0 or reach.stop > source.columns
+        overlapping = source._replace(
+            offset=source.offset + reach.start * channels,
+            columns=layer.output.columns,
+            channels=kernel * channels,
+            column_stride=stride * channels,
+            row_bounds=(source.offset, source.offset + source.columns * channels) if is_padded else None,
+        )
+        yield replace(
+            layer,
+            inputs=(overlapping.canonical(),),
+            window=Window((window.kernel[0], 1), (window.strides[0], 1), window.top),
+            parameters=Parameters(weights.reshape(*weights.shape[:2], 1, -1), parameters.bias),
+        )
+    if stride > 1 and source.columns % stride == 0 and not source.bounds and window.left >= 0:
+        # Without it, the columns of one stride can still make a pixel, since those do not overlap.
+        left = ceil_div(window.left, stride)
+        lead = left * stride - window.left
+        width = ceil_div(lead + kernel, stride)
+        joined = source._replace(
+            columns=source.columns // stride, channels=stride * channels, column_stride=stride * channels
+        )
+        yield (
+            replace(
+                layer,
+                inputs=(joined.canonical(),),
+                window=Window((window.kernel[0], width), (window.strides[0], 1), window.top, left),
+                parameters=Parameters(
+                    _widened(weights, lead, width * stride).reshape(*weights.shape[:2], width, -1), parameters.bias
+                ),
+            )
+            if left < width
+            else layer
+        )
+
+
+def _widened(weights: np.ndarray, before: int, width: int) -> np.ndarray:
+    return np.pad(weights, ((0, 0), (0, 0), (before, width - before - weights.shape[2]), (0, 0)))

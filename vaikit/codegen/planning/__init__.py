@@ -1,0 +1,1 @@
+"""Decides what is computed when, and where it lies in the image banks. No instruction is made here."""

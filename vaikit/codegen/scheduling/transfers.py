@@ -1,0 +1,122 @@
+"""The LOAD and SAVE instructions that move images between DDR and the banks."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from vaikit.arch import Target
+from vaikit.codegen.geometry import MAX_LENGTH, groups, pieces
+from vaikit.codegen.planning.visits import Held
+from vaikit.codegen.scheduling.ddr import Ddr
+from vaikit.codegen.views import View, ceil_div
+from vaikit.ir.dpu_graph import Address
+from vaikit.isa import Instruction
+
+_MAX_DDR_JUMP = 1 << 16
+
+
+def place(held: Held, row: int, column: int, group: int, target: Target) -> tuple[int, int]:
+    """The bank and the line, not yet wrapped, of one group of a pixel's channels."""
+    strip, frame = held.strip, held.strip.frame
+    turn, stacked = divmod(row, frame.rows_per_bank)
+    number, bank = divmod(turn, target.pixel_parallel)
+    block = strip.blocks[number]
+    pixel = stacked * len(strip.columns) + column - strip.columns.start
+    return (
+        block.bank_group * target.pixel_parallel + bank,
+        block.address + pixel * frame.pitch + held.first_group + group,
+    )
+
+
+def dense_loads(
+    source: Address, count: int, size: int, bank: int, line: int, pitch: int, target: Target
+) -> list[Instruction]:
+    """Loads `count` pixels of `size` bytes that follow each other in DDR."""
+    return [
+        Instruction(
+            "LOAD",
+            {
+                "reg_id": source.region,
+                "ddr_addr": source.offset + part.start * size,
+                "jump_read": size,
+                "channel": size,
+                "length": len(part),
+                "bank_id": bank,
+                "bank_addr": (line + part.start * pitch) % target.bank_depth,
+                "jump_write": pitch if len(part) > 1 else 1,
+            },
+        )
+        for part in pieces(range(count), MAX_LENGTH)
+    ]
+
+
+def image_loads(
+    view: View, held: Held, rows: Sequence[int], which: range, ddr: Ddr, target: Target
+) -> list[Instruction]:
+    """Loads the channel groups `which` of some rows, across the whole strip."""
+    lanes, columns, pitch = target.channel_parallel, held.strip.columns, held.strip.frame.pitch
+    part = view.part(channels=range(which.start * lanes, min(which.stop * lanes, view.channels)))
+    loads = []
+    for row in rows:
+        present = _common(view.present_columns(row), columns)
+        for run, fields in _row_transfers(part, row, present, ddr):
+            bank, line = place(held, row, run.start, which.start, target)
+            fields |= {"jump_read": fields.pop("jump"), "bank_id": bank, "bank_addr": line, "jump_write": pitch}
+            loads.append(Instruction("LOAD", fields | _masks(part, run, target)))
+        if view.fill is None:
+            continue
+        for absent in (
+            (range(columns.start, present.start), range(present.stop, columns.stop)) if present else (columns,)
+        ):
+            size = len(absent) * part.channels
+            if size:
+                filler = ddr.constants.address((view.fill, size), partial(np.full, size, view.fill))
+                bank, line = place(held, row, absent.start, which.start, target)
+                loads += dense_loads(filler, len(absent), part.channels, bank, line, pitch, target)
+    return loads
+
+
+def image_saves(view: View, held: Held, rows: range, columns: range, ddr: Ddr, target: Target) -> list[Instruction]:
+    frame = held.strip.frame
+    saves = []
+    # Rows that share a bank are kept apart, so that neighbours can go out through both memory ports at once.
+    for row in sorted(rows, key=lambda row: row % frame.rows_per_bank):
+        for run, fields in _row_transfers(view, row, _common(view.present_columns(row), columns), ddr):
+            bank, line = place(held, row, run.start, 0, target)
+            fields |= {"jump_write": fields.pop("jump"), "bank_id": bank, "bank_addr": line, "jump_read": frame.pitch}
+            saves.append(Instruction("SAVE", fields))
+    return saves
+
+
+def _common(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def _row_transfers(view: View, row: int, columns: range, ddr: Ddr) -> Iterator[tuple[range, dict[str, int]]]:
+    """The DDR side of the instructions for some columns of a row."""
+    base = ddr.address(view.buffer)
+    is_far = view.column_stride > _MAX_DDR_JUMP
+    for run in pieces(columns, 1 if is_far else MAX_LENGTH):
+        fields = {
+            "reg_id": base.region,
+            "ddr_addr": base.offset + view.offset + row * view.row_stride + run.start * view.column_stride,
+            "jump": view.column_stride if len(run) > 1 else view.channels,
+            "channel": view.channels,
+            "length": len(run),
+        }
+        yield run, fields
+
+
+def _masks(view: View, run: range, target: Target) -> dict[str, int]:
+    """Zeroes the bytes that an augmented load takes from before and after its row."""
+    if not view.row_bounds:
+        return {}
+    start, stop = (bound - view.offset - run.start * view.column_stride for bound in view.row_bounds)
+    jump = view.column_stride or view.channels
+    masks = {"pad_start": max(0, start)}
+    first_masked = max(0, ceil_div(stop - view.channels + 1, jump))
+    if first_masked < len(run):
+        kept = stop - first_masked * jump
+        masks |= {"pad_idx": len(run) - first_masked, "pad_end": groups(view, target) * target.channel_parallel - kept}
+    return masks
