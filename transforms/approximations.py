@@ -16,8 +16,10 @@ from vaikit.transforms.spellings import POINTWISE, Curve
 _CURVE = "vaikit.curve"
 _LEAKY_SLOPE_TOLERANCE = 0.002
 
-# The slope and offset of the hard sigmoid that gates the input, fitted for the least largest error.
-_GATES = {"GELU": (0.3, 0.5), "Mish": (0.215, 0.58)}
+# Fitted for a small error near zero, where most values lie, and a small largest error.
+_SIGMOID_SLOPE = 0.1925
+_GELU_STRETCH = 1.8
+_MISH_GATE = (0.215, 0.58)
 
 
 def choose_curves(graph: ir.Graph, target: Target, curves: Iterable[Curve]) -> list[Curve]:
@@ -38,46 +40,60 @@ def choose_curves(graph: ir.Graph, target: Target, curves: Iterable[Curve]) -> l
     return exact
 
 
-def _marked(node: ir.Node, *names: str) -> tuple[str, ir.Value] | None:
+def _input_of(node: ir.Node, curve: str) -> ir.Value | None:
+    """The curve's input, if the node is the last of such a curve that was chosen."""
     name, first, index = node.meta.get(_CURVE, (None, node, 0))
-    return (name, operand(first, index)) if name in names else None
+    return operand(first, index) if name == curve else None
 
 
 def _hard_sigmoid(edit: Edit, value: ir.Value, slope: float, offset: float = 0.5) -> ir.Value:
     return edit.standard("HardSigmoid", [value], value.shape, alpha=slope, beta=offset)
 
 
+def _times(edit: Edit, value: ir.Value, factor: float) -> ir.Value:
+    return edit.standard("Mul", [value, edit.constant(np.array(factor))], value.shape)
+
+
 @rule(*POINTWISE, exact=False)
 def approximate_sigmoid(node: ir.Node, edit: Edit) -> ir.Value | None:
-    """Sigmoid becomes hard sigmoid, at most 0.07 off."""
-    curve = _marked(node, "sigmoid")
-    return None if curve is None else _hard_sigmoid(edit, curve[1], 1 / 6)
+    """Sigmoid becomes clip(0.1925 x + 0.5, 0, 1), at most 0.07 off."""
+    value = _input_of(node, "sigmoid")
+    return None if value is None else _hard_sigmoid(edit, value, _SIGMOID_SLOPE)
 
 
 @rule(*POINTWISE, exact=False)
 def approximate_tanh(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Tanh becomes clip(0.77 x, -1, 1), at most 0.14 off."""
-    if (curve := _marked(node, "tanh")) is None:
+    if (value := _input_of(node, "tanh")) is None:
         return None
-    gate = _hard_sigmoid(edit, curve[1], 0.77 / 2)
-    doubled = edit.standard("Mul", [gate, edit.constant(np.array(2))], gate.shape)
-    return edit.standard("Sub", [doubled, edit.constant(np.array(1))], gate.shape)
+    doubled = _times(edit, _hard_sigmoid(edit, value, 2 * _SIGMOID_SLOPE), 2)
+    return edit.standard("Sub", [doubled, edit.constant(np.array(1))], value.shape)
 
 
 @rule(*POINTWISE, exact=False)
 def approximate_swish(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Swish becomes hard swish, at most 0.15 off."""
-    curve = _marked(node, "swish")
-    return None if curve is None else edit.standard("HardSwish", [curve[1]], curve[1].shape)
+    value = _input_of(node, "swish")
+    return None if value is None else edit.standard("HardSwish", [value], value.shape)
 
 
 @rule(*POINTWISE, exact=False)
-def approximate_gelu_or_mish(node: ir.Node, edit: Edit) -> ir.Value | None:
-    """GELU and Mish become x times a fitted hard sigmoid, at most 0.09 and 0.18 off."""
-    if (curve := _marked(node, *_GATES)) is None:
+def approximate_gelu(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """GELU becomes hard_swish(1.8 x) / 1.8, at most 0.09 off. The layers around it absorb both factors."""
+    if (value := _input_of(node, "GELU")) is None:
         return None
-    name, value = curve
-    return edit.standard("Mul", [value, _hard_sigmoid(edit, value, *_GATES[name])], value.shape)
+    return _times(
+        edit, edit.standard("HardSwish", [_times(edit, value, _GELU_STRETCH)], value.shape), 1 / _GELU_STRETCH
+    )
+
+
+@rule(*POINTWISE, exact=False)
+def approximate_mish(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Mish becomes x clip(0.215 x + 0.58, 0, 1), at most 0.18 off."""
+    value = _input_of(node, "Mish")
+    return (
+        None if value is None else edit.standard("Mul", [value, _hard_sigmoid(edit, value, *_MISH_GATE)], value.shape)
+    )
 
 
 @rule("LeakyRelu", exact=False)
@@ -89,4 +105,11 @@ def approximate_leaky_slope(node: ir.Node, edit: Edit) -> ir.Value | None:
     return edit.standard("LeakyRelu", node.inputs, node.outputs[0].shape, alpha=ops.LEAKY_SLOPE)
 
 
-RULES = (approximate_sigmoid, approximate_tanh, approximate_swish, approximate_gelu_or_mish, approximate_leaky_slope)
+RULES = (
+    approximate_sigmoid,
+    approximate_tanh,
+    approximate_swish,
+    approximate_gelu,
+    approximate_mish,
+    approximate_leaky_slope,
+)

@@ -81,6 +81,8 @@ def fold_channel_order(node: ir.Node, edit: Edit) -> ir.Value | None:
     layer = None if indices is None else _layer_before(node, edit)
     if layer is None or "none" not in (step.op.activation, layer.op.activation):
         return None
+    if len(step.bias) > len(layer.bias):
+        return None
     if layer.is_depthwise:
         if step.op.activation != "leaky_relu" or not isinstance(layer.op, ops.DepthwiseConv):
             return None

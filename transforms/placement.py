@@ -5,35 +5,21 @@ would only add crossings and roundings.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
 from enum import Enum, Flag, auto
 
-import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import computed_inputs, is_op, operand
-from vaikit.constraints.cpu_operators import feeds_only_outputs
+from vaikit.constraints.cpu_operators import FINAL_ACTIVATION, feeds_only_outputs
 from vaikit.constraints.holds import Hold, hold, hold_of
-from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, REDUCTIONS, WINDOW_POOLS, can_rewrite, clip_bounds
-from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
-from vaikit.transforms.building.views import is_view, transpose_order
+from vaikit.ir.nodes import FIX_POINT, known_shape
+from vaikit.transforms.building.views import is_view
+from vaikit.transforms.precision import needing_float
 
-_PREFERENCE = "vaikit.preference"
-_FINAL = ("Softmax", "LogSoftmax", "Sigmoid", "Tanh")
 _WITHOUT_ROUNDING = ("Pad", "Resize", "Tile", "DepthToSpace", "SpaceToDepth", *WINDOW_POOLS)
 _AFFINE = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
-_MAX_INPUT_SCALE_RATIO = 16
-
-
-@dataclass(frozen=True)
-class Preference:
-    """The layout that the next convolution or pool wants."""
-
-    channel_axis: int | None = None
-    rank: int = 0
-    calls: int = 1
 
 
 class _Origin(Enum):
@@ -51,20 +37,11 @@ class _Leads(Flag):
     TO_WEIGHTS = auto()
 
 
-def preference_of(node: ir.Node) -> Preference:
-    return node.meta.get(_PREFERENCE, Preference())
-
-
-def is_chosen(node: ir.Node) -> bool:
-    return _PREFERENCE in node.meta
-
-
 class Placement:
     def __init__(
         self, graph: ir.Graph, target: Target, exact: Collection[ir.Node] = (), approximated: Collection[ir.Node] = ()
     ) -> None:
         """`exact` holds the insides of activations that stay on the CPU; `approximated`, of those that need not."""
-        self._graph = graph
         self._passes = {node for node in graph if is_view(node) or is_op(node, FIX_POINT)}
         self._able = {
             node
@@ -73,51 +50,40 @@ class Placement:
             and hold_of(node) is not Hold.REQUESTED
             and (node in approximated or (computed_inputs(node) and can_rewrite(node, target)))
         }
-        self._heavy = {node for node in self._able if is_op(node, *CONVOLUTIONS, *PRODUCTS)}
+        self._in_float = {node: why for node, why in needing_float(graph).items() if node in self._able}
+        self._heavy = {node for node in self._able - self._in_float.keys() if is_op(node, *CONVOLUTIONS, *PRODUCTS)}
         self._origins = dict.fromkeys(graph.inputs, _Origin.INPUT)
         self._leads: dict[ir.Node, _Leads] = {}
         self._candidates: set[ir.Node] = set()
-        self._holds: dict[ir.Node, Hold] = {}
         self.chosen: set[ir.Node] = set()
         for node in graph:
-            self._trace_origin(node, node in exact)
+            self._trace_origin(node, node in self._able and node not in exact and node not in self._in_float)
         for node in reversed(graph):
             self._trace_destination(node)
         self._core = frozenset(self.chosen)
         for node in graph:
-            if node in self._candidates and node not in self._holds and self._continues_for_free(node):
+            if node in self._candidates and self._continues_for_free(node):
                 self.chosen.add(node)
 
     def leads_to_weights(self, node: ir.Node) -> bool:
         return _Leads.TO_WEIGHTS in self._leads_of(node.outputs[0])
 
-    def mark(self) -> None:
-        """Leave the choice on the nodes, for the rules and for the reasons."""
-        wishes: dict[ir.Value, Preference] = {}
-        for node in reversed(self._graph):
-            if node in self.chosen or node in self._passes:
-                wish = next((wishes[value] for value in node.outputs if value in wishes), Preference())
-                wish = _wish_for_inputs(node, wish)
-                if node in self.chosen:
-                    node.meta[_PREFERENCE] = wish
-                if wish != Preference():
-                    wishes.update(dict.fromkeys(computed_inputs(node), wish))
-            elif node in self._able:
-                hold(node, self._holds.get(node, Hold.BESIDE_CPU))
+    def hold_the_rest(self) -> None:
+        """Leave its reason on each node that the DPU could run but that was not chosen."""
+        for node in self._able - self.chosen:
+            hold(node, self._in_float.get(node, Hold.BESIDE_CPU))
 
     def _origin(self, value: ir.Value) -> _Origin:
         return self._origins.get(value, _Origin.CPU)
 
-    def _trace_origin(self, node: ir.Node, is_exact: bool) -> None:
+    def _trace_origin(self, node: ir.Node, may_move: bool) -> None:
         origins = {self._origin(value) for value in computed_inputs(node)}
         origin = _Origin.CPU
         if node in self._heavy or is_op(node, FIX_POINT):
             origin = _Origin.DPU
         elif node in self._passes:
             origin = self._origin(operand(node))
-        elif origins == {_Origin.INPUT} and _evens_out_features(node) and node in self._able:
-            self._holds[node] = Hold.UNEVEN_INPUT
-        elif node in self._able and not is_exact and (_Origin.CPU not in origins or self._may_take_from_cpu(node)):
+        elif may_move and (_Origin.CPU not in origins or self._may_take_from_cpu(node)):
             self._candidates.add(node)
             origin = next(origin for origin in _Origin if origin in origins)
         self._origins.update(dict.fromkeys(node.outputs, origin))
@@ -129,7 +95,7 @@ class Placement:
         if not from_dpu:
             return is_op(node, *_WITHOUT_ROUNDING)
         if is_op(node, "Mul"):
-            return all(value in from_dpu or is_op(self._maker(value), *_FINAL) for value in inputs)
+            return all(value in from_dpu or is_op(self._maker(value), *FINAL_ACTIVATION.ops) for value in inputs)
         return is_op(node, "Concat") or (is_op(node, "Add", "Sum") and len({known_shape(v) for v in inputs}) == 1)
 
     def _leads_of(self, value: ir.Value) -> _Leads:
@@ -147,14 +113,17 @@ class Placement:
             self.chosen.update({node} & self._heavy)
         elif node in self._passes:
             self._leads[node] = leads
-        elif self._heavy and is_op(node, "Concat") and leads == _Leads.TO_OUTPUT:
-            self._holds[node] = Hold.SEPARATE_SCALES
-            self._leads[node] = leads
-        elif is_op(node, *_FINAL) and feeds_only_outputs(node.outputs[0]):
+        elif self._is_final(node):
             self._leads[node] = _Leads.TO_OUTPUT
         elif node in self._candidates and self._is_wanted(node, leads):
             self.chosen.add(node)
             self._leads[node] = leads | _Leads.TO_DPU
+
+    def _is_final(self, node: ir.Node) -> bool:
+        """Whether the node finishes an output in float, so that what comes before it counts as an output."""
+        if is_op(node, *FINAL_ACTIVATION.ops):
+            return feeds_only_outputs(node.outputs[0])
+        return self._in_float.get(node) is Hold.DECODED_OUTPUT
 
     def _is_wanted(self, node: ir.Node, leads: _Leads) -> bool:
         origin = self._origin(node.outputs[0])
@@ -205,32 +174,3 @@ class Placement:
                 else:
                     users.append(user)
         return users
-
-
-def _evens_out_features(node: ir.Node) -> bool:
-    if is_op(node, "BatchNormalization") and (variance := parameter(node, 4)) is not None:
-        scales = np.sqrt(np.abs(variance) + node.attributes.get_float("epsilon", 1e-5))
-    elif is_op(node, "Mul", "Div") and len(computed_inputs(node)) == 1:
-        scales = next(np.abs(array) for index in (0, 1) if (array := parameter(node, index)) is not None)
-    else:
-        return False
-    return bool(scales.any() and scales.max() > _MAX_INPUT_SCALE_RATIO * scales[scales > 0].min())
-
-
-def _wish_for_inputs(node: ir.Node, wish: Preference) -> Preference:
-    shape = static_shape(node.inputs[0]) or ()
-    if is_op(node, *CONVOLUTIONS, *WINDOW_POOLS, "DepthToSpace", "SpaceToDepth"):
-        return Preference(1, len(shape), shape[0])
-    if is_op(node, "BatchNormalization", "GlobalAveragePool", "GlobalMaxPool") and wish.channel_axis is None:
-        return replace(wish, channel_axis=1, rank=len(shape))
-    if is_op(node, *PRODUCTS):
-        return Preference(calls=wish.calls)
-    if wish.channel_axis is None or not is_view(node):
-        return wish
-    if is_op(node, "Transpose") and wish.rank == len(shape):
-        return replace(wish, channel_axis=transpose_order(node)[wish.channel_axis])
-    after = known_shape(node.outputs[0])
-    channels = after[wish.channel_axis] if wish.rank == len(after) else None
-    inner = np.prod(after[wish.channel_axis + 1 :])
-    matching = [axis for axis, size in enumerate(shape) if size == channels and np.prod(shape[axis + 1 :]) == inner]
-    return replace(wish, channel_axis=matching[-1] if matching else None, rank=len(shape))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from vaikit.constraints.checks import computed_inputs, is_op, operand
 from vaikit.constraints.standard import VIEWS, clip_bounds
 from vaikit.ir.nodes import FIX_POINT, constant_of, fix_point_node, static_shape
-from vaikit.transforms.driver import Edit, Rewriter, rule
+from vaikit.transforms.driver import Edit, rule
 
 _KEEPS_SIGN = (*VIEWS, "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Concat", FIX_POINT)
 _HARD_SIGMOID_SIXTH = 2731 / 2**14
@@ -95,7 +95,8 @@ def _is_rectified(value: ir.Value) -> bool:
 def drop_dpu_gain(node: ir.Node, edit: Edit) -> ir.Value | None:
     """AMD's quantizers multiply an average or a hard sigmoid by the slight gain that the DPU's own already has."""
     source, gain = operand(node), _single(operand(node, 1))
-    if gain is None or source.shape != node.outputs[0].shape:
+    is_rounded = all(is_op(user, FIX_POINT, "QuantizeLinear") for user in node.outputs[0].consumers())
+    if gain is None or not is_rounded or not node.outputs[0].uses() or source.shape != node.outputs[0].shape:
         return None
     maker = source.producer()
     while maker is not None and is_op(maker, "Transpose"):
@@ -120,8 +121,4 @@ def _averaged_count(node: ir.Node | None) -> int | None:
     return math.prod(before) // max(math.prod(after), 1) if before is not None and after is not None else None
 
 
-def read_roundings(graph: ir.Graph, rewriter: Rewriter) -> None:
-    """Comes before all other rules. In a float model, a gain is the user's own."""
-    rewriter.apply((keep_power_of_two_scale, drop_foreign_scale))
-    if any(is_op(node, FIX_POINT) for node in graph):
-        rewriter.apply((drop_dpu_gain,))
+RULES = (keep_power_of_two_scale, drop_foreign_scale, drop_dpu_gain)

@@ -1,4 +1,4 @@
-"""Activations that exporters write as several nodes. They are known by their values, so any spelling is found."""
+"""Operators that exporters write as several nodes. Activations are known by their values, whatever the spelling."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,15 +8,16 @@ from functools import cache, reduce
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs, is_op
+from vaikit.constraints.checks import computed_inputs, is_op, operand
 from vaikit.constraints.holds import Hold, hold_of
+from vaikit.constraints.sampling import parameter
 from vaikit.ir.nodes import constant_of
 from vaikit.transforms.driver import Edit, rule
 
 _MAX_NODES = 16
-# Dense where activations bend, and wide enough to notice a far bound.
-_FAR = 2.0 ** np.arange(3.25, 40, 0.25)
-PROBE = np.concatenate([-_FAR[::-1], np.arange(-8, 8.01, 1 / 32), _FAR])
+# Dense where activations bend, and wide enough to notice a far bound or a tiny threshold.
+_POSITIVE = np.concatenate([2.0 ** np.arange(-40, -5), np.arange(1, 257) / 32, 2.0 ** np.arange(3.25, 40, 0.25)])
+PROBE = np.concatenate([-_POSITIVE[::-1], [0], _POSITIVE])
 
 _erf = np.vectorize(math.erf)
 
@@ -120,8 +121,8 @@ def _alike(root: ir.Value, result: ir.Value) -> bool:
 
 
 def _equal(samples: np.ndarray, expected: np.ndarray) -> bool:
-    """To the precision with which models write 1/6."""
-    return bool(np.allclose(samples, expected, rtol=3e-5, atol=1e-7))
+    """To the precision with which models write 1/6. An added epsilon, which guards a division, is a difference."""
+    return bool(np.allclose(samples, expected, rtol=3e-5, atol=0))
 
 
 @rule(*_LINEAR_PIECES)
@@ -177,4 +178,28 @@ def find_curves(graph: ir.Graph) -> list[Curve]:
     return found
 
 
-RULES = (respell_activation,)
+@rule("MaxPool")
+def respell_padded_pool(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Padding with minus infinity before a MaxPool becomes the pool's own padding."""
+    pad = operand(node).producer()
+    if pad is None or not is_op(pad, "Pad") or hold_of(pad) is Hold.REQUESTED or len(node.outputs) > 1:
+        return None
+    amounts, fill = parameter(pad, 1), parameter(pad, 2)
+    if (
+        amounts is None
+        or fill is None
+        or fill.item() > -1e30
+        or pad.attributes.get_string("mode", "constant") != "constant"
+    ):
+        return None
+    own, sides = node.attributes, amounts.reshape(2, -1)
+    if any(own.get_ints("pads", ())) or own.get_int("ceil_mode", 0) or "SAME" in own.get_string("auto_pad", ""):
+        return None
+    kernel = own.get_ints("kernel_shape", ())
+    if sides[:, :2].any() or sides.min() < 0 or (sides[:, 2:] >= kernel).any():
+        return None
+    kept = {name: attribute.value for name, attribute in own.items() if name not in ("pads", "auto_pad")}
+    return edit.standard("MaxPool", [operand(pad)], node.outputs[0].shape, pads=sides[:, 2:].ravel().tolist(), **kept)
+
+
+RULES = (respell_activation, respell_padded_pool)

@@ -8,15 +8,16 @@ from vaikit.arch import Target
 from vaikit.constraints.checks import is_op
 from vaikit.constraints.cpu_operators import mark_function
 from vaikit.constraints.holds import Hold, hold
-from vaikit.ir.nodes import layers_of
+from vaikit.ir.nodes import FIX_POINT, layers_of
 from vaikit.ir.ops import DpuOp
 from vaikit.records import Rewrite
-from vaikit.transforms import approximations, folding, lowering, roundings, spellings, transposes
+from vaikit.transforms import approximations, averages, folding, lowering, sinking, spellings, transposes
+from vaikit.transforms.building.preferences import mark_preferences
 from vaikit.transforms.driver import Rewriter, Rule
 from vaikit.transforms.fix_points import absorb_fix_points
 from vaikit.transforms.limits import convolutions as large_convolutions
 from vaikit.transforms.limits import pools as large_pools
-from vaikit.transforms.placement import Placement, is_chosen
+from vaikit.transforms.placement import Placement
 from vaikit.transforms.simplify import simplify
 
 
@@ -29,10 +30,14 @@ def rewrite(
     for node in graph:
         if any(layer in cpu_layers for layer in layers_of(node)):
             hold(node, Hold.REQUESTED)
-
     rewriter = Rewriter(model, target)
-    roundings.read_roundings(graph, rewriter)
     rewriter.apply(spellings.RULES, backwards=True)
+    _lower(rewriter, graph, _place(rewriter, graph, target, approximate))
+    return [*simplified, *rewriter.finish(), *absorb_fix_points(model)]
+
+
+def _place(rewriter: Rewriter, graph: ir.Graph, target: Target, approximate: bool) -> set[ir.Node]:
+    """The standard nodes that are to become DPU operators. The others are given their reasons."""
     curves = spellings.find_curves(graph)
     if approximate:
         curves = approximations.choose_curves(graph, target, curves)
@@ -40,16 +45,23 @@ def rewrite(
     for curve in curves:
         for node in curve.region.nodes:
             mark_function(node, curve.name)
-    Placement(graph, target, exact={node for curve in curves for node in curve.region.nodes}).mark()
+    placement = Placement(graph, target, exact={node for curve in curves for node in curve.region.nodes})
+    placement.hold_the_rest()
+    mark_preferences(graph, placement.chosen)
+    return placement.chosen
 
-    rewriter.apply((*lowering.RULES, *folding.BACKWARD_RULES, transposes.sink_transpose), where=_may_lower)
+
+def _lower(rewriter: Rewriter, graph: ir.Graph, chosen: set[ir.Node]) -> None:
+    def is_for_its_device(rule: Rule, node: ir.Node) -> bool:
+        return is_op(node, DpuOp) or (node in chosen) != (rule in sinking.RULES)
+
+    rewriter.apply((*lowering.RULES, *folding.BACKWARD_RULES, *sinking.RULES), where=is_for_its_device)
+    # Pools are split early, so that the scales this leaves can still be folded.
     rewriter.apply(large_pools.RULES)
+    # A quantized source prescribes the pool's own arithmetic.
+    if not any(is_op(node, FIX_POINT) for node in graph):
+        rewriter.apply((*averages.RULES, folding.fold_into_previous, folding.fuse_relu))
     rewriter.apply(folding.FORWARD_RULES)
     rewriter.apply((*transposes.RULES, folding.fold_channel_order, *folding.FORWARD_RULES))
     rewriter.apply((*large_convolutions.RULES, folding.fuse_relu, folding.fold_padding, folding.merge_borders))
     rewriter.apply(transposes.RULES)
-    return [*simplified, *rewriter.finish(), *absorb_fix_points(model)]
-
-
-def _may_lower(rule: Rule, node: ir.Node) -> bool:
-    return is_op(node, DpuOp) or is_chosen(node) != (rule is transposes.sink_transpose)

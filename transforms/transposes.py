@@ -5,62 +5,18 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs, is_op, operand
-from vaikit.constraints.cpu_operators import EXACT_ACTIVATION
+from vaikit.constraints.checks import is_op, operand
 from vaikit.constraints.sampling import MAX_SELECTED_CHANNELS
-from vaikit.constraints.standard import ACTIVATIONS, VIEWS
+from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
-from vaikit.ir.nodes import FIX_POINT, constant_of, dpu_op, known_shape, static_shape
+from vaikit.ir.nodes import FIX_POINT, dpu_op, known_shape
 from vaikit.transforms.building.images import select_channels
 from vaikit.transforms.building.layout import Layout, Run, permuted
 from vaikit.transforms.building.views import View, is_view, on_dpu, rearrange, spell, view_of
 from vaikit.transforms.driver import Edit, rule
-
-ELEMENTWISE = (
-    *EXACT_ACTIVATION.ops,
-    *(name for name in ACTIVATIONS if name != "PRelu"),
-    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sum", "Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos"),
-)
+from vaikit.transforms.sinking import left_by_dpu
 
 _SETTLED = "vaikit.settled"
-_SUNK = "vaikit.sunk"
-
-
-@rule(FIX_POINT, *ELEMENTWISE)
-def sink_transpose(node: ir.Node, edit: Edit) -> ir.Value | None:
-    """An element-wise CPU operator works in the layout that the DPU left, so the transposes around it cancel."""
-    shape, inputs = static_shape(node.outputs[0]), computed_inputs(node)
-    if not shape or not inputs or any(static_shape(value) != shape for value in inputs):
-        return None
-    views = [view_of(value) for value in inputs]
-    source, layout = views[0].source, views[0].layout
-    if source is inputs[0] or any(view.layout != layout for view in views):
-        return None
-    if (layout.is_plain and not is_op(node, FIX_POINT)) or not any(_left_by_dpu(view.source) for view in views):
-        return None
-    stored = known_shape(source)
-    order = layout.memory_order(shape)
-    operands: list[ir.Value | None] = []
-    for value in node.inputs:
-        array = constant_of(value)
-        if value is not None and array is None:
-            operands.append(rearrange(edit, value, layout.inverse(), stored))
-        elif array is None or array.ndim == 0:
-            operands.append(value)
-        elif array.size == 1:
-            operands.append(edit.constant(array.reshape(()), array.dtype.type))
-        elif order is not None and permuted(shape, order) == stored:
-            full_rank = array.reshape((1,) * (len(shape) - array.ndim) + array.shape)
-            operands.append(edit.constant(full_rank.transpose(order), array.dtype.type))
-        else:
-            return None
-    result = edit.copy(node, operands, stored)
-    result.meta[_SUNK] = True
-    return spell(edit, result, layout, shape)
-
-
-def _left_by_dpu(value: ir.Value) -> bool:
-    return on_dpu(value) or _SUNK in value.meta
 
 
 def _feeds_dpu(value: ir.Value) -> bool:
@@ -118,7 +74,7 @@ def rearrange_on_dpu(node: ir.Node, edit: Edit) -> ir.Value | None:
 def merge_transposes(node: ir.Node, edit: Edit) -> ir.Value | None:
     """The reshapes and transposes at the edge of a DPU subgraph become as few as can be."""
     view, value = _chain_end(node), node.outputs[0]
-    if view is None or not (_feeds_dpu(value) or _left_by_dpu(view.source)):
+    if view is None or not (_feeds_dpu(value) or left_by_dpu(view.source)):
         return None
     if view.layout.is_plain and known_shape(view.source) == known_shape(value):
         return None

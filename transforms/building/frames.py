@@ -11,9 +11,9 @@ from vaikit.constraints.checks import computed_inputs
 from vaikit.ir.nodes import known_shape
 from vaikit.ir.ops import Shape
 from vaikit.transforms.building.layout import Layout, inverse_order, permuted, with_axis_last
+from vaikit.transforms.building.preferences import preference_of
 from vaikit.transforms.building.views import on_dpu, rearrange, spell, view_of
 from vaikit.transforms.driver import Edit
-from vaikit.transforms.placement import preference_of
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from vaikit.ir import ops
 from vaikit.ir.nodes import constant_of, dpu_op, known_shape
 from vaikit.transforms.driver import Edit
 
+_MAX_IDENTITY_CHANNELS = 4096
+
 
 @dataclass(frozen=True)
 class WeightLayer:
@@ -146,7 +148,7 @@ def activate(edit: Edit, image: ir.Value, activation: ops.Activation) -> ir.Valu
 def leaky_relu(edit: Edit, image: ir.Value, slope: np.ndarray) -> ir.Value:
     """x + relu((slope - 1) * x), for any slopes; the convolution engine has its own slope built in."""
     channels = known_shape(image)[3]
-    if edit.target.conv_leaky_relu and (slope == ops.LEAKY_SLOPE).all():
+    if edit.target.conv_leaky_relu and (slope == ops.LEAKY_SLOPE).all() and channels <= _MAX_IDENTITY_CHANNELS:
         return mix_channels(edit, image, np.eye(channels, dtype=np.float32), "leaky_relu")
     edit.adds_rounding = True
     correction = affine(edit, image, -np.abs(1 - slope), activation="relu")

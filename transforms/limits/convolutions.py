@@ -22,6 +22,7 @@ from vaikit.transforms.building.images import (
     pad_or_crop,
     pair,
     weight_layer,
+    with_item,
 )
 from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
@@ -180,26 +181,41 @@ def transposed_as_forward(node: ir.Node, edit: Edit) -> ir.Value | None:
     return edit.dpu(kind(activation=layer.op.activation), image, layer.weights[:, ::-1, ::-1], layer.bias)
 
 
-@rule(ops.Conv, ops.DepthwiseConv, adds_rounding=True)
-def split_kernel(node: ir.Node, edit: Edit) -> ir.Value | None:
-    """A kernel with too many taps is cut into pieces, whose results are added."""
-    limits = (hardware.conv_kernel, hardware.alu_kernel, hardware.alu_window_in_banks, hardware.depthwise_weight_bank)
-    if not breaks(node, edit, *limits):
+@rule(ops.Conv)
+def taps_into_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """For a kernel of over 16 taps, shifted copies of the input are stacked as channels under a shorter one."""
+    if not breaks(node, edit, hardware.conv_kernel):
         return None
     window, layer = window_of(node), _with_padding_outside(edit, weight_layer(node))
-    if layer.is_depthwise:
-        axis = int(window.kernel[1] > hardware.MAX_ALU_WINDOW)
-        count = 2
-    else:
-        axis = int(window.kernel[1] > MAX_CONV_KERNEL)
-        count = math.ceil(window.kernel[axis] / MAX_CONV_KERNEL)
+    axis = int(window.kernel[1] > MAX_CONV_KERNEL)
+    kernel = window.kernel[axis]
+    length = math.ceil(kernel / math.ceil(kernel / MAX_CONV_KERNEL))
+    images, kernels = [], []
+    for start in range(0, kernel, length):
+        # The last piece starts early, so as to end with the kernel, and has zeros for the taps that it repeats.
+        taps = np.arange(length) + min(start, kernel - length)
+        piece = _with_taps(edit, layer, window, axis, taps)
+        images.append(piece.image)
+        kernels.append(piece.weights * (taps >= start).reshape(with_item((1, 1, 1, 1), axis + 1, length)))
+    return replace(layer, image=concat(edit, images, 3), weights=np.concatenate(kernels, 3)).build(edit)
+
+
+@rule(ops.DepthwiseConv, adds_rounding=True)
+def split_kernel(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A depthwise kernel with too many taps is cut in two, and the results are added."""
+    if not breaks(node, edit, hardware.alu_kernel, hardware.alu_window_in_banks, hardware.depthwise_weight_bank):
+        return None
+    window, layer = window_of(node), _with_padding_outside(edit, weight_layer(node))
+    axis = int(window.kernel[1] > hardware.MAX_ALU_WINDOW)
+    halves = np.array_split(np.arange(window.kernel[axis]), 2)
+    return _sum_of(edit, layer, [_with_taps(edit, layer, window, axis, taps) for taps in halves])
+
+
+def _with_taps(edit: Edit, layer: WeightLayer, window: hardware.Window, axis: int, taps: np.ndarray) -> WeightLayer:
+    """An unpadded layer with a run of its taps, on the part of the image that those read."""
     size, dilation = known_shape(layer.image)[axis + 1], window.dilations[axis]
-    parts = []
-    for taps in np.array_split(np.arange(window.kernel[axis]), count):
-        read = range(taps[0] * dilation, size - (window.kernel[axis] - 1 - taps[-1]) * dilation)
-        image = crop(edit, layer.image, {axis + 1: read})
-        parts.append(replace(layer, image=image, weights=layer.weights.take(taps, axis + 1)))
-    return _sum_of(edit, layer, parts)
+    read = range(taps[0] * dilation, size - (window.kernel[axis] - 1 - taps[-1]) * dilation)
+    return replace(layer, image=crop(edit, layer.image, {axis + 1: read}), weights=layer.weights.take(taps, axis + 1))
 
 
 @rule(ops.Convolution, ops.Pool)
@@ -284,6 +300,7 @@ RULES = (
     turn_tall_window,
     stride_into_channels,
     transposed_as_forward,
+    taps_into_channels,
     split_kernel,
     pad_separately,
     stride_separately,

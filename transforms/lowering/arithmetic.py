@@ -31,15 +31,18 @@ def common_images(node: ir.Node, edit: Edit) -> tuple[Canvas, list[ir.Value]]:
     return canvas, [canvas.enter(edit, whole[value]) for value in computed_inputs(node)]
 
 
+def batch_norm_terms(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and the shift, shaped to broadcast over the node's input."""
+    axes = (-1, *(1,) * (len(known_shape(node.inputs[0])) - 2))
+    gamma, beta, mean, variance = (np.asarray(parameter(node, index), float).reshape(axes) for index in range(1, 5))
+    scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+    return scale, beta - mean * scale
+
+
 @rule("BatchNormalization")
 def batch_norm(node: ir.Node, edit: Edit) -> ir.Value:
     """BatchNorm becomes a scale and a shift for each channel."""
-    axes = (-1, *(1,) * (len(known_shape(node.inputs[0])) - 2))
-    gamma, beta, mean, variance = (
-        np.float64(1) * np.reshape(np.asarray(parameter(node, i)), axes) for i in range(1, 5)
-    )
-    scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-    return scale_and_shift(edit, operand(node), scale, beta - mean * scale)
+    return scale_and_shift(edit, operand(node), *batch_norm_terms(node))
 
 
 @rule("Mul", "Div", "Neg")

@@ -15,6 +15,9 @@ from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.lowering.convolutions import Sliding
 
+# Marks the result of an average that leaves padding out.
+BORDER_CORRECTED = "vaikit.border_corrected"
+
 
 def averaging_weights(kernel: ops.Pair, channels: int) -> tuple[np.ndarray, np.ndarray]:
     """The weights and bias of a depthwise convolution that is an average pool."""
@@ -49,6 +52,7 @@ def window_pool(node: ir.Node, edit: Edit) -> ir.Value:
     average = edit.dpu(ops.DepthwiseConv(window.strides, pads), image, *averaging_weights(window.kernel, channels))
     edit.adds_rounding = True
     corrected = affine(edit, average, np.broadcast_to(correction[None, :, :, None], (1, *counts, channels)))
+    corrected.meta[BORDER_CORRECTED] = True
     return window.frame.leave(edit, corrected, shape)
 
 

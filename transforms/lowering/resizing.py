@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import operand
-from vaikit.constraints.sampling import Interpolate, Repeat, resampling
+from vaikit.constraints.sampling import Drift, Interpolate, Repeat, resampling
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.frames import axis_frame, frame_for
-from vaikit.transforms.building.images import crop, four_pads, pair
+from vaikit.transforms.building.images import affine, crop, four_pads, pair, with_item
 from vaikit.transforms.driver import Edit, rule
 
 
@@ -26,7 +26,9 @@ def resize(node: ir.Node, edit: Edit) -> ir.Value:
         wanted = {frame.image_axis(axis): patterns[axis] for axis in axes}
         linear = {axis: pattern for axis, pattern in wanted.items() if isinstance(pattern, Interpolate)}
         image = _shrink(edit, frame.enter(edit, value), {a: p for a, p in linear.items() if p.times == 1}, counts)
-        image = _grow(edit, image, {axis: pattern for axis, pattern in linear.items() if pattern.times > 1})
+        image = _grow(edit, image, {axis: pattern for axis, pattern in linear.items() if pattern.times > 1}, counts)
+        for axis, pattern in wanted.items():
+            image = _drift(edit, image, axis, pattern) if isinstance(pattern, Drift) else image
         image = _repeat(edit, image, {a: p for a, p in wanted.items() if isinstance(p, Repeat)}, counts)
         value = frame.leave(edit, image, shape)
     return value
@@ -58,7 +60,7 @@ def _shrink(edit: Edit, image: ir.Value, patterns: dict[int, Interpolate], count
     return _filter(edit, ops.DepthwiseConv(strides), crop(edit, image, ranges), taps)
 
 
-def _grow(edit: Edit, image: ir.Value, patterns: dict[int, Interpolate]) -> ir.Value:
+def _grow(edit: Edit, image: ir.Value, patterns: dict[int, Interpolate], counts: ops.Shape) -> ir.Value:
     """Each input spreads as a triangle. One more pixel at each edge gives the border its true values."""
     if not patterns:
         return image
@@ -67,10 +69,27 @@ def _grow(edit: Edit, image: ir.Value, patterns: dict[int, Interpolate]) -> ir.V
         times, first = pattern.times, math.ceil(pattern.offset)
         taps[axis] = 1 - np.abs(np.arange(2 * times) + pattern.offset - first - times + 1) / times
         before[axis - 1] = first + 2 * times - 1
-        after[axis - 1] = 3 * times - before[axis - 1]
+        after[axis - 1] = (known_shape(image)[axis] + 3) * times - before[axis - 1] - counts[axis]
     padded = edit.dpu(ops.Pad(four_pads([axis in patterns for axis in (1, 2, 1, 2)]), "edge"), image)
     strides = pair([patterns[axis].times if axis in patterns else 1 for axis in (1, 2)])
     return _filter(edit, ops.DepthwiseConvTranspose(strides, four_pads(before + after)), padded, taps)
+
+
+def _drift(edit: Edit, image: ir.Value, axis: int, pattern: Drift) -> ir.Value:
+    """The nearest input, plus the slope on the output's side of it times their distance."""
+    edit.adds_rounding = True
+    times, count = pattern.times, len(pattern.offsets)
+    along = with_item((0, 0), axis - 1, 1)
+    enlarge = ops.Upsample(pair([times if wanted else 1 for wanted in along]))
+    differences = _filter(edit, ops.DepthwiseConv(), image, {axis: np.array([-1, 1])})
+    slopes = edit.dpu(enlarge, edit.dpu(ops.Pad(four_pads(along * 2)), differences))
+    nearest = edit.dpu(enlarge, image)
+    terms = []
+    for start, distances in ((0, pattern.offsets.clip(max=0)), (times, pattern.offsets.clip(min=0))):
+        by_pixel = distances.reshape(with_item((1, 1, 1, 1), axis, count))
+        side = crop(edit, slopes, {axis: range(start, start + count)})
+        terms.append(affine(edit, side, np.broadcast_to(by_pixel, (1, *known_shape(nearest)[1:]))))
+    return edit.dpu(ops.Add(), nearest, edit.dpu(ops.Add(), *terms))
 
 
 RULES = (resize,)

@@ -3,9 +3,9 @@
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.cpu_operators import family_reason
+from vaikit.constraints.cpu_operators import activation_reason, family_reason
 from vaikit.constraints.hardware import HARDWARE
-from vaikit.constraints.holds import held_reason
+from vaikit.constraints.holds import Hold, hold_of
 from vaikit.constraints.standard import FORMS, TENSORS, has_dpu_form
 from vaikit.ir.nodes import dpu_op
 from vaikit.records import Reason
@@ -17,8 +17,10 @@ def cpu_reasons(node: ir.Node, target: Target, *, approximate: bool = False) -> 
     """All that keeps a node of a rewritten model off the DPU: nothing, if it is a DPU operator within the limits."""
     if dpu_op(node) is not None:
         return HARDWARE.violations(node, target)
-    held = held_reason(node)
-    reasons = [held] if held else []
-    if has_dpu_form(node):
-        reasons += FORMS.violations(node, target) + TENSORS.violations(node, target)
-    return reasons or [family_reason(node, approximate=approximate)]
+    why = hold_of(node)
+    if why is Hold.REQUESTED:
+        return [why.value]
+    tensors = TENSORS.violations(node, target) if has_dpu_form(node) else []
+    if activation := activation_reason(node, approximate=approximate):
+        return [activation, *tensors]
+    return [*([why.value] if why else []), *FORMS.violations(node, target), *tensors] or [family_reason(node)]

@@ -1,5 +1,6 @@
 """MatMul, Gemm and Einsum, read alike as a product of two tensors whose axes carry letters."""
 
+import math
 import string
 from dataclasses import dataclass
 
@@ -12,25 +13,29 @@ _LEADING = "0123456789"
 class Contraction:
     operands: tuple[str, str]
     output: str
+    groups: int = 1
+    """How many separate products it is: the size of the axes that both operands and the output have."""
 
 
 def contraction_of(node: ir.Node) -> Contraction | None:
     """None for an Einsum that is not a plain product of two operands, and where a rank is unknown."""
     if len(node.inputs) < 2 or (node.op_type == "Einsum" and len(node.inputs) != 2):
         return None
-    ranks = [len(value.shape) for value in node.inputs[:2] if value is not None and value.shape is not None]
-    if len(ranks) < 2:
+    shapes = [value.shape for value in node.inputs[:2] if value is not None and value.shape is not None]
+    if len(shapes) < 2:
         return None
+    ranks = [len(shape) for shape in shapes]
     if node.op_type == "Gemm":
         left = "km" if node.attributes.get_int("transA", 0) else "mk"
         return Contraction((left, "nk" if node.attributes.get_int("transB", 0) else "kn"), "mn")
     if node.op_type == "MatMul":
         left, right = ("...mk" if ranks[0] > 1 else "k"), ("...kn" if ranks[1] > 1 else "k")
-        return _parse(f"{left},{right}->...{'m' * (ranks[0] > 1)}{'n' * (ranks[1] > 1)}", ranks)
-    return _parse(node.attributes.get_string("equation", "").replace(" ", ""), ranks)
+        return _parse(f"{left},{right}->...{'m' * (ranks[0] > 1)}{'n' * (ranks[1] > 1)}", shapes)
+    return _parse(node.attributes.get_string("equation", "").replace(" ", ""), shapes)
 
 
-def _parse(equation: str, ranks: list[int]) -> Contraction | None:
+def _parse(equation: str, shapes: list[ir.Shape]) -> Contraction | None:
+    ranks = [len(shape) for shape in shapes]
     inputs, arrow, output = equation.partition("->")
     terms = inputs.split(",")
     if len(terms) != 2:
@@ -44,4 +49,5 @@ def _parse(equation: str, ranks: list[int]) -> Contraction | None:
     has_diagonal = any(len(set(term)) != len(term) for term in (left, right))
     if has_diagonal or [len(left), len(right)] != ranks or (set(left) ^ set(right)) - set(output):
         return None
-    return Contraction((left, right), output)
+    shared = [(shapes[0][left.index(c)], shapes[1][right.index(c)]) for c in set(left) & set(right) & set(output)]
+    return Contraction((left, right), output, math.prod(a for a, b in shared if isinstance(a, int) and a == b))

@@ -28,7 +28,7 @@ EXACT_ACTIVATION = Family(
     "Retrain with ReLU, ReLU6, leaky ReLU or hard swish to keep it on the DPU.",
 )
 FINAL_ACTIVATION = Family(
-    ("Softmax", "LogSoftmax"),
+    ("Softmax", "LogSoftmax", "Sigmoid", "Tanh"),
     "Final activation",
     "A softmax, sigmoid or tanh that only feeds outputs is computed exactly, on the CPU.",
     "Nothing is needed: it adds no crossing.",
@@ -114,11 +114,11 @@ def mark_function(node: ir.Node, name: str) -> None:
     node.metadata_props[_FUNCTION] = name
 
 
-def feeds_only_outputs(value: ir.Value, *, through: tuple[str, ...] = (*VIEWS, "Concat", FIX_POINT)) -> bool:
+def feeds_only_outputs(value: ir.Value) -> bool:
     pending, seen = [value], set()
     while pending:
         for user in pending.pop().consumers():
-            if not is_op(user, *through):
+            if not is_op(user, *VIEWS, "Concat", FIX_POINT):
                 return False
             if user not in seen:
                 seen.add(user)
@@ -126,18 +126,22 @@ def feeds_only_outputs(value: ir.Value, *, through: tuple[str, ...] = (*VIEWS, "
     return True
 
 
-def family_reason(node: ir.Node, *, approximate: bool) -> Reason:
-    """The reason of a node that breaks no constraint."""
-    function = node.metadata_props.get(_FUNCTION)
-    if is_op(node, *FINAL_ACTIVATION.ops, "Sigmoid", "Tanh") and feeds_only_outputs(node.outputs[0]):
+def activation_reason(node: ir.Node, *, approximate: bool) -> Reason | None:
+    """For a final activation, and for any part of one that has a hard form."""
+    if is_op(node, *FINAL_ACTIVATION.ops) and feeds_only_outputs(node.outputs[0]):
         return _reason(FINAL_ACTIVATION, f"This is a {node.op_type}.")
-    if function is not None:
-        remedy = (
-            "Its hard form would join no DPU layers here, so --approximate leaves it exact."
-            if approximate
-            else "Pass --approximate to use its hard form between DPU layers, and check the error that is reported."
-        )
-        return Reason(EXACT_ACTIVATION.cause, EXACT_ACTIVATION.rule, f"This node computes {function}.", remedy)
+    if (function := node.metadata_props.get(_FUNCTION)) is None:
+        return None
+    remedy = (
+        "Its hard form would join no DPU layers here, so it stays exact."
+        if approximate
+        else "Pass --approximate to use its hard form between DPU layers, and check the error that is reported."
+    )
+    return Reason(EXACT_ACTIVATION.cause, EXACT_ACTIVATION.rule, f"This node computes {function}.", remedy)
+
+
+def family_reason(node: ir.Node) -> Reason:
+    """The reason of a node that breaks no constraint."""
     family = next((family for family in FAMILIES if node.op_type in family.ops), OTHER)
     if family is LAYOUT:
         return _reason(family, f"This node turns {shape_text(operand(node))} into {shape_text(node.outputs[0])}.")

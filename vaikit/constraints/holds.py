@@ -22,17 +22,23 @@ class Hold(Enum):
         "This node works with operators on the CPU, so moving it would add a crossing or a rounding and save no time.",
         "Nothing is needed; it follows when those operators move.",
     )
-    SEPARATE_SCALES = Reason(
-        "Outputs keep separate scales",
-        "An int8 tensor has one scale, so a concatenation that only feeds outputs is done in float.",
-        "On the DPU, the part with the smallest range would lose its precision.",
-        "Nothing is needed; make the parts outputs of their own to skip the copy.",
-    )
     UNEVEN_INPUT = Reason(
         "Input features of unlike ranges",
-        "An input is normalized before it is quantized where its features' scales differ by more than 16 times.",
-        "With one int8 scale for the raw input, the small features would be lost.",
+        "An input is normalized in float where its features' spreads differ by over 16 times, or lie far from zero.",
+        "With one int8 scale for the raw input, the small variations would be lost.",
         "Nothing is needed; normalize the data beforehand to drop this step.",
+    )
+    DECODED_OUTPUT = Reason(
+        "Outputs decoded in float",
+        "After the last weights, grids, large offsets and scales that differ by over 16 times are applied in float.",
+        "With one int8 scale for the result, the small variations would be lost.",
+        "Nothing is needed: it adds no crossing.",
+    )
+    BEFORE_LOGARITHM = Reason(
+        "Feeds a logarithm",
+        "The filters, magnitudes and mel banks before a logarithm stay in float.",
+        "In int8, quiet values would round to zero, and the logarithm would magnify that error.",
+        "Nothing is needed. The layers after the logarithm still go to the DPU.",
     )
 
 
@@ -43,8 +49,3 @@ def hold(node: ir.Node, why: Hold) -> None:
 def hold_of(node: ir.Node) -> Hold | None:
     name = node.metadata_props.get(_KEY)
     return None if name is None else Hold[name]
-
-
-def held_reason(node: ir.Node) -> Reason | None:
-    why = hold_of(node)
-    return None if why is None else why.value

@@ -11,6 +11,7 @@ from vaikit.ir.nodes import constant_of, known_shape
 MAX_RUNS = 16
 MAX_SELECTED_CHANNELS = 2048
 _MAX_FRACTIONAL_REPEAT = 8
+_MAX_DRIFTING_VALUES = 2**22
 
 
 def parameter(node: ir.Node, index: int) -> np.ndarray | None:
@@ -66,8 +67,19 @@ class Interpolate:
     step: int
 
 
-def resampling(node: ir.Node) -> dict[int, Repeat | Interpolate | None]:
-    """How a Resize samples each axis that it changes; None where the pattern does not repeat along the axis."""
+@dataclass(frozen=True, eq=False)
+class Drift:
+    """Output i lies `offsets[i]`, less than a pixel, from input i // times."""
+
+    times: int
+    offsets: np.ndarray
+
+
+Resampling = Repeat | Interpolate | Drift
+
+
+def resampling(node: ir.Node) -> dict[int, Resampling | None]:
+    """How a Resize samples each axis that it changes; None where it follows no such pattern."""
     before, after = known_shape(node.inputs[0]), known_shape(node.outputs[0])
     scales = parameter(node, 2)
     if scales is None:
@@ -79,11 +91,12 @@ def resampling(node: ir.Node) -> dict[int, Repeat | Interpolate | None]:
     }
 
 
-def _axis_resampling(node: ir.Node, size: int, count: int, scale: np.float32) -> Repeat | Interpolate | None:
+def _axis_resampling(node: ir.Node, size: int, count: int, scale: np.float32) -> Resampling | None:
     if size == 1:
         return Repeat(count, 0, 1)
     mode = node.attributes.get_string("mode", "nearest")
-    places = _places(node.attributes.get_string("coordinate_transformation_mode", "half_pixel"), size, count, scale)
+    corners = node.attributes.get_string("coordinate_transformation_mode", "half_pixel")
+    places = _places(corners, size, count, scale)
     if places is None or mode not in ("nearest", "linear"):
         return None
     times, step = count // math.gcd(size, count), size // math.gcd(size, count)
@@ -91,6 +104,11 @@ def _axis_resampling(node: ir.Node, size: int, count: int, scale: np.float32) ->
         places = _nearest(places, node.attributes.get_string("nearest_mode", "round_prefer_floor"))
     if np.array_equal(places, np.round(places)):
         return _repeat(np.clip(places, 0, size - 1).astype(int), times, step)
+    if corners == "align_corners":
+        if (count - 1) % (size - 1) == 0:
+            return Interpolate((count - 1) // (size - 1), 0, 1)
+        fits = step == 1 and math.prod(known_shape(node.outputs[0])) <= _MAX_DRIFTING_VALUES
+        return Drift(times, places - np.arange(count) // times) if fits else None
     offset = round(float(places[0]) * times * 2) / 2
     periodic = np.allclose(places, (offset + np.arange(count) * step) / times, rtol=1e-6, atol=1e-5)
     return Interpolate(times, offset, step) if periodic and 1 in (times, step) else None

@@ -31,6 +31,7 @@ REWRITABLE = (*CONVOLUTIONS, *PRODUCTS, *WINDOW_POOLS, *REDUCTIONS, *ARITHMETIC,
 # All inputs of these are data; the other operators take one tensor, then parameters.
 _MANY_OPERANDS = ("Add", "Sub", "Mul", "Sum", "Mean", "Max", "Min", "Concat")
 _MAX_CLIP_OFFSET = 8
+_MAX_WRITTEN_OUT = 2**26
 
 TENSORS = ConstraintSet()
 FORMS = ConstraintSet()
@@ -126,7 +127,7 @@ def one_constant_operand(node: ir.Node, target: Target) -> str | None:
     operands = [value for value in node.inputs[:2] if value is not None and value.const_value is None]
     if len(operands) < 2:
         return None
-    return f"Both operands are computed at run time ({' and '.join(shape_text(value) for value in operands)})."
+    return f"Both operands are dynamic, computed at run time ({' and '.join(shape_text(value) for value in operands)})."
 
 
 @FORMS.add("Einsum", cause="Einsum that is no matrix product", remedy="Write it as MatMul, Transpose and ReduceSum.")
@@ -138,15 +139,41 @@ def plain_einsum(node: ir.Node, target: Target) -> str | None:
 
 
 @FORMS.add(
-    *(name for name in REWRITABLE if name not in (*_MANY_OPERANDS, "MatMul", "Einsum", *VIEWS)),
+    *(name for name in REWRITABLE if name not in (*_MANY_OPERANDS, "MatMul", "Einsum", "Gather", *VIEWS)),
     cause="Computed parameter",
     remedy="It runs in float on the CPU. If the value never changes, make it a constant.",
 )
 def constant_parameters(node: ir.Node, target: Target) -> str | None:
-    """Weights, divisors, exponents, bounds and indices must be constants."""
+    """Weights, divisors, exponents, bounds and sizes must be constants."""
     parameters = node.inputs[2:] if is_op(node, "Gemm") else node.inputs[1:]
     computed = [value for value in parameters if value is not None and value.const_value is None]
     return f"'{computed[0].name}' is computed at run time." if computed else None
+
+
+@FORMS.add("Gather", cause="Look-up", remedy="Nothing is needed: an embedding only copies rows.")
+def constant_indices(node: ir.Node, target: Target) -> str | None:
+    """The DPU reads fixed addresses, so a gather's indices must be constants."""
+    indices = operand(node, 1)
+    return f"'{indices.name}' is computed at run time." if indices.const_value is None else None
+
+
+@FORMS.add(*CONVOLUTIONS, *PRODUCTS, cause="Too many groups", remedy="Share the weights, as a convolution does.")
+def groups_written_out(node: ir.Node, target: Target) -> str | None:
+    """Weights in groups, other than depthwise ones, are written out with zeros, to at most 2**26 values."""
+    weights = next((value for value in node.inputs[:2] if value is not None and value.const_value is not None), None)
+    groups = _groups(node)
+    if weights is None or groups == 1 or (count := groups * math.prod(known_shape(weights))) <= _MAX_WRITTEN_OUT:
+        return None
+    return f"With {groups} groups they would be {count}."
+
+
+def _groups(node: ir.Node) -> int:
+    if is_op(node, *PRODUCTS):
+        contraction = contraction_of(node)
+        return 1 if contraction is None else contraction.groups
+    groups, shape = node.attributes.get_int("group", 1), node.outputs[0].shape
+    is_depthwise = shape is not None and shape[1] == groups
+    return 1 if is_depthwise else groups
 
 
 @FORMS.add(
@@ -201,10 +228,11 @@ def bound_near_zero(node: ir.Node, target: Target) -> str | None:
 @FORMS.add(
     "Resize",
     cause="Resize with no DPU form",
-    remedy="Resize by a whole factor, nearest or bilinear, with align_corners off.",
+    remedy="Resize by a whole factor, nearest or bilinear, with align_corners off if the result is large.",
 )
-def periodic_resize(node: ir.Node, target: Target) -> str | None:
-    """A resize is nearest or linear, along at most two axes, with weights that repeat from pixel to pixel."""
+def regular_resize(node: ir.Node, target: Target) -> str | None:
+    """A resize is nearest or linear, along at most two axes, with weights that repeat from pixel to pixel; or it
+    enlarges by a whole factor, with aligned corners, to at most 2**22 values."""
     if not _is_fixed(node):
         return None
     axes = resampling(node)

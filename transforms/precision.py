@@ -1,0 +1,131 @@
+"""Finds, from the constants alone, the work that int8 would ruin although the DPU could do it."""
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.constraints.checks import computed_inputs, is_op, operand
+from vaikit.constraints.holds import Hold
+from vaikit.constraints.sampling import parameter
+from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, VIEWS
+from vaikit.ir.nodes import FIX_POINT, constant_of
+
+# Of int8's seven bits, a feature keeps three beside one that is this much larger.
+_MAX_RATIO = 16
+
+_WEIGHT_LAYERS = (*CONVOLUTIONS, *PRODUCTS)
+_MOVING = (*VIEWS, *MOVEMENTS, "Cast")
+_KEEPING_MAGNITUDES = ("Add", "Sum", "Mul", "Div", "Max", "Clip", "Sqrt", "ReduceSum", "ReduceMean", "AveragePool")
+_TAKING_MAGNITUDES = ("Abs", "Pow", "ReduceL2", "ReduceSumSquare")
+
+
+def needing_float(graph: ir.Graph) -> dict[ir.Node, Hold]:
+    return (
+        dict.fromkeys(_normalizing_inputs(graph), Hold.UNEVEN_INPUT)
+        | dict.fromkeys(_decoding_outputs(graph), Hold.DECODED_OUTPUT)
+        | dict.fromkeys(_before_logarithms(graph), Hold.BEFORE_LOGARITHM)
+    )
+
+
+def _constant_operand(node: ir.Node | None, *op_types: str) -> np.ndarray | None:
+    if node is None or not is_op(node, *op_types):
+        return None
+    return next((array for value in node.inputs if (array := constant_of(value)) is not None), None)
+
+
+def _gain(node: ir.Node | None) -> np.ndarray | None:
+    """The size of the constant by which a node multiplies."""
+    constant = _constant_operand(node, "Mul", "Div")
+    if constant is None or not constant.all():
+        return None
+    return 1 / np.abs(constant) if is_op(node, "Div") else np.abs(constant)
+
+
+def _offset(node: ir.Node | None) -> np.ndarray | None:
+    constant = _constant_operand(node, "Add", "Sub")
+    return None if constant is None else np.abs(constant)
+
+
+def _is_uneven(gain: np.ndarray | None) -> bool:
+    return gain is not None and bool(gain.max() > _MAX_RATIO * gain.min())
+
+
+def _step_before(node: ir.Node) -> ir.Node | None:
+    return next((value.producer() for value in computed_inputs(node)), None)
+
+
+def _normalizing_inputs(graph: ir.Graph) -> list[ir.Node]:
+    """Standardization of raw features whose spreads are unlike, or tiny beside their means."""
+    raw, found = set(graph.inputs), []
+    for node in graph:
+        if not is_op(node, *_MOVING, "Add", "Sub", "Mul", "Div", "BatchNormalization"):
+            continue
+        if not raw.issuperset(computed_inputs(node)):
+            continue
+        gain, mean = _gain(node), _offset(_step_before(node))
+        if is_op(node, "BatchNormalization") and (variance := parameter(node, 4)) is not None:
+            gain = 1 / np.sqrt(np.abs(variance) + node.attributes.get_float("epsilon", 1e-5))
+            mean = parameter(node, 3)
+        # Subtracting a mean pixel, with a gain of 1, does not promise a spread of 1.
+        far_from_zero = gain is not None and mean is not None and (np.abs(mean) * gain * (gain != 1) > _MAX_RATIO).any()
+        if _is_uneven(gain) or far_from_zero:
+            found.append(node)
+        else:
+            raw.update(node.outputs)
+    return found
+
+
+def _decoding_outputs(graph: ir.Graph) -> list[ir.Node]:
+    """After the last weights: grids and anchors added to boxes, and predictions scaled back to their own units."""
+    feeds_weights: set[ir.Value] = set()
+    for node in reversed(graph):
+        if is_op(node, *_WEIGHT_LAYERS, FIX_POINT) or not feeds_weights.isdisjoint(node.outputs):
+            feeds_weights.update(computed_inputs(node))
+    after_weights: set[ir.Value] = set()
+    found = []
+    for node in graph:
+        if is_op(node, *_WEIGHT_LAYERS) or not after_weights.isdisjoint(node.inputs):
+            after_weights.update(node.outputs)
+            if feeds_weights.isdisjoint(node.outputs) and (_is_uneven(_gain(node)) or _adds_far_offset(node)):
+                found.append(node)
+    return found
+
+
+def _adds_far_offset(node: ir.Node) -> bool:
+    offset = _offset(node)
+    if offset is None:
+        return False
+    if (gain := _gain(_step_before(node))) is not None:
+        return bool((offset > _MAX_RATIO * gain).any())
+    is_grid = sum(size > 1 for size in offset.shape) > 1
+    return is_grid and bool(offset.max() > _MAX_RATIO / 2)
+
+
+def _before_logarithms(graph: ir.Graph) -> list[ir.Node]:
+    """What makes a log spectrogram: filters with no bias, a magnitude, and a bank of non-negative weights."""
+    magnitudes: set[ir.Value] = set()
+    signals: set[ir.Value] = set()
+    found = []
+    for node in reversed(graph):
+        if is_op(node, "Log"):
+            magnitudes.add(operand(node))
+        elif not magnitudes.isdisjoint(node.outputs):
+            if is_op(node, *_TAKING_MAGNITUDES) or (is_op(node, "Mul") and node.inputs[0] is node.inputs[1]):
+                signals.update(computed_inputs(node))
+            elif is_op(node, *_MOVING, *_KEEPING_MAGNITUDES) or _is_filter_bank(node):
+                magnitudes.update(computed_inputs(node))
+            else:
+                continue
+            found.append(node)
+        elif not signals.isdisjoint(node.outputs) and (is_op(node, *_MOVING, "Neg", "Mul") or _is_filter(node)):
+            signals.update(computed_inputs(node))
+            found.append(node)
+    return found
+
+
+def _is_filter(node: ir.Node) -> bool:
+    return is_op(node, *_WEIGHT_LAYERS) and ((bias := parameter(node, 2)) is None or not bias.any())
+
+
+def _is_filter_bank(node: ir.Node) -> bool:
+    weights = _constant_operand(node, *_WEIGHT_LAYERS)
+    return weights is not None and bool(weights.min(initial=0) >= 0)
