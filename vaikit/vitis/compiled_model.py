@@ -7,10 +7,28 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from vaikit import xmodel
+from vaikit.constraints.checks import is_op, operand
+from vaikit.constraints.holds import Hold, hold
+from vaikit.constraints.standard import VIEWS, has_dpu_form
+from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
-from vaikit.ir.nodes import DOMAIN, PYTHON, dpu_node, is_python, set_layers, set_position, set_subgraph, subgraph_of
+from vaikit.ir.nodes import (
+    DOMAIN,
+    FIX_POINT,
+    PYTHON,
+    dpu_node,
+    is_on_dpu,
+    is_python,
+    position_of,
+    remove_node,
+    set_layers,
+    set_position,
+    set_subgraph,
+    subgraph_of,
+)
 from vaikit.records import Note
-from vaikit.vitis.model_reader import ModelReader, PythonNodeMaker, bind_advice, is_custom, unread_ops
+from vaikit.transforms.simplify import remove_dead_nodes
+from vaikit.vitis.model_reader import ModelReader, PythonNodeMaker, bind_advice, needed_ops, unread_ops
 
 
 def read_compiled(
@@ -22,29 +40,42 @@ def read_compiled(
 ) -> tuple[ir.Model, list[Note]]:
     """`dpu_parts` has, by subgraph name, the graph to put in its place; the nodes are tagged with that graph's name.
 
-    A custom operator that is not bound becomes a function that fails with the advice to bind it.
+    A CPU operator that vaikit cannot run does not stop a rebuild: it becomes a function that fails with advice.
     """
     reader = ModelReader(graph, bindings, python_node)
-    places = {op.name: place for place, op in enumerate(graph.sorted_ops())}
-    by_name = graph.ops_by_name()
+    results = unread_ops(graph)
+    home = {name: child.name for child in graph.sorted_subgraphs() for name in child.all_op_names()}
+    members: dict[str, list[xmodel.Op]] = {name: [] for name in home.values()}
+    for op in needed_ops(graph, results):
+        if op.name not in home:
+            raise ModelError(f"The xmodel is damaged: {op.name!r} is in no subgraph. Copy or download it again.")
+        members[home[op.name]].append(op)
     producers = {op.output.name: op.name for op in graph.ops}
-    members = {
-        child.name: [by_name[name] for name in sorted(child.all_op_names(), key=places.__getitem__)]
-        for child in graph.sorted_subgraphs()
-    }
-    cpu_ops = [op for name, ops in members.items() if name not in dpu_parts for op in ops]
-    unbound = [op for op in cpu_ops if is_custom(op) and not reader.binding(op)]
-    advice = bind_advice(unbound)
+    unknown = []
     for name, ops in members.items():
         if name in dpu_parts:
             _add_dpu_part(reader, dpu_parts[name], producers)
-            continue
-        for op in ops:
-            reader.add(op, functools.partial(_failing_node, op, advice))
-    model = reader.finish(unread_ops(graph))
+        else:
+            unknown += [op for op in ops if not _add_cpu_op(reader, op)]
+    model = reader.finish(results)
+    remove_dead_nodes(model.graph)
+    for node in list(model.graph):
+        _leave_rounding_to_dpu_call(node)
     _tag_cpu_nodes(model.graph)
-    text = f"The rebuilt xmodel is complete, but `vaikit run` and run.py cannot run all of it yet. {advice}"
-    return model, [Note(text, "warning")] if unbound else []
+    text = f"The rebuilt xmodel is complete, but `vaikit run` and run.py cannot run it yet. {bind_advice(unknown)}"
+    return model, [Note(text, "warning")] if unknown else []
+
+
+def _add_cpu_op(reader: ModelReader, op: xmodel.Op) -> bool:
+    """Whether it can run."""
+    try:
+        reader.add(op)
+    except ModelError:
+        if reader.binding(op) or not op.inputs:
+            raise
+        reader.add_stand_in(op, functools.partial(_failing_node, op))
+        return False
+    return True
 
 
 def _add_dpu_part(reader: ModelReader, part: DpuGraph, producers: Mapping[str, str]) -> None:
@@ -67,8 +98,23 @@ def _add_dpu_part(reader: ModelReader, part: DpuGraph, producers: Mapping[str, s
         reader.values[producers[tensor.name]] = values[tensor]
 
 
-def _failing_node(op: xmodel.Op, advice: str, inputs: Sequence[ir.Value]) -> ir.Node:
-    source = f"def unbound(*inputs):\n    raise NotImplementedError({advice!a})\n"
+def _leave_rounding_to_dpu_call(node: ir.Node) -> None:
+    """Whatever enters a DPU subgraph is rounded on the way in, so the CPU need not do it first."""
+    if not is_op(node, FIX_POINT):
+        return
+    source, rounded = operand(node), node.outputs[0]
+    position, maker = position_of(rounded), source.producer()
+    if position is None or maker is None or is_on_dpu(maker) or len(source.uses()) > 1 or source.is_graph_output():
+        return
+    if all(map(is_on_dpu, rounded.consumers())) and not rounded.is_graph_output():
+        rounded.replace_all_uses_with(source)
+        remove_node(node)
+        source.name = rounded.name
+        set_position(source, position)
+
+
+def _failing_node(op: xmodel.Op, inputs: Sequence[ir.Value]) -> ir.Node:
+    source = f"def unbound(*inputs):\n    raise NotImplementedError({bind_advice([op])!a})\n"
     node = ir.Node(DOMAIN, PYTHON, inputs, [ir.AttrString("function", "unbound"), ir.AttrString("source", source)])
     node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape(op.output.shape)
     return node
@@ -82,3 +128,5 @@ def _tag_cpu_nodes(graph: ir.Graph) -> None:
             name = f"{kind}_{next(counters[kind])}"
             for node in run:
                 set_subgraph(node, name)
+                if has_dpu_form(node) and node.op_type not in VIEWS:
+                    hold(node, Hold.COMPILED_SO)

@@ -11,8 +11,7 @@ from vaikit.errors import ModelError, TargetError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
 from vaikit.vitis.conventions import LARGEST_POSITION, MALFORMED, UnsupportedFormError, pair, unreadable
-from vaikit.vitis.fixed_readers import READERS, Call
-from vaikit.vitis.steps import StepBuilder
+from vaikit.vitis.to_dpu import READERS, Call, StepBuilder
 
 _MOST_VALUES = 2**31 - 1
 
@@ -123,7 +122,7 @@ def _undo_amds_storage(convolution: xmodel.Op, arguments: dict[str, list[Tensor]
     """What AMD's constant region holds is not always what the graph says of it."""
     (image,), (weights,) = arguments["input"], arguments["weights"]
     if convolution.type.startswith("transposed"):
-        arguments["weights"] = [_ungrouped(weights, pair(convolution, "stride"))]
+        arguments["weights"] = [_in_kernel_order(weights, pair(convolution, "stride"))]
     # A bias that is finer than the accumulator is stored coarser, and keeps its old `fix_point`.
     finest = image.position + weights.position + 1
     arguments["bias"] = [
@@ -132,7 +131,7 @@ def _undo_amds_storage(convolution: xmodel.Op, arguments: dict[str, list[Tensor]
     ]
 
 
-def _ungrouped(weights: Tensor, strides: ops.Pair) -> Tensor:
+def _in_kernel_order(weights: Tensor, strides: ops.Pair) -> Tensor:
     """A transposed convolution's taps are stored grouped by the phase of the stride that uses them."""
     assert weights.data is not None
     count, rows, columns, channels = weights.shape

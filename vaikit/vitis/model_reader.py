@@ -14,14 +14,13 @@ from vaikit.ir.names import suggestion
 from vaikit.ir.nodes import IR_VERSION, constant_of, known_shape, static_shape
 from vaikit.vitis import conventions
 from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, unreadable
-from vaikit.vitis.onnx_call import GraphBuilder, OnnxCall
-from vaikit.vitis.onnx_operators import translator_of, with_activation
+from vaikit.vitis.to_onnx import GraphBuilder, OnnxCall, translator_of, with_activation
 from vaikit.xmodel import DataType
 
 # Makes the node for a user's function from (its spec, inputs, name, the outputs' types and shapes).
 PythonNodeMaker = Callable[[str, Sequence[ir.Value], str, Any], ir.Node]
 
-INPUT_TYPES = ("data", "data-fix")
+_INPUT_TYPES = ("data", "data-fix")
 _CONSTANT_TYPES = ("const", "const-fix")
 _NUMPY_KINDS: dict[int, str] = {DataType.INT: "i", DataType.XINT: "i", DataType.UINT: "u", DataType.FLOAT: "f"}
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -33,20 +32,30 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def is_custom(op: xmodel.Op) -> bool:
     """Whether only the user can say what the operator computes."""
-    return op.type not in (*INPUT_TYPES, *_CONSTANT_TYPES, "fix2float") and translator_of(op) is None
+    return op.type not in (*_INPUT_TYPES, *_CONSTANT_TYPES, "fix2float") and translator_of(op) is None
 
 
-def value_arguments(op: xmodel.Op) -> dict[str, list[str]]:
+def _value_arguments(op: xmodel.Op) -> dict[str, list[str]]:
     """Every shape in the file is static, so the operators that compute shapes need not run."""
     return {name: sources for name, sources in op.arguments.items() if is_custom(op) or name not in ("shape", "size")}
+
+
+def needed_ops(graph: xmodel.Graph, results: Sequence[xmodel.Op]) -> list[xmodel.Op]:
+    """The inputs, and the operators that the results depend on, in an order that can run."""
+    sorted_ops = graph.sorted_ops()
+    needed = {op.name for op in results}
+    for op in reversed(sorted_ops):
+        if op.name in needed:
+            needed.update(source for sources in _value_arguments(op).values() for source in sources)
+    return [op for op in sorted_ops if op.name in needed or op.type in _INPUT_TYPES]
 
 
 def bind_advice(custom_ops: Sequence[xmodel.Op]) -> str:
     listed = ", ".join(f"{op.name!r} (type {op.type})" for op in custom_ops)
     flags = " ".join(f"--bind {kind}=file.py:function" for kind in dict.fromkeys(op.type for op in custom_ops))
     return (
-        f"The xmodel does not say what these custom operators compute: {listed}. Write a NumPy function for each, "
-        f"from its inputs to its output, and compile with {flags} (an operator's name will do for its type)."
+        f"Only you can say what these custom operators compute: {listed}. Write a NumPy function for each, from its "
+        f"inputs to its output, and compile with {flags} (an operator's name will do for its type)."
     )
 
 
@@ -70,12 +79,17 @@ class ModelReader:
     def binding(self, op: xmodel.Op) -> str | None:
         return self._bindings.get(op.name) or self._bindings.get(op.type)
 
-    def add(self, op: xmodel.Op, stand_in: Callable[[list[ir.Value]], ir.Node] | None = None) -> None:
-        """`stand_in` makes the node for a custom operator that is not bound."""
+    def add(self, op: xmodel.Op) -> None:
         try:
-            self.values[op.name] = self._translate(op, stand_in)
+            self.values[op.name] = self._translate(op)
         except (UnsupportedFormError, *MALFORMED) as error:
             raise unreadable(op, error) from error
+
+    def add_stand_in(self, op: xmodel.Op, make_node: Callable[[list[ir.Value]], ir.Node]) -> None:
+        """For an operator that cannot be read; its node is made from its inputs."""
+        result = self.builder.append(make_node(self._call(op).operands), op.name)
+        result.name = op.output.name
+        self.values[op.name] = result
 
     def finish(self, results: Sequence[xmodel.Op]) -> ir.Model:
         graph = self.builder.graph
@@ -96,28 +110,23 @@ class ModelReader:
         places = {name: place for place, name in enumerate(returned_names(self.source))}
         return sorted(results, key=lambda op: places.get(op.name, places.get(self.values[op.name].name, len(places))))
 
-    def _translate(self, op: xmodel.Op, stand_in: Callable[[list[ir.Value]], ir.Node] | None) -> ir.Value:
+    def _translate(self, op: xmodel.Op) -> ir.Value:
         shape = ir.Shape(op.output.shape)
-        if op.type in INPUT_TYPES:
+        if op.type in _INPUT_TYPES:
             value = ir.Value(name=op.output.name, type=ir.TensorType(ir.DataType.FLOAT), shape=shape)
             self.builder.graph.inputs.append(value)
             return value
         if op.type in _CONSTANT_TYPES:
             return self.builder.constant(_constant(op), op.name)
-        arguments = {name: [self._read(each, op) for each in sources] for name, sources in value_arguments(op).items()}
-        call = OnnxCall(op, arguments, self.builder)
+        call = self._call(op)
         if op.type == "fix2float":
             return call.source
-        inputs = [value for values in arguments.values() for value in values]
         first_new = len(self.builder.graph)
         if spec := self.binding(op):
-            result = self.builder.append(
-                self._python_node(spec, inputs, op.name, [(ir.DataType.FLOAT, shape)]), op.name
-            )
+            node = self._python_node(spec, call.operands, op.name, [(ir.DataType.FLOAT, shape)])
+            result = self.builder.append(node, op.name)
         elif translator := translator_of(op):
             result = with_activation(call, translator(call))
-        elif stand_in:
-            result = self.builder.append(stand_in(inputs), op.name)
         else:
             raise ModelError(bind_advice([op]))
         result = self._rounded(op, _with_declared_shape(call, result))
@@ -126,6 +135,10 @@ class ModelReader:
                 result = call.emit("Identity", result)
             result.name = op.output.name
         return result
+
+    def _call(self, op: xmodel.Op) -> OnnxCall:
+        arguments = {name: [self._read(each, op) for each in sources] for name, sources in _value_arguments(op).items()}
+        return OnnxCall(op, arguments, self.builder)
 
     def _read(self, name: str, reader: xmodel.Op) -> ir.Value:
         """The user gives floats even where the file takes integers."""

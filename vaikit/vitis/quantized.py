@@ -9,14 +9,13 @@ from vaikit import xmodel
 from vaikit.errors import ModelError
 from vaikit.records import Note
 from vaikit.vitis.model_reader import (
-    INPUT_TYPES,
     ModelReader,
     PythonNodeMaker,
     bind_advice,
     is_custom,
+    needed_ops,
     returned_names,
     unread_ops,
-    value_arguments,
 )
 
 
@@ -27,20 +26,10 @@ def read_quantized(
     graph = xmodel.read_xmodel(path)
     returned = set(returned_names(graph))
     results = [op for op in graph.ops if op.name in returned] or unread_ops(graph)
-    needed = _ancestors(graph, results)
+    needed = needed_ops(graph, results)
     reader = ModelReader(graph, bindings, python_node)
     if unbound := [op for op in needed if is_custom(op) and not reader.binding(op)]:
         raise ModelError(bind_advice(unbound))
     for op in needed:
         reader.add(op)
     return reader.finish(results), []
-
-
-def _ancestors(graph: xmodel.Graph, results: list[xmodel.Op]) -> list[xmodel.Op]:
-    """The inputs, and the operators that the results depend on, in an order that can run."""
-    sorted_ops = graph.sorted_ops()
-    needed = {op.name for op in results}
-    for op in reversed(sorted_ops):
-        if op.name in needed:
-            needed.update(source for sources in value_arguments(op).values() for source in sources)
-    return [op for op in sorted_ops if op.name in needed or op.type in INPUT_TYPES]

@@ -12,8 +12,8 @@ from vaikit import xmodel
 from vaikit.ir.ops import LEAKY_SLOPE
 from vaikit.vitis import conventions
 from vaikit.vitis.conventions import UnsupportedFormError
-from vaikit.vitis.onnx_call import OnnxCall, integers
-from vaikit.vitis.onnx_images import IMAGE_TRANSLATORS
+from vaikit.vitis.to_onnx.call import OnnxCall, integers
+from vaikit.vitis.to_onnx.images import IMAGE_TRANSLATORS
 
 Translator = Callable[[OnnxCall], ir.Value]
 
@@ -84,8 +84,24 @@ def _reduction(call: OnnxCall) -> ir.Value:
     return call.emit(_REDUCTIONS[kind], call.source, axes=axes, keepdims=keepdims)
 
 
-def _argmax(call: OnnxCall) -> ir.Value:
-    return call.emit("Cast", call.emit("ArgMax", call.source, axis=call.op.get("axis")), to=int(ir.DataType.FLOAT))
+def _index_of(op_type: str) -> Translator:
+    """A fixed-point result holds the index as its integer, whatever its position."""
+
+    def translate(call: OnnxCall) -> ir.Value:
+        index = call.emit("Cast", call.emit(op_type, call.source, axis=call.op.get("axis")), to=int(ir.DataType.FLOAT))
+        position = call.op.output.get("fix_point", 0)
+        return call.emit("Mul", index, 2.0**-position) if position else index
+
+    return translate
+
+
+def _adaptive_average(call: OnnxCall) -> ir.Value:
+    """PyTorch's, which XIR holds as a custom operator with its channels first."""
+    sizes = list(zip(call.source_shape[2:], call.shape[2:], strict=True))
+    if any(before % after for before, after in sizes):
+        raise UnsupportedFormError("its windows overlap")
+    window = [before // after for before, after in sizes]
+    return call.emit("AveragePool", call.source, kernel_shape=window, strides=window)
 
 
 def _l2_normalize(call: OnnxCall) -> ir.Value:
@@ -188,7 +204,13 @@ _TRANSLATORS: dict[str, Translator] = {
     "gelu": _gelu,
     "mish": lambda call: call.emit("Mul", call.source, call.emit("Tanh", call.emit("Softplus", call.source))),
     "softmax": lambda call: call.emit("Softmax", call.source, axis=call.op.get("axis")),
-    "argmax": _argmax,
+    "argmax": _index_of("ArgMax"),
+    "argmin": _index_of("ArgMin"),
+    "aten::adaptive_avg_pool1d": _adaptive_average,
+    "hard-tanh": _unary("Clip", -1.0, 1.0),
+    "pow": lambda call: call.emit("Pow", call.source, *call.arguments["exponent"]),
+    "expand": lambda call: call.emit("Expand", call.source, integers(*call.shape)),
+    "shape": lambda call: call.builder.constant(np.array(call.source_shape, np.float32), call.op.name),
     "l2_normalize": _l2_normalize,
     "scale": _scale,
     "batchnorm": _batch_norm,

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from vaikit.vitis import conventions
 from vaikit.vitis.conventions import UnsupportedFormError
-from vaikit.vitis.onnx_call import OnnxCall, integers
+from vaikit.vitis.to_onnx.call import OnnxCall, integers
 
 
 def _per_axis(call: OnnxCall, name: str) -> list[int]:

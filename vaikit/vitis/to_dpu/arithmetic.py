@@ -1,9 +1,8 @@
-"""Each fixed-point operator of a DPU subgraph as vaikit's operators, with the same bytes."""
+"""Convolutions, pools, and the operators that combine values."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,58 +10,15 @@ import numpy as np
 from vaikit import xmodel
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Tensor
-from vaikit.ir.ops import Pads, Pair, Shape
+from vaikit.ir.ops import Pads
 from vaikit.vitis import conventions
 from vaikit.vitis.conventions import UnsupportedFormError, pair
-from vaikit.vitis.steps import StepBuilder
+from vaikit.vitis.to_dpu.call import Call, Reader
+from vaikit.vitis.to_dpu.movement import displaced
 
 _RELU6_POSITION = 4
 _EXACT_ADD_BITS = 2
-
-
-@dataclass(frozen=True)
-class Call:
-    """An operator, with the tensors of its arguments."""
-
-    op: xmodel.Op
-    arguments: dict[str, list[Tensor]]
-    steps: StepBuilder
-
-    @property
-    def shape(self) -> Shape:
-        return _image_shape(self.op.output.shape)
-
-    @property
-    def position(self) -> int:
-        return int(self.op.output.get("fix_point"))
-
-    @property
-    def source(self) -> Tensor:
-        (tensor,) = self.arguments["input"]
-        if tensor.data is not None:
-            raise UnsupportedFormError("its input is a constant")
-        return tensor
-
-    def image(self) -> Tensor:
-        return self.steps.reshaped(self.source, _image_shape(self.source.shape))
-
-    def images(self) -> list[Tensor]:
-        return [self.steps.reshaped(tensor, _image_shape(tensor.shape)) for tensor in self.arguments["input"]]
-
-    def image_axis(self, axis: int) -> int:
-        rank = len(self.arguments["input"][0].shape)
-        if axis % rank == 0:
-            raise UnsupportedFormError("it works along the batch axis")
-        return axis % rank + 4 - rank
-
-    def add(self, op: ops.DpuOp, *inputs: Tensor) -> Tensor:
-        return self.steps.add(op, inputs or [self.image()], self.position)
-
-
-def _image_shape(shape: Shape) -> Shape:
-    if len(shape) > 4:
-        raise UnsupportedFormError(f"it works on {len(shape)} axes")
-    return (1,) * (4 - len(shape)) + tuple(shape)
+_LARGEST = 127
 
 
 def _activation(op: xmodel.Op, allowed: Sequence[str] = tuple(conventions.ACTIVATIONS)) -> Any:
@@ -97,11 +53,15 @@ def _convolution(call: Call) -> Tensor:
     kind: Any = conventions.CONVOLUTIONS[op.type.removesuffix("-fix")]
     (weights,) = call.arguments["weights"]
     strides, dilations = pair(op, "stride"), pair(op, "dilation")
-    depthwise = "depthwise" in op.type
     if weights.data is None or any(bias.data is None for bias in call.arguments.get("bias", ())):
         raise UnsupportedFormError("its weights are computed")
-    if weights.shape[3] != call.source.shape[3] or (depthwise and weights.shape[0] != 1):
-        raise UnsupportedFormError("it has groups or a depth multiplier")
+    depthwise, channels = "depthwise" in op.type, call.source.shape[3]
+    if weights.shape[0] > 1 if depthwise else weights.shape[3] < channels:
+        grouped = np.moveaxis(weights.data, -1, 0).reshape(-1, *weights.shape[1:3], 1) if depthwise else weights.data
+        weights = call.steps.constant(_ungrouped(grouped, channels), weights.position)
+        kind = ops.ConvTranspose if op.type.startswith("transposed") else ops.Conv
+    if weights.data is None or weights.shape[3] != channels:
+        raise UnsupportedFormError("its weights do not fit its input")
     if op.type.startswith("transposed"):
         if dilations != (1, 1):
             raise UnsupportedFormError("it is both transposed and dilated")
@@ -130,6 +90,14 @@ def _convolution(call: Call) -> Tensor:
     return convolve(activation, call.position)
 
 
+def _ungrouped(weights: np.ndarray, channels: int) -> np.ndarray:
+    """A grouped convolution's weights, with zeros for the channels of the other groups."""
+    outputs, _, _, width = weights.shape
+    groups = channels // width
+    own = np.arange(outputs)[:, None] // (outputs // groups) == np.arange(channels) // width
+    return np.tile(weights, groups) * own[:, None, None]
+
+
 def _fused_hard_activation(call: Call, image: Tensor) -> Tensor:
     gate_position = conventions.HARD_SIGMOID_SHIFT + image.position - call.op.get("shift_hsigmoid")
     gate = call.steps.add(ops.HardSigmoid(), [image], gate_position)
@@ -150,13 +118,36 @@ def _pool(call: Call) -> Tensor:
 def _maximum(call: Call) -> Tensor:
     axes = {call.image_axis(axis) for axis in call.op.get("axis")}
     image = call.image()
+    _, rows, columns, _ = image.shape
+    if axes - {3}:
+        image = call.add(ops.MaxPool((rows if 1 in axes else 1, columns if 2 in axes else 1)), image)
+    return _channel_maximum(call, image, call.position) if 3 in axes else image
+
+
+def _channel_maximum(call: Call, image: Tensor, position: int) -> Tensor:
     _, rows, columns, channels = image.shape
-    if axes == {3}:
-        pixels = call.steps.reshaped(image, (1, rows * columns, channels, 1))
-        return call.add(ops.MaxPool((1, channels)), pixels)
-    if 3 in axes:
-        raise UnsupportedFormError("it reduces pixels and channels at once")
-    return call.add(ops.MaxPool((rows if 1 in axes else 1, columns if 2 in axes else 1)), image)
+    pixels = call.steps.reshaped(image, (1, rows * columns, channels, 1))
+    return call.steps.reshaped(call.steps.add(ops.MaxPool((1, channels)), [pixels], position), (1, rows, columns, 1))
+
+
+def _argmax(call: Call) -> Tensor:
+    """The first channel that holds the maximum. Not every DPU's save engine can do that, so it is computed."""
+    steps, image = call.steps, call.image()
+    count, position = image.shape[3], image.position
+    if call.image_axis(call.op.get("axis")) != 3 or count > _LARGEST + 1:
+        raise UnsupportedFormError(f"it is not over at most {_LARGEST + 1} channels")
+
+    def affine(op: ops.Convolution, source: Tensor, weights: np.ndarray, bias: np.ndarray, result: int) -> Tensor:
+        constants = [steps.constant(weights, result - source.position), steps.constant(bias, result)]
+        return steps.add(op, [source, *constants], result)
+
+    joined = steps.add(ops.Concat(), [image, _channel_maximum(call, image, position)])
+    less_maximum = np.hstack([np.eye(count), np.full((count, 1), -1)])[:, None, None]
+    is_maximum = affine(ops.Conv(activation="relu"), joined, less_maximum, np.ones(count), position)
+    ranks = (_LARGEST - np.arange(count)).reshape(1, 1, 1, count)
+    ranked = affine(ops.DepthwiseConv(), is_maximum, ranks, np.zeros(count), position)
+    best = _channel_maximum(call, ranked, position)
+    return affine(ops.DepthwiseConv(), best, np.full((1, 1, 1, 1), -1), np.full(1, _LARGEST), call.position)
 
 
 def _elementwise(call: Call) -> Tensor:
@@ -193,124 +184,31 @@ def _channel_product(call: Call) -> Tensor:
     return call.add(ops.ChannelMul(), image, gate)
 
 
-def _concat(call: Call) -> Tensor:
-    axis, images = call.image_axis(call.op.get("axis")), call.images()
-    if all(image is images[0] for image in images):
-        rows, columns, channels = (len(images) if axis == each else 1 for each in (1, 2, 3))
-        return call.add(ops.Tile((rows, columns, channels)), images[0])
-    if len({image.shape[:axis] + image.shape[axis + 1 :] for image in images}) > 1:
-        raise UnsupportedFormError("its inputs differ in shape")
-    return call.add(ops.Concat(axis), *images)
-
-
-def _reshape(call: Call) -> Tensor:
-    if math.prod(call.source.shape) != math.prod(call.op.output.shape):
-        raise UnsupportedFormError("it changes the number of values")
-    return call.steps.rescaled(call.steps.reshaped(call.source, call.op.output.shape), call.position)
-
-
-def _slice(call: Call) -> Tensor:
-    ranges = conventions.slice_ranges(call.op, call.source.shape)
-    if any(indices.step < 0 for indices in ranges):
-        raise UnsupportedFormError("it steps backwards")
-    return call.steps.part(call.image(), [range(1), range(1), *ranges][-3:], call.position)
-
-
-def _pad(call: Call) -> Tensor:
-    *batch, top, bottom, left, right, front, back = [0] * 8 + call.op.get("paddings")
-    mode: Any = conventions.PAD_MODES[call.op.get("mode")]
-    if any(batch) or min(top, bottom, left, right, front, back) < 0 or ((front or back) and mode != "zero"):
-        raise UnsupportedFormError(f"it pads by {call.op.get('paddings')}")
-    if mode == "zero" and any(call.op.get("constant_values", b"")):
-        raise UnsupportedFormError("it pads with a value other than 0")
-    image = call.image()
-    if not (front or back):
-        return call.add(ops.Pad((top, left, bottom, right), mode), image)
-    if top or bottom or left or right:
-        image = call.steps.add(ops.Pad((top, left, bottom, right)), [image])
-    zeros = [np.zeros((*image.shape[:3], count), np.int8) for count in (front, back)]
-    first, last = (Tensor(f"{call.op.name}:zeros{end}", z.shape, call.position, z) for end, z in enumerate(zeros))
-    return call.add(ops.Concat(), *(part for part in (first, image, last) if part.shape[3]))
-
-
-def _whole_scales(call: Call) -> Pair:
-    rows, columns = pair(call.op, "scale")
-    if rows % 1 or columns % 1:
-        raise UnsupportedFormError(f"its scale {call.op.get('scale')} is not whole")
-    return (int(rows), int(columns))
-
-
-def _upsample(call: Call) -> Tensor:
-    if call.op.get("mode") != "NEAREST":
-        raise UnsupportedFormError(f"its mode is {call.op.get('mode')}")
-    return call.add(ops.Upsample(_whole_scales(call)))
-
-
-def _downsample(call: Call) -> Tensor:
-    """AMD's code picks pixels, even where the mode says BILINEAR."""
-    _, rows, columns, channels = call.source.shape
-    return call.add(ops.Slice((0, 0, 0), (rows, columns, channels), (*_whole_scales(call), 1)))
-
-
-def _tile(call: Call) -> Tensor:
-    kind = ops.DepthToSpace if call.op.get("reverse") else ops.SpaceToDepth
-    return call.add(kind(call.op.get("stride")))
-
-
-def _pixel_shuffle(call: Call) -> Tensor:
-    """PyTorch's order of channels: (channel, block row, block column)."""
-    block, image = call.op.get("scale"), call.image()
-    if call.op.get("upscale"):
-        order = np.arange(image.shape[3]).reshape(-1, block**2).T.ravel()
-        return call.add(ops.DepthToSpace(block), call.steps.picked_channels(image, order.tolist()))
-    order = np.arange(image.shape[3] * block**2).reshape(block**2, -1).T.ravel()
-    return call.steps.picked_channels(call.steps.add(ops.SpaceToDepth(block), [image]), order.tolist(), call.position)
-
-
-def _reorg(call: Call) -> Tensor:
-    """Darknet's space-to-depth, which first transposes each group of block x block rows."""
-    if call.op.get("reverse"):
-        raise UnsupportedFormError("it is reversed")
-    block, image = call.op.get("scale"), call.image()
-    _, rows, columns, channels = image.shape
-    groups = call.steps.reshaped(image, (1, rows // block**2, block**2 * columns, channels))
-    starts = np.arange(block**2).reshape(block, block).T.ravel() * columns
-    pieces = [
-        call.steps.part(groups, [range(groups.shape[1]), range(start, start + columns), range(channels)])
-        for start in starts.tolist()
-    ]
-    shuffled = call.steps.reshaped(call.steps.add(ops.Concat(axis=2), pieces), image.shape)
-    return call.add(ops.SpaceToDepth(block), shuffled)
-
-
-def _transpose(call: Call) -> Tensor:
-    if call.op.get("order") != [0, 2, 1, 3]:
-        raise UnsupportedFormError(f"its order is {call.op.get('order')}")
-    return call.add(ops.SwapRowsAndColumns())
-
-
 def _hard_swish(call: Call) -> Tensor:
     image = call.image()
     return call.add(ops.Mul(), image, call.steps.add(ops.HardSigmoid(), [image], 7))
 
 
-# By operator type, less its "-fix".
-READERS: dict[str, Callable[[Call], Tensor]] = {
+def _correlation(call: Call) -> Tensor:
+    """The first image times each displacement of the second, on an axis before the channels."""
+    first, second = call.images()
+    reach = call.op.get("pad_size")
+    if call.op.type.startswith("correlation1d"):
+        offsets = [(0, -columns) for columns in range(reach + 1)]
+    else:
+        offsets = [(rows, columns) for rows in range(-reach, reach + 1) for columns in range(-reach, reach + 1)]
+    products = [call.add(ops.Mul(), first, displaced(call, second, offset)) for offset in offsets]
+    return call.steps.reshaped(call.add(ops.Concat(), *products), call.op.output.shape)
+
+
+READERS: dict[str, Reader] = {
     **dict.fromkeys(conventions.CONVOLUTIONS, _convolution),
-    **dict.fromkeys(("reshape", "identity", "squeeze", "flatten"), _reshape),
+    **dict.fromkeys(("correlation1d_elemwise", "correlation2d_elemwise"), _correlation),
     "pool": _pool,
     "reduction_max": _maximum,
+    "argmax": _argmax,
     "eltwise": _elementwise,
     "depthwise": _channel_product,
     "hard-sigmoid": lambda call: call.add(ops.HardSigmoid()),
     "hard-swish": _hard_swish,
-    "concat": _concat,
-    "strided_slice": _slice,
-    "pad": _pad,
-    "upsample": _upsample,
-    "downsample": _downsample,
-    "tile": _tile,
-    "pixel-shuffle": _pixel_shuffle,
-    "reorg": _reorg,
-    "transpose": _transpose,
 }

@@ -52,6 +52,11 @@ class OnnxCall:
         return self.arguments["input"]
 
     @property
+    def operands(self) -> list[ir.Value]:
+        """Those of every argument."""
+        return [value for values in self.arguments.values() for value in values]
+
+    @property
     def source(self) -> ir.Value:
         return self.inputs[0]
 

@@ -69,6 +69,8 @@ class StepBuilder:
     def part(self, image: Tensor, ranges: Sequence[range], position: int | None = None) -> Tensor:
         """Ascending ranges of rows, columns and channels."""
         rows, columns, channels = ranges
+        if any(indices[-1] >= size for indices, size in zip(ranges, image.shape[1:], strict=True)):
+            raise ValueError(f"it reads beyond its input {image.shape}")
         if channels.step > 1 and len(channels) > 1:
             image = self.part(image, [rows, columns, range(image.shape[3])])
             return self.picked_channels(image, channels, position)
