@@ -11,7 +11,7 @@ from vaikit.constraints.holds import Hold, hold
 from vaikit.ir.nodes import FIX_POINT, layers_of
 from vaikit.ir.ops import DpuOp
 from vaikit.records import Rewrite
-from vaikit.transforms import approximations, averages, folding, lowering, sinking, spellings, transposes
+from vaikit.transforms import approximations, averages, folding, lowering, roundings, sinking, spellings, transposes
 from vaikit.transforms.building.preferences import mark_preferences
 from vaikit.transforms.driver import Rewriter, Rule
 from vaikit.transforms.fix_points import absorb_fix_points
@@ -31,6 +31,7 @@ def rewrite(
         if any(layer in cpu_layers for layer in layers_of(node)):
             hold(node, Hold.REQUESTED)
     rewriter = Rewriter(model, target)
+    roundings.read_roundings(graph, rewriter)
     rewriter.apply(spellings.RULES, backwards=True)
     _lower(rewriter, graph, _place(rewriter, graph, target, approximate))
     return [*simplified, *rewriter.finish(), *absorb_fix_points(model)]
