@@ -31,7 +31,7 @@ def rewrite(
         if any(layer in cpu_layers for layer in layers_of(node)):
             hold(node, Hold.REQUESTED)
     rewriter = Rewriter(model, target)
-    roundings.read_roundings(graph, rewriter)
+    rewriter.apply(roundings.RULES)
     rewriter.apply(spellings.RULES, backwards=True)
     _lower(rewriter, graph, _place(rewriter, graph, target, approximate))
     return [*simplified, *rewriter.finish(), *absorb_fix_points(model)]
