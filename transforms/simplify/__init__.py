@@ -6,10 +6,10 @@ from vaikit.ir.names import make_names_unique
 from vaikit.records import Rewrite
 from vaikit.transforms.simplify.analysis import Analysis
 from vaikit.transforms.simplify.cleanup import Cleanup, remove_dead_nodes
-from vaikit.transforms.simplify.facts import LARGEST_SETTING, state_fact, stated_fact
+from vaikit.transforms.simplify.facts import state_fact, stated_fact
 from vaikit.transforms.simplify.loops import redirect, uncarry_invariants
 
-__all__ = ["infer_node", "infer_shapes", "remove_dead_nodes", "simplify"]
+__all__ = ["infer_node", "remove_dead_nodes", "simplify"]
 
 
 def simplify(model: ir.Model) -> list[Rewrite]:
@@ -34,16 +34,6 @@ def simplify(model: ir.Model) -> list[Rewrite]:
     remove_dead_nodes(graph)
     make_names_unique(graph)
     return cleanup.rewrites
-
-
-def infer_shapes(graph: ir.Graph) -> dict[ir.Node, str]:
-    """Gives the top-level values their types and shapes, and tells what is wrong with nodes that cannot run on them."""
-    facts = Analysis(largest_folded=LARGEST_SETTING)
-    facts.visit_graph(graph, [stated_fact(value) for value in graph.inputs])
-    for node in graph:
-        for value in node.outputs:
-            state_fact(value, facts[value])
-    return facts.misfits
 
 
 def infer_node(node: ir.Node) -> None:

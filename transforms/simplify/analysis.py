@@ -21,7 +21,7 @@ from vaikit.transforms.simplify.facts import (
     stated_fact,
     static_only,
 )
-from vaikit.transforms.simplify.shapes import Misfit, infer_outputs
+from vaikit.transforms.simplify.shapes import Misfit, infer_outputs, infer_types
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -44,7 +44,7 @@ def is_pure(node: ir.Node) -> bool:
 class Analysis:
     def __init__(self, *, largest_folded: float = math.inf) -> None:
         self.misfits: dict[ir.Node, str] = {}
-        """Top-level nodes that are sure to fail, in order."""
+        """What shape inference has against a node."""
         self._largest_folded = largest_folded
         self._facts: dict[ir.Value, Fact] = {}
         self._made_up = (f"{MADE_UP_PREFIX}{number}" for number in itertools.count())
@@ -102,9 +102,8 @@ class Analysis:
         try:
             outputs = infer_outputs(node, inputs)
         except Misfit as misfit:
-            if self._depth == 0:
-                self.misfits[node] = str(misfit)
-            return []
+            self.misfits[node] = str(misfit)
+            return infer_types(node, inputs)
         if self._may_fold(node, inputs, outputs) and (arrays := evaluate(node, inputs, outputs)) is not None:
             return [constant_fact(array) for array in arrays]
         if inputs and (sizes := evaluate_sizes(node, inputs, outputs)) is not None:

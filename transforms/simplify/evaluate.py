@@ -65,7 +65,8 @@ def _move(node: ir.Node, arrays: Sequence, outputs: Sequence[Fact]) -> list[np.n
         case "Expand":
             return [np.broadcast_to(data, shapes[0]).copy()]
         case "Slice":
-            starts, ends, axes, steps = (*arrays[1:], None, None)[:4]
+            starts, ends = arrays[1:3]
+            axes, steps = (*arrays[3:], None, None)[:2]
             index = [slice(None)] * data.ndim
             for item, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
                 step = 1 if steps is None else int(steps[item])

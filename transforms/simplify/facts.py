@@ -105,5 +105,5 @@ def filled_dims(found: Dims | None, hint: Dims | None) -> Dims | None:
     )
 
 
-def static_only(dims: Dims | None) -> Dims | None:
+def static_only(dims: Dims | None) -> tuple[int | None, ...] | None:
     return None if dims is None else tuple(size if isinstance(size, int) else None for size in dims)

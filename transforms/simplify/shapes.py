@@ -35,6 +35,14 @@ def infer_outputs(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
     return outputs
 
 
+def infer_types(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
+    """What can still be said of a node whose inputs do not fit."""
+    try:
+        return [Fact(fact.type) for fact in _onnx_inference(node, [Fact(fact.type) for fact in inputs])]
+    except Misfit:
+        return []
+
+
 @functools.cache
 def _schema(op_type: str, domain: str) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(op_type, OPSET, domain) if onnx.defs.has(op_type, OPSET, domain) else None
@@ -116,7 +124,7 @@ def _expand(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
     if source is None or sizes is None:
         return None
     rank = max(len(source), len(sizes))
-    padded = ([1] * (rank - len(dims)) + list(dims) for dims in (source, sizes))
+    padded = ((*[1] * (rank - len(dims)), *dims) for dims in (source, tuple(sizes)))
     return tuple(_broadcast(one, other) for one, other in zip(*padded, strict=True))
 
 

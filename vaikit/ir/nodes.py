@@ -117,7 +117,7 @@ def _attribute(name: str, value: str | int | Sequence[int]) -> ir.Attr:
 def constant_value(array: np.ndarray, name: str | None = None) -> ir.Value:
     """A constant, in no graph yet, that shares the array's memory."""
     tensor = ir.tensor(np.asarray(array), name=name)
-    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(np.shape(array)), const_value=tensor)
 
 
 def is_python(node: ir.Node) -> bool:

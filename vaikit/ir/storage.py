@@ -87,9 +87,8 @@ def _check(model: ir.Model) -> None:
         defined.update(node.outputs)
         for attribute in node.attributes.values():
             _check_inline(attribute.value)
-        for value in (*node.inputs, *node.outputs):
-            if value is not None:
-                position_of(value)
+        for value in filter(None, (*node.inputs, *node.outputs)):
+            position_of(value)
         op = dpu_op(node)
         if op and op.output_shape([known_shape(value) for value in node.inputs]) != known_shape(node.outputs[0]):
             raise ValueError(f"node {node.name!r} has the wrong shape")

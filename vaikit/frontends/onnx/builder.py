@@ -21,8 +21,8 @@ class NoStandardForm(Exception):
 
 
 class Builder:
-    def __init__(self, name: str) -> None:
-        self.main = self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
+    def __init__(self) -> None:
+        self.main = self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET})
         self.facts = Analysis(largest_folded=LARGEST_SETTING)
         self.layers: tuple[str, ...] = ()
         self._constant_names = UniqueNames()

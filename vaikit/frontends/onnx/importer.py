@@ -4,19 +4,18 @@ import ast
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from vaikit.frontends.bindings import python_node
 from vaikit.frontends.limits import check_nesting
 from vaikit.frontends.onnx import contrib, newer, older
-from vaikit.frontends.onnx.builder import Builder, Call, NoStandardForm
+from vaikit.frontends.onnx.builder import Builder, Call, NoStandardForm, integers
 from vaikit.frontends.onnx.loading import Weights
-from vaikit.ir.nodes import DOMAIN, OPSET
-from vaikit.transforms.simplify.facts import Fact, state_fact
+from vaikit.frontends.onnx.schemas import definition_of, drop_foreign_attributes, needs_definition
+from vaikit.ir.nodes import DOMAIN
+from vaikit.transforms.simplify.facts import Fact, state_fact, stated_fact
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "stash_type")
@@ -35,12 +34,17 @@ class _Scope:
 
 
 class Importer:
-    def __init__(self, source: ir.Model, path: Path, bindings: Mapping[str, str]) -> None:
-        self.builder = Builder(path.stem)
+    def __init__(
+        self, source: ir.Model, weights: Weights, bindings: Mapping[str, str], sizes: Mapping[str, int]
+    ) -> None:
+        """`sizes` says what the file's names for sizes stand for."""
+        self.builder = Builder()
         self.unsupported: dict[ir.Node, str] = {}
         """Stand-ins for nodes with no form in opset 17, which do no harm if no output needs them."""
-        self.bound: set[str] = set()
-        self._source, self._bindings, self._weights = source, bindings, Weights(path)
+        self.bound: dict[ir.Node, str] = {}
+        """The function of each Python node, as the user named it."""
+        self.used_bindings: set[str] = set()
+        self._source, self._weights, self._bindings, self._sizes = source, weights, bindings, sizes
         self._main = _Scope(source.opset_imports)
         self._depth = 0
         # A few float64 values in a float32 model are there for their precision.
@@ -91,18 +95,18 @@ class Importer:
         self._depth -= 1
 
     def _describe(self, new: ir.Value, old: ir.Value) -> None:
-        """Stated sizes go stale when a model is edited, so only ranks are believed, and only where none is found."""
-        if new.producer() is None:
+        """Stated sizes go stale when a model is edited. They are believed only of operators that ONNX does not know."""
+        producer, fact = new.producer(), self.builder.facts[new]
+        if producer is None:
             return
         new.name = old.name
-        fact = self.builder.facts[new]
-        if fact.type is None and isinstance(old.type, ir.TensorType):
-            new.type = ir.TensorType(self.dtype(old.type.dtype))
-        if fact.dims is None and old.shape is not None and isinstance(old.type, ir.TensorType) and self._depth == 1:
-            is_opaque = bool(new.producer().domain)  # type: ignore[union-attr]
-            new.shape = ir.Shape(size if is_opaque and isinstance(size, int) else None for size in old.shape)
-        if fact.type is None or fact.dims is None:
-            self.builder.facts.restate(new)
+        if not isinstance(old.type, ir.TensorType) or (fact.type is not None and fact.dims is not None):
+            return
+        new.type = fact.type or ir.TensorType(self.dtype(old.type.dtype))
+        if (dims := stated_fact(old).dims) is not None and self._depth == 1:
+            sizes = (size if isinstance(size, int) else self._sizes.get(size or "") for size in dims)
+            new.shape = ir.Shape(sizes if producer.domain else [None] * len(dims))
+        self.builder.facts.restate(new)
 
     def _convert(self, node: ir.Node, inputs: list[ir.Value | None], scope: _Scope) -> Sequence[ir.Value | None]:
         for key in (*self.builder.layers[:1], node.op_type, f"{node.domain}::{node.op_type}"):
@@ -135,11 +139,12 @@ class Importer:
             return [result]
         if call.domain:
             return call.emit()
+        _mend_ranks(call)
         if call.op_type == "CastLike" and (like := call.fact(1).dtype) is not None:
             return [call.op("Cast", call.inputs[0], to=like)]
-        if not onnx.defs.has(call.op_type, OPSET) and onnx.defs.has(call.op_type, call.opset):
+        if needs_definition(call):
             return self._expand(call)
-        _drop_foreign_attributes(call)
+        drop_foreign_attributes(call)
         return call.emit()
 
     def _attributes(self, node: ir.Node, inputs: Sequence[ir.Value | None], scope: _Scope) -> dict[str, ir.Attr]:
@@ -203,63 +208,31 @@ class Importer:
         return [scope.values.get(value) for value in function.outputs]
 
     def _expand(self, call: Call) -> list[ir.Value | None]:
-        """An operator from after opset 17, by the definition that ONNX gives."""
-        schema, inputs = onnx.defs.get_schema(call.op_type, call.opset), self.builder.values(call.inputs)
-        if schema.has_function:  # type: ignore[attr-defined]
-            definition = schema.function_body
-        elif schema.has_context_dependent_function:  # type: ignore[attr-defined]
-            definition = _definition_for(call, schema)
-        else:
-            raise NoStandardForm(f"came with opset {schema.since_version} and has no equal in opset {OPSET}")
-        defaults = {
-            name: ir.serde.deserialize_attribute(each.default_value)
-            for name, each in schema.attributes.items()
-            if each.default_value.type
-        }
-        function = ir.serde.deserialize_function(definition)
-        return self._inline(function, inputs, {**defaults, **call.attributes}, {"": call.opset})
+        function, defaults, names = definition_of(call)
+        inputs = self.builder.values(call.inputs)
+        results = self._inline(function, inputs, {**defaults, **call.attributes}, {"": call.opset})
+        by_name = {value.name: result for value, result in zip(function.outputs, results, strict=True)}
+        return [by_name.get(name) for name in names]
 
     def _bind(self, key: str, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
         given = [value for value in inputs if value is not None]
         for value in given:
             if value.producer() is not None:
                 state_fact(value, self.builder.facts[value])
-        self.bound.add(key)
-        outputs = [(None, None)] * len(node.outputs)
-        return self.builder.add(python_node(self._bindings[key], given, self.builder.layers[0], outputs))
+        bound = python_node(self._bindings[key], given, self.builder.layers[0], [(None, None)] * len(node.outputs))
+        self.bound[bound] = self._bindings[key]
+        self.used_bindings.add(key)
+        return self.builder.add(bound)
 
 
-def _definition_for(call: Call, schema: onnx.defs.OpSchema) -> onnx.FunctionProto:
-    """A definition that depends on the node's attributes and types."""
-    node = onnx.helper.make_node(
-        call.op_type,
-        ["" if value is None else f"in{index}" for index, value in enumerate(call.inputs)],
-        [f"out{index}" if present else "" for index, present in enumerate(call.outputs)],
-    )
-    node.attribute.extend(map(ir.serde.serialize_attribute, call.attributes.values()))
-    facts = [call.fact(index) for index in range(len(call.inputs))]
-    types = [onnx.TypeProto() if fact.type is None else fact.type_proto() for fact in facts]
-    content = schema.get_context_dependent_function(  # type: ignore[attr-defined]
-        node.SerializeToString(), [each.SerializeToString() for each in types]
-    )
-    if not content:
-        raise NoStandardForm("has inputs whose types or ranks are unknown")
-    return onnx.FunctionProto.FromString(content)
-
-
-def _drop_foreign_attributes(call: Call) -> None:
-    """An attribute that opset 17 lacks can go if it has its default value."""
-    if not onnx.defs.has(call.op_type, OPSET):
-        return
-    known = onnx.defs.get_schema(call.op_type, OPSET).attributes
-    for name in [name for name in call.attributes if name not in known]:
-        value = call.take(name)
-        if name in older.IGNORED_ATTRIBUTES:
-            continue
-        written = onnx.defs.get_schema(call.op_type, max(call.opset, OPSET)).attributes.get(name)
-        has_default = written is not None and written.default_value.type
-        if not has_default or ir.serde.deserialize_attribute(written.default_value).value != value:  # type: ignore[union-attr]
-            raise NoStandardForm(f"has {name}={value}, which opset {OPSET} lacks")
+def _mend_ranks(call: Call) -> None:
+    """Exporters write ranks that onnxruntime tolerates and shape inference does not."""
+    if call.op_type == "Range":
+        for index, value in enumerate(call.inputs):
+            if call.fact(index).dims == (1,):
+                call.inputs[index] = call.op("Squeeze", value)
+    if call.op_type == "STFT" and len(call.fact(0).dims or ()) == 2:
+        call.inputs[0] = call.op("Unsqueeze", call.inputs[0], integers([2]))
 
 
 def _layers(node: ir.Node) -> tuple[str, ...]:

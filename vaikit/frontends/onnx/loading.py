@@ -72,7 +72,8 @@ def source_model(proto: onnx.ModelProto) -> ir.Model:
     if proto.graph.sparse_initializer:
         raise ModelError("The model has sparse weights, which vaikit does not read. Export it with dense ones.")
     model = ir.serde.deserialize_model(proto)
-    for graph in (model.graph, *model.functions.values()):
+    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    for graph in graphs:
         if not _is_sorted(graph):
             graph.sort()
     return model
@@ -88,13 +89,19 @@ def _is_sorted(graph: ir.Graph | ir.Function) -> bool:
 
 
 class Weights:
-    """Reads one model's tensors."""
+    """Reads one model's tensors, each once."""
 
     def __init__(self, model_path: Path) -> None:
         self._model_path = model_path
         self._total = 0
+        self._arrays: dict[ir.TensorProtocol, np.ndarray] = {}
 
     def read(self, tensor: ir.TensorProtocol) -> np.ndarray:
+        if tensor not in self._arrays:
+            self._arrays[tensor] = self._load(tensor)
+        return self._arrays[tensor]
+
+    def _load(self, tensor: ir.TensorProtocol) -> np.ndarray:
         shape = tensor.shape.numpy()
         check_tensor_size(f"Weight {tensor.name!r}", shape)
         if tensor.dtype == ir.DataType.STRING:

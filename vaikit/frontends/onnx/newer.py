@@ -59,7 +59,8 @@ def _pad(call: Call) -> ir.Value | None:
     if call.get("mode") != "wrap":
         return None
     pads, x = call.setting(1, "pads"), call.inputs[0]
-    assert pads is not None
+    if pads is None or pads.min() < 0:
+        raise NoStandardForm("crops and wraps at once")
     for axis, (before, after) in enumerate(pads.reshape(2, -1).T.tolist()):
         if before or after:
             size = call.op("Gather", call.op("Shape", x), integers(axis))
@@ -169,6 +170,12 @@ def _col2im(call: Call) -> ir.Value:
     return call.op("Reshape", summed, shape)
 
 
+def _scatter(call: Call) -> None:
+    """onnxruntime has max and min at any opset, but takes a reduction that it does not know for none."""
+    if call.get("reduction", "none") not in ("none", "add", "mul", "max", "min"):
+        raise NoStandardForm(f"has the reduction {call.get('reduction')}")
+
+
 def _cast(call: Call) -> None:
     """These settings concern 8-bit floats only."""
     call.take("saturate")
@@ -197,7 +204,7 @@ def quantize_linear(call: Call) -> ir.Value | None:
         raise NoStandardForm(f"quantizes to {wanted.name.lower()}")
     if wanted in _BYTE_TYPES and not call.get("block_size"):
         if call.input(2) is None and wanted == ir.DataType.INT8:
-            call.inputs[2:] = [np.zeros(call.dims(1), np.int8)]  # type: ignore[arg-type]
+            call.inputs[2:] = [np.zeros_like(call.setting(1, "scale"), np.int8)]
         call.domain, call.attributes = "", {name: each for name, each in call.attributes.items() if name == "axis"}
         return None
     steps = call.op("Round", call.op("Div", call.inputs[0], _grid(call, 1)))
@@ -237,5 +244,7 @@ CONVERTERS: dict[str, tuple[int, Converter]] = {
     "Pad": (18, _pad),
     "QuantizeLinear": (19, quantize_linear),
     "Resize": (18, _resize),
+    "ScatterElements": (18, _scatter),
+    "ScatterND": (18, _scatter),
     "Split": (18, _split),
 }

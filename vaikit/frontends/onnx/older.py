@@ -7,9 +7,6 @@ import onnx_ir as ir
 
 from vaikit.frontends.onnx.builder import Call, Converter, NoStandardForm, integers
 
-# Hints for runtimes that are long gone.
-IGNORED_ATTRIBUTES = ("consumed_inputs", "is_test", "output_sequence", "broadcast")
-
 
 def _moved_to_inputs(*names: str) -> Callable[[Call], None]:
     def convert(call: Call) -> None:

@@ -1,16 +1,17 @@
 """Refuses a model that could not run, naming every node that is to blame."""
 
 from collections.abc import Hashable, Mapping
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.limits import check_tensor_size
 from vaikit.ir.export import export_nodes
-from vaikit.ir.nodes import OPSET, bodies_of, is_python, layers_of, static_shape
+from vaikit.ir.nodes import OPSET, bodies_of, is_python, known_shape, layers_of, static_shape
 from vaikit.ir.sessions import plain_session
-from vaikit.transforms.simplify import infer_shapes
 from vaikit.transforms.simplify.analysis import Analysis
 
 
@@ -41,11 +42,8 @@ def _refusal(node: ir.Node, facts: Analysis) -> str | None:
     if None in types:  # An earlier node is to blame, if any is.
         is_known = node.domain == "com.microsoft" or onnx.defs.has(node.op_type, node.domain)
         return None if is_known else f"{name} is an unknown operator"
-    inputs = [value and ir.Value(name=f"in{index}", type=facts[value].type) for index, value in enumerate(node.inputs)]
-    outputs = [ir.Value(name=value.name and f"out{index}") for index, value in enumerate(node.outputs)]
-    alone = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs)
     try:
-        plain_session(export_nodes([alone], [each for each in inputs if each], [each for each in outputs if each.name]))
+        _session_alone(node, facts)
     except Exception as error:  # onnxruntime's errors have no common base.
         if "not a registered" in str(error) or "No Op registered" in str(error):
             return f"{name} is an unknown operator"
@@ -55,15 +53,41 @@ def _refusal(node: ir.Node, facts: Analysis) -> str | None:
     return None
 
 
-def check_shapes(graph: ir.Graph, shapes_given: bool) -> None:
-    """Gives every value its shape. The first misfit is the cause of any others."""
-    for node, problem in infer_shapes(graph).items():
-        shapes = " and ".join(str(value.shape) for value in node.inputs if value is not None)
-        remedy = "Check --shape" if shapes_given else "If the first axis is not a batch, give its size with --shape"
-        raise ModelError(
-            f"Node {layers_of(node)[0]!r} ({node.op_type}) cannot take inputs of shape {shapes}: {problem}. "
-            f"{remedy}; otherwise export the model again."
-        )
+def _session_alone(node: ir.Node, facts: Analysis) -> Any:
+    """Its inputs have no shapes, so that nothing but the operator itself can object to them."""
+    inputs = [value and ir.Value(name=f"in{index}", type=facts[value].type) for index, value in enumerate(node.inputs)]
+    outputs = [ir.Value(name=value.name and f"out{index}") for index, value in enumerate(node.outputs)]
+    alone = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs)
+    return plain_session(export_nodes([alone], list(filter(None, inputs)), [each for each in outputs if each.name]))
+
+
+def _fails_alone(node: ir.Node, facts: Analysis) -> bool:
+    """onnxruntime takes more than shape inference allows, so it has the last word."""
+    feeds = {}
+    for index, value in enumerate(node.inputs):
+        fact = facts[value]
+        if value is not None:
+            if fact.size is None or fact.dtype is None:
+                return False
+            array = fact.constant
+            feeds[f"in{index}"] = np.ones(known_shape(value), fact.dtype.numpy()) if array is None else array
+    try:
+        _session_alone(node, facts).run(None, feeds)
+    except Exception:  # onnxruntime's errors have no common base.
+        return True
+    return False
+
+
+def check_shapes(graph: ir.Graph, facts: Analysis, shapes_given: bool) -> None:
+    """The first misfit is the cause of any others."""
     for node in graph:
         for value in node.outputs:
             check_tensor_size(f"The output of {layers_of(node)[0]!r}", static_shape(value) or ())
+        if node not in facts.misfits or not _fails_alone(node, facts):
+            continue
+        shapes = " and ".join(str(value.shape) for value in node.inputs if value is not None)
+        remedy = "Check --shape" if shapes_given else "If the first axis is not a batch, give its size with --shape"
+        raise ModelError(
+            f"Node {layers_of(node)[0]!r} ({node.op_type}) cannot take inputs of shape {shapes}: "
+            f"{facts.misfits[node]}. {remedy}; otherwise export the model again."
+        )

@@ -33,7 +33,7 @@ def read_stored(proto: onnx.ModelProto, path: Path, options: ReadOptions) -> ir.
 
 def _vouch(node: ir.Node, options: ReadOptions) -> bool:
     """Binds the node again where the user says so. Tells whether its code may run."""
-    for name in (node.name, *layers_of(node)):
+    for name in (str(node.name), *layers_of(node)):
         if name in options.bindings:
             for key, text in zip(("function", "source"), read_binding(options.bindings[name]), strict=True):
                 node.attributes[key] = ir.AttrString(key, text)

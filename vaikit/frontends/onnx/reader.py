@@ -1,0 +1,143 @@
+"""Orders the steps of reading, and makes the model's edges: where it is cut, and the interface that its user sees."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.onnx.importer import Importer
+from vaikit.frontends.onnx.inputs import Input, named_sizes, resolve_inputs
+from vaikit.frontends.onnx.loading import Weights
+from vaikit.frontends.onnx.runnable import check_runnable, check_shapes
+from vaikit.frontends.onnx.samples import Samples, Trial, fixed_batch, open_batch
+from vaikit.frontends.options import ReadOptions
+from vaikit.ir.interface import Interface, Port, set_interface
+from vaikit.ir.names import UniqueNames, make_names_unique, suggestion
+from vaikit.ir.nodes import DOMAIN, IR_VERSION, layers_of, opset_of
+from vaikit.records import Note
+from vaikit.transforms.simplify import remove_dead_nodes
+from vaikit.transforms.simplify.facts import Fact, state_fact, stated_fact, static_only
+
+_PORT_TYPES = frozenset(
+    ["bool", "float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
+)
+
+
+class Reader:
+    def __init__(self, source: ir.Model, path: Path, options: ReadOptions) -> None:
+        self._source, self._options, self._name = source, options, path.stem
+        self._weights = Weights(path)
+        self._outputs = list(dict.fromkeys(self._find("--outputs", options.outputs) or source.graph.outputs))
+
+    def read(self) -> tuple[ir.Model, list[Note]]:
+        inputs = resolve_inputs(self._declared_inputs(), self._options)
+        importer = self._import(inputs, open_batch=False)
+        self._check_bindings(importer)
+        model = self._finish(importer)
+        check_runnable(model.graph, importer.builder.facts, importer.unsupported)
+        check_shapes(model.graph, importer.builder.facts, bool(self._options.shapes))
+
+        kept = {value.name for value in model.graph.inputs}
+        batched = [each.name for each in inputs if each.batch_axis == 0 and each.name in kept]
+        if batched:
+            opened = self._import(inputs, open_batch=True)
+            samples = open_batch(Trial(self._finish(opened), opened.bound), batched)
+        else:
+            samples = fixed_batch(Trial(model, importer.bound))
+        stated = {each.name: each.dtype for each in inputs}
+        ports = [_port(value, stated[str(value.name)], samples, "--inputs") for value in model.graph.inputs]
+        results = zip(model.graph.outputs, self._outputs, strict=True)
+        outputs = [_port(value, old.dtype, samples, "--outputs") for value, old in results]
+        set_interface(model, Interface(tuple(ports), tuple(outputs), independent_samples=samples.independent))
+        return model, [*samples.notes, *_foreign_operators(model)]
+
+    def _find(self, flag: str, names: Sequence[str]) -> list[ir.Value]:
+        """Tensors by their own names, or by those of the nodes that make them."""
+        graph = self._source.graph
+        known = {node.name: node.outputs[0] for node in graph if node.name and node.outputs}
+        made = (value for node in graph for value in node.outputs)
+        known |= {value.name: value for value in (*graph.inputs, *made) if value.name}
+        for name in names:
+            if name not in known:
+                raise ModelError(
+                    f"{flag} names {name!r}, which is no tensor or node of the model.{suggestion(name, known)}"
+                )
+        return [known[name] for name in names]
+
+    def _declared_inputs(self) -> dict[ir.Value, Fact]:
+        """Old files list their weights among the inputs. The shapes at --inputs take an import of the whole to tell."""
+        declared = {value: stated_fact(value) for value in self._source.graph.inputs if value.const_value is None}
+        cuts = [value for value in self._find("--inputs", self._options.inputs) if value not in declared]
+        if cuts:
+            whole = self._import(resolve_inputs(declared, ReadOptions()), open_batch=True)
+            for value in cuts:
+                fact = whole.builder.facts[whole.imported(value)]
+                declared[value] = dataclasses.replace(fact, type=fact.type or ir.TensorType(ir.DataType.FLOAT))
+        return declared
+
+    def _import(self, inputs: Sequence[Input], *, open_batch: bool) -> Importer:
+        sizes = {} if open_batch else named_sizes([(stated_fact(each.source), each.dims) for each in inputs])
+        importer = Importer(self._source, self._weights, self._options.bindings, sizes)
+        types = [ir.TensorType(importer.dtype(each.dtype)) for each in inputs]
+        importer.run(
+            {
+                each.source: ir.Value(name=each.name, type=kind, shape=each.shape(open_batch=open_batch))
+                for each, kind in zip(inputs, types, strict=True)
+            }
+        )
+        return importer
+
+    def _check_bindings(self, importer: Importer) -> None:
+        for name in self._options.bindings.keys() - importer.used_bindings:
+            known = [each for node in self._source.graph.all_nodes() for each in (node.name, node.op_type) if each]
+            raise ModelError(
+                f"--bind names {name!r}, which is no node or operator of the model.{suggestion(name, known)}"
+            )
+
+    def _finish(self, importer: Importer) -> ir.Model:
+        builder, graph = importer.builder, importer.builder.main
+        names = UniqueNames(str(value.name) for value in graph.inputs)
+        for old in self._outputs:
+            value = importer.imported(old)
+            if value.producer() is None or value.is_graph_output():  # An output must be a node's own value.
+                builder.layers = (str(old.name),)
+                value = builder.op("Identity", value)
+            value.name = names.claim(old.name or "output")
+            graph.outputs.append(value)
+        remove_dead_nodes(graph)
+        if self._options.inputs or self._options.outputs:
+            for value in [value for value in graph.inputs if not value.uses()]:
+                graph.inputs.remove(value)
+        for node in graph:
+            for value in node.outputs:
+                state_fact(value, builder.facts[value])
+        make_names_unique(graph)
+        graph.name = self._name
+        graph.opset_imports.update({node.domain: opset_of(node.domain) for node in graph.all_nodes()})
+        return ir.Model(graph, ir_version=IR_VERSION)
+
+
+def _port(value: ir.Value, stated: ir.DataType | None, samples: Samples, flag: str) -> Port:
+    """The graph computes in float32, but the user's model may take or give another width."""
+    dtype = value.dtype or ir.DataType.FLOAT
+    if dtype == ir.DataType.FLOAT and stated in (ir.DataType.FLOAT16, ir.DataType.DOUBLE):
+        dtype = stated
+    if dtype.numpy().name not in _PORT_TYPES or not isinstance(value.type, ir.TensorType | None):
+        raise ModelError(f"{value.name!r} is not a tensor of real numbers. Cut the model elsewhere, with {flag}.")
+    name = str(value.name)
+    return Port(name, dtype.numpy().name, static_only(stated_fact(value).dims), name in samples.batched)
+
+
+def _foreign_operators(model: ir.Model) -> list[Note]:
+    foreign = [node for node in model.graph.all_nodes() if node.domain not in ("", DOMAIN, "ai.onnx.ml")]
+    if not foreign:
+        return []
+    kinds = ", ".join(sorted({node.op_type for node in foreign}))
+    text = (
+        f"The model has operators of onnxruntime's own ({kinds}), first at {layers_of(foreign[0])[0]!r}. They run on "
+        "the CPU, if the board's onnxruntime has them. The model as it was before onnxruntime optimized it can put "
+        "more on the DPU."
+    )
+    return [Note(text, "warning")]
