@@ -132,7 +132,7 @@ def respell_activation(node: ir.Node, edit: Edit) -> ir.Value | None:
         if region.is_curved:
             continue
         samples, root = region.sample(), region.root
-        slope, low, high = float(samples[0] / PROBE[0]), samples[0], samples[-1]
+        slope, low, high = float(np.float32(samples[0] / PROBE[0])), samples[0], samples[-1]
         if _equal(samples, _FUNCTIONS["HardSwish"](PROBE)):
             return edit.standard("HardSwish", [root], root.shape)
         if _equal(samples, _hard_sigmoid(PROBE, 1 / 6)):

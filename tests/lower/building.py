@@ -160,3 +160,16 @@ def _check_well_formed(model, target):
             assert not cpu_reasons(node, target)
             assert dpu_op(node).output_shape([known_shape(value) for value in node.inputs]) == node.outputs[0].shape
     assert len({value.name for value in made}) == len(made)
+
+
+def kept_on_dpu(*arguments, **options):
+    outcome = between_convolutions(*arguments, **options)
+    assert outcome.is_one_subgraph
+    return outcome
+
+
+def between_convolutions(middle, shape=(1, 8, 8, 6), *, padded=True, **options):
+    """Rewrites Conv, `middle(net, x)`, Conv, with channels first."""
+    net = Net()
+    x = middle(net, net.conv(net.input(*shape)))
+    return rewritten(net, net.conv(x, 4, 3, auto_pad="SAME_UPPER") if padded else net.conv(x, 4), **options)

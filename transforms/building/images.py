@@ -152,4 +152,5 @@ def leaky_relu(edit: Edit, image: ir.Value, slope: np.ndarray) -> ir.Value:
         return mix_channels(edit, image, np.eye(channels, dtype=np.float32), "leaky_relu")
     edit.adds_rounding = True
     correction = affine(edit, image, -np.abs(1 - slope), activation="relu")
-    return edit.dpu(ops.Add(), image, affine(edit, correction, np.where(slope > 1, -1, 1)))
+    signs = np.where(slope > 1, -1, 1) if (slope > 1).any() else 1
+    return edit.dpu(ops.Add(), image, affine(edit, correction, signs))
