@@ -1,6 +1,6 @@
 """A constraint is a function whose docstring is the rule. It returns what it found, or None where the rule is met."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -21,7 +21,11 @@ def is_op(node: ir.Node | None, *kinds: OpKind) -> bool:
     if node.domain == "" or (node.domain, node.op_type) == (DOMAIN, FIX_POINT):
         return node.op_type in kinds
     op_class = OPS_BY_NAME.get(node.op_type) if node.domain == DOMAIN else None
-    return op_class is not None and any(isinstance(kind, type) and issubclass(op_class, kind) for kind in kinds)
+    return op_class is not None and is_kind(op_class, kinds)
+
+
+def is_kind(op_class: type[DpuOp], kinds: Iterable[OpKind]) -> bool:
+    return any(isinstance(kind, type) and issubclass(op_class, kind) for kind in kinds)
 
 
 def computed_inputs(node: ir.Node) -> list[ir.Value]:

@@ -159,7 +159,7 @@ def constant_indices(node: ir.Node, target: Target) -> str | None:
 
 @FORMS.add(*CONVOLUTIONS, *PRODUCTS, cause="Too many groups", remedy="Share the weights, as a convolution does.")
 def groups_written_out(node: ir.Node, target: Target) -> str | None:
-    """Weights in groups, other than depthwise ones, are written out with zeros, to at most 2**26 values."""
+    """Weights in groups, other than depthwise ones, are written out with zeros, to at most 2^26 values."""
     weights = next((value for value in node.inputs[:2] if value is not None and value.const_value is not None), None)
     groups = _groups(node)
     if weights is None or groups == 1 or (count := groups * math.prod(known_shape(weights))) <= _MAX_WRITTEN_OUT:
@@ -232,7 +232,7 @@ def bound_near_zero(node: ir.Node, target: Target) -> str | None:
 )
 def regular_resize(node: ir.Node, target: Target) -> str | None:
     """A resize is nearest or linear, along at most two axes, with weights that repeat from pixel to pixel; or it
-    enlarges by a whole factor, with aligned corners, to at most 2**22 values."""
+    enlarges by a whole factor, with aligned corners, to at most 2^22 values."""
     if not _is_fixed(node):
         return None
     axes = resampling(node)

@@ -1,0 +1,20 @@
+"""The rules, the constraints, their tests and their page keep in step."""
+
+from pathlib import Path
+
+from tests.lower.operators_page import PAGE, all_rules, page
+from vaikit.constraints.standard import REWRITABLE, VIEWS
+from vaikit.transforms import lowering, roundings
+
+
+def test_page_is_up_to_date():
+    assert PAGE.read_text(encoding="utf-8") == page(), "run `python -m tests.lower.operators_page`"
+
+
+def test_every_operator_with_a_dpu_form_has_a_rule():
+    assert {op for rule in lowering.RULES for op in rule.ops} == set(REWRITABLE) - set(VIEWS)
+
+
+def test_every_rule_has_a_test_that_names_it():
+    tests = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("test_*.py"))
+    assert [rule.name for rule in all_rules() if f'"{rule.name}"' not in tests and rule not in roundings.RULES] == []
