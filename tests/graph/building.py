@@ -5,6 +5,7 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 
+from vaikit.frontends import ReadOptions, read_model
 from vaikit.ir import ops
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.nodes import constant_value, dpu_node
@@ -13,7 +14,7 @@ from vaikit.transforms.simplify import infer_node
 
 
 def parse(text, opset=17, functions="", **constants):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1, "com.microsoft": 1]>'
     proto = onnx.parser.parse_model(f"{header}\n{text}\n{functions}")
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in constants.items())
     return proto
@@ -21,6 +22,19 @@ def parse(text, opset=17, functions="", **constants):
 
 def random(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def integers(*values):
+    return np.array(values, np.int64)
+
+
+def read(proto, folder, notes=None, **options):
+    """The model as vaikit reads it from a file. Its notes are added to `notes`."""
+    (folder / "model.onnx").write_bytes(proto.SerializeToString())
+    model, found = read_model(folder / "model.onnx", ReadOptions(**options))
+    if notes is not None:
+        notes.extend(found)
+    return model
 
 
 def run(model, **feeds):

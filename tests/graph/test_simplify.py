@@ -2,7 +2,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from tests.graph.building import op_types, parse, random, run
+from tests.graph.building import integers, op_types, parse, random, run
 from vaikit.ir.nodes import bodies_of, layers_of, static_shape
 from vaikit.transforms.simplify import simplify
 
@@ -18,10 +18,6 @@ def simplified(text, feeds, **constants):
         for size, real in zip(value.shape or (), ours.shape, strict=value.shape is not None):
             assert not isinstance(size, int) or size == real
     return model
-
-
-def integers(*values):
-    return np.array(values, np.int64)
 
 
 @pytest.mark.parametrize("length", ["5", "T"])
