@@ -40,6 +40,12 @@ class Hold(Enum):
         "In int8, quiet values would round to zero, and the logarithm would magnify that error.",
         "Nothing is needed. The layers after the logarithm still go to the DPU.",
     )
+    COMPILED_SO = Reason(
+        "On the CPU in the compiled xmodel",
+        "A rebuilt xmodel keeps its subgraphs, so that programs written for it still work.",
+        "The compiler that made the file left this node to the CPU.",
+        "Compile the quantized or the float model to have it placed anew.",
+    )
 
 
 def hold(node: ir.Node, why: Hold) -> None:
