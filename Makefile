@@ -17,6 +17,7 @@ install: $(VENV)  ## Install vaikit and its development tools into .venv
 $(VENV): pyproject.toml requirements.lock
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	$(BIN)/python -m compileall -q vaikit arch transforms
 	touch $@
 
 # A board's Python, with packages of its age. The tests of run.py skip without it.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -17,6 +17,7 @@ from vaikit.ir.nodes import is_on_dpu, subgraph_of
 from vaikit.quantize import Samples
 from vaikit.records import Check, Note, ProgramCost, Report, TargetInfo, TensorInfo
 from vaikit.reference import FloatExecutor
+from vaikit.reference.stages import Stack
 
 _TIMED_RUNS = 3
 
@@ -82,13 +83,13 @@ def with_cpu_times(report: Report, model: ir.Model, samples: Samples) -> Report:
     return dataclasses.replace(report, cpu_seconds={name: min(run[name] for run in runs) for name in runs[0]})
 
 
-def _timed_run(executor: FloatExecutor, values: dict) -> dict[str, float]:
-    seconds: Counter = Counter()
+def _timed_run(executor: FloatExecutor, values: dict[ir.Value, Stack]) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
     start = time.perf_counter()
     for made in executor.steps(values, 1):
         node = made[0].producer() if made else None
         if node is not None and not is_on_dpu(node):
-            seconds[subgraph_of(node)] += time.perf_counter() - start
+            seconds[subgraph_of(node) or ""] += time.perf_counter() - start
         start = time.perf_counter()
     return seconds
 

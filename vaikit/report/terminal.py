@@ -160,11 +160,11 @@ def _summary_rows(report: Report, every_cause: bool) -> Iterable[tuple[str, Rend
     if report.programs:
         yield (
             "Estimate",
-            f"{report.dpu_milliseconds:.3g} ms on the DPU ({report.dpu_cycles:,} cycles at {report.target.clock_mhz} "
-            f"MHz), {report.board_memory_bytes / 1e6:.3g} MB of board memory",
+            f"{_milliseconds(report.dpu_milliseconds)} on the DPU ({report.dpu_cycles:,} cycles at {report.target.clock_mhz} "
+            f"MHz), {_bytes(report.board_memory_bytes)} of board memory",
         )
     if report.cpu_seconds:
-        yield "CPU time", f"{sum(report.cpu_seconds.values()) * 1000:.3g} ms, measured on this host"
+        yield "CPU time", f"{_milliseconds(sum(report.cpu_seconds.values()) * 1000)}, measured on this host"
     if report.accuracy and report.accuracy.output_sqnr_db:
         yield "Accuracy", _accuracy(report.accuracy)
     if report.approximation_sqnr_db:
@@ -172,6 +172,14 @@ def _summary_rows(report: Report, every_cause: bool) -> Iterable[tuple[str, Rend
     for label, passed in (("Verified", True), ("Unverified", None)):
         if titles := [check.title for check in report.checks if check.passed is passed]:
             yield label, "; ".join(title[0].lower() + title[1:] for title in titles)
+
+
+def _milliseconds(time: float) -> str:
+    return f"{time:,.0f} ms" if time >= 100 else f"{time:.3g} ms"
+
+
+def _bytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
 
 
 def _placement(placement: Placement) -> str:
