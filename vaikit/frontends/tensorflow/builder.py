@@ -11,18 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.tensorflow.graph_def import narrowed
 from vaikit.frontends.tensorflow.nodes import Node
 
 Tensor = Any
 DType = Any
 Shape = Any
 Spec = tuple[DType, Shape]
-
-
-def narrowed(dtype: Any) -> DType:
-    """Everything real is computed in float32, and everything complex in pairs of that."""
-    dtype = tf.as_dtype(dtype).base_dtype
-    return tf.float32 if dtype.is_floating or dtype.is_complex else dtype
 
 
 @dataclass(eq=False)
@@ -67,6 +62,20 @@ class Builder:
     def origin(self, operation: Any) -> tuple[Scope, Node]:
         return self._origins[int(operation.name.partition("/")[0])]
 
+    def needed(self, tensors: Sequence[Tensor]) -> set[Any]:
+        """The operations that these tensors depend on. The graph also holds discarded trials of loop bodies."""
+        needed, waiting = set(), list(tensors)
+        while waiting:
+            operation = waiting.pop().op
+            if operation in needed:
+                continue
+            needed.add(operation)
+            waiting += operation.inputs
+            if node := self.onnx_nodes.get(operation):
+                waiting += [tensor for tensor in node.inputs if tensor is not None]
+                waiting += [t for scope in node.attributes.values() if isinstance(scope, Scope) for t in scope.outputs]
+        return needed
+
     def tensor(self, value: Any) -> Tensor:
         if not isinstance(value, np.ndarray):
             return tf.convert_to_tensor(value)
@@ -94,14 +103,11 @@ class Builder:
         return self.node(op_type, inputs, [(dtype or self.tensor(inputs[0]).dtype, shape)], **attributes)[0]
 
 
-def size_of(tensor: Tensor, axis: int) -> Any:
+def size_of(value: Any, axis: int) -> Any:
     """An int where it is known, and otherwise a tensor."""
-    size = tensor.shape[axis]
-    return tf.shape(tensor)[axis] if size is None else size
+    size = value.shape[axis]
+    return tf.shape(value)[axis] if size is None else size
 
 
-def int64s(*values: Any) -> Any:
-    """A vector of ints and scalar tensors, as ONNX takes it."""
-    if not any(tf.is_tensor(value) for value in values):
-        return np.array(values, np.int64)
-    return tf.stack([tf.cast(value, tf.int64) if tf.is_tensor(value) else np.int64(value) for value in values])
+def sizes_of(value: Any) -> list[Any]:
+    return [size_of(value, axis) for axis in range(len(value.shape))]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf import message, text_format
 from tensorflow.python.framework import op_def_registry
@@ -37,6 +38,12 @@ def op_def(op: str) -> Any:
     return op_def_registry.get(op)
 
 
+def narrowed(dtype: Any) -> Any:
+    """Everything real is computed in float32, and everything complex in pairs of that."""
+    dtype = tf.as_dtype(dtype).base_dtype
+    return tf.float32 if dtype.is_floating or dtype.is_complex else dtype
+
+
 def node_name(reference: str) -> str:
     return reference.removeprefix("^").partition(":")[0]
 
@@ -61,7 +68,32 @@ def argument_types(node: NodeDef, argument: Any) -> list[int]:
 
 def output_types(node: NodeDef) -> list[int]:
     definition = op_def(node.op)
-    return [dtype for argument in definition.output_arg for dtype in argument_types(node, argument)] if definition else []
+    return (
+        [dtype for argument in definition.output_arg for dtype in argument_types(node, argument)] if definition else []
+    )
+
+
+def is_pure(node: NodeDef) -> bool:
+    """The node computes numbers from numbers, and can touch nothing else, such as a file."""
+    definition = op_def(node.op)
+    if definition is None or definition.is_stateful or not definition.input_arg or called_functions(node):
+        return False
+    return all(map(is_number, all_types(node)))
+
+
+def is_number(dtype: Any) -> bool:
+    return dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool
+
+
+def is_complex(node: NodeDef) -> bool:
+    return any(dtype.is_complex for dtype in all_types(node))
+
+
+def all_types(node: NodeDef) -> list[Any]:
+    """Of the inputs and outputs of an operator that TensorFlow knows."""
+    definition = op_def(node.op)
+    arguments = [*definition.input_arg, *definition.output_arg]
+    return [tf.as_dtype(dtype) for argument in arguments for dtype in argument_types(node, argument)]
 
 
 def all_nodes(graph: GraphDef) -> Iterator[NodeDef]:
@@ -112,7 +144,9 @@ def pruned(graph: GraphDef, outputs: Iterable[str]) -> GraphDef:
                 kept = result.library.function.add()
                 kept.CopyFrom(function)
                 del kept.node_def[:]
-                kept.node_def.extend(_needed(function.node_def, [*function.ret.values(), *function.control_ret.values()]))
+                kept.node_def.extend(
+                    _needed(function.node_def, [*function.ret.values(), *function.control_ret.values()])
+                )
                 waiting.extend(kept.node_def)
     return result
 
@@ -135,6 +169,14 @@ def make_placeholder(node: NodeDef, dtype: int, dims: Dims | None) -> None:
     node.ClearField("attr")
     node.attr["dtype"].type = dtype
     node.attr["shape"].shape.CopyFrom(tf.TensorShape(dims).as_proto())
+
+
+def make_constant(node: NodeDef, value: np.ndarray) -> None:
+    node.op = "Const"
+    node.ClearField("input")
+    node.ClearField("attr")
+    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
+    node.attr["dtype"].type = node.attr["value"].tensor.dtype
 
 
 def cut(graph: GraphDef, node: NodeDef, index: int) -> NodeDef:

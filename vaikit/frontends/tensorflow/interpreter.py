@@ -5,48 +5,50 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from vaikit.errors import ModelError
-from vaikit.frontends.tensorflow import control_flow, graph_def, operators
-from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, HANDLERS, Conversion
-from vaikit.frontends.tensorflow.naming import title
+from vaikit.frontends.tensorflow import bound, control_flow, graph_def, operators  # noqa: F401  It fills the tables.
+from vaikit.frontends.tensorflow.failures import first_line, missing_form
+from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, Conversion, as_list
 from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, Body, Node, Ref
 from vaikit.frontends.tensorflow.plain import fold
 from vaikit.frontends.tensorflow.program import WRITES, is_invariant, written_variables
 from vaikit.frontends.tensorflow.values import UnsupportedError, Value, Variable, as_complex, is_complex
 
-_FAILURES = (UnsupportedError, ValueError, TypeError, IndexError, KeyError, AttributeError, tf.errors.OpError)
+_FAILURES = (UnsupportedError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, tf.errors.OpError)
 
 
-class NodeError(UnsupportedError):
-    def __init__(self, node: Node, error: Exception) -> None:
-        self.node = node
-        self.cause = error
+class _NodeError(UnsupportedError):
+    def __init__(self, node: Node, cause: Exception) -> None:
+        self.node, self.cause = node, cause
 
 
-def first_line(error: BaseException) -> str:
-    """TensorFlow's reason, without the dump of the node that follows it."""
-    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines() if line.strip()]
-    if lines and lines[0].startswith("Graph execution error"):
-        lines = [line for line in lines if not line.startswith(("Graph exec", "Detected at", "Node:", "File "))]
-    return (lines[0] if lines else type(error).__name__).partition(" for '{{node")[0].rstrip(".")
+class _MissingInputError(UnsupportedError):
+    """A node reads what an earlier one failed to make."""
 
 
 class Interpreter:
     def __init__(self, conversion: Conversion, inputs: dict[str, Value]) -> None:
+        self.failures: dict[Node, str] = {}
+        self.skipped: list[Node] = []
+        """Nodes that a failure kept from being tried."""
         self._conversion = conversion
         self._builder = conversion.builder
         self._inputs = inputs
         self._values: dict[Node, Sequence[Value] | dict[int, Value]] = {}
 
     def run(self, main: Body) -> list[Value]:
-        try:
-            return [self._read(value) for value in self._run(main, range(len(main.results)))]
-        except NodeError as failure:
-            node, cause = failure.node, failure.cause
-            remedy = "" if isinstance(cause, UnsupportedError) else " If you gave --shape, check that the model takes it."
-            raise ModelError(f"Cannot convert {title(node)!r} ({node.op.strip('<>')}): {first_line(cause)}.{remedy}") from cause
+        """Gives nothing if there are failures. It goes on after one, to find the others."""
+        for node in main.nodes:
+            try:
+                self._run_node(node)
+            except _NodeError as failure:
+                self.skipped += Body([node], []).walk()
+                if not isinstance(failure.cause, _MissingInputError):
+                    self.failures[failure.node] = _explained(failure.cause)
+        return [] if self.skipped else [self._read(self._get(ref)) for ref in main.results]
 
     def _get(self, ref: Ref) -> Value:
+        if ref.node not in self._values:
+            raise _MissingInputError
         return self._values[ref.node][ref.output]
 
     def _read(self, value: Value) -> Value:
@@ -54,15 +56,19 @@ class Interpreter:
 
     def _run(self, body: Body, results: Sequence[int]) -> list[Value]:
         for node in body.nodes:
-            if node.used is not None:
-                with self._builder.at(node=node):
-                    try:
-                        self._values[node] = self._convert(node)
-                    except NodeError:
-                        raise
-                    except _FAILURES as error:
-                        raise NodeError(node, error) from error
+            self._run_node(node)
         return [self._get(body.results[index]) for index in results]
+
+    def _run_node(self, node: Node) -> None:
+        if node.used is None:
+            return
+        with self._builder.at(node=node):
+            try:
+                self._values[node] = self._convert(node)
+            except _NodeError:
+                raise
+            except _FAILURES as error:
+                raise _NodeError(node, error) from error
 
     def _convert(self, node: Node) -> Sequence[Value] | dict[int, Value]:
         if node.op == LOOP:
@@ -74,23 +80,32 @@ class Interpreter:
         inputs = [self._get(ref) for ref in node.inputs]
         target = 1 if node.op in WRITES else 0
         inputs[target:] = map(self._read, inputs[target:])
-        results = fold(node, inputs) if node.op not in operators.NEVER_FOLDED else None
-        if results is None:
-            results = self._lower(node, inputs)
-        results = results if isinstance(results, list) else [results]
+        results = self._apply(node, inputs)
+        if max(node.used or [-1]) >= len(results):
+            raise UnsupportedError(f"its output {max(node.used or [])} is read, and vaikit does not compute that one")
         _use_stored_ranks(node, results)
         return results
 
-    def _lower(self, node: Node, inputs: list[Value]) -> Value:
-        gives_complex = any(tf.as_dtype(dtype).is_complex for dtype in graph_def.output_types(node.definition))
-        if (gives_complex or any(map(is_complex, inputs))) and node.op not in operators.ANY_TYPE:
-            if node.op not in COMPLEX_HANDLERS:
-                raise UnsupportedError("vaikit has no form of it for complex numbers; apply it to their real parts")
-            inputs = [as_complex(self._builder, value) if is_complex(value) else value for value in inputs]
-            return COMPLEX_HANDLERS[node.op](self._conversion, node, *inputs)
-        if node.op in HANDLERS:
-            return HANDLERS[node.op](self._conversion, node, *inputs)
-        return self._conversion.plain.apply(node, inputs)
+    def _apply(self, node: Node, inputs: list[Value]) -> list[Value]:
+        if node in self._conversion.bindings:
+            return bound.call_bound(self._conversion, node, inputs)
+        if node.op in GENERIC_HANDLERS:
+            return as_list(GENERIC_HANDLERS[node.op](self._conversion, node, *inputs))
+        if (folded := fold(node, inputs)) is not None:
+            return folded
+        if reason := missing_form(node):
+            raise UnsupportedError(reason)
+        inputs = [self._narrowed(value) for value in inputs]
+        if graph_def.is_complex(node.definition):
+            return as_list(COMPLEX_HANDLERS[node.op](self._conversion, node, *inputs))
+        return self._conversion.apply(node, inputs)
+
+    def _narrowed(self, value: Value) -> Value:
+        if is_complex(value):
+            return as_complex(self._builder, value)
+        if isinstance(value, np.ndarray):
+            return value.astype(graph_def.narrowed(value.dtype).as_numpy_dtype, copy=False)
+        return value
 
     def _loop(self, node: Node) -> dict[int, Value]:
         assert node.used is not None and node.parameters is not None
@@ -125,7 +140,9 @@ class Interpreter:
         used, variables = sorted(node.used), self._conversion.variables
         selector = self._read(self._get(node.inputs[0]))
         before = {name: variables[name] for name in written_variables(node.bodies)}
-        is_index = tf.as_dtype(selector.dtype) != tf.bool and not (node.definition and node.definition.op.endswith("If"))
+        is_index = tf.as_dtype(selector.dtype) != tf.bool and not (
+            node.definition and node.definition.op.endswith("If")
+        )
 
         def take(branch: int) -> list[Value]:
             variables.update(before)
@@ -144,6 +161,12 @@ class Interpreter:
             results = control_flow.choose(self._builder, selector, lambda: take(1), lambda: take(0))
         variables.update(zip(before, results[len(used) :], strict=True))
         return dict(zip(used, results, strict=False))
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    return f"it does not fit its inputs ({first_line(error)}); check the shapes, and any --shape"
 
 
 def _use_stored_ranks(node: Node, results: list[Value]) -> None:

@@ -16,18 +16,17 @@ _LOGGERS = ("tensorflow", "tf2onnx", "absl")
 
 @contextlib.contextmanager
 def quiet_tensorflow(purpose: str) -> Iterator[None]:
-    """Inside, TensorFlow and tf2onnx are imported and silent. `purpose` starts the message if they are missing."""
+    """Inside, TensorFlow is imported and silent. `purpose` starts the message if it is missing."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with _native_log_discarded(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for package in ("tensorflow", "tf2onnx"):
-            try:
-                importlib.import_module(package)
-            except ImportError as error:
-                raise ModelError(
-                    f"{purpose} needs {package}, which cannot be imported ({error}). "
-                    'Install it from vaikit\'s folder with: pip install ".[tensorflow]"'
-                ) from error
+        try:
+            importlib.import_module("tensorflow")
+        except ImportError as error:
+            raise ModelError(
+                f"{purpose} needs TensorFlow, which cannot be imported ({error}). "
+                'Install it from vaikit\'s folder with: pip install ".[tensorflow]"'
+            ) from error
         levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
         try:
             for logger in levels:

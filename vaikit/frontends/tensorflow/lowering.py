@@ -1,12 +1,21 @@
-"""The table of operators that vaikit converts itself, and what their handlers are given."""
+"""The tables of operators that vaikit rewrites into plainer ones, and what their handlers are given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from vaikit.frontends.tensorflow.builder import Builder, Tensor
+from vaikit.frontends.tensorflow.builder import Builder, DType, Tensor
 from vaikit.frontends.tensorflow.nodes import Node
 from vaikit.frontends.tensorflow.plain import PlainOperators
 from vaikit.frontends.tensorflow.values import Value
+
+# Called with the conversion, the node and its inputs. Gives one value, or a list with one for each output.
+Handler = Callable[..., Value]
+
+HANDLERS: dict[str, Handler] = {}
+# These apply in place of the others when a complex number goes in or comes out.
+COMPLEX_HANDLERS: dict[str, Handler] = {}
+# These take whatever they are given, and are never left to TensorFlow to fold.
+GENERIC_HANDLERS: dict[str, Handler] = {}
 
 
 @dataclass
@@ -17,19 +26,25 @@ class Conversion:
     plain: PlainOperators
     bindings: dict[Node, str]
     variables: dict[str, Value] = field(default_factory=dict)
-    unrounded: dict[Node, None] = field(default_factory=dict)
-    """FakeQuant nodes that only clip."""
+    signatures: dict[Node, tuple[list[DType], list[DType]]] = field(default_factory=dict)
+    """The types that each bound node takes and gives, in the user's graph."""
+    list_reads: dict[str, tuple[Tensor, Value]] = field(default_factory=dict)
+    """For an element that a loop reads from a list made before it: all the list's elements, and the index."""
+    interleaved: dict[str, tuple[Value, list[int], Value]] = field(default_factory=dict)
+    """For a result of SpaceToBatchND: its input, block and paddings."""
 
     def tensors(self, *values: Value) -> list[Tensor]:
         return [self.builder.tensor(value) for value in values]
 
+    def apply(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+        """The node's operator, on real inputs."""
+        if node.op not in HANDLERS:
+            return self.plain.apply(node, inputs)
+        return as_list(HANDLERS[node.op](self, node, *inputs))
 
-# Called with the conversion, the node and its inputs. Gives one value, or a list with one for each output.
-Handler = Callable[..., Value]
 
-HANDLERS: dict[str, Handler] = {}
-# These apply in place of the others when a complex number goes in or comes out.
-COMPLEX_HANDLERS: dict[str, Handler] = {}
+def as_list(results: Value) -> list[Value]:
+    return results if isinstance(results, list) else [results]
 
 
 def lowers(*ops: str, table: dict[str, Handler] = HANDLERS) -> Callable[[Handler], Handler]:

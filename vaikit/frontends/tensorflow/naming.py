@@ -33,5 +33,7 @@ def layer_names(nodes: Sequence[Node]) -> dict[Node, str]:
 
 def _scope(parts: list[str]) -> list[str]:
     scope = list(itertools.takewhile(lambda part: not _HELPER.fullmatch(part), parts[:-1]))
+    if len(scope) > 1 and scope[-1] == "conv1d" and scope[-2].startswith("conv"):  # Older versions' helper.
+        scope.pop()
     named = list(itertools.dropwhile(_CONTROL.fullmatch, reversed(scope)))[::-1]
     return named or parts[: len(scope) + 1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vaikit.errors import ModelError
-from vaikit.frontends.tensorflow.graph_def import NodeDef, argument_types, node_name, op_def
+from vaikit.frontends.tensorflow.graph_def import NodeDef, argument_types, narrowed, node_name, op_def
 
 # Inputs are the first values of the loop's variables. Bodies are the test and the step.
 LOOP = "<loop>"
@@ -37,6 +37,10 @@ class Node:
 
     def attribute(self, name: str) -> Any:
         return self.definition.attr[name]
+
+    def dtype(self, attribute: str) -> Any:
+        """The type that vaikit computes in, for the one that an attribute names."""
+        return narrowed(self.attribute(attribute).type)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,6 +1,7 @@
 """Applies one of TensorFlow's own operators: at once to constants, and otherwise in the builder's graph."""
 
-import keyword
+import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from vaikit.frontends.limits import check_tensor_size
-from vaikit.frontends.tensorflow.builder import Builder, Tensor, narrowed
-from vaikit.frontends.tensorflow.graph_def import argument_types, dims_of, op_def
+from vaikit.frontends.tensorflow.builder import Builder, Shape, Tensor
+from vaikit.frontends.tensorflow.graph_def import argument_types, dims_of, is_pure, narrowed, op_def
 from vaikit.frontends.tensorflow.nodes import Node
 from vaikit.frontends.tensorflow.values import UnsupportedError, Value
 
@@ -21,7 +22,7 @@ _UNKNOWN = np.iinfo(np.int32).min + 1
 # They only move values, so they can be applied to partly known shapes. Their data is the first or all of their inputs.
 _MOVES_FIRST = {"StridedSlice", "Slice", "GatherV2", "Unpack", "SplitV", "Reshape", "Squeeze", "ExpandDims", "Cast"}
 _MOVES_ALL = {"Pack", "ConcatV2"}
-_SHAPE_INPUT = {"Reshape": 1, "BroadcastTo": 1, "Fill": 0, "ScatterNd": 2}
+_SHAPE_INPUT = {"Reshape": 1, "BroadcastTo": 1, "Fill": 0, "Conv2DBackpropInput": 0, "Conv3DBackpropInputV2": 0}
 _LONGEST_SHAPE = 64
 
 
@@ -37,10 +38,16 @@ def run_operator(node: Node, inputs: Sequence[Any], narrow: bool = True) -> list
     for attribute in definition.attr:
         if attribute.name not in implied:
             arguments[attribute.name] = _attribute(node.attribute(attribute.name), attribute.type, narrow)
-    results = getattr(tf.raw_ops, node.op)(
-        **{f"{name}_" if keyword.iskeyword(name) else name: value for name, value in arguments.items()}
-    )
-    return tf.nest.flatten(results)
+    parameters = _parameters(node.op)
+    renamed = (parameter for parameter in parameters if parameter not in arguments)
+    keywords = {name if name in parameters else next(renamed): value for name, value in arguments.items()}
+    return tf.nest.flatten(getattr(tf.raw_ops, node.op)(**keywords))
+
+
+@functools.cache
+def _parameters(op: str) -> list[str]:
+    """Python's names for an operator's arguments. A few differ from the graph's, but they keep their order."""
+    return list(inspect.signature(getattr(tf.raw_ops, op)).parameters)
 
 
 def _attribute(attribute: Any, kind: str, narrow: bool) -> Any:
@@ -60,12 +67,13 @@ def evaluate(node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 def fold(node: Node, inputs: Sequence[Value]) -> list[np.ndarray] | None:
     """The node's outputs, if they are constants of a reasonable size."""
-    definition = op_def(node.op)
-    if definition is None or definition.is_stateful or not all(isinstance(value, np.ndarray) for value in inputs):
+    if not is_pure(node.definition) or not all(isinstance(value, np.ndarray) for value in inputs):
         return None
     with tf.Graph().as_default():
         stand_ins = [
-            tf.constant(value) if value.size <= _LONGEST_SHAPE else tf.raw_ops.Placeholder(dtype=value.dtype, shape=value.shape)
+            tf.constant(value)
+            if value.size <= _LONGEST_SHAPE
+            else tf.raw_ops.Placeholder(dtype=value.dtype, shape=value.shape)
             for value in inputs
         ]
         shapes = [result.shape for result in run_operator(node, stand_ins, narrow=False)]
@@ -86,13 +94,27 @@ class PlainOperators:
         if not all(isinstance(value, np.ndarray) or tf.is_tensor(value) for value in inputs):
             raise UnsupportedError("it is applied to a list or a resource")
         results = run_operator(node, [self._builder.tensor(value) for value in inputs])
-        if node.op in _SHAPE_INPUT and (sizes := self._known(inputs[_SHAPE_INPUT[node.op]])) is not None:
-            results[0].set_shape([None if size < 0 else size for size in sizes.reshape(-1)])
+        if node.op in _SHAPE_INPUT:
+            shape = self.as_shape(inputs[_SHAPE_INPUT[node.op]])
+            if results[0].shape.rank in (None, shape.rank):
+                results[0].set_shape(shape)
         for result in results:
             check_tensor_size(f"The output of {node.name!r}", result.shape.as_list() if result.shape.rank else ())
         if node.op in _MOVES_FIRST | _MOVES_ALL and results[0].dtype in (tf.int32, tf.int64):
             return self._moved(node, inputs, results)
         return results
+
+    def as_shape(self, sizes: Value) -> Shape:
+        """What is known of a shape that is held in a vector."""
+        known = self._known(sizes)
+        if known is None or known.ndim != 1:
+            return tf.TensorShape(None)
+        return tf.TensorShape([None if size < 0 else size for size in known])
+
+    def filled(self, sizes: Value, value: Value) -> Tensor:
+        result = tf.fill(sizes, value)
+        result.set_shape(self.as_shape(sizes))
+        return result
 
     def shape_of(self, tensor: Tensor, dtype: Any) -> Value:
         if tensor.shape.rank is None:

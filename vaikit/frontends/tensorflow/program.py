@@ -21,6 +21,7 @@ _TRANSPARENT = (
     | switches.OPERATORS - {"ControlTrigger"}
 )
 STRUCTURAL = _TRANSPARENT | CALLS | WHILES | _IFS | _CASES | {"IdentityN", "NoOp", "ControlTrigger", LOOP, CHOICE}
+VARIABLES = {"VarHandleOp", "VariableV2", "Variable"}
 WRITES = {
     *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatterUpdate"),
     *("ResourceScatterNdUpdate", "Assign", "AssignAdd", "AssignSub"),
@@ -136,7 +137,10 @@ class _Inliner:
             linker = Linker(function.node_def, [argument.name for argument in function.signature.input_arg])
             results = [linker.ref(function.ret[argument.name]) for argument in function.signature.output_arg]
             controls = [linker.ref(target).node for _, target in sorted(function.control_ret.items())]
-            self._functions[name] = linker.parameters, switches.ControlFlow(linker.nodes.values()).body(results, controls)
+            self._functions[name] = (
+                linker.parameters,
+                switches.ControlFlow(linker.nodes.values()).body(results, controls),
+            )
         parameters, body = self._functions[name]
         return self.copy(body, {parameters: arguments}, prefix, depth + 1)
 

@@ -13,8 +13,8 @@ from vaikit.frontends.limits import check_tensor_size, check_weight_bytes
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.nodes import Node, Ref
-from vaikit.frontends.tensorflow.program import WRITES, build_program
-from vaikit.frontends.tensorflow.source import VARIABLES, Source, listing, select
+from vaikit.frontends.tensorflow.program import VARIABLES, WRITES, build_program
+from vaikit.frontends.tensorflow.source import Source, listing, select
 from vaikit.records import Note
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -68,7 +68,9 @@ def _select_signature(meta: Any, options: ReadOptions) -> Source:
                 f"--outputs names {name!r}, but the SavedModel's outputs are {', '.join(outputs) or 'not named'}, "
                 f"and its signatures are {', '.join(names) or 'none'}."
             )
-    source = select(meta.graph_def, inputs, {name: outputs.get(name, name) for name in wanted or outputs}, options.inputs)
+    source = select(
+        meta.graph_def, inputs, {name: outputs.get(name, name) for name in wanted or outputs}, options.inputs
+    )
     if len(names) > 1:
         others = ", ".join(name for name in names if name != chosen[0])
         source.notes.append(Note(f"The signature {chosen[0]} was read. --outputs NAME chooses another: {others}."))

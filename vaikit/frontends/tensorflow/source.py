@@ -12,12 +12,11 @@ from vaikit.errors import ModelError
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def, switches
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef, node_name
-from vaikit.frontends.tensorflow.nodes import Linker, Node, in_order
-from vaikit.frontends.tensorflow.program import ASSERTIONS, WRITES
+from vaikit.frontends.tensorflow.nodes import Linker, Node
+from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES
 from vaikit.ir.names import suggestion
 from vaikit.records import Note
 
-VARIABLES = {"VarHandleOp", "VariableV2", "Variable"}
 _LEFTOVERS = {"Placeholder", "Const", "VarIsInitializedOp", "IsVariableInitialized"} | VARIABLES | WRITES | ASSERTIONS
 
 
@@ -71,6 +70,9 @@ def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str
     wanted = {name.removesuffix(":0"): inputs.get(name, name) for name in cuts}
     wanted |= {name: tensor for name, tensor in inputs.items() if name not in wanted}
     ports = {name: graph_def.cut(graph, *locate(tensor, "--inputs")).name for name, tensor in wanted.items()}
+    for node in list(graph.node):
+        if node.op == "DecodeWav" and node.input and nodes.get(node_name(node.input[0]), node).op != "Placeholder":
+            graph_def.cut(graph, node, 0)
     graph = graph_def.pruned(graph, outputs.values())
     reached = [node.name for node in graph.node if node.op == "Placeholder"]
     for name in cuts:
@@ -92,9 +94,13 @@ def _find_outputs(graph: GraphDef) -> list[str]:
     readers: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
         for ref in node.inputs:
-            if not ref.node.op.endswith("NextIteration"):
-                readers[ref.node].append(node)
-    fed = set(in_order([node for node in nodes if node.op == "Placeholder"], readers.__getitem__))
+            readers[ref.node].append(node)
+    fed: set[Node] = set()
+    waiting = [node for node in nodes if node.op == "Placeholder"]
+    while waiting:
+        if (node := waiting.pop()) not in fed:
+            fed.add(node)
+            waiting += readers[node]
     guards = switches.ControlFlow(nodes).guards
     ends = [node for node in nodes if node.name not in read and node.op not in _LEFTOVERS and not guards[node]]
     # Queues and iterators are no placeholders, but a graph that they feed still has ends.
@@ -134,8 +140,7 @@ def trace_function(
             graph_def.make_placeholder(node, tf.as_dtype(value.dtype).as_datatype_enum, value.shape)
             node.op = "VarHandleOp"
         elif captured.dtype != tf.resource:
-            node.op = "Const"
-            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured.numpy()))
+            graph_def.make_constant(node, np.asarray(captured.numpy()))
     graph_def.complete_attributes(graph)
     inputs = {f"{name}/input_{index}": tensor.op.name for index, tensor in enumerate(traced.inputs[: len(specs)])}
     outputs = {f"{name}/output_{index}": tensor.name for index, tensor in enumerate(traced.outputs)}

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Builder, DType, Shape, Spec, Tensor, narrowed, size_of
+from vaikit.frontends.tensorflow.builder import Builder, DType, Shape, Spec, Tensor, size_of
+from vaikit.frontends.tensorflow.graph_def import narrowed
 
 Value = Any
 
@@ -42,6 +43,21 @@ class TensorList:
 @dataclass(frozen=True)
 class Variable:
     name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """An input that was a WAV file, or the name of one, and is now its samples."""
+
+    samples: Tensor
+    rate: int
+
+
+def setting(value: Value, name: str) -> Any:
+    """An input that must be constant, as a number or a list."""
+    if not isinstance(value, np.ndarray):
+        raise UnsupportedError(f"its {name} is computed at run time; make that constant, or give --shape")
+    return value.tolist()
 
 
 def is_complex(value: Value) -> bool:

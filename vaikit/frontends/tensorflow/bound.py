@@ -1,0 +1,75 @@
+"""Nodes that a NumPy function stands in for: those that the user binds, and TensorFlow Addons' GatherTree."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+import tensorflow as tf
+
+from vaikit.errors import ModelError
+from vaikit.frontends.bindings import python_node
+from vaikit.frontends.tensorflow.builder import Tensor
+from vaikit.frontends.tensorflow.emit import describe
+from vaikit.frontends.tensorflow.graph_def import all_types, is_number, narrowed, op_def, output_types
+from vaikit.frontends.tensorflow.lowering import Conversion
+from vaikit.frontends.tensorflow.naming import title
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.values import UnsupportedError, Value
+from vaikit.ir.names import suggestion
+from vaikit.ir.nodes import DOMAIN, PYTHON, constant_value
+
+PYTHON_CALLS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_GATHER_TREES = {"Addons>GatherTree", "GatherTree"}
+_BACK_TRACE = "gather_tree"
+
+
+def find_bindings(nodes: Sequence[Node], given: Mapping[str, str]) -> dict[Node, str]:
+    """A binding names a node, or else all the nodes of one operator."""
+    bindings = {node: _BACK_TRACE for node in nodes if node.op in _GATHER_TREES}
+    nodes = [node for node in nodes if node.definition and not node.bodies]
+    for name, spec in given.items():
+        wanted = name.removesuffix(":0")
+        found = [node for node in nodes if wanted in (node.name, title(node))]
+        found = found or [node for node in nodes if wanted in (node.definition.name, node.op)]
+        if not found:
+            calls = [title(node) for node in nodes if node.op in PYTHON_CALLS]
+            hint = f" Its Python calls are: {', '.join(calls)}." if calls else suggestion(name, map(title, nodes))
+            raise ModelError(f"--bind names {name!r}, which is no node that the model's outputs need.{hint}")
+        bindings |= dict.fromkeys(found, spec)
+    return bindings
+
+
+def call_bound(conversion: Conversion, node: Node, inputs: Sequence[Value]) -> list[Tensor]:
+    builder, spec = conversion.builder, conversion.bindings[node]
+    if builder.scope is not builder.main:
+        raise UnsupportedError("a Python function cannot run inside a loop or a conditional; call it after that")
+    if op_def(node.op) and not all(is_number(dtype) and not dtype.is_complex for dtype in all_types(node.definition)):
+        raise UnsupportedError("a bound function takes and gives only arrays of real numbers")
+    tensors = [builder.tensor(value) for value in inputs]
+    values = [
+        constant_value(value) if isinstance(value, np.ndarray) else describe(ir.Value(name=title(node)), tensor)
+        for value, tensor in zip(inputs, tensors, strict=True)
+    ]
+    known = [(values[0].dtype, values[0].shape)] if spec == _BACK_TRACE and values else None
+    called = python_node(spec, values, title(node), known)
+    types = [tf.as_dtype(dtype) for dtype in output_types(node.definition)]
+    types = types or [tf.as_dtype((value.dtype or ir.DataType.FLOAT).numpy()) for value in called.outputs]
+    if len(types) != len(called.outputs) or max(node.used or [0]) >= len(types):
+        raise ModelError(
+            f"The function bound to {title(node)!r} returns {len(called.outputs)} arrays, which is not the number of "
+            "that node's outputs. Return one array for each."
+        )
+    taken = all_types(node.definition)[: len(inputs)] if op_def(node.op) else [tensor.dtype for tensor in tensors]
+    conversion.signatures[node] = taken, types
+    specs = [(narrowed(dtype), _sure_shape(y, tensors)) for dtype, y in zip(types, called.outputs, strict=True)]
+    attributes = {name: attribute.value for name, attribute in called.attributes.items()}
+    return builder.node(PYTHON, tensors, specs, DOMAIN, **attributes)
+
+
+def _sure_shape(output: ir.Value, inputs: Sequence[Tensor]) -> list[int | None] | None:
+    """Trials give integer inputs only zeros, which cannot show that a size depends on the data."""
+    if output.shape is None:
+        return None
+    dims = [size if isinstance(size, int) else None for size in output.shape]
+    is_sure = any(x.dtype.is_floating or (x.shape.rank is not None and x.shape.as_list() == dims) for x in inputs)
+    return dims if is_sure else [None] * len(dims)

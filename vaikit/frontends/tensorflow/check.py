@@ -1,0 +1,66 @@
+"""Holds a converted model to TensorFlow's outputs, under a time limit."""
+
+import contextlib
+
+import numpy as np
+
+from vaikit.errors import ModelError
+from vaikit.frontends.tensorflow.conversion import Converted
+from vaikit.frontends.tensorflow.original import Arrays, NoAnswerError, Original
+from vaikit.frontends.tensorflow.trials import Trial, difference
+from vaikit.ir.nodes import known_shape
+from vaikit.reference import FloatExecutor
+
+_RETRY_SEEDS = (1, 2)
+
+
+def check(converted: Converted, original: Original, trial: Trial, tolerance: float, seconds: float) -> None:
+    """One tie in a search, or one value on a threshold, can part two right answers, so a failure is tried again."""
+    calls = 2 if converted.states else 1  # The second call shows the state.
+    try:
+        executor = FloatExecutor(converted.model)
+    except ModelError as error:
+        raise _wrong(str(error)) from error
+
+    def fault(feeds: Arrays, expected: Arrays | None = None) -> str | None:
+        expected = original.run(feeds, calls) if expected is None or calls > 1 else expected
+        try:
+            outputs = _run(executor, converted, feeds, calls)
+        except ModelError as error:
+            raise _wrong(str(error).partition("\nCheck")[0]) from error
+        for (name, array), found in zip(expected.items(), outputs, strict=False):
+            found = found[..., 0] + 1j * found[..., 1] if array.dtype.kind == "c" else found
+            is_comparable = not converted.is_random or array.ndim != found.ndim
+            if is_comparable and (text := difference(array, found, tolerance)):
+                return f"On trial inputs, its output {name!r} {text}."
+        return None
+
+    first = fault(trial.feeds, trial.outputs)
+    if first is None:
+        return
+    with contextlib.suppress(NoAnswerError):
+        if not any(fault(trial.recipe.draw(converted.inputs, seed)) for seed in _RETRY_SEEDS):
+            return
+    raise _wrong(first)
+
+
+def _run(executor: FloatExecutor, converted: Converted, feeds: Arrays, calls: int) -> list[np.ndarray]:
+    fed = {name: _as_fed(array) for name, array in feeds.items()}
+    for value in converted.model.graph.inputs[len(feeds) :]:
+        fed[str(value.name)] = np.zeros(known_shape(value), value.dtype and value.dtype.numpy())
+    for _ in range(calls):
+        results = executor.run(fed)
+        fed |= {state.input: results[state.output] for state in converted.states}
+    return [results[str(value.name)] for value in converted.model.graph.outputs]
+
+
+def _as_fed(array: np.ndarray) -> np.ndarray:
+    array = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+    return array if array.dtype.kind in "iub" else array.astype(np.float32)
+
+
+def _wrong(what: str) -> ModelError:
+    return ModelError(
+        f"The converted model does not agree with TensorFlow. {what} To find the node at fault, cut the model with "
+        "--outputs; --bind NODE=file.py:function can then replace it."
+    )

@@ -1,0 +1,150 @@
+"""One conversion of a program to ONNX, for one set of input shapes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import tensorflow as tf
+
+from vaikit.errors import ModelError
+from vaikit.frontends.tensorflow import graph_def
+from vaikit.frontends.tensorflow.builder import Builder, Tensor
+from vaikit.frontends.tensorflow.emit import Emitter
+from vaikit.frontends.tensorflow.failures import refusal, unconvertible
+from vaikit.frontends.tensorflow.inputs import Input
+from vaikit.frontends.tensorflow.interpreter import Interpreter
+from vaikit.frontends.tensorflow.lowering import Conversion
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.plain import PlainOperators
+from vaikit.frontends.tensorflow.program import Program, written_variables
+from vaikit.frontends.tensorflow.source import Source
+from vaikit.frontends.tensorflow.values import Recording, Value, as_complex, from_pairs, is_complex, to_pairs
+from vaikit.ir.interface import State
+from vaikit.ir.names import UniqueNames
+from vaikit.ir.nodes import static_shape
+
+_HEAVY = {"Conv", "ConvTranspose", "MatMul", "Einsum", "MaxPool", "AveragePool"}
+_RANDOM = {"RandomNormalLike", "RandomUniformLike", "Multinomial"}
+
+
+@dataclass(frozen=True)
+class Converted:
+    model: ir.Model
+    """The states follow its inputs and its outputs."""
+    inputs: Sequence[Input]
+    states: tuple[State, ...]
+    signatures: Mapping[Node, tuple[list[Any], list[Any]]]
+    """The types that each bound node takes and gives."""
+
+    @property
+    def is_random(self) -> bool:
+        return any(node.op_type in _RANDOM for node in self.model.graph.all_nodes())
+
+    @property
+    def has_work_for_dpu(self) -> bool:
+        return any(node.op_type in _HEAVY and static_shape(node.outputs[0]) for node in self.model.graph.all_nodes())
+
+
+def convert(
+    source: Source, program: Program, inputs: Sequence[Input], bindings: dict[Node, str], layers: Mapping[Node, str]
+) -> Converted:
+    builder = Builder()
+    conversion = Conversion(builder, PlainOperators(builder), bindings, dict(source.variables))
+    nodes = {node.name: node for node in program.main.nodes}
+    given = {}
+    for each in inputs:
+        with builder.at(node=nodes.get(each.placeholder)):
+            given[each.placeholder] = _add_input(builder, each)
+    carried = {}
+    for name in written_variables([program.main]):
+        with builder.at(node=nodes.get(name)):
+            carried[name] = _Carried(conversion, name)
+
+    interpreter = Interpreter(conversion, given)
+    results = interpreter.run(program.main)
+    if interpreter.failures:
+        untried = [node for node in interpreter.skipped if node not in bindings]
+        raise refusal(interpreter.failures | unconvertible(untried), layers)
+    for name, ref, value in zip(source.outputs, program.main.results, results, strict=True):
+        with builder.at(node=ref.node):
+            builder.main.outputs.append(_as_output(builder, name, value))
+
+    names = UniqueNames(each.name for each in inputs)
+    output_names = [names.claim(name) for name in source.outputs]
+    states = []
+    for name, variable in _needed_states(builder, carried).items():
+        for suffix, (first, last) in variable.tensors.items():
+            states.append(State(names.claim(name + suffix), names.claim(f"{name}{suffix}:next")))
+            builder.main.inputs.append(first)
+            builder.main.outputs.append(last)
+    emitter = Emitter(builder, layers)
+    model = emitter.model(
+        [*(each.name for each in inputs), *(state.input for state in states)],
+        [*output_names, *(state.output for state in states)],
+    )
+    if emitter.failures:
+        raise refusal(emitter.failures, layers)
+    return Converted(model, inputs, tuple(states), conversion.signatures)
+
+
+def _add_input(builder: Builder, port: Input) -> Value:
+    if not graph_def.is_number(port.dtype):
+        raise ModelError(
+            f"Input {port.name!r} takes {port.dtype.name} values, and vaikit computes only with numbers. Start after "
+            "the nodes that decode it, with --inputs NODE --shape NODE=..."
+        )
+    tensor = builder.placeholder(graph_def.narrowed(port.dtype), [*port.shape, *[2] * port.dtype.is_complex])
+    builder.main.inputs.append(tensor)
+    if port.sample_rate is not None:
+        return Recording(tf.squeeze(tensor, [0]), port.sample_rate)
+    return from_pairs(tensor) if port.dtype.is_complex else tensor
+
+
+def _as_output(builder: Builder, name: str, value: Value) -> Tensor:
+    if is_complex(value):
+        return to_pairs(as_complex(builder, value))
+    if not (tf.is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OSU")):
+        raise ModelError(f"Output {name!r} is text or a list, not a tensor of numbers. Choose others with --outputs.")
+    return builder.tensor(value)
+
+
+class _Carried:
+    """A variable that the graph changes. States start as zeros, so a flag tells when its stored value still holds."""
+
+    def __init__(self, conversion: Conversion, name: str) -> None:
+        if name not in conversion.variables:
+            raise ModelError(f"The graph assigns to {name!r}, which is no variable with a value. Give the SavedModel.")
+        self._conversion, self._name = conversion, name
+        builder, stored = conversion.builder, conversion.variables[name]
+        first = _as_output(builder, name, stored)
+        self._previous = value = builder.placeholder(first.dtype, first.shape)
+        self._started = builder.placeholder(tf.bool, []) if stored.any() else None
+        if self._started is not None:
+            value = tf.where(self._started, value, first)
+        conversion.variables[name] = from_pairs(value) if is_complex(stored) else value
+        self.tensors: dict[str, tuple[Tensor, Tensor]] = {}
+        """Each input, with the output that it is given in the next call, by the end of its name."""
+
+    def finish_if_read(self, needed: set[Any]) -> bool:
+        if self.tensors or self._previous.op not in needed:
+            return False
+        builder = self._conversion.builder
+        with builder.at(node=builder.origin(self._previous.op)[1]):
+            last = _as_output(builder, self._name, self._conversion.variables[self._name])
+            if not last.shape.is_compatible_with(self._previous.shape):
+                raise ModelError(f"The variable {self._name!r} changes its shape. Pass it in and out of the model.")
+            self.tensors[""] = self._previous, tf.reshape(last, self._previous.shape)
+            if self._started is not None:
+                self.tensors["/started"] = self._started, tf.logical_or(self._started, True)
+        return True
+
+
+def _needed_states(builder: Builder, carried: Mapping[str, _Carried]) -> dict[str, _Carried]:
+    """Counters and metrics that no output ever sees are left out."""
+    while True:
+        updates = [last for variable in carried.values() for _, last in variable.tensors.values()]
+        needed = builder.needed([*builder.main.outputs, *updates])
+        if not sum(variable.finish_if_read(needed) for variable in carried.values()):
+            return {name: variable for name, variable in carried.items() if variable.tensors}

@@ -1,0 +1,68 @@
+"""Says which nodes cannot be converted, and why."""
+
+from collections.abc import Iterable, Mapping
+
+import tensorflow as tf
+
+from vaikit.errors import ModelError
+from vaikit.frontends.tensorflow import graph_def
+from vaikit.frontends.tensorflow.bound import PYTHON_CALLS
+from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, HANDLERS
+from vaikit.frontends.tensorflow.naming import title
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.program import STRUCTURAL
+from vaikit.frontends.tensorflow.translations import TRANSLATIONS
+
+
+def first_line(error: BaseException) -> str:
+    """TensorFlow's reason, without the dump of the node that surrounds it."""
+    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines() if line.strip()]
+    if lines and lines[0].startswith("Graph execution error"):
+        lines = [line for line in lines if not line.startswith(("Graph exec", "Detected at", "Node:", "File "))]
+    return (
+        (lines[0] if lines else type(error).__name__)
+        .partition(" for '{{node")[0]
+        .rstrip(".")
+        .replace("{{node ", "'")
+        .replace("}}", "'")
+    )
+
+
+def is_known(op: str) -> bool:
+    return any(op in table for table in (HANDLERS, COMPLEX_HANDLERS, GENERIC_HANDLERS, TRANSLATIONS, STRUCTURAL))
+
+
+def missing_form(node: Node) -> str | None:
+    """Why the node cannot be converted, whatever its inputs."""
+    binding = f"--bind {title(node)}=file.py:function"
+    if node.op in STRUCTURAL or node.op in GENERIC_HANDLERS or node.op == "Placeholder":
+        return None
+    if node.op in PYTHON_CALLS:
+        return (
+            f"it calls a Python function, and the file keeps only a token for that; give it with {binding}, or with "
+            f"--bind {title(node)}=gather_tree if it is a beam search's back-trace"
+        )
+    if graph_def.op_def(node.op) is None:
+        return f"it is a custom operator; give a NumPy function for it with {binding}"
+    if tf.string in graph_def.all_types(node.definition):
+        return "it works on text or encoded files; leave it out with --inputs or --outputs"
+    if graph_def.is_complex(node.definition) and is_known(node.op) and node.op not in COMPLEX_HANDLERS:
+        return "vaikit has no form of it for complex numbers; apply it to their real and imaginary parts"
+    if not is_known(node.op):
+        return f"vaikit has no form of it; leave it out with --inputs or --outputs, or give one with {binding}"
+    return None
+
+
+def unconvertible(nodes: Iterable[Node]) -> dict[Node, str]:
+    """Those of these nodes, which were never tried, that would fail."""
+    return {node: reason for node in nodes if node.used is not None and (reason := missing_form(node))}
+
+
+def refusal(failures: Mapping[Node, str], layers: Mapping[Node, str]) -> ModelError:
+    lines = []
+    for node, reason in failures.items():
+        layer = layers.get(node, title(node))
+        place = "" if layer == title(node) else f" in {layer!r}"
+        lines.append(f"  {title(node)!r} ({node.op.strip('<>')}){place}: {reason}.")
+    count = "1 node" if len(lines) == 1 else f"{len(lines)} nodes"
+    return ModelError("\n".join([f"{count} of the model cannot be converted:", *lines]))

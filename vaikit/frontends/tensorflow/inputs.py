@@ -1,0 +1,130 @@
+"""A model's inputs as its file declares them, and the shapes that they are compiled for."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from vaikit.errors import ModelError
+from vaikit.frontends.options import Dims, ReadOptions, resolve_shapes
+from vaikit.frontends.tensorflow import graph_def
+from vaikit.frontends.tensorflow.naming import title
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.source import Source
+from vaikit.records import Note
+
+_USUAL_SAMPLE_RATE = 16000
+# Until this version, a placeholder of unknown shape was written as a scalar.
+_LAST_AMBIGUOUS_VERSION = 21
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    placeholder: str
+    dtype: Any
+    declared: Dims | None
+    shape: Dims = ()
+    """As compiled."""
+    sample_rate: int | None = None
+    """For a WAV file, which the model now takes as (1, samples, channels)."""
+
+    @property
+    def may_vary_in_batch(self) -> bool:
+        return bool(self.shape) and (self.declared is None or self.declared[0] is None)
+
+
+def fix_constants(source: Source, bindings: Mapping[str, str]) -> dict[str, str]:
+    """Applies each `--bind INPUT=NUMBER`, and gives the other bindings."""
+    nodes, others = {node.name: node for node in source.graph.node}, {}
+    for name, text in bindings.items():
+        node = nodes.get(source.inputs.get(name, name.removesuffix(":0")))
+        number = _number(text)
+        if number is None or node is None or node.op not in ("Placeholder", "PlaceholderWithDefault"):
+            others[name] = text
+            continue
+        dtype = tf.as_dtype(node.attr["dtype"].type)
+        if dtype == tf.string:
+            others[name] = text
+            continue
+        value = np.full([size or 1 for size in graph_def.dims_of(node.attr["shape"].shape) or ()], number)
+        if not dtype.is_floating and np.any(value.astype(dtype.as_numpy_dtype) != value):
+            raise ModelError(f"--bind {name}={text}: that input takes {dtype.name}. Give a value of that type.")
+        graph_def.make_constant(node, value.astype(dtype.as_numpy_dtype))
+        source.inputs = {port: held for port, held in source.inputs.items() if held != node.name}
+    return others
+
+
+def _number(text: str) -> float | None:
+    try:
+        number = float({"true": "1", "false": "0"}.get(text.lower(), text))
+    except ValueError:
+        return None
+    return number if abs(number) < 2**53 else None
+
+
+def declared_inputs(source: Source, nodes: Sequence[Node], bindings: dict[str, str]) -> list[Input]:
+    """Takes the sample rates out of `bindings`. Inputs that hold no numbers are left as they are."""
+    definitions = {node.name: node for node in source.graph.node}
+    decoders = {_file_input(node): node for node in nodes if node.op == "DecodeWav"}
+    inputs = []
+    for name, placeholder in source.inputs.items():
+        attributes = definitions[placeholder].attr
+        dims = graph_def.dims_of(attributes["shape"].shape)
+        if placeholder in decoders:
+            inputs.append(_recording(source, name, decoders[placeholder], bindings))
+            continue
+        if dims == () and 0 < source.graph.versions.producer <= _LAST_AMBIGUOUS_VERSION:
+            dims = None
+        inputs.append(Input(name, placeholder, tf.as_dtype(attributes["dtype"].type), dims))
+    return inputs
+
+
+def _file_input(decoder: Node) -> str:
+    node = decoder.inputs[0].node
+    return node.inputs[0].node.name if node.op == "ReadFile" else node.name
+
+
+def _recording(source: Source, port: str, decoder: Node, bindings: dict[str, str]) -> Input:
+    name = title(decoder) if port == source.inputs[port] else port
+    given = bindings.pop(name, None)
+    if given is not None and not (given.isdecimal() and 0 < int(given) < 2**24):
+        raise ModelError(f"--bind {name}={given}: give that recording's sample rate in hertz, as in {name}=8000.")
+    text = f"The graph decoded a WAV file. It now takes the samples as {name!r}: floats in -1..1, channels last."
+    if given is None and 1 in (decoder.used or ()):
+        text += f" Their rate is taken to be {_USUAL_SAMPLE_RATE} Hz; --bind {name}=RATE changes that."
+    source.notes.append(Note(text))
+    samples, channels = (decoder.attribute(f"desired_{what}").i for what in ("samples", "channels"))
+    dims = (1, samples if samples > 0 else None, channels if channels > 0 else None)
+    return Input(name, source.inputs[port], tf.float32, dims, sample_rate=int(given or _USUAL_SAMPLE_RATE))
+
+
+def with_shapes(inputs: Sequence[Input], options: ReadOptions) -> tuple[list[Input], list[Input]]:
+    """The inputs with each unknown batch fixed, and with it left unknown. One given batch holds for all of them."""
+    shapes = resolve_shapes({each.name: each.declared for each in inputs}, options)
+    if all(shape is None for shape in shapes.values()):
+        raise unknown_ranks(inputs, options)
+    given = [each for each in inputs if each.name in options.shapes or "" in options.shapes]
+    batches = {(shapes[each.name] or [1])[0] for each in given if each.declared is None or each.declared[:1] == (None,)}
+    batch = batches.pop() if len(batches) == 1 else 1
+    fixed, free = [], []
+    for each in inputs:
+        shape = shapes[each.name] or ()
+        is_open = each not in given and (each.declared or ())[:1] == (None,)
+        fixed.append(dataclasses.replace(each, shape=(batch, *shape[1:]) if is_open else shape))
+        free.append(dataclasses.replace(each, shape=(None, *shape[1:]) if is_open else shape))
+    return fixed, free
+
+
+def guessed_scalars(inputs: Sequence[Input], options: ReadOptions) -> list[str]:
+    """Inputs of unknown rank, which beside other inputs are most often settings such as a dropout rate."""
+    return [each.name for each in inputs if each.declared is None and not {each.name, ""} & set(options.shapes)]
+
+
+def unknown_ranks(inputs: Sequence[Input], options: ReadOptions) -> ModelError:
+    names = guessed_scalars(inputs, options)
+    flags = " ".join(f"--shape {name}=..." for name in names)
+    return ModelError(f"The graph does not record the rank of {', '.join(map(repr, names))}. Give every size: {flags}")

@@ -1,0 +1,64 @@
+"""TensorFlow's own audio front end: DecodeWav, AudioSpectrogram and Mfcc."""
+
+import numpy as np
+import tensorflow as tf
+
+from vaikit.frontends.tensorflow.builder import Tensor, size_of
+from vaikit.frontends.tensorflow.lowering import Conversion, lowers
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.operators.basics import generic
+from vaikit.frontends.tensorflow.operators.complex_numbers import squared_magnitude
+from vaikit.frontends.tensorflow.operators.fourier import real_transform
+from vaikit.frontends.tensorflow.values import Recording, UnsupportedError, Value, setting
+
+_FILTERBANK_FLOOR = 1e-12
+
+
+@generic("ReadFile")
+def read_file(conversion: Conversion, node: Node, name: Value) -> Recording:
+    if not isinstance(name, Recording):
+        raise UnsupportedError("it reads a file; start after it with --inputs")
+    return name
+
+
+@generic("DecodeWav")
+def decode(conversion: Conversion, node: Node, recording: Value) -> list[Value]:
+    if not isinstance(recording, Recording):
+        raise UnsupportedError("what it decodes is not an input of the model; name it with --inputs")
+    return [recording.samples, np.array(recording.rate, np.int32)]
+
+
+@lowers("AudioSpectrogram")
+def spectrogram(conversion: Conversion, node: Node, samples: Value) -> Tensor:
+    width, stride = node.attribute("window_size").i, node.attribute("stride").i
+    starts = tf.range(0, tf.maximum(size_of(samples, 0) - width + 1, 0), stride)
+    frames = tf.gather(tf.transpose(samples), starts[:, None] + tf.range(width), axis=1)
+    hann = (0.5 - 0.5 * np.cos(2 * np.pi * np.arange(width) / width)).astype(np.float32)
+    power = squared_magnitude(real_transform(conversion.builder, frames * hann, 2, 1 << (width - 1).bit_length()))
+    return power if node.attribute("magnitude_squared").b else tf.sqrt(power)
+
+
+def _filterbank(node: Node, bins: int, rate: int) -> np.ndarray:
+    """Triangles that are evenly spaced in mels, as (bins, channels)."""
+    low, high = node.attribute("lower_frequency_limit").f, node.attribute("upper_frequency_limit").f
+    channels, hertz_per_bin, places = (
+        node.attribute("filterbank_channel_count").i,
+        rate / 2 / (bins - 1),
+        np.arange(bins),
+    )
+    corners = np.linspace(np.log1p(low / 700), np.log1p(high / 700), channels + 2)
+    mels = np.log1p(places * hertz_per_bin / 700)
+    weights = np.stack([np.interp(mels, corners, peak) for peak in np.eye(channels + 2)[1:-1]], 1)
+    return weights * ((places >= int(1.5 + low / hertz_per_bin)) & (places <= int(high / hertz_per_bin)))[:, None]
+
+
+@lowers("Mfcc")
+def mfcc(conversion: Conversion, node: Node, power: Value, rate: Value) -> Tensor:
+    """In float64, as TensorFlow computes it. That also keeps it on the CPU: int8 cannot hold a spectrum's range."""
+    if power.shape[-1] is None:
+        raise UnsupportedError("its number of bins is unknown; fix the model's input shapes with --shape")
+    filterbank = _filterbank(node, power.shape[-1], setting(rate, "sample_rate"))
+    channels, orders = filterbank.shape[1], np.arange(node.attribute("dct_coefficient_count").i)
+    cosines = np.sqrt(2 / channels) * np.cos(np.pi / channels * np.outer(np.arange(channels) + 0.5, orders))
+    energies = tf.matmul(tf.sqrt(tf.cast(power, tf.float64)), filterbank)
+    return tf.cast(tf.matmul(tf.math.log(tf.maximum(energies, _FILTERBANK_FLOOR)), cosines), tf.float32)

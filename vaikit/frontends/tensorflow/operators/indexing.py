@@ -1,0 +1,145 @@
+"""Look-ups, masks, diagonals, and older spellings of plain operators."""
+
+import numpy as np
+import tensorflow as tf
+
+from vaikit.frontends.tensorflow.builder import Tensor, size_of, sizes_of
+from vaikit.frontends.tensorflow.lowering import Conversion, lowers
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.values import UnsupportedError, Value, setting
+
+
+def _along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """The vector, laid along one axis of a tensor of this rank."""
+    return vector[tuple(slice(None) if other == axis % rank else None for other in range(rank))]
+
+
+def _zero(like: Value) -> Tensor:
+    return tf.zeros([], like.dtype)
+
+
+@lowers("Concat")
+def concat(conversion: Conversion, node: Node, axis: Value, *parts: Value) -> Tensor:
+    return tf.concat(parts, axis)
+
+
+@lowers("Reverse")
+def reverse(conversion: Conversion, node: Node, x: Value, flags: Value) -> Tensor:
+    return tf.reverse(x, np.flatnonzero(setting(flags, "axes")))
+
+
+@lowers("Gather", "ResourceGather")
+def gather(conversion: Conversion, node: Node, table: Value, indices: Value) -> Tensor:
+    batch = node.attribute("batch_dims").i if node.op == "ResourceGather" else 0
+    return tf.gather(*conversion.tensors(table, indices), axis=batch, batch_dims=batch)
+
+
+@lowers("ResourceGatherNd")
+def gather_points(conversion: Conversion, node: Node, table: Value, indices: Value) -> Tensor:
+    return tf.gather_nd(*conversion.tensors(table, indices))
+
+
+@lowers("ScatterNd")
+def scatter(conversion: Conversion, node: Node, indices: Value, updates: Value, sizes: Value) -> Tensor:
+    return tf.tensor_scatter_nd_add(conversion.plain.filled(sizes, _zero(updates)), indices, updates)
+
+
+@lowers("TensorScatterSub")
+def scatter_subtract(conversion: Conversion, node: Node, x: Value, indices: Value, updates: Value) -> Tensor:
+    return tf.tensor_scatter_nd_add(x, indices, -updates)
+
+
+@lowers("SparseToDense")
+def densify(conversion: Conversion, node: Node, indices: Value, sizes: Value, values: Value, default: Value) -> Tensor:
+    points = indices if len(indices.shape) == 2 else tf.reshape(indices, [-1, 1])
+    values = tf.broadcast_to(values, [size_of(points, 0)])
+    return tf.tensor_scatter_nd_update(conversion.plain.filled(sizes, default), points, values)
+
+
+@lowers("InvertPermutation")
+def invert_permutation(conversion: Conversion, node: Node, order: Value) -> Tensor:
+    return tf.tensor_scatter_nd_update(order, order[:, None], tf.cast(tf.range(size_of(order, 0)), order.dtype))
+
+
+@lowers("OneHot")
+def one_hot(conversion: Conversion, node: Node, indices: Value, depth: Value, on: Value, off: Value) -> Tensor:
+    """ONNX's own would count a negative index from the end."""
+    axis = node.attribute("axis").i
+    classes = _along(tf.range(depth), axis, len(indices.shape) + 1)
+    return tf.where(tf.equal(tf.expand_dims(tf.cast(indices, tf.int32), axis), classes), on, off)
+
+
+@lowers("Roll")
+def roll(conversion: Conversion, node: Node, x: Value, shifts: Value, axes: Value) -> Tensor:
+    shifts = shifts if len(shifts.shape) else shifts[None]
+    for index, axis in enumerate(np.ravel(setting(axes, "axis")).tolist()):
+        size, shape = size_of(x, axis), x.shape
+        x = tf.gather(x, (tf.range(size) - tf.cast(shifts[index], tf.int32)) % size, axis=axis)
+        x.set_shape(shape)
+    return x
+
+
+@lowers("ReverseSequence")
+def reverse_sequences(conversion: Conversion, node: Node, x: Value, lengths: Value) -> Tensor:
+    time, batch = node.attribute("seq_dim").i, node.attribute("batch_dim").i
+    order = [batch, time, *(axis for axis in range(len(x.shape)) if axis not in (batch, time))]
+    steps, lengths = tf.range(size_of(x, time)), tf.cast(lengths, tf.int32)[:, None]
+    taken = tf.gather(tf.transpose(x, order), tf.where(steps < lengths, lengths - 1 - steps, steps), batch_dims=1)
+    return tf.transpose(taken, np.argsort(order))
+
+
+def _diagonal_numbers(rows: Value, columns: Value) -> Tensor:
+    """For each element of a matrix, how far above the main diagonal it is."""
+    return tf.range(columns) - tf.range(rows)[:, None]
+
+
+@lowers("MatrixBandPart")
+def band_part(conversion: Conversion, node: Node, x: Value, *widths: Value) -> Tensor:
+    below, above = (tf.cast(width, tf.int32) for width in widths)
+    offsets = _diagonal_numbers(size_of(x, -2), size_of(x, -1))
+    kept = tf.where(((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above)), x, _zero(x))
+    kept.set_shape(x.shape)
+    return kept
+
+
+def _one_diagonal(offsets: Value) -> int:
+    numbers = set(np.ravel(setting(offsets, "k")).tolist()) if offsets is not None else {0}
+    if len(numbers) > 1:
+        raise UnsupportedError("it works on a band of diagonals; take them one at a time")
+    return numbers.pop()
+
+
+def _with_diagonal(background: Value, diagonal: Value, offset: int, rows: Value, columns: Value) -> Tensor:
+    places = tf.minimum(tf.range(rows)[:, None], tf.range(columns))
+    spread = tf.gather(diagonal, tf.minimum(places, size_of(diagonal, -1) - 1), axis=-1)
+    return tf.where(tf.equal(_diagonal_numbers(rows, columns), offset), spread, background)
+
+
+@lowers("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
+def set_diagonal(conversion: Conversion, node: Node, x: Value, diagonal: Value, offsets: Value = None) -> Tensor:
+    return _with_diagonal(x, diagonal, _one_diagonal(offsets), size_of(x, -2), size_of(x, -1))
+
+
+@lowers("Diag", "MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
+def from_diagonal(conversion: Conversion, node: Node, diagonal: Value, *settings: Value) -> Tensor:
+    if node.op == "Diag" and len(diagonal.shape) != 1:
+        raise UnsupportedError("its input is not a vector; use tf.linalg.diag")
+    offsets, rows, columns, padding = settings or (None, np.array(-1), np.array(-1), _zero(diagonal))
+    offset, length = _one_diagonal(offsets), size_of(diagonal, -1)
+    rows, columns = setting(rows, "num_rows"), setting(columns, "num_cols")
+    if rows == columns == -1:
+        rows = columns = length + abs(offset)
+    else:
+        rows = length + max(-offset, 0) if rows == -1 else rows
+        columns = length + max(offset, 0) if columns == -1 else columns
+    return _with_diagonal(padding, diagonal, offset, rows, columns)
+
+
+@lowers("DiagPart", "MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
+def diagonal_of(conversion: Conversion, node: Node, x: Value, offsets: Value = None, padding: Value = None) -> Tensor:
+    if node.op == "DiagPart" and len(x.shape) != 2:
+        raise UnsupportedError("its input is not a matrix; use tf.linalg.diag_part")
+    offset, (*batch, rows, columns) = _one_diagonal(offsets), sizes_of(x)
+    top, left = max(-offset, 0), max(offset, 0)
+    steps = tf.range(tf.minimum(rows - top, columns - left))
+    return tf.gather(tf.reshape(x, [*batch, rows * columns]), (steps + top) * columns + steps + left, axis=-1)

@@ -1,0 +1,148 @@
+"""Biases, normalization, products, recurrent cells and simulated quantization."""
+
+import numpy as np
+import tensorflow as tf
+
+from vaikit.frontends.tensorflow import control_flow
+from vaikit.frontends.tensorflow.builder import Tensor, size_of, sizes_of
+from vaikit.frontends.tensorflow.lowering import Conversion, lowers
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.values import Value, setting
+from vaikit.ir.nodes import DOMAIN, FIX_POINT
+
+FAKE_QUANTIZERS = ("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
+
+
+def _channel_axis(node: Node, x: Value) -> int:
+    is_first = "data_format" in node.definition.attr and node.attribute("data_format").s.startswith(b"NC")
+    return 1 if is_first else -1
+
+
+def _per_channel(node: Node, x: Value, vector: Value) -> Value:
+    return vector if _channel_axis(node, x) == -1 else vector[(..., *[None] * (len(x.shape) - 2))]
+
+
+@lowers("BiasAdd", "BiasAddV1")
+def add_bias(conversion: Conversion, node: Node, x: Value, bias: Value) -> Tensor:
+    return tf.add(x, _per_channel(node, x, bias))
+
+
+def _normalized(node: Node, x: Value, scale: Value, offset: Value, mean: Value, variance: Value) -> Tensor:
+    factor = scale * (1 / np.sqrt(variance) if isinstance(variance, np.ndarray) else tf.math.rsqrt(variance))
+    return tf.multiply(x, _per_channel(node, x, factor)) + _per_channel(node, x, offset - mean * factor)
+
+
+@lowers("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def batch_norm(
+    conversion: Conversion, node: Node, x: Value, scale: Value, offset: Value, *moments: Value
+) -> list[Value]:
+    """Layer normalization is also written so, in training mode."""
+    epsilon, (mean, variance) = np.float32(node.attribute("epsilon").f), moments
+    if not node.attribute("is_training").b:
+        return [_normalized(node, x, scale, offset, mean, variance + epsilon), mean, variance]
+    axes = [axis for axis in range(len(x.shape)) if axis != _channel_axis(node, x) % len(x.shape)]
+    centred = x - _per_channel(node, x, mean := tf.reduce_mean(x, axes))
+    variance = tf.reduce_mean(tf.square(centred), axes)
+    y = centred * _per_channel(node, x, scale * tf.math.rsqrt(variance + epsilon)) + _per_channel(node, x, offset)
+    count = tf.cast(tf.size(x) // tf.size(mean), tf.float32)
+    found, share = [mean, variance * count / tf.maximum(count - 1, 1)], node.attribute("exponential_avg_factor").f
+    if share != 1:
+        found = [old + share * (new - old) for old, new in zip(moments, found, strict=True)]
+    return [y, *found]
+
+
+@lowers("BatchNormWithGlobalNormalization")
+def old_batch_norm(
+    conversion: Conversion, node: Node, x: Value, mean: Value, variance: Value, *affine: Value
+) -> Tensor:
+    offset, scale = affine[0], affine[1] if node.attribute("scale_after_normalization").b else np.float32(1)
+    return _normalized(node, x, scale, offset, mean, variance + np.float32(node.attribute("variance_epsilon").f))
+
+
+@lowers("MatMul")
+def matmul(conversion: Conversion, node: Node, x: Value, weights: Value) -> Value:
+    """A recurrent layer's inputs are projected for all steps at once, which lets that work leave the loop."""
+    read = conversion.list_reads.get(x.name) if tf.is_tensor(x) else None
+    if read is None or not isinstance(weights, np.ndarray) or node.attribute("transpose_a").b:
+        return conversion.plain.apply(node, [x, weights])
+    steps, index = read
+    return tf.gather(tf.matmul(steps, weights.T if node.attribute("transpose_b").b else weights), index)
+
+
+@lowers("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
+def cross_entropy(conversion: Conversion, node: Node, logits: Value, labels: Value) -> list[Tensor]:
+    if node.op.startswith("Sparse"):
+        labels = tf.cast(tf.equal(tf.cast(labels, tf.int32)[:, None], tf.range(size_of(logits, 1))), tf.float32)
+    return [-tf.reduce_sum(labels * tf.nn.log_softmax(logits), 1), tf.nn.softmax(logits) - labels]
+
+
+def _lstm_step(node: Node, x: Value, cell: Value, hidden: Value, weights: tuple[Value, ...]) -> list[Tensor]:
+    kernel, peep_input, peep_forget, peep_output, bias = weights
+    gates = tf.split(tf.matmul(tf.concat([x, hidden], 1), kernel) + bias, 4, 1)
+    if node.op == "BlockLSTMV2":
+        keep, forget, new, output = gates
+    else:
+        keep, new, forget, output = gates
+        forget += node.attribute("forget_bias").f
+    peeps, limit = node.attribute("use_peephole").b, node.attribute("cell_clip").f
+    if peeps:
+        keep, forget = keep + cell * peep_input, forget + cell * peep_forget
+    keep, forget, new = tf.sigmoid(keep), tf.sigmoid(forget), tf.tanh(new)
+    cell = new * keep + cell * forget
+    if limit > 0:
+        cell = tf.minimum(tf.maximum(cell, -limit), limit)
+    output, squashed = tf.sigmoid(output + cell * peep_output if peeps else output), tf.tanh(cell)
+    return [keep, cell, forget, output, new, squashed, squashed * output]
+
+
+@lowers("LSTMBlockCell")
+def lstm_cell(
+    conversion: Conversion, node: Node, x: Value, cell: Value, hidden: Value, *weights: Value
+) -> list[Tensor]:
+    return _lstm_step(node, x, cell, hidden, weights)
+
+
+@lowers("BlockLSTM", "BlockLSTMV2")
+def lstm(conversion: Conversion, node: Node, length: Value, x: Value, *rest: Value) -> list[Value]:
+    length, x, cell, hidden = conversion.tensors(length, x, *rest[:2])
+    wanted = sorted(node.used or ())
+
+    def step(values: list[Value]) -> list[Value]:
+        time, cell, hidden, *histories = values
+        results = _lstm_step(node, tf.gather(x, time), cell, hidden, rest[2:])
+        histories = [
+            tf.tensor_scatter_nd_update(history, time[None, None], results[output][None])
+            for history, output in zip(histories, wanted, strict=True)
+        ]
+        return [time + 1, results[1], results[6], *histories]
+
+    blank = tf.fill([size_of(x, 0), *sizes_of(cell)], 0.0)
+    first = [tf.zeros([], tf.int64), cell, hidden, *[blank] * len(wanted)]
+    histories = control_flow.loop(conversion.builder, first, lambda values: values[0] < length, step)[3:]
+    return [dict(zip(wanted, histories, strict=True)).get(output) for output in range(7)]
+
+
+@lowers("GRUBlockCell")
+def gru_cell(conversion: Conversion, node: Node, x: Value, hidden: Value, *weights: Value) -> list[Tensor]:
+    gate_kernel, kernel, gate_bias, bias = weights
+    reset, update = tf.split(tf.sigmoid(tf.matmul(tf.concat([x, hidden], 1), gate_kernel) + gate_bias), 2, 1)
+    new = tf.tanh(tf.matmul(tf.concat([x, hidden * reset], 1), kernel) + bias)
+    return [reset, update, new, new + update * (hidden - new)]
+
+
+@lowers(*FAKE_QUANTIZERS)
+def fake_quantize(conversion: Conversion, node: Node, x: Value, *limits: Value) -> Tensor:
+    """A grid that the DPU has too keeps its position."""
+    given = [setting(limit, "range") for limit in limits] or [node.attribute(end).f for end in ("min", "max")]
+    low, high = np.array(given, np.float32)
+    if not (low.any() or high.any()):
+        return tf.multiply(x, 0.0)
+    first, last = int(node.attribute("narrow_range").b), 2 ** node.attribute("num_bits").i - 1
+    scale = (high - low) / np.float32(last - first)
+    zero = np.floor(np.clip(first - low / scale, first, last) + 0.5).astype(np.float32)
+    if np.ndim(scale) == 0 and (first, zero, last) == (0, 128, 255) and np.log2(scale) % 1 == 0:
+        return conversion.builder.node(FIX_POINT, [x], [(tf.float32, x.shape)], DOMAIN, position=-int(np.log2(scale)))[
+            0
+        ]
+    low, high = (first - zero) * scale, (last - zero) * scale
+    return tf.floor((tf.minimum(tf.maximum(x, low), high) - low) / scale + 0.5) * scale + low

@@ -1,0 +1,239 @@
+"""TensorLists, and the TensorArrays of TensorFlow 1, as stacked tensors. A complex element is stored as pairs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from vaikit.frontends.tensorflow.builder import Shape, Tensor, size_of, sizes_of
+from vaikit.frontends.tensorflow.lowering import Conversion
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.operators.basics import generic
+from vaikit.frontends.tensorflow.values import (
+    TensorList,
+    UnsupportedError,
+    Value,
+    as_complex,
+    element_sizes,
+    from_pairs,
+    is_complex,
+    shaped,
+    to_pairs,
+)
+
+
+def _type_attribute(node: Node) -> str:
+    return "dtype" if node.op.startswith("TensorArray") else "element_dtype"
+
+
+def _holds_complex(node: Node) -> bool:
+    return tf.as_dtype(node.attribute(_type_attribute(node)).type).is_complex
+
+
+def _stored(conversion: Conversion, value: Value) -> Tensor:
+    if isinstance(value, TensorList):
+        raise UnsupportedError("it puts a list into a list; stack the inner one first")
+    return to_pairs(as_complex(conversion.builder, value)) if is_complex(value) else conversion.builder.tensor(value)
+
+
+def _restored(node: Node, tensor: Tensor) -> Value:
+    return from_pairs(tensor) if _holds_complex(node) else tensor
+
+
+def _element_shape(conversion: Conversion, node: Node, sizes: Value) -> Shape:
+    """What the node says of the elements: in its input `sizes`, or else in an attribute."""
+    if sizes is None:
+        has_shape = "element_shape" in node.definition.attr
+        shape = tf.TensorShape(node.attribute("element_shape").shape if has_shape else None)
+    else:
+        shape = conversion.plain.as_shape(sizes)
+    return shape.concatenate([2]) if _holds_complex(node) else shape
+
+
+def _new(conversion: Conversion, node: Node, count: Value, sizes: Value = None) -> TensorList:
+    blank = TensorList(tf.fill([count], tf.zeros([], node.dtype(_type_attribute(node)))), blank=True)
+    element = _element_shape(conversion, node, sizes)
+    return shaped(blank, element) if element.is_fully_defined() else blank
+
+
+def _grown(x: Tensor, sizes: Sequence[Value], first_axis: int = 0) -> Tensor:
+    """With zeros added until the axes from `first_axis` on have at least these sizes."""
+    pads, dims = [[0, 0] for _ in x.shape], x.shape.as_list()
+    for axis, wanted in enumerate(sizes, first_axis):
+        missing = wanted - size_of(x, axis)
+        pads[axis][1] = tf.maximum(missing, 0) if tf.is_tensor(missing) else max(int(missing), 0)
+        dims[axis] = None if tf.is_tensor(missing) else dims[axis] + pads[axis][1]
+    if all(isinstance(after, int) and after == 0 for _, after in pads):
+        return x
+    padded = tf.pad(x, pads)
+    padded.set_shape(dims)
+    return padded
+
+
+def _lengthened(tensors: TensorList, count: Value) -> TensorList:
+    sizes = None if tensors.sizes is None else _grown(tensors.sizes, [count])
+    return TensorList(_grown(tensors.items, [count]), sizes, tensors.blank)
+
+
+def _shortened(tensors: TensorList, count: Value) -> TensorList:
+    return TensorList(tensors.items[:count], None if tensors.sizes is None else tensors.sizes[:count], tensors.blank)
+
+
+def _written(tensors: TensorList, indices: Tensor, elements: Tensor) -> TensorList:
+    element = elements.shape[1:]
+    if element.rank is None:
+        raise UnsupportedError("the rank of its element is unknown; give that a shape with tf.ensure_shape")
+    tensors, places = shaped(tensors, element), indices[:, None]
+    if tensors.sizes is None and element.is_fully_defined() and element == tensors.items.shape[1:]:
+        return TensorList(tf.tensor_scatter_nd_update(tensors.items, places, elements))
+    sizes = tf.tensor_scatter_nd_update(element_sizes(tensors), places, element_sizes(TensorList(elements)))
+    items = _grown(tensors.items, sizes_of(elements)[1:], 1)
+    return TensorList(tf.tensor_scatter_nd_update(items, places, _grown(elements, sizes_of(items)[1:], 1)), sizes)
+
+
+@generic("TensorListReserve")
+def reserve(conversion: Conversion, node: Node, sizes: Value, count: Value) -> TensorList:
+    return _new(conversion, node, count, sizes)
+
+
+@generic("EmptyTensorList")
+def empty(conversion: Conversion, node: Node, sizes: Value, limit: Value) -> TensorList:
+    return _new(conversion, node, 0, sizes)
+
+
+@generic("TensorListFromTensor")
+def unstack(conversion: Conversion, node: Node, x: Value, sizes: Value) -> TensorList:
+    return TensorList(_stored(conversion, x))
+
+
+@generic("TensorListLength")
+def length(conversion: Conversion, node: Node, tensors: TensorList) -> Value:
+    count = size_of(tensors.items, 0)
+    return count if tf.is_tensor(count) else np.array(count, np.int32)
+
+
+@generic("TensorListResize")
+def resize(conversion: Conversion, node: Node, tensors: TensorList, count: Value) -> TensorList:
+    return _shortened(_lengthened(tensors, count), count)
+
+
+def _set(conversion: Conversion, tensors: TensorList, index: Value, element: Value, grows: bool) -> TensorList:
+    tensors = _lengthened(tensors, index + 1) if grows else tensors
+    return _written(tensors, tf.expand_dims(index, 0), tf.expand_dims(_stored(conversion, element), 0))
+
+
+@generic("TensorListSetItem")
+def set_item(conversion: Conversion, node: Node, tensors: TensorList, index: Value, element: Value) -> TensorList:
+    return _set(conversion, tensors, index, element, node.attribute("resize_if_index_out_of_bounds").b)
+
+
+@generic("TensorListPushBack")
+def push(conversion: Conversion, node: Node, tensors: TensorList, element: Value) -> TensorList:
+    return _set(conversion, tensors, size_of(tensors.items, 0), element, grows=True)
+
+
+@generic("TensorListGetItem")
+def get_item(conversion: Conversion, node: Node, tensors: TensorList, index: Value, sizes: Value = None) -> Value:
+    builder, tensors = conversion.builder, shaped(tensors, _element_shape(conversion, node, sizes))
+    element = tf.gather(tensors.items, index)
+    if tensors.sizes is not None:
+        dims = element.shape.as_list()
+        element = tf.slice(element, [0] * len(dims), tf.gather(tensors.sizes, index))
+        element.set_shape(_element_shape(conversion, node, sizes).with_rank(len(dims)))
+    elif builder.origin(tensors.items.op)[0] is not builder.scope:
+        conversion.list_reads[element.name] = tensors.items, index
+    return _restored(node, element)
+
+
+@generic("TensorListPopBack")
+def pop(conversion: Conversion, node: Node, tensors: TensorList, sizes: Value) -> list[Value]:
+    last = size_of(tensors.items, 0) - 1
+    return [_shortened(tensors, last), get_item(conversion, node, tensors, last, sizes)]
+
+
+@generic("TensorListStack")
+def stack(conversion: Conversion, node: Node, tensors: TensorList, sizes: Value) -> Value:
+    element = _element_shape(conversion, node, sizes)
+    items = tf.identity(shaped(tensors, element).items)
+    items.set_shape(tf.TensorShape([None]).concatenate(element))
+    return _restored(node, items)
+
+
+@generic("TensorListGather")
+def gather(conversion: Conversion, node: Node, tensors: TensorList, indices: Value, sizes: Value = None) -> Value:
+    elements = tf.gather(shaped(tensors, _element_shape(conversion, node, sizes)).items, indices)
+    if tensors.sizes is not None:
+        largest = tf.reduce_max(tf.pad(tf.gather(tensors.sizes, indices), [[0, 1], [0, 0]]), 0)
+        elements = tf.slice(elements, [0] * elements.shape.rank, tf.concat([[-1], largest], 0))
+    return _restored(node, elements)
+
+
+@generic("TensorListScatterIntoExistingList")
+def scatter_into(conversion: Conversion, node: Node, tensors: TensorList, elements: Value, indices: Value) -> Value:
+    last = indices.max(initial=-1) if isinstance(indices, np.ndarray) else tf.reduce_max(indices)
+    return _written(_lengthened(tensors, last + 1), conversion.builder.tensor(indices), _stored(conversion, elements))
+
+
+@generic("TensorListScatter", "TensorListScatterV2")
+def scatter(
+    conversion: Conversion, node: Node, elements: Value, indices: Value, sizes: Value, count: Value = 0
+) -> Value:
+    count = tf.maximum(count, 0) if tf.is_tensor(count) else max(int(count), 0)
+    return scatter_into(conversion, node, _new(conversion, node, count, sizes), elements, indices)
+
+
+@generic("TensorListConcat", "TensorListConcatV2")
+def concat(
+    conversion: Conversion, node: Node, tensors: TensorList, sizes: Value = None, *leading: Value
+) -> list[Value]:
+    tensors = shaped(tensors, _element_shape(conversion, node, sizes))
+    count, longest, *rest = sizes_of(tensors.items)
+    rows, lengths = tf.reshape(tensors.items, [count * longest, *rest]), element_sizes(tensors)[:, 0]
+    if tensors.sizes is not None:
+        rows = tf.gather(rows, tf.where(tf.reshape(tf.range(longest) < lengths[:, None], [-1]))[:, 0])
+    return [_restored(node, rows), tf.cast(lengths, tf.int64)]
+
+
+# A TensorArray's elements travel as its flow, and its handle tells only whether it may grow.
+
+
+@generic("TensorArrayV3")
+def new_array(conversion: Conversion, node: Node, count: Value) -> list[Value]:
+    return [np.array(node.attribute("dynamic_size").b), _new(conversion, node, count)]
+
+
+@generic("TensorArrayWriteV3")
+def write(conversion: Conversion, node: Node, grows: Value, index: Value, element: Value, flow: TensorList) -> Value:
+    return _set(conversion, flow, index, element, bool(grows))
+
+
+@generic("TensorArrayReadV3")
+def read(conversion: Conversion, node: Node, grows: Value, index: Value, flow: TensorList) -> Value:
+    return get_item(conversion, node, flow, index)
+
+
+@generic("TensorArraySizeV3")
+def array_length(conversion: Conversion, node: Node, grows: Value, flow: TensorList) -> Value:
+    return length(conversion, node, flow)
+
+
+@generic("TensorArrayGatherV3")
+def array_gather(conversion: Conversion, node: Node, grows: Value, indices: Value, flow: TensorList) -> Value:
+    return gather(conversion, node, flow, indices)
+
+
+@generic("TensorArrayScatterV3")
+def array_scatter(
+    conversion: Conversion, node: Node, grows: Value, indices: Value, x: Value, flow: TensorList
+) -> Value:
+    count = flow.items.shape[0]
+    if flow.blank and isinstance(indices, np.ndarray) and indices.tolist() == list(range(count or 0)):
+        return TensorList(_stored(conversion, x))
+    if grows:
+        return scatter_into(conversion, node, flow, x, indices)
+    return _written(flow, conversion.builder.tensor(indices), _stored(conversion, x))
+
+
+@generic("TensorArrayConcatV3")
+def array_concat(conversion: Conversion, node: Node, grows: Value, flow: TensorList) -> list[Value]:
+    return concat(conversion, node, flow)

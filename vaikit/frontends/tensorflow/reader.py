@@ -1,0 +1,198 @@
+"""Orders the steps: read the graph, choose its shapes, convert it, check it, and describe its interface."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import tensorflow as tf
+
+from vaikit.errors import ModelError
+from vaikit.frontends.formats import Format, detect_format
+from vaikit.frontends.options import ReadOptions
+from vaikit.frontends.tensorflow import graph_def
+from vaikit.frontends.tensorflow.bound import find_bindings
+from vaikit.frontends.tensorflow.check import check
+from vaikit.frontends.tensorflow.conversion import Converted, convert
+from vaikit.frontends.tensorflow.inputs import (
+    Input,
+    declared_inputs,
+    fix_constants,
+    guessed_scalars,
+    unknown_ranks,
+    with_shapes,
+)
+from vaikit.frontends.tensorflow.naming import layer_names, title
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.operators.layers import FAKE_QUANTIZERS
+from vaikit.frontends.tensorflow.original import InvalidGraphError, NoAnswerError, Original
+from vaikit.frontends.tensorflow.program import ASSERTIONS, Program, build_program
+from vaikit.frontends.tensorflow.saved_model import read_saved_model
+from vaikit.frontends.tensorflow.source import Source, listing, read_frozen, trace_function
+from vaikit.frontends.tensorflow.trials import TOLERANCE, Batching, Trial, find_batching, find_trial
+from vaikit.ir.interface import Interface, Port, set_interface
+from vaikit.records import Note
+
+# For one run in TensorFlow. The converted model, which runs on one thread, gets three times as long.
+TIME_LIMIT_SECONDS = 30.0
+# For models that round: to half precision, or to a grid.
+_COARSE_TOLERANCE = 5e-2
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """A conversion, with what TensorFlow gives for the same shapes."""
+
+    converted: Converted
+    trial: Trial | None = None
+    batching: Batching = Batching()
+    obstacle: str = ""
+    """Why there is no trial."""
+
+
+class _Reader:
+    def __init__(self, source: Source, program: Program, bindings: dict[Node, str], layers: dict[Node, str]) -> None:
+        self._source, self._program, self._bindings, self._layers = source, program, bindings, layers
+
+    def attempt(self, inputs: Sequence[Input], *, seeks_batch: bool = True) -> _Attempt:
+        converted = convert(self._source, self._program, inputs, self._bindings, self._layers)
+        calls = {node: (self._bindings[node], *types) for node, types in converted.signatures.items()}
+        try:
+            with contextlib.closing(Original(self._source, inputs, calls, TIME_LIMIT_SECONDS)) as original:
+                trial = find_trial(original, inputs)
+                check(converted, original, trial, self._tolerance(), 3 * TIME_LIMIT_SECONDS)
+                if not seeks_batch:
+                    return _Attempt(converted, trial)
+                return _Attempt(converted, trial, find_batching(original, inputs, trial, is_random=converted.is_random))
+        except NoAnswerError as error:
+            return _Attempt(converted, obstacle=str(error))
+        except InvalidGraphError as error:
+            raise ModelError(
+                f"TensorFlow itself refuses this graph: {error}. Freezing often breaks loops and conditionals that "
+                "read variables. Give the SavedModel instead."
+            ) from error
+
+    def choose(self, fixed: list[Input], free: list[Input]) -> _Attempt:
+        """An unknown axis 0 becomes a fixed batch, unless it proves to be something else, such as time."""
+        if fixed == free:
+            return self.attempt(fixed)
+        try:
+            first = self.attempt(fixed)
+        except ModelError:
+            with contextlib.suppress(ModelError):
+                return self.attempt(free, seeks_batch=False)
+            raise
+        if self._is_batch(first, free):
+            return first
+        with contextlib.suppress(ModelError):
+            second = self.attempt(free, seeks_batch=False)
+            if second.trial or not first.converted.has_work_for_dpu:
+                return second
+        return first
+
+    def _is_batch(self, attempt: _Attempt, free: list[Input]) -> bool:
+        """A size that stays unknown costs nothing where the DPU has nothing to do. A lone axis is a signal's length."""
+        if not attempt.converted.has_work_for_dpu:
+            return attempt.batching.independent and not self._bindings
+        has_other_axes = any(len(each.shape) > 1 for each in free if each.shape[:1] == (None,))
+        return attempt.batching.independent or (attempt.trial is not None and has_other_axes)
+
+    def _tolerance(self) -> float:
+        def rounds(node: Node) -> bool:
+            types = graph_def.output_types(node.definition) if node.definition and not node.bodies else []
+            return node.op in FAKE_QUANTIZERS or any(
+                dtype in (tf.float16, tf.bfloat16) for dtype in map(tf.as_dtype, types)
+            )
+
+        computed = [node for node in self._program.live_nodes() if node.inputs]
+        return _COARSE_TOLERANCE if any(map(rounds, computed)) else TOLERANCE
+
+
+def read_file(path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
+    source = (read_saved_model if detect_format(path) is Format.SAVED_MODEL else read_frozen)(path, options)
+    specs = fix_constants(source, options.bindings)
+    program = build_program(source.graph, list(source.outputs.values()))
+    nodes = program.live_nodes()
+    inputs = declared_inputs(source, nodes, specs)
+    reader = _Reader(source, program, find_bindings(nodes, specs), layer_names(nodes))
+    fixed, free = with_shapes(inputs, options)
+    scalars = guessed_scalars(inputs, options)
+    try:
+        attempt = reader.choose(fixed, free)
+    except ModelError as error:
+        if not scalars:
+            raise
+        raise ModelError(f"{unknown_ranks(inputs, options)}\nTaken as scalars, {error}") from error
+    if scalars and attempt.trial is None:
+        raise unknown_ranks(inputs, options)
+    set_interface(attempt.converted.model, _interface(source, attempt))
+    return attempt.converted.model, [*source.notes, *_notes(program, attempt, scalars)]
+
+
+def read_function(
+    function: Callable[..., Any], input_specs: Sequence[tuple[Sequence[int | None], Any]], name: str
+) -> ir.Model:
+    source = trace_function(function, input_specs, name)
+    program = build_program(source.graph, list(source.outputs.values()), source.targets)
+    inputs = [
+        Input(port, placeholder, tf.as_dtype(dtype), tuple(shape), tuple(shape))
+        for (port, placeholder), (shape, dtype) in zip(source.inputs.items(), input_specs, strict=True)
+    ]
+    nodes = program.live_nodes()
+    reader = _Reader(source, program, find_bindings(nodes, {}), dict.fromkeys(nodes, name))
+    converted = reader.attempt(inputs, seeks_batch=False).converted
+    if converted.states:
+        raise ModelError(f"{name!r} keeps a state in a variable. Pass the state in and out, or give a SavedModel.")
+    return converted.model
+
+
+def _interface(source: Source, attempt: _Attempt) -> Interface:
+    converted, batching = attempt.converted, attempt.batching
+    nodes = {node.name: node for node in source.graph.node}
+    inputs = [
+        Port(each.name, _type_name(each.dtype), each.shape, each.name in batching.inputs) for each in converted.inputs
+    ]
+    outputs = []
+    for (name, tensor), value in zip(source.outputs.items(), converted.model.graph.outputs, strict=False):
+        node, _, index = tensor.partition(":")
+        types = graph_def.output_types(nodes[node])
+        dtype = tf.as_dtype(types[int(index)] if types else (value.dtype or ir.DataType.FLOAT).numpy())
+        shape = None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
+        shape = shape[:-1] if shape and dtype.is_complex else shape
+        outputs.append(Port(str(value.name), _type_name(dtype), shape, name in batching.outputs))
+    return Interface(tuple(inputs), tuple(outputs), converted.states, batching.independent and not converted.states)
+
+
+def _type_name(dtype: Any) -> str:
+    return "float32" if dtype == tf.bfloat16 else dtype.base_dtype.name
+
+
+def _notes(program: Program, attempt: _Attempt, scalars: Sequence[str]) -> list[Note]:
+    converted, notes = attempt.converted, []
+    assertions = list(dict.fromkeys(title(node) for node in program.dropped if node.op in ASSERTIONS))
+    if assertions:
+        notes.append(
+            Note(f"The model's assertions (tf.debugging) were dropped, so nothing checks them: {listing(assertions)}.")
+        )
+    if scalars:
+        notes.append(Note(f"Inputs of unknown rank are taken to be scalars: {listing(scalars)}. --shape changes that."))
+    if converted.states:
+        names = [state.input for state in converted.states if not state.input.endswith("/started")]
+        notes.append(
+            Note(f"These variables keep their values from one call to the next, until reset(): {listing(names)}.")
+        )
+    if free := [each.name for each in converted.inputs if each.shape[:1] == (None,)]:
+        notes.append(Note(f"Axis 0 does not count independent samples, so it keeps any size in: {listing(free)}."))
+    elif (
+        attempt.trial and not attempt.batching.independent and any(each.may_vary_in_batch for each in converted.inputs)
+    ):
+        notes.append(Note("The samples of a batch depend on each other, so `run` takes only the compiled batch."))
+    if attempt.trial is None:
+        text = f"The conversion is unchecked, since TensorFlow gave no answer on trial inputs: {attempt.obstacle}."
+        notes.append(Note(f"{text} Compare `vaikit run --on float` with TensorFlow on your own data.", "warning"))
+    elif converted.is_random:
+        text = "The model draws random numbers, and onnxruntime's are not TensorFlow's, so its values were not checked."
+        notes.append(Note(text, "warning"))
+    return notes

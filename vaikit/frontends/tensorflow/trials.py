@@ -1,0 +1,160 @@
+"""Makes up inputs that a model accepts, and learns from TensorFlow's answers whether axis 0 counts samples."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vaikit.frontends.tensorflow.inputs import Input
+from vaikit.frontends.tensorflow.original import WAV_STEPS, Arrays, NoAnswerError, Original, TimeLimitError
+
+TOLERANCE = 1e-3
+
+# For sizes that stay unknown: enough for a sequence, for most images, and for most sound.
+_SIZES = (20, 64, 224, 2048, 16000)
+_OPEN_BATCH = 3
+_LARGEST_INPUT = 2**23
+_SEARCH_SECONDS = 30
+_WHOLE_NUMBERS = ("small", "lengths", "ones", "zeros")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    size: int
+    batch: int
+    """For unknown sizes: on axis 0, `batch`."""
+    whole_numbers: str
+    """What integer scalars and vectors hold. Larger integer inputs hold small indices."""
+    is_positive: bool
+
+    def draw(self, inputs: Sequence[Input], seed: int) -> Arrays:
+        random, shapes = np.random.default_rng(seed), self.shapes(inputs)
+        length = next((shape[1] for shape in shapes if len(shape) > 1), self.size)
+        arrays = {}
+        for each, shape in zip(inputs, shapes, strict=True):
+            if each.sample_rate is not None:
+                array = random.integers(-WAV_STEPS // 2, WAV_STEPS // 2, shape) / WAV_STEPS
+            elif each.dtype.is_complex:
+                array = random.standard_normal(shape) + 1j * random.standard_normal(shape)
+            elif each.dtype.is_floating:
+                array = (
+                    random.uniform(0.1, 1, shape) if self.is_positive or not shape else random.standard_normal(shape)
+                )
+            elif each.dtype.is_bool:
+                array = np.logical_and(random.random(shape) < 0.7, bool(shape))
+            else:
+                array = random.integers(*self._integer_range(each, length), shape)
+            arrays[each.name] = np.asarray(array, each.dtype.as_numpy_dtype)
+        return arrays
+
+    def shapes(self, inputs: Sequence[Input]) -> list[list[int]]:
+        return [
+            [size or (self.size if axis else self.batch) for axis, size in enumerate(each.shape)] for each in inputs
+        ]
+
+    def _integer_range(self, port: Input, length: int) -> tuple[int, int]:
+        if self.whole_numbers == "zeros":
+            return 0, 1
+        if len(port.shape) > 1:
+            return 0, 2 if self.whole_numbers != "small" else 128 if port.dtype.size == 1 else 4
+        return {"small": (2, 6), "lengths": (length, length + 1), "ones": (1, 2)}[self.whole_numbers]
+
+
+@dataclass(frozen=True)
+class Trial:
+    recipe: Recipe
+    feeds: Arrays
+    outputs: Arrays
+
+
+def _recipes(inputs: Sequence[Input]) -> Iterator[Recipe]:
+    sizes = [(size, batch) for size in _SIZES for batch in (_OPEN_BATCH, size)]
+    whole = _WHOLE_NUMBERS if any(each.dtype.is_integer for each in inputs) else _WHOLE_NUMBERS[:1]
+    tried = []
+    for is_positive, (size, batch), numbers in itertools.product((False, True), sizes, whole):
+        recipe = Recipe(size, batch, numbers, is_positive)
+        shapes = recipe.shapes(inputs)
+        is_affordable = shapes == Recipe(*sizes[0], numbers, is_positive).shapes(inputs) or (
+            max(map(math.prod, shapes)) <= _LARGEST_INPUT
+        )
+        if is_affordable and (shapes, numbers, is_positive) not in tried:
+            tried.append((shapes, numbers, is_positive))
+            yield recipe
+
+
+def find_trial(original: Original, inputs: Sequence[Input]) -> Trial:
+    """Inputs that TensorFlow accepts: if possible, some for which every output has values, all finite."""
+    deadline, poor, refusals = time.monotonic() + _SEARCH_SECONDS, [], []
+    for recipe in _recipes(inputs):
+        feeds = recipe.draw(inputs, 0)
+        try:
+            trial = Trial(recipe, feeds, original.run(feeds))
+        except NoAnswerError as error:
+            refusals.append(error)
+        else:
+            if all(array.size and np.isfinite(array).all() for array in trial.outputs.values()):
+                return trial
+            poor.append(trial)
+        if time.monotonic() > deadline or any(isinstance(error, TimeLimitError) for error in refusals):
+            break
+    if poor:
+        return max(poor, key=lambda trial: sum(bool(array.size) for array in trial.outputs.values()))
+    raise refusals[-1] if isinstance(refusals[-1], TimeLimitError) else refusals[0]
+
+
+def difference(expected: np.ndarray, found: np.ndarray, tolerance: float = TOLERANCE) -> str | None:
+    """Floats may differ by a share of their peak, and nothing else may."""
+    if expected.shape != found.shape:
+        return f"has the shape {list(found.shape)} instead of {list(expected.shape)}"
+    if expected.dtype.kind in "iub":
+        wrong = np.count_nonzero(expected != found)
+        return f"differs in {wrong} of its {expected.size} values" if wrong else None
+    expected = expected.astype(np.result_type(found, np.float32))
+    peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    wrong = ~np.isclose(found, expected, rtol=0, atol=tolerance * peak + 1e-6, equal_nan=True)
+    if not wrong.any():
+        return None
+    return f"differs by {np.abs(found[wrong] - expected[wrong]).max():.3g} where its peak is {peak:.3g}"
+
+
+@dataclass(frozen=True)
+class Batching:
+    inputs: frozenset[str] = frozenset()
+    outputs: frozenset[str] = frozenset()
+    """The ports whose axis 0 counts samples."""
+    independent: bool = False
+
+
+def find_batching(original: Original, inputs: Sequence[Input], trial: Trial, *, is_random: bool) -> Batching:
+    """Samples are independent if two batches give together what they give apart."""
+    leading = [each for each in inputs if each.may_vary_in_batch] or [each for each in inputs if len(each.shape) > 1]
+    if not leading:
+        return Batching()
+    size = len(trial.feeds[max(leading, key=lambda each: len(each.shape)).name])
+    names = frozenset(each.name for each in inputs if each.shape[:1] == (size,) and (each in leading or size > 1))
+    outputs = frozenset(name for name, array in trial.outputs.items() if array.shape[:1] == (size,))
+    if not names or len(outputs) < len(trial.outputs):
+        return Batching(names, outputs)
+    try:
+        drawn = trial.recipe.draw(inputs, 1)
+        if leading[0].may_vary_in_batch:
+            apart = original.run(trial.feeds | {name: drawn[name] for name in names})
+            found = original.run(
+                trial.feeds | {name: np.concatenate([trial.feeds[name], drawn[name]]) for name in names}
+            )
+            outputs = frozenset(name for name in outputs if len(found[name]) == 2 * size)
+            pairs = [(trial.outputs[name], found[name][:size]) for name in outputs]
+            pairs += [(apart[name], found[name][size:]) for name in outputs]
+        elif size > 1:  # The batch is fixed, so its samples move along by one place, behind a new one.
+            moved = {name: np.concatenate([drawn[name][:1], trial.feeds[name][:-1]]) for name in names}
+            found = original.run(trial.feeds | moved)
+            pairs = [(trial.outputs[name][:-1], found[name][1:]) for name in outputs]
+        else:
+            pairs = []
+    except NoAnswerError:  # If it takes only one sample, running them one by one is all that several can mean.
+        return Batching(names, outputs, size == 1)
+    agree = is_random or not any(difference(*pair) for pair in pairs)
+    return Batching(names, outputs, agree and len(outputs) == len(trial.outputs))
