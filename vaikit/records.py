@@ -1,5 +1,6 @@
 """The facts that stages leave for reports. They are plain data: the terminal, JSON and HTML are all made from them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -32,6 +33,11 @@ class Reason:
     rule: str
     found: str
     remedy: str
+    """It starts with "Nothing" where the user need not act."""
+
+    @property
+    def is_benign(self) -> bool:
+        return self.remedy.startswith("Nothing")
 
     def __str__(self) -> str:
         return " ".join(part for part in (self.rule, self.found, self.remedy) if part)
@@ -56,6 +62,13 @@ class TensorInfo:
     shape: tuple[int | None, ...] | None
     dtype: str
     position: int | None = None
+
+    @property
+    def size(self) -> int | None:
+        """How many values it holds, where that is known."""
+        if self.shape is None or None in self.shape:
+            return None
+        return math.prod(size or 0 for size in self.shape)
 
 
 @dataclass(frozen=True)
