@@ -67,9 +67,10 @@ def run_quantized(stage: Stage, values: Mapping[ir.Value, Stack], count: int) ->
 class FloatExecutor:
     """Runs a model of any stage without rounding its activations. Feeds and results are the graph's, by name."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, seconds: float = 120) -> None:
+        """A loop is stopped after `seconds` on one sample."""
         self.model = model
-        self.stages = plan_stages(model)
+        self.stages = plan_stages(model, seconds)
         last_reader = {value: stage for stage in self.stages for value in stage.inputs}
         self.spent = {
             stage: [

@@ -6,6 +6,7 @@ shapes differ.
 
 import itertools
 import sys
+import threading
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ import onnxruntime
 
 from vaikit.errors import ModelError
 from vaikit.ir.export import export_nodes
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, computed_inputs, constant_of, dpu_op, position_of
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, computed_inputs, constant_of, dpu_op, position_of
 from vaikit.reference.kernels import compute_float
 from vaikit.runner import quantize
 
@@ -58,7 +59,7 @@ def real_constant(value: ir.Value) -> np.ndarray:
     return array * np.float32(2.0**-position) if position is not None and array.dtype == np.int8 else array
 
 
-def plan_stages(model: ir.Model) -> list[Stage]:
+def plan_stages(model: ir.Model, seconds: float) -> list[Stage]:
     last_reader = {value: node for node in model.graph for value in computed_inputs(node)}
     stages = []
     for is_own, group in itertools.groupby(model.graph, lambda node: node.domain == DOMAIN):
@@ -70,7 +71,7 @@ def plan_stages(model: ir.Model) -> list[Stage]:
         made = (value for node in nodes for value in node.outputs)
         outputs = [value for value in made if value.is_graph_output() or last_reader.get(value) not in inside]
         if outputs:
-            stages.append(_onnx_stage(nodes, outputs))
+            stages.append(_onnx_stage(nodes, outputs, seconds))
     return stages
 
 
@@ -133,7 +134,7 @@ def _python_function(node: ir.Node) -> Callable[[list[np.ndarray]], list[np.ndar
     return call
 
 
-def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value]) -> Stage:
+def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -> Stage:
     made = {value for node in nodes for value in node.outputs}
     inputs = list(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
     proto = export_nodes(nodes, inputs, outputs)
@@ -148,13 +149,25 @@ def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value]) -> Stage:
     except Exception as error:
         raise ModelError(f"onnxruntime cannot load the part of the model from {nodes[0].name!r} on: {error}") from error
     names = [value.name for value in proto.graph.input]
+    loops = ", ".join(repr(node.name) for node in nodes if bodies_of(node))
 
     def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        control = onnxruntime.RunOptions()
+        timer = threading.Timer(seconds, setattr, (control, "terminate", True))
+        if loops:
+            timer.start()
         try:
-            return session.run(None, dict(zip(names, arrays, strict=True)))
+            return session.run(None, dict(zip(names, arrays, strict=True)), control)
         except Exception as error:
+            if control.terminate:
+                raise ModelError(
+                    f"The loop {loops} was still running after {seconds:g} s. Give it a greatest number of "
+                    "iterations, or give data on which it ends."
+                ) from error
             raise ModelError(
                 f"The model fails on this data: {error}\nCheck the inputs' sizes, and the range of any indices."
             ) from error
+        finally:
+            timer.cancel()
 
     return Stage(tuple(inputs), tuple(outputs), _one_by_one(call))
