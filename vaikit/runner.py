@@ -82,6 +82,7 @@ PREPROCESSING: dict[str, dict[str, Any]] = {
     "caffe": {**_RAW, "mean": [103.939, 116.779, 123.68], "order": "bgr"},
     "torch": {**_RAW, "scale": 1 / 255, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
 }
+IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -175,22 +176,29 @@ def read_arrays(path: str | os.PathLike[str]) -> Arrays:
 
 
 def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
-    """Write a .npz file, whole or not at all. Unlike numpy.savez, this takes any name."""
+    """Write a .npz file, or one array as .npy, whole or not at all. Unlike numpy.savez, this takes any name."""
+    is_npy = Path(path).suffix.lower() == ".npy"
+    if is_npy and len(arrays) != 1:
+        raise RunError(f"There are {len(arrays)} outputs, but {path} would hold one. Name a .npz file.")
     path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         if path.exists() and not path.is_file():
             raise RunError(f"Cannot write {path}: it is not a plain file. Name a .npz file.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with zipfile.ZipFile(partial, "w") as archive:
+        with open(partial, "wb") if is_npy else zipfile.ZipFile(partial, "w") as file:
             for name, array in arrays.items():
-                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
+                plain = array.astype(str) if array.dtype.kind == "O" else array
+                if isinstance(file, zipfile.ZipFile):
+                    with file.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                        np.save(member, plain)
+                else:
+                    np.save(file, plain)
         os.replace(partial, path)
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
-        if partial.exists():
+        if os.path.lexists(partial):
             partial.unlink()
 
 
@@ -239,6 +247,11 @@ def _fits(port: Json, array: np.ndarray, pad: bool) -> bool:
         return False
     shape = _fitted_shape(port, array)
     return shape == array.shape or (pad and all(array.shape[axis] <= size for axis, size in enumerate(shape)))
+
+
+def _is_whole(port: Json, array: np.ndarray) -> bool:
+    """Whether an array that fits has the compiled batch size, too."""
+    return not port["shape"] or port["shape"][0] in (None, len(array))
 
 
 # The CPU's share
@@ -483,7 +496,8 @@ class Runner:
         return {port["name"]: _join(port, results, samples) for port in variant["outputs"]}
 
     def read_inputs(self, paths: Sequence[str | os.PathLike[str]]) -> Any:
-        """The inputs in one .npz or .npy file, or in image files, preprocessed as the calibration images were."""
+        """The inputs in one .npz or .npy file, or in images or folders of them, prepared as for calibration."""
+        paths = [file for path in paths for file in (_images_in(path) if os.path.isdir(path) else [path])]
         if len(paths) == 1 and not _is_image(paths[0]):
             return read_arrays(paths[0])
         ports, preprocessing = self.manifest["variants"][-1]["inputs"], self.manifest["preprocessing"]
@@ -562,7 +576,8 @@ class Runner:
             return [each for each in variants if all(_fits(port, arrays[port["name"]], pad) for port in each["inputs"])]
 
         if found := fitting(False) or fitting(pad):
-            return found[0]
+            exact = [each for each in found if all(_is_whole(port, arrays[port["name"]]) for port in each["inputs"])]
+            return (exact or found)[0]
         given = ", ".join(f"'{name}' {_text(array.shape)}" for name, array in arrays.items())
         wanted = " or ".join(
             ", ".join(f"'{port['name']}' {_text(port['shape'] or ())}" for port in each["inputs"]) for each in variants
@@ -642,18 +657,14 @@ class Runner:
 
 
 def _is_image(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() in {
-        ".bmp",
-        ".gif",
-        ".jpeg",
-        ".jpg",
-        ".pgm",
-        ".png",
-        ".ppm",
-        ".tif",
-        ".tiff",
-        ".webp",
-    }
+    return Path(path).suffix.lower() in IMAGE_SUFFIXES
+
+
+def _images_in(folder: str | os.PathLike[str]) -> list[str | os.PathLike[str]]:
+    found = [path for path in sorted(Path(folder).rglob("[!.]*")) if _is_image(path)]
+    if not found:
+        raise InputError(f"The folder {folder} holds no images. Give a .npz or .npy file, or images.")
+    return [*found]
 
 
 def _is_transposed(port: Json, array: np.ndarray) -> bool:

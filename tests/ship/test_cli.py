@@ -11,6 +11,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import vaikit
 from tests.graph.building import run as run_onnx
@@ -71,6 +72,17 @@ def test_the_executors_agree(cli, files, mixed):
         np.testing.assert_allclose(np.load("float.npz")[name], expected, atol=1e-5)
         np.testing.assert_array_equal(np.load("sim.npz")[name], np.load("reference.npz")[name])
         assert models.sqnr_db(expected, np.load("sim.npz")[name]) > 25
+
+
+def test_a_folder_of_images_goes_in_and_one_array_comes_out(cli, classifier, mixed, files, tmp_path):
+    (tmp_path / "photos/more").mkdir(parents=True)
+    (tmp_path / "photos/notes.txt").touch()
+    for name, level in (("a.png", 255), ("more/b.BMP", 51)):
+        Image.new("L", (40, 30), level).save(tmp_path / "photos" / name)
+    cli("run", classifier, "photos", "-o", "out.npy")
+    expected = vaikit.load(classifier).run(np.ones((2, 3, 12, 12)) * [[[[1]]], [[[0.2]]]])["classes"]
+    np.testing.assert_array_equal(np.load("out.npy"), expected)
+    assert "2 outputs" in cli("run", mixed, files / "pairs.npz", "--on", "float", "-o", "out.npy", status=1).stderr
 
 
 def test_another_range_than_the_calibrated_one_is_warned_of(cli, classifier):
@@ -195,17 +207,17 @@ def test_verify_finds_damaged_code(cli, copy):
     data = (copy / "net.xmodel").read_bytes()
     (copy / "net.xmodel").write_bytes(data.replace(constants, bytes(byte ^ 4 for byte in constants)))
     output = cli("verify", copy, status=1).stdout
-    assert "net.xmodel is changed" in output and "FAILED  Simulator equals reference" in output
+    assert "net.xmodel is changed" in output and "FAILED   Simulator equals reference" in output
 
 
 def test_verify_does_without_the_host_folder(cli, copy):
     shutil.rmtree(copy / "host")
-    assert "not run Error against float" in cli("verify", copy).stdout
+    assert "holds no float model" in cli("verify", copy).stdout
 
 
 def test_verify_fails_on_a_collapse_on_the_users_data(cli, classifier):
     np.save("in.npy", models.images(4) * 255)
-    assert "FAILED  Error against float" in cli("verify", classifier, "in.npy", status=1).stdout
+    assert "FAILED   Error against float" in cli("verify", classifier, "in.npy", status=1).stdout
 
 
 def test_simulate_and_disasm_take_the_xmodel_alone(cli, classifier):

@@ -101,6 +101,10 @@ def test_no_command_writes_over_its_own_input(cli, classifier, tmp_path):
     assert models.contents(tmp_path) == before
 
 
+def test_a_deployment_is_not_replaced_by_a_rebuild_of_its_xmodel(cli, untouched):
+    assert "is a part of" in cli("compile", untouched / "net.xmodel", "-a", "KV260", "-o", untouched, status=1).stderr
+
+
 def test_a_full_disk(cli, files, untouched, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

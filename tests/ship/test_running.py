@@ -31,6 +31,8 @@ def test_samples_that_depend_on_each_other_are_not_run_in_pieces(tmp_path):
     deployment = vaikit.compile(model, "ZCU104", allow_cpu_only=True, output=tmp_path / "out")
     with pytest.raises(DataError, match="--shape"):
         deployment.run(np.ones((3, 4)))
+    deployment = vaikit.compile(model, "ZCU104", shape=[(1, 4), (2, 4)], allow_cpu_only=True, output=tmp_path / "out")
+    assert (deployment.run(np.ones((2, 4)))["y"] == 0.5).all()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ from vaikit.compiler.sources import Source, read_source, source_name
 from vaikit.compiler.variant import History, Variant, save_quantized
 from vaikit.compiler.vitis_backend import compile_with_vitis, follow_cuts
 from vaikit.deployment.folder import staged_file, staged_folder
-from vaikit.errors import ModelError
+from vaikit.deployment.manifest import listed_files
+from vaikit.errors import DeploymentError, ModelError
 from vaikit.ir.dpu_graph import DpuGraph
 from vaikit.ir.subgraphs import dpu_graph, subgraphs
 from vaikit.quantize import Samples
@@ -62,6 +63,7 @@ def compile_model(
 ) -> tuple[Path, Report]:
     name = source_name(model, options)
     output = output or Path("build", name)
+    _refuse_replacing(model, output)
     with staged_folder(output) as folder:
         options = _dumping_into(folder, output, options)
         source = read_source(model, options, progress)
@@ -83,6 +85,17 @@ def compile_model(
         deliver.write_deployment(folder, report, variants, compiled, costs, target, options.pad or source.pad)
     progress("Writing the deployment", 1, 1)
     return output, report
+
+
+def _refuse_replacing(model: Any, output: Path) -> None:
+    """A part of a deployment, such as its xmodel, holds less than the whole that it would replace."""
+    if isinstance(model, str | os.PathLike):
+        part = Path(os.path.relpath(os.path.realpath(model), os.path.realpath(output)))
+        if part.as_posix() in (listed_files(output) or ()):
+            raise DeploymentError(
+                f"{model} is a part of {output}, which this would replace. To rebuild the whole deployment, name that "
+                "folder as the model; or else choose another folder with -o."
+            )
 
 
 def _dumping_into(staging: Path, output: Path, options: Options) -> Options:

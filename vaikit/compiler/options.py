@@ -63,6 +63,8 @@ class Options:
 
     def variants(self) -> list[ReadOptions]:
         """How to read the model for each listed length, shortest first. The lists of several inputs go in step."""
+        if "" in self.shapes and len(self.shapes) > 1:
+            raise ModelError("Only the shape of a model's single input may go without a name. Write --shape NAME=...")
         counts = {len(shapes) for shapes in self.shapes.values()} - {1}
         if len(counts) > 1 or not 0 < max(counts, default=1) <= _MOST_VARIANTS:
             listed = ", ".join(f"{len(shapes)} for {name!r}" for name, shapes in self.shapes.items())

@@ -70,7 +70,7 @@ def _float_check(folder: Path, manifest: Json, inputs: Sequence[Path], has_host:
         return Check(_FLOAT_TITLE, None, f"The model cannot run on noise. {error}")
     figures = ", ".join(f"{name} {value:.1f} dB" for name, value in sqnr.items()) or "no output is real-valued"
     if not inputs:
-        return Check(_FLOAT_TITLE, True, f"SQNR on noise, which says little of real data: {figures}.")
+        return Check(_FLOAT_TITLE, None, f"Give an input file to test it. On noise, the SQNR is: {figures}.")
     return Check(_FLOAT_TITLE, min(sqnr.values(), default=COLLAPSE_DB) >= COLLAPSE_DB, f"SQNR: {figures}.")
 
 

@@ -91,7 +91,7 @@ def _harm(layer: LayerError) -> list[Text]:
 
 
 def print_checks(console: Console, checks: Sequence[Check]) -> None:
-    verdicts = {True: ("passed ", "green"), False: ("FAILED ", "bold red"), None: ("not run", "yellow")}
+    verdicts = {True: ("passed  ", "green"), False: ("FAILED  ", "bold red"), None: ("untested", "yellow")}
     for check in checks:
         line = Text.assemble(verdicts[check.passed], " ", (check.title, "bold"), f". {printable(check.detail)}")
         console.print(line, soft_wrap=True)
@@ -131,7 +131,7 @@ def print_next(console: Console, *command: object) -> None:
 
 def describe_sqnr(sqnr_db: dict[str, float]) -> str:
     worst = sorted(sqnr_db.items(), key=lambda item: item[1])
-    parts = [f"{_short(name)} {'exact' if value > 150 else f'{value:.1f} dB'}" for name, value in worst]
+    parts = [f"{_short(name)} {'exact' if value >= 150 else f'{value:.1f} dB'}" for name, value in worst]
     return _some(parts)
 
 
@@ -158,11 +158,9 @@ def _summary_rows(report: Report, every_cause: bool) -> Iterable[tuple[str, Rend
     if better := report.with_approximate:
         yield "Could gain", f"with --approximate: {_placement(better)}"
     if report.programs:
-        yield (
-            "Estimate",
-            f"{_milliseconds(report.dpu_milliseconds)} on the DPU ({report.dpu_cycles:,} cycles at {report.target.clock_mhz} "
-            f"MHz), {_bytes(report.board_memory_bytes)} of board memory",
-        )
+        cycles = f"{report.dpu_cycles:,} cycles at {report.target.clock_mhz} MHz"
+        time, memory = _milliseconds(report.dpu_milliseconds), _bytes(report.board_memory_bytes)
+        yield "Estimate", f"{time} on the DPU ({cycles}), {memory} of board memory"
     if report.cpu_seconds:
         yield "CPU time", f"{_milliseconds(sum(report.cpu_seconds.values()) * 1000)}, measured on this host"
     if report.accuracy and report.accuracy.output_sqnr_db:
@@ -179,7 +177,7 @@ def _milliseconds(time: float) -> str:
 
 
 def _bytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
 def _placement(placement: Placement) -> str:
