@@ -1,4 +1,4 @@
-"""Collects the converted model as one flat graph of real-valued TensorFlow operators, for TensorFlow to infer its shapes.
+"""Collects the converted model as one flat graph of real-valued TensorFlow operators, whose shapes TensorFlow infers.
 
 What TensorFlow has no plain operator for is an ONNX node, whose outputs stand in that graph as placeholders.
 """

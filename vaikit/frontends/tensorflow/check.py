@@ -18,7 +18,7 @@ def check(converted: Converted, original: Original, trial: Trial, tolerance: flo
     """One tie in a search, or one value on a threshold, can part two right answers, so a failure is tried again."""
     calls = 2 if converted.states else 1  # The second call shows the state.
     try:
-        executor = FloatExecutor(converted.model)
+        executor = FloatExecutor(converted.model, seconds)
     except ModelError as error:
         raise _wrong(str(error)) from error
 

@@ -1,4 +1,4 @@
-"""Makes one tree of a graph: functions are inlined, both kinds of control flow get one form, and dead work is marked."""
+"""Makes one tree of a graph, with functions inlined, one form of control flow, and dead work marked."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

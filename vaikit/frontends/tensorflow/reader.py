@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class _Attempt:
 
     converted: Converted
     trial: Trial | None = None
-    batching: Batching = Batching()
+    batching: Batching = field(default_factory=Batching)
     obstacle: str = ""
     """Why there is no trial."""
 

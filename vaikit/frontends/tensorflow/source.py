@@ -82,7 +82,8 @@ def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str
     ports |= {name: name for name in reached if name not in ports.values()}
     if not ports:
         raise ModelError(
-            f"The outputs ({listing(list(outputs))}) depend on no input. Name the model's ends with --inputs and --outputs."
+            f"The outputs ({listing(list(outputs))}) depend on no input. "
+            "Name the model's ends with --inputs and --outputs."
         )
     return Source(graph, ports, {name: graph_def.tensor_name(tensor) for name, tensor in outputs.items()})
 

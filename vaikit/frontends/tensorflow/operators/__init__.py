@@ -11,4 +11,5 @@ from vaikit.frontends.tensorflow.operators import (  # noqa: F401
     layers,
     lists,
     segments,
+    vision,
 )

@@ -143,3 +143,24 @@ def diagonal_of(conversion: Conversion, node: Node, x: Value, offsets: Value = N
     top, left = max(-offset, 0), max(offset, 0)
     steps = tf.range(tf.minimum(rows - top, columns - left))
     return tf.gather(tf.reshape(x, [*batch, rows * columns]), (steps + top) * columns + steps + left, axis=-1)
+
+
+@lowers("InplaceUpdate", "InplaceAdd", "InplaceSub")
+def change_rows(conversion: Conversion, node: Node, x: Value, rows: Value, values: Value) -> Tensor:
+    scatter = tf.tensor_scatter_nd_update if node.op == "InplaceUpdate" else tf.tensor_scatter_nd_add
+    return scatter(x, rows[:, None], -values if node.op == "InplaceSub" else values)
+
+
+@lowers("UnravelIndex")
+def unravel(conversion: Conversion, node: Node, places: Value, sizes: Value) -> Tensor:
+    coordinates = []
+    for axis in reversed(range(sizes.shape[0])):
+        coordinates.append(tf.math.floormod(places, sizes[axis]))
+        places = tf.math.floordiv(places, sizes[axis])
+    return tf.stack(coordinates[::-1])
+
+
+@lowers("ListDiff")
+def without(conversion: Conversion, node: Node, values: Value, unwanted: Value) -> list[Tensor]:
+    places = tf.where(tf.reduce_all(tf.not_equal(values[:, None], unwanted), 1))[:, 0]
+    return [tf.gather(values, places), tf.cast(places, node.dtype("out_idx"))]

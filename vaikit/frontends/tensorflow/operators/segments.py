@@ -116,3 +116,11 @@ def scatter_extremes(conversion: Conversion, node: Node, x: Value, points: Value
         places, count = places * sizes[axis] + tf.cast(points[..., axis], tf.int32), count * sizes[axis]
     extremes = tf.reshape(_combined(node.op[-3:], *_rows(updates, places), count), sizes)
     return tf.maximum(x, extremes) if node.op.endswith("Max") else tf.minimum(x, extremes)
+
+
+@lowers("SparseTensorDenseMatMul")
+def sparse_product(conversion: Conversion, node: Node, points: Value, values: Value, sizes: Value, x: Value) -> Tensor:
+    row = int(node.attribute("adjoint_a").b)
+    terms = tf.gather(tf.transpose(x) if node.attribute("adjoint_b").b else x, points[:, 1 - row]) * values[:, None]
+    rows, groups = _rows(terms, points[:, row])
+    return _sums(rows, groups, _count(groups, sizes[row, ...]))

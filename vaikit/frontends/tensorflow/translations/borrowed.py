@@ -12,11 +12,11 @@ import onnx_ir as ir
 
 from vaikit.frontends.tensorflow.translations.site import Site, onnx_type, translates
 from vaikit.frontends.tensorflow.values import UnsupportedError
-from vaikit.ir.nodes import OPSET, bodies_of
+from vaikit.ir.nodes import OPSET
 
 _OPERATORS = """
-    AdjustContrastv2 AdjustHue AdjustSaturation CTCGreedyDecoder CombinedNonMaxSuppression CropAndResize
-    MatrixDeterminant MaxPoolWithArgmax Multinomial NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4
+    AdjustContrastv2 AdjustHue AdjustSaturation CTCGreedyDecoder CombinedNonMaxSuppression
+    MatrixDeterminant MaxPoolWithArgmax Multinomial
     RaggedRange Unique UniqueWithCounts
 """
 
@@ -46,9 +46,8 @@ def through_tf2onnx(site: Site) -> list[ir.Value]:
         value.replace_all_uses_with(site.constant(value.const_value.numpy()))
     results, nodes = list(graph.outputs), list(graph)
     for node in graph.all_nodes():
-        for value in [*node.outputs, *(value for body in bodies_of(node) for value in body.inputs)]:
-            # What tf2onnx says of shapes is often wrong.
-            value.shape = None if value.shape != [] else value.shape
+        for value in node.outputs:
+            value.shape = None  # What tf2onnx says of shapes is often wrong.
     graph.outputs.clear()
     graph.remove(nodes)
     site.nodes += nodes

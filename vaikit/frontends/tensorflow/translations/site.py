@@ -52,11 +52,11 @@ class Site:
 
     def setting(self, index: int) -> Any:
         """An input that must be constant, as an int or a list."""
-        array = self.known(index)
+        array = tf.get_static_value(self.operation.inputs[index])
         if array is None:
             name = self.operation.op_def.input_arg[min(index, len(self.operation.op_def.input_arg) - 1)].name
             raise UnsupportedError(f"its {name} is computed at run time; make that constant, or give --shape")
-        return array.tolist()
+        return np.asarray(array).tolist()
 
     def ops(self, count: int, op_type: str, *inputs: Any, **attributes: Any) -> list[ir.Value]:
         """An input may be an array, or a list of ints."""

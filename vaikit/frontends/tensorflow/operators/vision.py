@@ -1,0 +1,74 @@
+"""Colour spaces and boxes."""
+
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from vaikit.frontends.tensorflow.builder import Tensor, size_of, sizes_of
+from vaikit.frontends.tensorflow.lowering import Conversion, lowers
+from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.values import UnsupportedError, Value, setting
+
+
+@lowers("RGBToHSV")
+def to_hsv(conversion: Conversion, node: Node, image: Value) -> Tensor:
+    red, green, blue = tf.unstack(image, 3, -1)
+    value = tf.reduce_max(image, -1)
+    spread = value - tf.reduce_min(image, -1)
+    others = tf.where(tf.equal(green, value), (blue - red) / spread + 2, (red - green) / spread + 4)
+    hue = tf.where(spread > 0, tf.where(tf.equal(red, value), (green - blue) / spread, others) / 6, 0.0)
+    return tf.stack([tf.where(hue < 0, hue + 1, hue), tf.where(value > 0, spread / value, 0.0), value], -1)
+
+
+@lowers("HSVToRGB")
+def to_rgb(conversion: Conversion, node: Node, image: Value) -> Tensor:
+    hue, saturation, value = tf.split(image, 3, -1)
+    ramps = tf.abs(6 * hue - np.float32([3, 2, 4])) * np.float32([1, -1, -1]) + np.float32([-1, 2, 2])
+    return (1 - saturation + saturation * tf.minimum(tf.maximum(ramps, 0), 1)) * value
+
+
+@lowers("NonMaxSuppression", *(f"NonMaxSuppressionV{version}" for version in range(2, 6)))
+def suppress(
+    conversion: Conversion, node: Node, boxes: Value, scores: Value, most: Value, *limits: Value
+) -> list[Value]:
+    limits = limits or (np.array(node.attribute("iou_threshold").f, np.float32),)
+    if len(limits) > 2 and setting(limits[2], "soft_nms_sigma") > 0:
+        raise UnsupportedError("vaikit has no soft suppression; set soft_nms_sigma to 0, or bind a function to it")
+    inputs = [boxes[None], scores[None, None], tf.cast(most, tf.int64)[None], *(limit[None] for limit in limits[:2])]
+    chosen = tf.cast(conversion.builder.onnx("NonMaxSuppression", inputs, [None, 3], tf.int64)[:, 2], tf.int32)
+    count, results = size_of(chosen, 0), [chosen, tf.gather(scores, chosen)][: 1 + (len(limits) > 2)]
+    if "pad_to_max_output_size" in node.definition.attr and node.attribute("pad_to_max_output_size").b:
+        results = [tf.pad(result, [[0, most - count]]) for result in results]
+        for result in results:
+            result.set_shape([int(most) if isinstance(most, np.ndarray) else None])
+    return [*results, count]
+
+
+def _places(first: Tensor, last: Tensor, count: Value, size: Value) -> tuple[Tensor, Tensor]:
+    """Where each box is sampled along one axis, in pixels, and whether that is inside the image."""
+    limit, steps = tf.cast(size - 1, tf.float32), tf.cast(count - 1, tf.float32)
+    spaced = first * limit + tf.cast(tf.range(count), tf.float32) * ((last - first) * limit / steps)
+    places = tf.where(steps > 0, spaced, 0.5 * (first + last) * limit)
+    return tf.minimum(tf.maximum(places, 0), limit), (places >= 0) & (places <= limit)
+
+
+@lowers("CropAndResize")
+def crop_boxes(conversion: Conversion, node: Node, images: Value, boxes: Value, sources: Value, sizes: Value) -> Tensor:
+    (_, height, width, depth), (top, left, bottom, right) = sizes_of(images), tf.split(boxes, 4, 1)
+    rows, in_rows = (each[:, :, None] for each in _places(top, bottom, sizes[0], height))
+    columns, in_columns = (each[:, None] for each in _places(left, right, sizes[1], width))
+    pixels = tf.reshape(tf.cast(images, tf.float32), [-1, depth])
+
+    def pixel(row: Tensor, column: Tensor) -> Tensor:
+        line = sources[:, None, None] * height + tf.cast(row, tf.int32)
+        return tf.gather(pixels, line * width + tf.cast(column, tf.int32))
+
+    def between(places: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor:
+        if node.attribute("method").s == b"nearest":
+            return read(places + 0.5)
+        low = read(tf.floor(places))
+        return low + (read(tf.math.ceil(places)) - low) * (places - tf.floor(places))[..., None]
+
+    crops = between(rows, lambda row: between(columns, lambda column: pixel(row, column)))
+    return tf.where((in_rows & in_columns)[..., None], crops, node.attribute("extrapolation_value").f)
