@@ -1,7 +1,7 @@
 """Schedules the layers under several strategies, and then under the best parts of each."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from vaikit.arch import Target
@@ -15,58 +15,79 @@ from vaikit.codegen.planning.visits import Tour
 from vaikit.codegen.scheduling.builder import TaskBuilder
 from vaikit.codegen.views import Buffer
 from vaikit.errors import MachineCodeError
+from vaikit.isa import Engine
 from vaikit.records import Progress
 
 STRATEGIES = (
     Strategy(),
-    Strategy(shares_depthwise=False, chunk=0.48),
+    Strategy(room=0.8, largest_kept=0.25, traffic_price=0.1, chunk=0.48),
     Strategy(room=1.25, chunk=0.25),
-    Strategy(room=0.8, largest_kept=0.25, traffic_price=0.1),
+    Strategy(shares_depthwise=False, chunk=0.48),
+    Strategy(chunk=0.06),
+    Strategy(room=0.6, chunk=0.12),
+    Strategy(largest_kept=0.7, traffic_price=0.5, chunk=0.02),
+    Strategy(room=0.9, largest_kept=0.1, traffic_price=0.03),
 )
+# Strategies are tried until this many tasks have been scheduled, so a large graph gets fewer of them.
+_TASK_BUDGET = 60_000
+_FEWEST_STRATEGIES = 2
+# Of two schedules that are nearly as fast, the one with less traffic suffers less from other users of the DDR.
+_TRAFFIC_PRICE = 0.03
 _SQUEEZE = 0.85
 _ATTEMPTS = 60
 
+Chooser = Callable[[Sequence[float]], list[Cascade]]
+
 
 class Schedule(NamedTuple):
-    cycles: int
     cascades: Sequence[Cascade]
     built: TaskBuilder
 
-    def timed_cascades(self) -> Iterator[tuple[float, Cascade]]:
-        lasts = self.built.last_of_cascade.values()
-        ends = accumulate((task.start + task.cycles for task in lasts), max, initial=0)
-        return ((end - start, cascade) for (start, end), cascade in zip(pairwise(ends), self.cascades, strict=True))
+    def costed_cascades(self) -> list[tuple[float, Cascade]]:
+        """A cascade's time runs from the end of the one before it."""
+        costed, end = [], 0
+        for cascade, tasks in zip(self.cascades, self.built.tasks_by_cascade(), strict=True):
+            start, end = end, max([end, *(task.start + task.cycles for task in tasks)])
+            traffic = sum(task.cycles for task in tasks if task.engine in (Engine.LOAD, Engine.SAVE))
+            costed.append((end - start + _TRAFFIC_PRICE * traffic, cascade))
+        return costed
 
 
 def best_schedule(layers: Sequence[Layer], ports: Sequence[Buffer], target: Target, progress: Progress) -> Schedule:
     layout = Layout(layers, target)
     spans = Spans(layout)
-    timed: list[tuple[float, Cascade]] = []
-    best: Schedule | None = None
-    choosers: list[Callable[[Sequence[float]], list[Cascade]]] = [
-        *(CascadeChooser(spans, target, strategy).choose for strategy in STRATEGIES),
-        lambda _: cheapest_path(timed),
-    ]
-    for done, choose in enumerate(choosers):
-        progress("Generating code", done, len(choosers))
+    measured: list[tuple[float, Cascade]] = []
+    best: tuple[float, Schedule] | None = None
+    spent = 0
+
+    def choosers() -> Iterator[Chooser]:
+        for tried, strategy in enumerate(STRATEGIES):
+            if tried < _FEWEST_STRATEGIES or spent < _TASK_BUDGET:
+                progress("Generating code", tried, len(STRATEGIES))
+                yield CascadeChooser(spans, target, strategy).choose
+        if best and (mixed := cheapest_path(measured)) != best[1].cascades:
+            yield lambda _: mixed
+
+    for choose in choosers():
         if not (fitted := _fit(layout, spans, choose)):
             continue
         cascades, tour = fitted
-        built = TaskBuilder(tour.visits, ports, target)
-        schedule = Schedule(built.tasks.schedule(), cascades, built)
-        timed += schedule.timed_cascades()
-        best = schedule if not best or schedule.cycles < best.cycles else best
-    progress("Generating code", len(choosers), len(choosers))
+        schedule = Schedule(cascades, TaskBuilder(tour.visits, ports, target))
+        schedule.built.tasks.schedule()
+        spent += len(schedule.built.tasks)
+        costed = schedule.costed_cascades()
+        measured += costed
+        if (cost := sum(cost for cost, _ in costed)) < (best[0] if best else math.inf):
+            best = cost, schedule
+    progress("Generating code", len(STRATEGIES), len(STRATEGIES))
     if not best:
         raise MachineCodeError(
             f"No tiling fits the banks of a {target.size}. This is a fault in vaikit; please report it."
         )
-    return best
+    return best[1]
 
 
-def _fit(
-    layout: Layout, spans: Spans, choose: Callable[[Sequence[float]], list[Cascade]]
-) -> tuple[list[Cascade], Tour] | None:
+def _fit(layout: Layout, spans: Spans, choose: Chooser) -> tuple[list[Cascade], Tour] | None:
     """The room that a cascade needs is only estimated, so those that turn out too large are planned again with less."""
     squeeze = [1.0] * len(layout.layers)
     for _ in range(_ATTEMPTS):

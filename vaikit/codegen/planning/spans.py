@@ -92,7 +92,7 @@ class Footprint(NamedTuple):
         return ceil_div(self.divisible, int(room) - self.fixed) if int(room) > self.fixed else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Span:
     first: int
     stop: int

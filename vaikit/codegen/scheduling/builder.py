@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from vaikit.arch import Target
@@ -60,7 +60,7 @@ class TaskBuilder:
     def __init__(self, visits: Sequence[Visit], ports: Sequence[Buffer], target: Target) -> None:
         self.tasks = Tasks()
         self.ddr = Ddr(self.tasks, visits, ports, target.pixel_parallel)
-        self.last_of_cascade: dict[int, Task] = {}
+        self._first_of_cascade: dict[int, int] = {}
         self._target = target
         self._parameters = ParameterBanks(self.tasks, self.ddr, target)
         self._bank_groups = [Space(self.tasks, target.bank_depth) for _ in range(target.image_groups)]
@@ -75,14 +75,17 @@ class TaskBuilder:
         everything = self.tasks.join(task for task in self.tasks if task.engine not in (None, Engine.LOAD))
         self.tasks.add(Engine.SAVE, last_save.cycles, everything, last_save.emit, last_save.step)
 
+    def tasks_by_cascade(self) -> list[list[Task]]:
+        return [self.tasks[start:stop] for start, stop in pairwise((*self._first_of_cascade.values(), None))]
+
     def _add(self, visit: Visit) -> None:
         layer = visit.layer
+        self._first_of_cascade.setdefault(visit.cascade, len(self.tasks))
         for view, held in zip(layer.inputs, visit.inputs, strict=True):
             self._load(visit, view, held)
         computing = self._compute(visit)
         for view in layer.reads:
             self.ddr.note_readers(view.buffer, computing)
-        self.last_of_cascade[visit.cascade] = computing[-1]
         if visit.saved_columns:
             for view in layer.writes:
                 self._save(visit, view)

@@ -88,7 +88,7 @@ def _waits(tasks: Tasks, spans: dict[Task, tuple[int, int]]) -> dict[tuple[Engin
 
 
 def _tokens(waits: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """The posts and takes of one pair of engines. An engine works in order, so most waits need no token of their own."""
+    """The posts and takes of one pair of engines. Engines work in order, so most waits need no token of their own."""
     posts: list[int] = []
     takes: list[int] = []
     for take, post in sorted(waits):

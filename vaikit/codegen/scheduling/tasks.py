@@ -41,8 +41,8 @@ class Tasks(list[Task]):
         distinct = list(dict.fromkeys(tasks))
         return [self.add(None, 0, distinct)] if len(distinct) > 1 else distinct
 
-    def schedule(self) -> int:
-        """Sets every start so that no engine idles while it has a task ready. Returns the cycles in all."""
+    def schedule(self) -> None:
+        """Sets every start so that no engine idles while it has a task ready."""
         waiting = [len(task.after) for task in self]
         ready: list[list[int]] = [[] for _ in Engine]
         is_busy = [False] * len(Engine)
@@ -62,7 +62,7 @@ class Tasks(list[Task]):
                         task.start, is_busy[engine] = now, True
                         heapq.heappush(running, (now + task.cycles, task.number))
             if not running:
-                return now
+                return
             now, number = heapq.heappop(running)
             finished = self[number]
             if finished.engine is not None:
