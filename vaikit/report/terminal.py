@@ -40,18 +40,22 @@ class Cause:
         return sum(node.macs for node in self.nodes)
 
     @property
+    def needs_action(self) -> bool:
+        return not self.reason.remedy.startswith("Nothing is needed")
+
+    @property
     def layers(self) -> list[str]:
         return list(dict.fromkeys(layer for node in self.nodes for layer in node.layers or (node.name,)))
 
 
 def cpu_causes(subgraphs: Sequence[PlacedSubgraph]) -> list[Cause]:
-    """Why nodes are on the CPU, the costliest cause first."""
+    """Why nodes are on the CPU, the costliest cause first, and last those that call for no change."""
     groups: dict[str, list[tuple[Reason, PlacedNode]]] = defaultdict(list)
     for node in sorted((node for subgraph in subgraphs for node in subgraph.nodes), key=lambda node: -node.macs):
         for reason in {reason.cause: reason for reason in node.reasons}.values():
             groups[reason.cause].append((reason, node))
     causes = [Cause(group[0][0], tuple(node for _, node in group)) for group in groups.values()]
-    return sorted(causes, key=lambda cause: (-cause.macs, -len(cause.nodes)))
+    return sorted(causes, key=lambda cause: (not cause.needs_action, -cause.macs, -len(cause.nodes)))
 
 
 def print_summary(
