@@ -92,7 +92,7 @@ def save(model, form, folder):
     return path
 
 
-def assert_matches(model, source, inputs, tolerance=1e-4, **options):
+def assert_matches(model, source, inputs, /, tolerance=1e-4, **options):
     imported, _ = read_model(source, ReadOptions(**options))
     for index, (found, expected) in enumerate(zip(run(imported, inputs), predict(model, inputs), strict=True)):
         assert_close(found, expected, f"output {index}", tolerance)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from vaikit.frontends import limits
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, IR_VERSION, OPSET, constant_of, set_layers
+from vaikit.ir.nodes import DOMAIN, IR_VERSION, OPSET, constant_of, fix_point_node, set_layers
 from vaikit.records import Note
 
 FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
@@ -109,9 +109,7 @@ class Builder:
         return node
 
     def fix_point(self, x: ir.Value, position: int) -> ir.Value:
-        node = ir.Node(DOMAIN, FIX_POINT, [x], [ir.AttrInt64("position", position)])
-        node.outputs[0].type, node.outputs[0].shape = x.type, x.shape
-        return self.add(node).outputs[0]
+        return self.add(fix_point_node(x, position)).outputs[0]
 
     def cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
         constant = constant_of(x)

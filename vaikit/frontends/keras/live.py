@@ -20,7 +20,7 @@ def describe_model(model: Any, options: ReadOptions) -> Layer:
     generation = 3 if hasattr(model, "_inbound_nodes") and hasattr(model, "compute_output_spec") else 2
     if _graph_of(model) is None:
         model = _as_functional(model, generation, options)
-    return _describe(model, generation, {})
+    return describe_layer(model, generation, {})
 
 
 def _graph_of(model: Any) -> Any:
@@ -68,7 +68,7 @@ def _input_shapes(model: Any, options: ReadOptions) -> dict[str, Any]:
     return {f"input_{index}": (None, *part[1:]) for index, part in enumerate(shape)}
 
 
-def _describe(source: Any, generation: int, described: dict[int, Layer]) -> Layer:
+def describe_layer(source: Any, generation: int, described: dict[int, Layer]) -> Layer:
     if id(source) in described:
         return described[id(source)]
     kind = type(source).__name__
@@ -89,7 +89,7 @@ def _describe(source: Any, generation: int, described: dict[int, Layer]) -> Laye
         if _is_own_function(activation := getattr(source, "activation", None)):
             layer.config["activation"] = {"class_name": "function", "module": "user", "config": activation.__name__}
         wrapped = getattr(source, "forward_layer", None) or getattr(source, "layer", None)
-        layer.inner = None if wrapped is None else _describe(wrapped, generation, described)
+        layer.inner = None if wrapped is None else describe_layer(wrapped, generation, described)
         if kind == "Bidirectional" and layer.inner is not None:
             layer.inner.config["zero_output_for_mask"] = source.return_sequences
     return layer
@@ -134,7 +134,7 @@ def _network(model: Any, generation: int, described: dict[int, Layer]) -> Networ
 
     for depth in sorted(model._nodes_by_depth, reverse=True):
         for node in model._nodes_by_depth[depth]:
-            layer = _describe(node.operation if generation >= 3 else node.layer, generation, described)
+            layer = describe_layer(node.operation if generation >= 3 else node.layer, generation, described)
             layers[layer.name] = layer
             index = calls[layer.name] = calls.get(layer.name, -1) + 1
             if layer.kind != "InputLayer":

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.errors import ModelError
 from vaikit.frontends.keras.call import Call, handles, mask_of, with_mask
 from vaikit.frontends.keras.layers.activations import apply_activation
 from vaikit.frontends.keras.layers.wrappers import call_wrapped, replaced, split_weights
 from vaikit.frontends.keras.network import leaves
 
-_BOOKKEEPING = r".*_(min|max|pos|log_th)|optimizer_step"
+_BOOKKEEPING = r".*_(min|max|pos|log_th|learned)|optimizer_step"
 _HALF_EVEN, _HALF_UP = 0, 1
 _UNCHANGED = ("NoOpActivation", "NoQuantizeActivation")
 
@@ -25,10 +26,11 @@ class _Quantizers:
         self.weights, own = split_weights(call, _BOOKKEEPING)
         self.ranges = {weight.role: weight.read() for weight in own}
         self.settings = call.layer.config.get("quantize_config", call.layer.config.get("quantizer"))["config"]
-        self.by_vitis = "mode" in call.layer.config
+        if self.settings.get("format", 1) != 1:
+            raise ModelError("a newer vaikit.qat wrote it. Upgrade vaikit")
         widths = set(_settings_named(self.settings, "bit_width"))
         has_positions = any(role.endswith(("_pos", "_log_th")) for role in self.ranges)
-        if self.by_vitis and len(self.ranges) > 1 and (widths - {8} or not has_positions):
+        if "mode" in call.layer.config and len(self.ranges) > 1 and (widths - {8} or not has_positions):
             self.ranges = {}
             call.graph.note(
                 "Vitis AI quantized some layers with scales or widths that the DPU lacks. vaikit takes their float "

@@ -1,0 +1,63 @@
+"""Joins what the DPU computes in one step, so that training rounds only where the DPU does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from vaikit.frontends.keras.network import map_leaves
+from vaikit.qat.plan import Node, Plan, Tensor
+from vaikit.qat.units import AFFINE, CONVOLUTIONS, Unit
+
+
+def fuse(plan: Plan) -> None:
+    for absorb in (_absorb_affine, _absorb_activation):
+        _merge_chains(plan, absorb)
+
+
+def scale_outputs(unit: Unit, scales: np.ndarray) -> None:
+    """Multiplies each output channel of a convolution or an affine unit."""
+    kernel, bias = unit.weights
+    if unit.kind.startswith("Depthwise"):
+        by_kernel = scales.reshape(kernel.shape[-2:])
+    else:
+        by_kernel = scales[:, None] if unit.kind.endswith("Transpose") else scales
+    unit.weights = [kernel * by_kernel, bias * scales]
+
+
+def _absorb_affine(first: Unit, second: Unit) -> bool:
+    if second.kind != AFFINE:
+        return False
+    scale_outputs(first, second.weights[0])
+    first.weights[1] += second.weights[1]
+    return True
+
+
+def _absorb_activation(first: Unit, second: Unit) -> bool:
+    on_alu = first.kind == AFFINE or first.kind.startswith("Depthwise")  # It has no leaky ReLU.
+    if first.activation or not second.activation or second.weights or (on_alu and second.activation == "leaky_relu"):
+        return False
+    first.activation, first.slope = second.activation, second.config.get("alpha", 0.0)
+    return True
+
+
+def _merge_chains(plan: Plan, absorb: Callable[[Unit, Unit], bool]) -> None:
+    readers = plan.only_readers()
+    merged: dict[Node, Node] = {}
+    for node in plan.nodes:
+        if node in merged or node.unit.kind not in (*CONVOLUTIONS, AFFINE) or node.unit.calls > 1:
+            continue
+        last = node
+        while last in readers and absorb(node.unit, readers[last].unit):
+            last = readers[last]
+            merged[last] = node
+        if last not in readers:  # It may be an output, whose name must stay.
+            node.unit.name = last.unit.name
+
+    def redirect(leaf: Any) -> Any:
+        return Tensor(merged[leaf.node]) if isinstance(leaf, Tensor) and leaf.node in merged else leaf
+
+    plan.nodes = [node for node in plan.nodes if node not in merged]
+    for node in plan.nodes:
+        node.args, node.kwargs = map_leaves(redirect, [node.args, node.kwargs])
+    plan.outputs = map_leaves(redirect, plan.outputs)

@@ -1,0 +1,127 @@
+"""A model as one flat list of calls, which is easier to change than a Keras model."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from vaikit.errors import ModelError
+from vaikit.frontends import ReadOptions
+from vaikit.frontends.keras.live import describe_model
+from vaikit.frontends.keras.network import Layer, Network, Ref, label_layers, leaves, map_leaves, refs
+from vaikit.qat.units import Unit, units_of
+
+
+@dataclass(eq=False)
+class Node:
+    unit: Unit
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    @property
+    def sources(self) -> list["Tensor"]:
+        return [leaf for leaf in leaves([self.args, self.kwargs]) if isinstance(leaf, Tensor)]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    node: Node
+    index: int = 0
+    """Which of the node's outputs. While the plan is made, -1 stands for all of them."""
+
+
+@dataclass
+class Plan:
+    name: str
+    nodes: list[Node]
+    """In an order that runs."""
+    inputs: Any
+    outputs: Any
+
+    @property
+    def input_nodes(self) -> list[Node]:
+        return [tensor.node for tensor in leaves(self.inputs)]
+
+    def as_inputs(self, items: list[Any]) -> Any:
+        """One item for each input, nested as the model takes them."""
+        by_node = dict(zip(self.input_nodes, items, strict=True))
+        return map_leaves(lambda tensor: by_node[tensor.node], self.inputs)
+
+    def only_readers(self) -> dict[Node, Node]:
+        """For each node that is read once and is no output, its reader."""
+        readers: dict[Node, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for source in node.sources:
+                readers[source.node].append(node)
+        for output in leaves(self.outputs):
+            readers[output.node].append(None)
+        return {node: found[0] for node, found in readers.items() if len(found) == 1 and found[0] is not None}
+
+
+def plan_of(model: Any) -> Plan:
+    if not hasattr(model, "layers"):
+        raise ModelError(f"Training needs a Keras model, not a {type(model).__name__}. Load it with Keras first.")
+    described = describe_model(model, ReadOptions())
+    assert described.network is not None
+    label_layers(described)
+    _check_has_no_rounding(described)
+    flattener = _Flattener()
+    layers = {layer.name: layer for layer in described.network.layers}
+    inputs = map_leaves(lambda ref: flattener.call(layers[ref.layer], [], {}), described.network.inputs)
+    outputs = flattener.run(described.network, leaves(inputs))
+    if flattener.problems:
+        lines = ["Training needs Keras 2, and these layers have no exact form there:", *flattener.problems.values()]
+        raise ModelError("\n  ".join(lines) + "\nBuild the model with tf_keras, and copy its weights with set_weights.")
+    # Losses and deployments know an output by the top-level layer that gives it.
+    names = [ref.layer for ref in refs(described.network.outputs)]
+    for name, output in zip(names, leaves(outputs), strict=False):
+        if names.count(name) == 1 and len(names) == len(leaves(outputs)):
+            output.node.unit.name = name
+    return Plan(described.name, flattener.nodes, inputs, outputs)
+
+
+def _check_has_no_rounding(model: Layer) -> None:
+    for layer in model.walk():
+        if layer.kind.startswith(("Quantize", "PruneLowMagnitude", "ClusterWeights")):
+            raise ModelError(
+                f"Layer {layer.label!r} is a {layer.kind}. Give the float model, after strip_pruning or "
+                "strip_clustering if it needs them."
+            )
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.problems: dict[Layer, str] = {}
+        self._units: dict[Layer, list[Unit]] = {}
+
+    def run(self, network: Network, inputs: list[Tensor]) -> Any:
+        results: dict[tuple[str, int], Any] = {
+            (ref.layer, ref.call): tensor for ref, tensor in zip(refs(network.inputs), inputs, strict=True)
+        }
+
+        def resolve(leaf: Any) -> Any:
+            if not isinstance(leaf, Ref):
+                return leaf
+            result = results[leaf.layer, leaf.call]
+            is_layers = isinstance(result, Tensor) and result.index == -1
+            return Tensor(result.node, leaf.output) if is_layers else leaves(result)[leaf.output]
+
+        for key, step in network.steps.items():
+            results[key] = self.call(step.layer, *map_leaves(resolve, [step.args, step.kwargs]), index=-1)
+        return map_leaves(resolve, network.outputs)
+
+    def call(self, layer: Layer, args: list[Any], kwargs: dict[str, Any], index: int = 0) -> Any:
+        if layer.network is not None:
+            return self.run(layer.network, leaves(args[0]))
+        if layer not in self._units:
+            try:
+                self._units[layer] = units_of(layer)
+            except ModelError as error:
+                self.problems[layer] = f"{layer.label!r} ({layer.kind}): {error}."
+                self._units[layer] = [Unit(layer.name, layer.kind, {})]
+        kwargs = {name: item for name, item in kwargs.items() if name not in ("training", "mask")}
+        for unit in self._units[layer]:
+            unit.calls += 1
+            self.nodes.append(Node(unit, args, kwargs))
+            args, kwargs = [Tensor(self.nodes[-1])], {}
+        return Tensor(self.nodes[-1], index)
