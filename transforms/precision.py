@@ -108,7 +108,7 @@ def _before_logarithms(graph: ir.Graph) -> list[ir.Node]:
     for node in reversed(graph):
         if is_op(node, "Log"):
             magnitudes.add(operand(node))
-        elif not magnitudes.isdisjoint(node.outputs):
+        elif not magnitudes.isdisjoint(node.outputs) or (is_op(node, "Sqrt") and node.outputs[0] in signals):
             if is_op(node, *_TAKING_MAGNITUDES) or (is_op(node, "Mul") and node.inputs[0] is node.inputs[1]):
                 signals.update(computed_inputs(node))
             elif is_op(node, *_MOVING, *_KEEPING_MAGNITUDES) or _is_filter_bank(node):

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from vaikit.constraints.checks import computed_inputs, is_op, operand
 from vaikit.constraints.holds import Hold, hold_of
 from vaikit.constraints.sampling import parameter
-from vaikit.ir.nodes import constant_of
+from vaikit.ir.nodes import constant_of, static_shape
 from vaikit.transforms.driver import Edit, rule
 
 _MAX_NODES = 16
@@ -202,4 +202,20 @@ def respell_padded_pool(node: ir.Node, edit: Edit) -> ir.Value | None:
     return edit.standard("MaxPool", [operand(pad)], node.outputs[0].shape, pads=sides[:, 2:].ravel().tolist(), **kept)
 
 
-RULES = (respell_activation, respell_padded_pool)
+@rule("Add", "Sub", "Mul")
+def respell_broadcast(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """An operand that is expanded to the other's shape is read as it was, so that a gate stays one value a channel."""
+    shape = static_shape(node.outputs[0])
+    for index in (0, 1):
+        repeat = operand(node, index).producer()
+        if repeat is None or not is_op(repeat, "Expand", "Tile") or hold_of(repeat) is Hold.REQUESTED:
+            continue
+        small = static_shape(repeat.inputs[0])
+        if shape is None or small is None or static_shape(node.inputs[1 - index]) != shape:
+            continue
+        if all(size in (1, whole) for size, whole in zip(reversed(small), reversed(shape), strict=False)):
+            return edit.copy(node, [repeat.inputs[0] if side == index else node.inputs[side] for side in (0, 1)], shape)
+    return None
+
+
+RULES = (respell_activation, respell_padded_pool, respell_broadcast)

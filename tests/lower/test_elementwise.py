@@ -7,6 +7,20 @@ from tests.lower.building import WITHOUT_LEAKY_RELU, Net, between_convolutions, 
 from vaikit.ir.nodes import dpu_op
 from vaikit.ir.ops import LEAKY_SLOPE
 
+ECA = ["AveragePool", "Conv"]
+
+
+def eca(net, x):
+    """A convolution along the channels' means."""
+    means = net.Reshape(net.GlobalAveragePool(x), [1, 1, 8])
+    return net.Reshape(net.conv(means, 1, 3, pads=[1, 1]), [1, 8, 1, 1])
+
+
+def split_attention(net, x):
+    gate = net.Reshape(net.GlobalMaxPool(x), [1, 2, 4, 1, 1])
+    return net.Reshape(net.Mul(net.Reshape(x, [1, 2, 4, 8, 6]), gate), [1, 8, 8, 6])
+
+
 # What lies between two convolutions, the rule for it, and the operators that are left between them.
 CASES = {
     "relu": (lambda n, x: n.Relu(x), "relu", []),
@@ -35,6 +49,13 @@ CASES = {
     "square": (lambda n, x: n.Pow(x, 2), "product_of_tensors", ["Mul"]),
     "gate for each pixel": (lambda n, x: n.Mul(x, n.conv(x, 1)), "product_of_tensors", ["Conv", "Conv", "Mul"]),
     "gate for each channel": (lambda n, x: n.Mul(n.GlobalMaxPool(x), x), "channel_gate", ["MaxPool", "ChannelMul"]),
+    "expanded gate": (
+        lambda n, x: n.Mul(x, n.Expand(eca(n, x), [1, 8, 8, 6])),
+        "respell_broadcast",
+        [*ECA, "ChannelMul"],
+    ),
+    "added context": (lambda n, x: n.Add(x, eca(n, x)), "sum_of_terms", [*ECA, "Tile", "Add"]),
+    "gate on split channels": (split_attention, "channel_gate", ["MaxPool", "ChannelMul"]),
     "batch norm after relu": (lambda n, x: n.batch_norm(n.Relu(x)), "batch_norm", ["DepthwiseConv"]),
 }
 

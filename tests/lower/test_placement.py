@@ -155,6 +155,12 @@ def test_log_mel_front_end_stays_in_float():
     assert outcome.reasons("MatMul")[0].cause == outcome.reasons("Conv")[0].cause == "Feeds a logarithm"
 
 
+def test_power_of_a_magnitude_is_followed_back_to_its_filter():
+    net = Net()
+    magnitude = net.Sqrt(net.ReduceSum(net.Pow(net.Conv(net.input(1, 1, 99), net.weights(2, 1, 9)), 2), [1]))
+    assert rewritten(net, net.conv(net.Log(net.Mul(magnitude, magnitude)))).dpu_ops == ["Conv"]
+
+
 def test_learned_layers_before_a_logarithm_still_go_to_the_dpu():
     net = Net()
     x = net.dense(net.Relu(net.dense(net.input(1, 8))))

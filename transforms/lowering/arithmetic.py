@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from itertools import takewhile
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +11,7 @@ from vaikit.constraints.checks import computed_inputs, operand
 from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
 from vaikit.ir.nodes import constant_of, known_shape
-from vaikit.transforms.building.frames import Canvas, frame_for, leading_input
+from vaikit.transforms.building.frames import Canvas, Frame, frame_for, leading_input
 from vaikit.transforms.building.images import add_all, affine
 from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
@@ -26,9 +27,10 @@ def scale_and_shift(edit: Edit, value: ir.Value, scale: np.ndarray, shift: np.nd
 def common_images(node: ir.Node, edit: Edit) -> tuple[Canvas, list[ir.Value]]:
     """The node's computed inputs as images of one shape and layout."""
     shape, leader = known_shape(node.outputs[0]), leading_input(node)
-    whole = {value: broadcast(edit, value, shape) for value in computed_inputs(node)}
-    canvas = Canvas.of(edit, whole[leader])
-    return canvas, [canvas.enter(edit, whole[value]) for value in computed_inputs(node)]
+    like = broadcast(edit, leader, shape)
+    whole = [like if value is leader else broadcast(edit, value, shape, like) for value in computed_inputs(node)]
+    canvas = Canvas.of(edit, like)
+    return canvas, [canvas.enter(edit, value) for value in whole]
 
 
 def batch_norm_terms(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:
@@ -79,14 +81,25 @@ def channel_gate(node: ir.Node, edit: Edit) -> ir.Value | None:
     if known_shape(image) != shape or math.prod(known_shape(gate)) == math.prod(shape):
         return None
     gate_shape = (1,) * (len(shape) - len(known_shape(gate))) + known_shape(gate)
-    frame = frame_for(edit, image, ())
+    frame = _gate_frame(edit, image, gate_shape)
     if frame is None:
-        return None
-    if frame.image_shape(gate_shape)[1:3] != (1, 1):
         return None
     wanted = [size if frame.image_axis(axis) in (0, 3) else 1 for axis, size in enumerate(shape)]
     gate = frame.enter(edit, broadcast(edit, reshaped(edit, gate, gate_shape), tuple(wanted)))
     return frame.leave(edit, edit.dpu(ops.ChannelMul(), frame.enter(edit, image), gate), shape)
+
+
+def _gate_frame(edit: Edit, image: ir.Value, gate_shape: ops.Shape) -> Frame | None:
+    """The image as it lies, with the axes along which the gate varies as its channels, if those come last."""
+    shape, frame = known_shape(image), frame_for(edit, image, ())
+    if frame is None or frame.image_shape(gate_shape)[1:3] == (1, 1):
+        return frame
+    calls = frame.groups[0]
+    pixels = tuple(takewhile(lambda axis: gate_shape[axis] == 1, frame.order[len(calls) :]))
+    channels = frame.order[len(calls) + len(pixels) :]
+    if any(gate_shape[axis] != shape[axis] for axis in channels):
+        return None
+    return Frame((calls, pixels[:1], pixels[1:], channels))
 
 
 @rule("Mul", "Pow")

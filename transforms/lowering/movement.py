@@ -101,8 +101,8 @@ def padding(node: ir.Node, edit: Edit) -> ir.Value:
     return value
 
 
-def _tile(edit: Edit, value: ir.Value, repeats: dict[int, int]) -> ir.Value:
-    frame = frame_for(edit, value, repeats)
+def _tile(edit: Edit, value: ir.Value, repeats: dict[int, int], like: ir.Value | None = None) -> ir.Value:
+    frame = frame_for(edit, like or value, repeats)
     if frame is None:
         for axis, count in repeats.items():
             value = _tile(edit, value, {axis: count})
@@ -117,14 +117,14 @@ def _tile(edit: Edit, value: ir.Value, repeats: dict[int, int]) -> ir.Value:
     return frame.leave(edit, image, [size * repeats.get(axis, 1) for axis, size in enumerate(known_shape(value))])
 
 
-def broadcast(edit: Edit, value: ir.Value, shape: ops.Shape) -> ir.Value:
-    """The value repeated to fill a shape."""
+def broadcast(edit: Edit, value: ir.Value, shape: ops.Shape, like: ir.Value | None = None) -> ir.Value:
+    """The value repeated to fill a shape, in the layout of `like` if a tensor of that shape is given."""
     own_shape = known_shape(value)
     if own_shape == shape:
         return value
     value = reshaped(edit, value, (1,) * (len(shape) - len(own_shape)) + own_shape)
     repeats = {axis: size for axis, size in enumerate(shape) if size != known_shape(value)[axis]}
-    return _tile(edit, value, repeats) if repeats else value
+    return _tile(edit, value, repeats, like) if repeats else value
 
 
 @rule("Tile", "Expand")

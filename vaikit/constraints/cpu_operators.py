@@ -118,7 +118,7 @@ def feeds_only_outputs(value: ir.Value) -> bool:
     pending, seen = [value], set()
     while pending:
         for user in pending.pop().consumers():
-            if not is_op(user, *VIEWS, "Concat", FIX_POINT):
+            if not is_op(user, *VIEWS, "Concat", "Slice", "Split", FIX_POINT):
                 return False
             if user not in seen:
                 seen.add(user)
