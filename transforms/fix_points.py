@@ -119,7 +119,7 @@ def _inherit_layers(heir: ir.Node, removed: ir.Node) -> None:
 
 
 def _spread_positions(graph: ir.Graph) -> None:
-    """Quantizers leave no mark around operators that only move values. Their positions follow from their neighbours'."""
+    """Quantizers leave no mark around operators that only move values. They take their neighbours' positions."""
     commuting = [node for node in graph if is_op(node, *_COMMUTING)]
     for node in commuting:
         _spread([position_of(value) for value in computed_inputs(node)], node.outputs[0])

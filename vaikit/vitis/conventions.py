@@ -20,7 +20,9 @@ CONVOLUTIONS: dict[str, type[ops.Convolution]] = {
 ACTIVATIONS: dict[str, ops.Activation] = {"NONE": "none", "RELU": "relu", "RELU6": "relu6", "LEAKYRELU": "leaky_relu"}
 PAD_MODES = {"CONSTANT": "zero", "REFLECT": "reflect", "SYMMETRIC": "symmetric"}
 
-LARGEST_POSITION = 100
+# Beyond this, float32 cannot hold the product of two values.
+_LARGEST_POSITION = 48
+_MOST_VALUES = 2**29
 
 # The DPU's hard sigmoid multiplies by 2731 / 2**14 for 1/6.
 HARD_SIGMOID_SHIFT = 14
@@ -40,6 +42,19 @@ def unreadable(op: xmodel.Op, error: Exception) -> ModelError:
         f"Cannot read operator {op.name!r} ({op.type}) of the xmodel: {cause}. "
         "Compile the model that this file was made from instead."
     )
+
+
+def checked_shape(shape: Shape) -> Shape:
+    if min(shape, default=1) < 1 or math.prod(shape) > _MOST_VALUES:
+        raise UnsupportedFormError(f"it makes a tensor {shape}, and vaikit takes 1 to {_MOST_VALUES:,} values")
+    return shape
+
+
+def stated_position(element: xmodel.Op | xmodel.Tensor) -> int:
+    position = element.get("fix_point")
+    if not isinstance(position, int) or abs(position) > _LARGEST_POSITION:
+        raise UnsupportedFormError(f"it has the impossible position {position}")
+    return position
 
 
 def pair(op: xmodel.Op, name: str) -> Pair:

@@ -10,10 +10,8 @@ from vaikit.arch import Target
 from vaikit.errors import ModelError, TargetError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
-from vaikit.vitis.conventions import LARGEST_POSITION, MALFORMED, UnsupportedFormError, pair, unreadable
+from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, checked_shape, pair, stated_position, unreadable
 from vaikit.vitis.to_dpu import READERS, Call, StepBuilder
-
-_MOST_VALUES = 2**31 - 1
 
 
 def dpu_graphs(graph: xmodel.Graph) -> list[DpuGraph]:
@@ -59,11 +57,9 @@ class _SubgraphReader:
         return self._graph_with_outputs({port.name: by_tensor[port.name] for port in self.program.outputs})
 
     def _read_op(self, op: xmodel.Op) -> Tensor:
-        shape, position = op.output.shape, op.output.get("fix_point")
-        if op.output.bit_width != 8 or not isinstance(position, int) or abs(position) > LARGEST_POSITION:
+        if op.output.bit_width != 8:
             raise UnsupportedFormError("its result is not an 8-bit fixed-point tensor")
-        if not 0 < math.prod(shape) <= _MOST_VALUES:
-            raise UnsupportedFormError(f"its result has the impossible shape {shape}")
+        shape, position = checked_shape(op.output.shape), stated_position(op.output)
         if op.type == "const-fix":
             return Tensor(op.output.name, shape, position, self._values(op))
         if shape[0] != 1:

@@ -12,8 +12,7 @@ from vaikit.errors import ModelError
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.ir.names import suggestion
 from vaikit.ir.nodes import IR_VERSION, constant_of, known_shape, static_shape
-from vaikit.vitis import conventions
-from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, unreadable
+from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, checked_shape, stated_position, unreadable
 from vaikit.vitis.to_onnx import GraphBuilder, OnnxCall, translator_of, with_activation
 from vaikit.xmodel import DataType
 
@@ -111,7 +110,7 @@ class ModelReader:
         return sorted(results, key=lambda op: places.get(op.name, places.get(self.values[op.name].name, len(places))))
 
     def _translate(self, op: xmodel.Op) -> ir.Value:
-        shape = ir.Shape(op.output.shape)
+        shape = ir.Shape(checked_shape(op.output.shape))
         if op.type in _INPUT_TYPES:
             value = ir.Value(name=op.output.name, type=ir.TensorType(ir.DataType.FLOAT), shape=shape)
             self.builder.graph.inputs.append(value)
@@ -144,18 +143,16 @@ class ModelReader:
         """The user gives floats even where the file takes integers."""
         source = self._by_name[name]
         if source.type == "data-fix":
-            return self.builder.fix_point(self.values[name], source.output.get("fix_point"), reader.name)
+            return self.builder.fix_point(self.values[name], stated_position(source.output), reader.name)
         return self.values[name]
 
     def _rounded(self, op: xmodel.Op, value: ir.Value) -> ir.Value:
         if op.type != "fix" and op.output.data_type != DataType.XINT:
             return value
         stated = op if op.type == "fix" else op.output
-        position, constant = int(stated.get("fix_point")), constant_of(value)
+        position, constant = stated_position(stated), constant_of(value)
         if stated.get("bit_width", 8) != 8 or not stated.get("if_signed", True):
             raise UnsupportedFormError("it rounds to something other than signed 8-bit integers, which the DPU lacks")
-        if abs(position) > conventions.LARGEST_POSITION:
-            raise UnsupportedFormError(f"it has the impossible position {position}")
         if constant is None:
             return self.builder.fix_point(value, position, op.name)
         integers = _ROUNDINGS[stated.get("round_mode", "DPU_ROUND")](np.ldexp(constant.astype(np.float64), position))
@@ -181,7 +178,7 @@ def _constant(op: xmodel.Op) -> np.ndarray:
     tensor = op.output
     stored = np.frombuffer(op.get("data"), f"<{_NUMPY_KINDS[tensor.data_type]}{tensor.bit_width // 8}")
     values = stored.reshape(tensor.shape).astype(np.float32, copy=False)
-    return np.ldexp(values, -tensor.get("fix_point")) if tensor.data_type == DataType.XINT else values
+    return np.ldexp(values, -stated_position(tensor)) if tensor.data_type == DataType.XINT else values
 
 
 def _with_declared_shape(call: OnnxCall, value: ir.Value) -> ir.Value:

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from vaikit import xmodel
+from vaikit.constraints.hardware import DEPTHWISE
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Tensor
 from vaikit.ir.ops import Pads
 from vaikit.vitis import conventions
 from vaikit.vitis.conventions import UnsupportedFormError, pair
 from vaikit.vitis.to_dpu.call import Call, Reader
-from vaikit.vitis.to_dpu.movement import displaced
+from vaikit.vitis.to_dpu.movement import displaced, stereo_pair
 
 _RELU6_POSITION = 4
 _EXACT_ADD_BITS = 2
@@ -43,9 +44,11 @@ def _windowed(call: Call, extent: Sequence[int]) -> tuple[Tensor, Pads]:
         kept.append(range(max(-declared[axis], 0), stop if stop + strides[axis] <= size else size))
         before.append(max(declared[axis], 0))
         after.append(max(stop - size, 0))
+    pads = (before[0], before[1], after[0], after[1])
+    conventions.checked_shape(ops.Pad(pads).output_shape([image.shape]))
     if tuple(map(len, kept)) != image.shape[1:3]:
         image = call.steps.part(image, [*kept, range(image.shape[3])])
-    return image, (before[0], before[1], after[0], after[1])
+    return image, pads
 
 
 def _convolution(call: Call) -> Tensor:
@@ -60,8 +63,9 @@ def _convolution(call: Call) -> Tensor:
         grouped = np.moveaxis(weights.data, -1, 0).reshape(-1, *weights.shape[1:3], 1) if depthwise else weights.data
         weights = call.steps.constant(_ungrouped(grouped, channels), weights.position)
         kind = ops.ConvTranspose if op.type.startswith("transposed") else ops.Conv
-    if weights.data is None or weights.shape[3] != channels:
-        raise UnsupportedFormError("its weights do not fit its input")
+    outputs = weights.shape[3 if issubclass(kind, DEPTHWISE) else 0]
+    if weights.data is None or (*weights.shape[3:], outputs) != (channels, call.shape[3]):
+        raise UnsupportedFormError("its weights do not fit its input and its result")
     if op.type.startswith("transposed"):
         if dilations != (1, 1):
             raise UnsupportedFormError("it is both transposed and dilated")
@@ -152,7 +156,7 @@ def _argmax(call: Call) -> Tensor:
 
 def _elementwise(call: Call) -> Tensor:
     kind = call.op.get("type", "ADD")
-    activation = "relu" if kind == "RELU" else _activation(call.op, ("NONE", "RELU"))
+    activation: Any = "relu" if kind == "RELU" else _activation(call.op, ("NONE", "RELU"))
     images = sorted(call.images(), key=lambda image: image.data is not None)
     if kind not in ("ADD", "MUL", "RELU") or images[0].data is not None:
         raise UnsupportedFormError(f"it is of type {kind}, or has only constant operands")
@@ -191,13 +195,12 @@ def _hard_swish(call: Call) -> Tensor:
 
 def _correlation(call: Call) -> Tensor:
     """The first image times each displacement of the second, on an axis before the channels."""
-    first, second = call.images()
     reach = call.op.get("pad_size")
+    rows = columns = range(-reach, reach + 1)
     if call.op.type.startswith("correlation1d"):
-        offsets = [(0, -columns) for columns in range(reach + 1)]
-    else:
-        offsets = [(rows, columns) for rows in range(-reach, reach + 1) for columns in range(-reach, reach + 1)]
-    products = [call.add(ops.Mul(), first, displaced(call, second, offset)) for offset in offsets]
+        rows, columns = range(1), range(0, -reach - 1, -1)
+    first, second = stereo_pair(call, len(rows) * len(columns))
+    products = [call.add(ops.Mul(), first, displaced(call, second, (y, x))) for y in rows for x in columns]
     return call.steps.reshaped(call.add(ops.Concat(), *products), call.op.output.shape)
 
 

@@ -1,6 +1,5 @@
 """The operators that only move values."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,8 @@ from vaikit.ir.ops import Pair
 from vaikit.vitis import conventions
 from vaikit.vitis.conventions import UnsupportedFormError, pair
 from vaikit.vitis.to_dpu.call import Call, Reader
+
+_MOST_DISPLACEMENTS = 1024
 
 
 def _concat(call: Call) -> Tensor:
@@ -24,8 +25,6 @@ def _concat(call: Call) -> Tensor:
 
 
 def _reshape(call: Call) -> Tensor:
-    if math.prod(call.source.shape) != math.prod(call.op.output.shape):
-        raise UnsupportedFormError("it changes the number of values")
     return call.steps.rescaled(call.steps.reshaped(call.source, call.op.output.shape), call.position)
 
 
@@ -109,6 +108,16 @@ def _transpose(call: Call) -> Tensor:
     return call.add(ops.SwapRowsAndColumns())
 
 
+def stereo_pair(call: Call, displacements: int) -> list[Tensor]:
+    """The two images of an operator that has an axis of displacements before its channels."""
+    first, second = call.images()
+    if first.shape != second.shape or call.op.output.shape[:4] != (*first.shape[:3], displacements):
+        raise UnsupportedFormError("its shapes do not fit each other")
+    if displacements > _MOST_DISPLACEMENTS:
+        raise UnsupportedFormError(f"it has more than {_MOST_DISPLACEMENTS} displacements")
+    return [first, second]
+
+
 def displaced(call: Call, image: Tensor, offset: Pair) -> Tensor:
     """Pixel (y, x) of the result is the image's pixel (y, x) + offset, or zero beyond its edge."""
     if offset == (0, 0):
@@ -121,9 +130,10 @@ def displaced(call: Call, image: Tensor, offset: Pair) -> Tensor:
 
 def _cost_volume(call: Call) -> Tensor:
     """For each disparity, the left image beside the right one moved by it; both are zero left of the disparity."""
-    left, right = (call.steps.relabelled(image, call.position) for image in call.images())
+    disparities = call.op.get("maxdisp") // 4
+    left, right = (call.steps.relabelled(image, call.position) for image in stereo_pair(call, disparities))
     parts = []
-    for disparity in range(call.op.output.shape[3]):
+    for disparity in range(disparities):
         masked = displaced(call, displaced(call, left, (0, disparity)), (0, -disparity))
         parts += [masked, displaced(call, right, (0, -disparity))]
     return call.steps.reshaped(call.add(ops.Concat(), *parts), call.op.output.shape)

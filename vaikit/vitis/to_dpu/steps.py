@@ -1,5 +1,6 @@
 """Builds the steps of a DpuGraph, with the exact compositions that stand in for operators which vaikit lacks."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Step, Tensor
 from vaikit.ir.ops import Shape
+from vaikit.vitis.conventions import checked_shape
 
 
 class StepBuilder:
@@ -19,7 +21,7 @@ class StepBuilder:
     def add(self, op: ops.DpuOp, inputs: Sequence[Tensor], position: int | None = None) -> Tensor:
         """The result of a new step; by default it has the position of the first input."""
         name = f"{self.layer}:{len(self.steps)}"
-        shape = op.output_shape([tensor.shape for tensor in inputs])
+        shape = checked_shape(op.output_shape([tensor.shape for tensor in inputs]))
         output = Tensor(name, shape, inputs[0].position if position is None else position)
         self.steps.append(Step(name, op, tuple(inputs), output, (self.layer,)))
         return output
@@ -40,6 +42,8 @@ class StepBuilder:
             return tensor
         if tensor.data is not None:
             return Tensor(f"{tensor.name}:{len(self.steps)}", shape, tensor.position, tensor.data.reshape(shape))
+        if math.prod(shape) != math.prod(tensor.shape):
+            raise ValueError(f"{tensor.shape} cannot become {shape}")
         return self.add(ops.Reshape(shape[1:]), [tensor])
 
     def rescaled(self, tensor: Tensor, position: int) -> Tensor:
@@ -64,7 +68,10 @@ class StepBuilder:
         if image.data is not None:
             return self.constant(np.broadcast_to(image.data, shape), image.position)
         rows, columns, channels = (wanted // size for wanted, size in zip(shape[1:], image.shape[1:], strict=True))
-        return self.add(ops.Tile((rows, columns, channels)), [image])
+        tiled = self.add(ops.Tile((rows, columns, channels)), [image])
+        if tiled.shape != shape:
+            raise ValueError(f"{image.shape} does not broadcast to {shape}")
+        return tiled
 
     def part(self, image: Tensor, ranges: Sequence[range], position: int | None = None) -> Tensor:
         """Ascending ranges of rows, columns and channels."""

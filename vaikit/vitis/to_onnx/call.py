@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from vaikit import xmodel
@@ -84,7 +85,14 @@ class OnnxCall:
         return values
 
     def emit(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
+        if [] in attributes.values():
+            raise ValueError("a list of sizes or axes is empty")
         node = ir.node(op_type, [self._value(operand) for operand in operands], attributes)
+        schema = onnx.defs.get_schema(op_type, OPSET)
+        if wrong := [
+            name for name, given in node.attributes.items() if given.type != schema.attributes[name].type.value
+        ]:
+            raise TypeError(f"its {wrong[0]} is {attributes[wrong[0]]!r}")
         result = self.builder.append(node, self.op.name)
         infer_node(node)
         return result

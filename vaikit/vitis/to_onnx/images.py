@@ -9,13 +9,24 @@ from vaikit.vitis import conventions
 from vaikit.vitis.conventions import UnsupportedFormError
 from vaikit.vitis.to_onnx.call import OnnxCall, integers
 
+_LARGEST_WINDOW = 2**16
+
+
+def _sizes(call: OnnxCall, name: str, *, default: int, count: int) -> list[int]:
+    """An attribute with `count` numbers for each axis of the image, width first."""
+    length = count * (len(call.source_shape) - 2)
+    sizes = list(call.op.get(name) or [default] * length)
+    if len(sizes) != length or not all(default <= abs(size) <= _LARGEST_WINDOW for size in sizes):
+        raise UnsupportedFormError(f"its {name} is {sizes}")
+    return sizes
+
 
 def _per_axis(call: OnnxCall, name: str) -> list[int]:
-    return list(call.op.get(name) or [1] * (len(call.source_shape) - 2))[::-1]
+    return _sizes(call, name, default=1, count=1)[::-1]
 
 
 def _declared_pads(call: OnnxCall) -> tuple[list[int], list[int]]:
-    pads = call.op.get("pad") or [0] * 2 * (len(call.source_shape) - 2)
+    pads = _sizes(call, "pad", default=0, count=2)
     return pads[-2::-2], pads[::-2]
 
 
