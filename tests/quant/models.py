@@ -6,6 +6,7 @@ from tests.graph.building import Net, random
 from vaikit.arch import Target
 from vaikit.ir import ops
 from vaikit.ir.interface import Interface, Port, interface_of, set_interface
+from vaikit.ir.nodes import static_shape
 from vaikit.ir.subgraphs import dpu_graph, subgraphs
 from vaikit.partition import partition
 from vaikit.quantize import open_samples, quantize, shift_violations
@@ -26,7 +27,7 @@ def finished(net, *outputs, states=()):
     model = net.model(*outputs)
     hidden = {name for state in states for name in (state.input, state.output)}
     inputs, results = (
-        tuple(Port(value.name, "float32", tuple(value.shape), True) for value in values if value.name not in hidden)
+        tuple(Port(value.name, "float32", static_shape(value), True) for value in values if value.name not in hidden)
         for values in (model.graph.inputs, outputs)
     )
     set_interface(model, Interface(inputs, results, tuple(states)))

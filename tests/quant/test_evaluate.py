@@ -59,6 +59,14 @@ def test_labels_in_every_form_agree(pair, data, tmp_path):
     assert evaluated(pair, data).top_k == ()
 
 
+def test_labels_follow_the_files_that_a_limit_picks(pair, data, tmp_path):
+    for index, sample in enumerate(data):
+        np.save(tmp_path / f"{index:02}.npy", sample)
+    labels = outputs(FloatExecutor(pair[0]), data).argmax(1)
+    labels[1::4] = (labels[1::4] + 1) % 10
+    assert evaluated(pair, tmp_path, limit=10, labels=labels).top_k[0].float_share == 1
+
+
 @pytest.mark.parametrize(
     ("labels", "text"),
     [

@@ -1,11 +1,12 @@
 """Power-of-two int8 quantization, and the measurement of what it costs."""
 
-from vaikit.quantize.data import Samples, open_samples, synthetic_samples
+from vaikit.quantize.data import Samples, open_samples
+from vaikit.quantize.effort import EFFORTS
 from vaikit.quantize.evaluation import approximation_sqnr, evaluate
-from vaikit.quantize.fitting import EFFORTS
 from vaikit.quantize.quantizer import quantize
 from vaikit.quantize.runs import calibrated_ranges
 from vaikit.quantize.shifts import shift_violations
+from vaikit.quantize.synthetic import synthetic_samples
 
 __all__ = [
     "EFFORTS",

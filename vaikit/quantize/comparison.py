@@ -13,6 +13,7 @@ from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import layers_of
 from vaikit.quantize.network import Layer, Network, scales_of
 from vaikit.quantize.runs import chunks
+from vaikit.quantize.saturation import felt
 from vaikit.records import LayerError, Note, Progress, no_progress
 from vaikit.reference import kernels
 from vaikit.reference.executors import Feeds, FloatExecutor, QuantizedExecutor, integers_of, placed_position
@@ -99,10 +100,8 @@ class LayerComparison:
             steps = zip(self._floats.steps(exact, len(chunk)), self._quantized.steps(found, len(chunk)), strict=True)
             for made, _ in steps:
                 for value in made:
-                    if value.name in self._rounded:
-                        self._tally(
-                            value, exact, integers_of(self._rounded[value.name], found[self._rounded[value.name]])
-                        )
+                    if (twin := self._rounded.get(value.name)) is not None:
+                        self._tally(value, exact, integers_of(twin, found[twin]))
             self.outputs.add(self._floats.results(exact, len(chunk)), self._quantized.results(found, len(chunk)))
 
     def _unrounded(self, value: ir.Value, floats: Mapping[ir.Value, Stack]) -> np.ndarray:
@@ -129,11 +128,15 @@ class LayerComparison:
         exact, unrounded = as_batch(floats[value]), self._unrounded(value, floats)
         rounded = quantize(unrounded, position) * units
         unrounded /= scales
-        tally.total.add(exact, as_batch(integers) * units)
+        clipped = np.abs(unrounded - rounded) > units
+        exact, unrounded, rounded, found = (
+            felt(twin, array).reshape(clipped.shape)
+            for array in (exact, unrounded, rounded, as_batch(integers) * units)
+        )
+        tally.total.add(exact, found)
         tally.own.add(exact, rounded)
         tally.weights.add(exact, unrounded)
-        lost = unrounded - rounded
-        lost = lost[np.abs(lost) > units]
+        lost = unrounded[clipped] - rounded[clipped]
         tally.clipping += float(lost @ lost)
         tally.clipped += lost.size
         tally.values += exact.size
@@ -142,9 +145,10 @@ class LayerComparison:
         """Runs the float model with one layer quantized at a time, for the `most` layers with the worst own error."""
         suspects = set(sorted(self._tallies, key=lambda name: -self._tallies[name].own.ratio)[:most])
         outputs = {name: OutputNoise(self._floats.model) for name in suspects}
+        runs = len(suspects) * len(list(chunks(self._floats.model, samples)))
         for done, (name, exact, found) in enumerate(self._runs_with_one_rounded(samples, suspects)):
             outputs[name].add(exact, found)
-            progress("Ranking layers", done + 1, len(suspects) * len(list(chunks(self._floats.model, samples))))
+            progress("Ranking layers", done + 1, runs)
         if any(output.noise for output in outputs.values()):
             self._harm = {name: sum(noise.ratio for noise in outputs[name].noise.values()) for name in suspects}
 

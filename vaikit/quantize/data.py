@@ -1,7 +1,6 @@
 """Calibration and evaluation data in the forms that users have it, as one stream of feeds."""
 
 import itertools
-import math
 import os
 import pickle
 import tempfile
@@ -16,18 +15,18 @@ import numpy as np
 from vaikit.errors import DataError
 from vaikit.ir.interface import Interface, Port
 from vaikit.ir.names import suggestion
-from vaikit.quantize.files import IMAGE_SUFFIXES, LABEL_KEYS, StoredArray, stored_arrays
+from vaikit.quantize.files import LABEL_KEYS, StoredArray, stored_arrays
 from vaikit.quantize.folders import SoundReader, UnreadableImage, list_folder, read_image
 from vaikit.quantize.ports import as_array, sample_shape, split_samples, stacks_samples
 from vaikit.records import Note
+from vaikit.runner import IMAGE_SUFFIXES
 
 Feeds = dict[str, np.ndarray]
 # One sample of each input, and its label if the data has one.
-_Row = tuple[Feeds, Any]
+Row = tuple[Feeds, Any]
 
 # A generator may never end, and what it gives has to be kept on disk.
 GENERATOR_LIMIT = 10_000
-_SYNTHETIC_UNKNOWN_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,15 @@ class Call:
 class Samples:
     """Gives the feeds of one run of the model after another, as often as it is iterated."""
 
-    def __init__(self, interface: Interface, rows: Callable[[], Iterator[_Row]], *, synthetic: bool = False) -> None:
+    def __init__(self, interface: Interface, rows: Callable[[], Iterator[Row]], *, synthetic: bool = False) -> None:
         self.interface = interface
         self.synthetic = synthetic
         self.notes: list[Note] = []
         self.classes = 0
         """How many named sub-folders the labels came from."""
         self.limit: int | None = None
+        self.picked: np.ndarray | None = None
+        """Which of a folder's files the limit has left."""
         self.expected = 0
         """How many samples there seem to be, for progress; 0 if unknown."""
         sizes = {(port.shape or (1,))[0] or 1 if stacks_samples(port) else 1 for port in interface.inputs}
@@ -98,7 +99,7 @@ def open_samples(
     samples.limit = limit
     reader = _Reader(samples, preprocessing, limit, fit)
 
-    def read() -> Iterator[_Row]:
+    def read() -> Iterator[Row]:
         return reader.rows(source, interface.inputs, is_whole_set=True)
 
     parts = source.values() if isinstance(source, Mapping) else [source]
@@ -111,13 +112,13 @@ def open_samples(
 class _Replay:
     """Keeps what a one-shot stream has given in a private temporary file, to give it again."""
 
-    def __init__(self, rows: Iterator[_Row]) -> None:
+    def __init__(self, rows: Iterator[Row]) -> None:
         self._rows = rows
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._end = 0
         weakref.finalize(self, self._file.close)
 
-    def __iter__(self) -> Iterator[_Row]:
+    def __iter__(self) -> Iterator[Row]:
         offset = 0
         while True:
             self._file.seek(offset)
@@ -142,7 +143,7 @@ class _Reader:
         self.fit = fit
         self._sounds = {port.name: SoundReader(port) for port in samples.interface.inputs}
 
-    def rows(self, source: Any, ports: tuple[Port, ...], is_whole_set: bool = False) -> Iterator[_Row]:
+    def rows(self, source: Any, ports: tuple[Port, ...], is_whole_set: bool = False) -> Iterator[Row]:
         """The rows in a whole set, or in one element of it."""
         if isinstance(source, str | os.PathLike):
             return self._path(Path(source), ports, is_whole_set)
@@ -161,13 +162,13 @@ class _Reader:
     def _expect(self, count: int) -> None:
         self.samples.expected = min(count, self.limit or count)
 
-    def _array(self, array: Any, port: Port, is_whole_set: bool) -> Iterator[_Row]:
+    def _array(self, array: Any, port: Port, is_whole_set: bool) -> Iterator[Row]:
         array = array if isinstance(array, StoredArray) else as_array(port, array)
         if is_whole_set and len(array.shape) > len(sample_shape(port) or ()):
             self._expect(array.shape[0])
         return (({port.name: sample}, None) for sample in split_samples(port, array, self.fit))
 
-    def _named(self, parts: Mapping[str, Any], ports: tuple[Port, ...], is_whole_set: bool) -> Iterator[_Row]:
+    def _named(self, parts: Mapping[str, Any], ports: tuple[Port, ...], is_whole_set: bool) -> Iterator[Row]:
         names = [port.name for port in ports]
         label_key = next((key for key in LABEL_KEYS if key in parts and key not in names), None)
         keys = [key for key in parts if key != label_key] or list(parts)
@@ -183,7 +184,7 @@ class _Reader:
         rows = self._side_by_side(columns, ports, is_whole_set)
         return _with_labels(rows, parts[label_key]) if label_key and label_key not in keys else rows
 
-    def _side_by_side(self, columns: list[Any], ports: tuple[Port, ...], is_whole_set: bool) -> Iterator[_Row]:
+    def _side_by_side(self, columns: list[Any], ports: tuple[Port, ...], is_whole_set: bool) -> Iterator[Row]:
         streams = [self.rows(column, (port,), is_whole_set) for column, port in zip(columns, ports, strict=True)]
         last: dict[str, np.ndarray] = {}
         for count, parts in enumerate(itertools.zip_longest(*streams)):
@@ -197,7 +198,7 @@ class _Reader:
                     )
             yield last, next((part[1] for part in parts if part and part[1] is not None), None)
 
-    def _path(self, path: Path, ports: tuple[Port, ...], is_whole_set: bool) -> Iterator[_Row]:
+    def _path(self, path: Path, ports: tuple[Port, ...], is_whole_set: bool) -> Iterator[Row]:
         suffix = path.suffix.lower()
         if path.is_dir():
             yield from self._folder(path, ports)
@@ -211,9 +212,9 @@ class _Reader:
         else:
             yield from self._named(stored_arrays(path), ports, is_whole_set)
 
-    def _folder(self, path: Path, ports: tuple[Port, ...]) -> Iterator[_Row]:
+    def _folder(self, path: Path, ports: tuple[Port, ...]) -> Iterator[Row]:
         folder = list_folder(path, self.limit, self.samples.tell)
-        self.samples.classes = folder.classes
+        self.samples.classes, self.samples.picked = folder.classes, folder.picked
         self._expect(len(folder.files))
         unreadable = []
         for file, label in zip(folder.files, folder.labels, strict=True):
@@ -229,7 +230,7 @@ class _Reader:
             text = f"Passed over {len(unreadable)} image files that cannot be read, such as {unreadable[0]}."
             self.samples.tell(Note(text, "warning"))
 
-    def _iterable(self, source: Any, ports: tuple[Port, ...]) -> Iterator[_Row]:
+    def _iterable(self, source: Any, ports: tuple[Port, ...]) -> Iterator[Row]:
         if not isinstance(source, Iterable) and not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
             raise DataError(
                 f"Cannot take samples from a {type(source).__name__}. Give an array, a file, a folder or an iterable."
@@ -283,7 +284,7 @@ def _is_labelled(source: Any, is_whole_set: bool) -> bool:
     return _is_array(second) and (not _is_array(first) or np.ndim(first) > np.ndim(second))
 
 
-def _with_labels(rows: Iterator[_Row], labels: Any) -> Iterator[_Row]:
+def _with_labels(rows: Iterator[Row], labels: Any) -> Iterator[Row]:
     """Targets that are no class numbers or scores, such as masks or dicts, are passed over."""
     if not _is_array(labels) or len(np.shape(labels) if not isinstance(labels, StoredArray) else labels.shape) > 2:
         yield from rows
@@ -304,34 +305,3 @@ def _with_labels(rows: Iterator[_Row], labels: Any) -> Iterator[_Row]:
 
 def miscounted_labels(labels: int, samples: int | str) -> DataError:
     return DataError(f"There are {labels} labels, but {samples} samples. Give one label for each sample.")
-
-
-def synthetic_samples(interface: Interface) -> Samples:
-    """Seeded noise, which lets a model be compiled but says little about its real ranges."""
-    shapes = {
-        port.name: [size or _SYNTHETIC_UNKNOWN_SIZE for size in sample_shape(port) or ()] for port in interface.inputs
-    }
-    count = 8 if sum(map(math.prod, shapes.values())) > 20_000 else 64
-
-    def rows() -> Iterator[_Row]:
-        random = np.random.default_rng(0)
-        for _ in range(count):
-            yield (
-                {port.name: _noise(random, np.dtype(port.dtype), shapes[port.name]) for port in interface.inputs},
-                None,
-            )
-
-    samples = Samples(interface, rows, synthetic=True)
-    samples.expected = count
-    return samples
-
-
-def _noise(random: np.random.Generator, dtype: np.dtype, shape: list[int]) -> np.ndarray:
-    if dtype.kind in "fc":
-        return random.standard_normal([*shape, 2] if dtype.kind == "c" else shape, np.float32)
-    if dtype.kind in "OUS":
-        return np.full(shape, "", object)
-    if dtype.kind in "iu" and dtype.itemsize <= 2:
-        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
-    # Wider integers are taken for indices or lengths, of which only the smallest are sure to be valid.
-    return random.integers(0 if shape else 1, 2, shape).astype(dtype)

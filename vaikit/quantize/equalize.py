@@ -16,13 +16,17 @@ from vaikit.quantize.channels import FIXED, connected, scale_numbers
 from vaikit.quantize.network import Layer, Network, set_scales
 from vaikit.quantize.profile import Profile
 from vaikit.quantize.statistics import Calibration
-from vaikit.quantize.tune import T
 from vaikit.reference.stages import real_constant
 
 RELU6_POSITION = 5
 _RELU6_TOP = 127 / 2**RELU6_POSITION
 # A maximum is smoothed into a norm of this order.
 _ORDER = 16
+_ITERATIONS = 32
+# Fitting makes up for most of a bias's rounding.
+_BIAS_NOISE = 0.3
+# A channel that is clipped less often than this counts as staying below 6.
+_CLIPPED_SHARE = 1e-4
 _LARGEST_SCALE = 2.0**14
 _OCTAVE_FRACTIONS = np.arange(16) / 16
 
@@ -74,7 +78,9 @@ class _VectorGrid:
 class _MatrixGrid:
     """The rounding of a full convolution's weights."""
 
-    def __init__(self, layer: Layer, numbers: dict[ir.Value, np.ndarray], profile: Profile) -> None:
+    def __init__(
+        self, layer: Layer, numbers: dict[ir.Value, np.ndarray], profile: Profile, weight_noise: float
+    ) -> None:
         weights = real_constant(layer.inputs[1])
         self.outputs, self.inputs = numbers[layer.output], numbers[layer.inputs[0]]
         self._peaks = np.abs(weights).max((1, 2))
@@ -82,7 +88,7 @@ class _MatrixGrid:
         self._powers = self._peaks.astype(np.float64) / self._unit
         for _ in range(_ORDER.bit_length() - 1):
             self._powers *= self._powers
-        self._costs = profile[layer.output].cost * (T.weight * weights[0, :, :, 0].size)
+        self._costs = profile[layer.output].cost * (weight_noise * weights[0, :, :, 0].size)
         self._input_power = profile[layer.inputs[0]].power
 
     def measure(self, scales: np.ndarray) -> tuple[float, float]:
@@ -104,8 +110,11 @@ class _MatrixGrid:
 _Grid = _VectorGrid | _MatrixGrid
 
 
-def equalize(network: Network, calibration: Calibration, profile: Profile) -> set[ir.Value]:
-    """Records each tensor's scales, and returns the scaled ReLU6 outputs, which need RELU6_POSITION."""
+def equalize(network: Network, calibration: Calibration, profile: Profile, weight_noise: float) -> set[ir.Value]:
+    """Records each tensor's scales, and returns the scaled ReLU6 outputs, which need RELU6_POSITION.
+
+    `weight_noise` is the share of the weights' rounding noise that is expected to be left after fitting.
+    """
     numbers = scale_numbers(network)
     clipped = _free_relu6_outputs(network, numbers)
     count = 1 + max(own.max() for own in numbers.values())
@@ -114,16 +123,19 @@ def equalize(network: Network, calibration: Calibration, profile: Profile) -> se
         np.minimum.at(upper, numbers[value], _RELU6_TOP / profile[value].reach)
         lower[numbers[value][_reaches_six(value, calibration)]] = _RELU6_TOP / 6
     lower[FIXED] = upper[FIXED] = 1
-    grids = [grid for layer in network.layers for grid in _grids(layer, numbers, profile, layer.output in clipped)]
+    grids = [
+        grid
+        for layer in network.layers
+        for grid in _grids(layer, numbers, profile, layer.output in clipped, weight_noise)
+    ]
     scales = np.clip(1.0, lower, upper)
-    for _ in range(T.iterations):
+    for _ in range(_ITERATIONS):
         forces = _Forces(np.full(count, 1e-200), np.full(count, 1e-200))
         for grid in grids:
             grid.push(scales, forces)
         steps = np.clip(np.log(forces.shrinking) - np.log(forces.growing), -_ORDER / 2, _ORDER / 2) / (_ORDER + 2)
         scales = np.clip(scales * np.exp(steps), lower, upper)
-    if T.align:
-        scales = _fill_octaves(grids, scales, numbers, clipped)
+    scales = _fill_octaves(grids, scales, numbers, clipped)
     for value, own in numbers.items():
         set_scales(value, scales[own])
     return clipped
@@ -144,10 +156,12 @@ def _free_relu6_outputs(network: Network, numbers: dict[ir.Value, np.ndarray]) -
 def _reaches_six(value: ir.Value, calibration: Calibration) -> np.ndarray:
     histogram, statistics = calibration.histograms[value], calibration.statistics[value]
     at_six = (histogram.counts * (histogram.magnitudes(statistics.peak) >= 6)).sum(1)
-    return at_six > T.six * statistics.pixels
+    return at_six > _CLIPPED_SHARE * statistics.pixels
 
 
-def _grids(layer: Layer, numbers: dict[ir.Value, np.ndarray], profile: Profile, is_clipped: bool) -> list[_Grid]:
+def _grids(
+    layer: Layer, numbers: dict[ir.Value, np.ndarray], profile: Profile, is_clipped: bool, weight_noise: float
+) -> list[_Grid]:
     if layer.selects:
         return []
     outputs, made = numbers[layer.output], profile[layer.output]
@@ -157,13 +171,13 @@ def _grids(layer: Layer, numbers: dict[ir.Value, np.ndarray], profile: Profile, 
         return grids
     image, weights, bias = layer.inputs
     if real_constant(bias).any():
-        grids.append(_VectorGrid(outputs, unscaled, np.abs(real_constant(bias)), T.bias * made.cost))
+        grids.append(_VectorGrid(outputs, unscaled, np.abs(real_constant(bias)), _BIAS_NOISE * made.cost))
     if layer.is_depthwise:
         taps = np.abs(real_constant(weights)).reshape(-1, len(outputs))
-        costs = T.dweight * len(taps) * made.cost * profile[image].power
+        costs = weight_noise * len(taps) * made.cost * profile[image].power
         grids.append(_VectorGrid(outputs, numbers[image], taps.max(0), costs))
     else:
-        grids.append(_MatrixGrid(layer, numbers, profile))
+        grids.append(_MatrixGrid(layer, numbers, profile, weight_noise))
     return grids
 
 

@@ -94,6 +94,10 @@ def _thresholds(model: ir.Model) -> dict[str, float]:
 
 
 def _labelled(samples: Samples, labels: np.ndarray) -> Iterator[Call]:
+    if samples.picked is not None and not samples.picked.all():
+        if len(labels) != len(samples.picked):
+            raise miscounted_labels(len(labels), len(samples.picked))
+        labels = labels[samples.picked]
     count = 0
     for call in samples.calls():
         own = labels[count : count + len(call.labels)]

@@ -16,8 +16,8 @@ from numpy.lib import format as npy
 
 from vaikit.errors import DataError
 
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 LABEL_KEYS = ("labels", "label", "y")
+# NumPy reads a header as Python source.
 _DAMAGE = (
     ValueError,
     TypeError,

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import known_shape
+from vaikit.ir.nodes import known_shape, position_of
+from vaikit.quantize.comparison import Noise
+from vaikit.quantize.effort import Effort
 from vaikit.quantize.network import (
     Layer,
     Network,
@@ -19,36 +20,26 @@ from vaikit.quantize.network import (
     store_integers,
 )
 from vaikit.quantize.rounding import nearest, round_weights
-from vaikit.quantize.tune import T
+from vaikit.quantize.saturation import felt
 from vaikit.records import Progress
 from vaikit.reference import kernels
-from vaikit.reference.executors import Feeds, FloatExecutor, exact_stage, integers_of, placed_position, run_quantized
+from vaikit.reference.executors import (
+    Feeds,
+    FloatExecutor,
+    exact_stage,
+    integers_of,
+    placed_position,
+    reals_of,
+    run_quantized,
+)
 from vaikit.reference.stages import Stack, Stage, as_batch, real_constant
 
 Intervals = Mapping[ir.Value, tuple[int, int]]
 
 # DPU operators run on about this many values at once, which stay in the processor's cache.
 _PIECE_VALUES = 1 << 19
-
-
-@dataclass(frozen=True)
-class Effort:
-    macs: float
-    """The work of one pass over the samples that the weights are fitted to."""
-    held_values: float
-    """Their largest tensor's size."""
-    samples: int
-    block: int
-    """How many of a layer's taps are rounded together."""
-    layer_macs: float
-    """The work of one pass over the pixels that one layer is fitted to."""
-    rows: int
-
-
-EFFORTS = {
-    "default": Effort(macs=6e10, held_values=1.6e7, samples=160, block=320, layer_macs=1e9, rows=8192),
-    "high": Effort(macs=6e11, held_values=6.4e7, samples=1024, block=1200, layer_macs=3e10, rows=65536),
-}
+# A depthwise tap takes about as long as this many of a matrix product.
+_DEPTHWISE_COST = 30
 
 
 def round_plainly(layer: Layer, intervals: Intervals) -> None:
@@ -62,10 +53,13 @@ def fit_constants(
     network: Network,
     executor: FloatExecutor,
     samples: Sequence[Feeds],
+    apart: int,
     intervals: Intervals,
     effort: Effort,
     progress: Progress,
-) -> None:
+) -> float:
+    """Fits to all but the first `apart` samples, and returns the mean SQNR of the DPU's outputs on those, if any."""
+    checked, exits = slice(apart or None), []
     floats = executor.start(samples)
     held = dict(floats)
     layers = {layer.node: layer for layer in network.layers}
@@ -80,15 +74,27 @@ def fit_constants(
         else:
             layer = layers[stage.dpu_node]
             integers = {value: integers_of(value, held[value]) for value in stage.inputs}
-            if layer.is_convolution and not (layer.has_exact_weights and is_on_grid(real_constant(layer.inputs[2]))):
-                image = layer.inputs[0]
-                _fit_convolution(layer, as_batch(floats[image]), as_batch(integers[image]), intervals, effort, random)
+            if layer.is_convolution and not _is_prescribed(layer):
+                exact, seen = (as_batch(values[layer.inputs[0]][apart:]) for values in (floats, integers))
+                _fit_convolution(layer, exact, seen, intervals, effort, random)
+                del exact, seen
             else:
                 round_plainly(layer, intervals)
             held[layer.output] = _in_pieces(exact_stage(stage), integers, len(samples), np.int8)[0]
+            if network.leaves_dpu(made := layer.output):
+                exits.append(Noise())
+                pair = floats[made][checked], reals_of(made, held[made][checked])
+                exits[-1].add(*(felt(made, np.asarray(values)) for values in pair))
         for value in executor.spent[stage]:
             del floats[value], held[value]
     progress("Rounding weights", last + 1, last + 1)
+    return float(np.mean([noise.sqnr_db for noise in exits]))
+
+
+def _is_prescribed(layer: Layer) -> bool:
+    """A quantized source's constants, and the exact ones of a rewrite, stay as they are."""
+    bias = layer.inputs[2]
+    return layer.has_exact_weights and (position_of(bias) is not None or is_on_grid(real_constant(bias)))
 
 
 def _in_pieces(stage: Stage, values: Mapping[ir.Value, Stack], count: int, dtype: type = np.float32) -> list[Stack]:
@@ -140,7 +146,7 @@ def _fit_convolution(
     weights = np.ascontiguousarray(_grouped(layer, real_weights).mT)
 
     grid = (len(floats), *known_shape(layer.output)[1:3])
-    work = real_weights.size * (T.dwork if layer.is_depthwise else 1)
+    work = real_weights.size * (_DEPTHWISE_COST if layer.is_depthwise else 1)
     rows = int(np.clip(effort.layer_macs / work, 512, effort.rows))
     chosen = np.sort(random.choice(math.prod(grid), min(rows, math.prod(grid)), replace=False))
     pixels = np.unravel_index(chosen, grid)

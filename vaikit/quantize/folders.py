@@ -1,5 +1,6 @@
 """Folders of images, of WAV files or of arrays, with sub-folders as classes."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ import numpy as np
 
 from vaikit.errors import DataError
 from vaikit.ir.interface import Port
-from vaikit.quantize.files import IMAGE_SUFFIXES, find_files, read_wav
+from vaikit.quantize.files import find_files, read_wav
 from vaikit.quantize.ports import sample_shape, shape_text
 from vaikit.records import Note
-from vaikit.runner import PREPROCESSING, InputError, load_image
+from vaikit.runner import IMAGE_SUFFIXES, PREPROCESSING, InputError, load_image
 
 ARRAY_SUFFIXES = {".npy", ".npz"}
 _KINDS = {"image": IMAGE_SUFFIXES, "WAV": {".wav"}, "array": ARRAY_SUFFIXES}
@@ -28,6 +29,8 @@ class Folder:
     files: list[Path]
     labels: list[int | None]
     classes: int
+    picked: np.ndarray
+    """For each of the folder's files of that kind, whether it is among `files`."""
 
 
 def list_folder(folder: Path, limit: int | None, tell: Callable[[Note], None]) -> Folder:
@@ -48,10 +51,11 @@ def list_folder(folder: Path, limit: int | None, tell: Callable[[Note], None]) -
     names = sorted({parent[0] for parent in parents.values() if parent}) if all(parents.values()) else []
     numbered = all(name.isdecimal() for name in names)
     classes = {name: int(name) if numbered else index for index, name in enumerate(names)}
-    if limit is not None and limit < len(files):
-        files = [files[index * len(files) // limit] for index in range(limit)]
+    count = min(limit or len(files), len(files))
+    picked = np.isin(np.arange(len(files)), np.arange(count) * len(files) // count)
+    files = list(itertools.compress(files, picked))
     labels = [classes[parents[file][0]] if len(classes) > 1 else None for file in files]
-    return Folder(files, labels, 0 if numbered else len(classes))
+    return Folder(files, labels, 0 if numbered else len(classes), picked)
 
 
 def read_image(path: Path, port: Port, preprocessing: Mapping[str, Any] | str | None) -> np.ndarray:

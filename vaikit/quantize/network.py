@@ -95,6 +95,21 @@ class Network:
         return sum(layer.macs for layer in self.layers)
 
 
+class Snapshot:
+    """All that quantizing changes in a network, to go back to."""
+
+    def __init__(self, network: Network) -> None:
+        values = [*network.values, *(constant for layer in network.layers for constant in layer.constants)]
+        self._saved = [(value, value.const_value, dict(value.metadata_props)) for value in values]
+
+    def restore(self) -> None:
+        for value, constant, metadata in self._saved:
+            if constant is not None:
+                value.const_value, value.dtype = constant, constant.dtype
+            value.metadata_props.clear()
+            value.metadata_props.update(metadata)
+
+
 def channels_of(value: ir.Value) -> int:
     return known_shape(value)[-1]
 

@@ -19,7 +19,6 @@ from vaikit.quantize.network import (
 from vaikit.quantize.profile import Profile, headroom
 from vaikit.quantize.shifts import Solver, limits_of
 from vaikit.quantize.statistics import Calibration, ErrorAfterReader
-from vaikit.quantize.tune import T
 from vaikit.reference.stages import real_constant
 
 # Positions tried, from the finest that clips nothing.
@@ -106,7 +105,7 @@ def best_positions(
     return wanted
 
 
-def _least_error(magnitudes: np.ndarray, costs: np.ndarray, clip_weight: float) -> int:
+def _least_error(magnitudes: np.ndarray, costs: np.ndarray) -> int:
     """The position at which rounding and clipping these magnitudes costs least."""
     first = finest_position(float(magnitudes.max()))
     units = magnitudes * np.float32(2.0**first)
@@ -115,7 +114,7 @@ def _least_error(magnitudes: np.ndarray, costs: np.ndarray, clip_weight: float) 
         step = 2.0**-finer
         rounding = np.minimum(np.square(units), step**2 / 12)
         clipping = np.square(np.maximum(units - 127 * step, 0))
-        errors.append(float((costs * (rounding + clip_weight * clipping)).sum()))
+        errors.append(float((costs * (rounding + clipping)).sum()))
         if errors[-1] > errors[0] * 4:
             break
     return first + int(np.argmin(errors))
@@ -127,13 +126,14 @@ def _activation_position(value: ir.Value, network: Network, calibration: Calibra
         return _DEAD_POSITION
     histogram = calibration.histograms[value]
     magnitudes, costs = histogram.magnitudes(statistics.peak), histogram.counts
-    if not value.is_graph_input():
-        magnitudes = magnitudes * np.float32(1 + T.inflate * (headroom(calibration.samples) - 1))
     if value in network.maker:
+        magnitudes = magnitudes * np.float32(headroom(network.maker[value], calibration.samples))
+        if network.maker[value].activation == "relu6":
+            magnitudes = np.minimum(magnitudes, 6)
         gain = profile[value].gain / scales**2
         magnitudes, costs = magnitudes * scales[:, None], costs * (gain / gain.max()).astype(np.float32)[:, None]
     used = costs > 0
-    position = _least_error(magnitudes[used], costs[used], T.clip)
+    position = _least_error(magnitudes[used], costs[used])
     if value in calibration.after_reader:
         errors = calibration.after_reader[value].errors
         # Saturation can only make a finer position the better one. Of equally good ones, the coarsest is safest.
@@ -155,7 +155,7 @@ def _weight_position(layer: Layer, profile: Profile) -> int:
         top = 127 * 2.0**-finer
         over = np.flatnonzero(units > top)
         cost = rows[over // units[0].size] * columns[over % len(columns)]
-        errors.append(rounding * 4.0**-finer + T.wclip * (cost * np.square(units.reshape(-1)[over] - top)).sum())
+        errors.append(rounding * 4.0**-finer + (cost * np.square(units.reshape(-1)[over] - top)).sum())
         if errors[-1] > errors[0]:
             break
     return first + int(np.argmin(errors))

@@ -10,12 +10,12 @@ from vaikit.ir import ops
 from vaikit.quantize.channels import channel_sources
 from vaikit.quantize.network import Layer, Network, channels_of
 from vaikit.quantize.statistics import Calibration
-from vaikit.quantize.tune import T
 from vaikit.reference.stages import real_constant
 
 # A channel that calibration never woke may still wake on other data.
 _LEAST_ACTIVE = 0.02
 _LEAST_POWER = 1e-4
+_HEADROOM_OF_ONE_SAMPLE = 1.3
 
 
 @dataclass
@@ -39,9 +39,13 @@ class Channels:
 Profile = dict[ir.Value, Channels]
 
 
-def headroom(samples: int) -> float:
-    """How far unseen data is assumed to go past what this many samples showed."""
-    return 1 + T.headroom / math.sqrt(samples)
+def headroom(maker: Layer | None, samples: int) -> float:
+    """How far unseen data is assumed to go past what this many samples showed.
+
+    An average has no rare large values to leave room, so a kind of input that calibration lacked clips much of it.
+    """
+    averaged = math.prod(maker.op.kernel) if maker and isinstance(maker.op, ops.AveragePool) else 1
+    return (1 + _HEADROOM_OF_ONE_SAMPLE / math.sqrt(samples)) * min(averaged**0.15, 2)
 
 
 def profile_network(network: Network, calibration: Calibration) -> Profile:
@@ -59,13 +63,11 @@ def profile_network(network: Network, calibration: Calibration) -> Profile:
 
 def _channels(value: ir.Value, maker: Layer | None, calibration: Calibration) -> Channels:
     statistics = calibration.statistics[value]
-    reach = statistics.peak.astype(np.float64) * headroom(calibration.samples)
+    reach = statistics.peak.astype(np.float64) * headroom(maker, calibration.samples)
     if maker is not None and maker.is_convolution:
         source = calibration.statistics[maker.inputs[0]]
         spread = np.sqrt(maker.forward(np.maximum(source.power - source.mean**2, 0)))
-        reach = np.maximum(reach, T.spread * spread)
-    elif maker is not None:
-        reach = np.maximum(reach, T.floor * np.median(reach))
+        reach = np.maximum(reach, spread)
     reach = np.maximum(reach, 1e-5 * (reach.max() or 1))
     activation = maker.activation if maker else "none"
     if activation == "relu6":
@@ -82,7 +84,7 @@ def _gain_through(layer: Layer, index: int, profile: Profile) -> np.ndarray:
             return layer.backward(cost)
         case ops.AveragePool():
             # Neighbours' errors are partly alike, so averaging removes less than it would of independent ones.
-            return cost / math.prod(layer.op.kernel) ** T.pool
+            return cost / math.sqrt(math.prod(layer.op.kernel))
         case ops.HardSigmoid():
             return cost / 36
         case ops.Mul() | ops.ChannelMul():

@@ -3,12 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.errors import VaikitError
+from vaikit.errors import DataError, VaikitError
 from vaikit.quantize.comparison import COLLAPSE_DB, LayerComparison, collapse_notes
 from vaikit.quantize.data import Samples
+from vaikit.quantize.effort import EFFORTS, Effort
 from vaikit.quantize.equalize import RELU6_POSITION, equalize
-from vaikit.quantize.fitting import EFFORTS, Effort, fit_constants, round_plainly
-from vaikit.quantize.network import Network, give_constants_one_reader
+from vaikit.quantize.fitting import fit_constants, round_plainly
+from vaikit.quantize.network import Network, Snapshot, give_constants_one_reader
 from vaikit.quantize.positions import Ties, best_positions, given_positions, settle_positions
 from vaikit.quantize.profile import profile_network
 from vaikit.quantize.runs import (
@@ -22,6 +23,7 @@ from vaikit.quantize.runs import (
     widen_ranges,
 )
 from vaikit.quantize.statistics import Calibration
+from vaikit.quantize.synthetic import synthetic_samples
 from vaikit.records import Accuracy, Note, Progress, no_progress
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 from vaikit.reference.executors import Feeds
@@ -42,6 +44,7 @@ def quantize(
     """Quantizes what a partitioned model has on the DPU, in place, and measures the error."""
     if effort not in EFFORTS:
         raise VaikitError(f"The effort {effort!r} is unknown. Choose one of: {', '.join(EFFORTS)}.")
+    budget = EFFORTS[effort]
     give_constants_one_reader(model)
     network = Network(model)
     ties = Ties(network)
@@ -55,41 +58,51 @@ def quantize(
 
     original = model.clone()
     executor = FloatExecutor(model)
-    calibration = Calibration(network)
-    reservoir = Reservoir(_held_samples(network, EFFORTS[effort]))
-    ranges = _calibrate(executor, samples, calibration, reservoir, progress)
+    try:
+        calibration, held, ranges = _calibrate(network, executor, samples, budget, progress)
+    except DataError:
+        if not samples.synthetic:
+            raise
+        samples = synthetic_samples(samples.interface, positive=True)
+        calibration, held, ranges = _calibrate(network, executor, samples, budget, progress)
     notes = [*samples.notes, *_data_notes(network, samples, calibration, ranges, needs_data)]
 
-    profile = profile_network(network, calibration)
-    given |= dict.fromkeys(equalize(network, calibration, profile), RELU6_POSITION)
-    intervals = settle_positions(network, ties, best_positions(network, ties, given, calibration, profile))
-    count = calibration.samples
-    del calibration, profile
-
     # The error is measured on samples that the weights were not fitted to.
-    held = reservoir.shuffled()
-    apart = len(held) // _FEW_SAMPLES
-    fit_constants(network, executor, held[apart:], intervals, EFFORTS[effort], progress)
-    del executor, network
+    apart = 0 if len(held) < _FEW_SAMPLES // 2 else max(1, len(held) // _FEW_SAMPLES)
+    profile, unquantized = profile_network(network, calibration), Snapshot(network)
+    attempts: list[tuple[float, Snapshot]] = []
+    for weight_noise in budget.weight_noises[: 1 if samples.synthetic or not needs_data else None]:
+        unquantized.restore()
+        clipped = () if weight_noise is None else equalize(network, calibration, profile, weight_noise)
+        wanted = best_positions(network, ties, given | dict.fromkeys(clipped, RELU6_POSITION), calibration, profile)
+        sqnr = fit_constants(network, executor, held, apart, settle_positions(network, ties, wanted), budget, progress)
+        attempts.append((sqnr, Snapshot(network)))
+        if sqnr >= budget.enough_db:
+            break
+    max(attempts, key=lambda attempt: attempt[0])[1].restore()
+
     if samples.synthetic:
         ranges = {}
     elif needs_data:
         set_calibrated_ranges(model, ranges)
     comparison = _compare(original, model, held[: apart or None], progress)
-    accuracy = Accuracy(count, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges)
+    accuracy = Accuracy(
+        calibration.samples, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges
+    )
     return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)
 
 
 def _held_samples(network: Network, effort: Effort) -> int:
     size = largest_tensor(network.model)
     most = max(effort.samples, min(_FREE_VALUES // size, _MOST_FREE_SAMPLES))
-    return int(np.clip(min(effort.macs / max(network.macs, 1), effort.held_values / size), 2, most))
+    return int(np.clip(min(effort.macs / max(network.macs, 1), effort.held_values / size), 4, most))
 
 
 def _calibrate(
-    executor: FloatExecutor, samples: Samples, calibration: Calibration, reservoir: Reservoir, progress: Progress
-) -> Ranges:
-    stream = Stream(executor)
+    network: Network, executor: FloatExecutor, samples: Samples, effort: Effort, progress: Progress
+) -> tuple[Calibration, list[Feeds], Ranges]:
+    """One pass over all the data, which also draws the samples to fit the weights to."""
+    stream, calibration, reservoir = Stream(executor), Calibration(network), Reservoir(_held_samples(network, effort))
     ranges: Ranges = {}
     for chunk in chunks(executor.model, samples.calls()):
         for call in chunk:
@@ -99,7 +112,7 @@ def _calibrate(
         stream.run([call.feeds for call in chunk], calibration.observe)
         progress("Calibrating", calibration.samples, max(samples.expected, calibration.samples + 1))
     progress("Calibrating", calibration.samples, calibration.samples)
-    return ranges
+    return calibration, reservoir.shuffled(), ranges
 
 
 def _compare(original: ir.Model, model: ir.Model, samples: list[Feeds], progress: Progress) -> LayerComparison:

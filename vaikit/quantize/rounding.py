@@ -9,9 +9,10 @@ Arrays have groups on axis 0: one for a full convolution, and one for each chann
 
 import numpy as np
 
-from vaikit.quantize.tune import T
-
 _PANEL = 32
+_LEAST_DAMPING = 0.03
+# An input that stayed constant in calibration is still taken to vary by this much, in squared steps.
+_LEAST_VARIANCE = 0.05
 
 
 def nearest(values: np.ndarray) -> np.ndarray:
@@ -34,8 +35,8 @@ def round_weights(weights: np.ndarray, inputs: np.ndarray, residual: np.ndarray,
         diagonal = np.einsum("gii->gi", moments)
         # With few rows the correlations are partly chance, so the weights are held closer to their float values.
         variance = diagonal - np.square(seen.sum(1)) / rows
-        damping = T.damp0 + T.damp * seen.shape[2] / rows
-        diagonal += damping * (T.own * variance + (1 - T.own) * variance.mean(1, keepdims=True)) + T.unit * rows
+        damping = _LEAST_DAMPING + seen.shape[2] / rows
+        diagonal += damping * (variance + variance.mean(1, keepdims=True)) / 2 + _LEAST_VARIANCE * rows
         shift = np.linalg.inv(moments).astype(np.float32) @ (seen.mT @ residual)
         rounded[:, part] = _nearest_plane(weights[:, part] + shift, moments)
         residual -= seen @ (rounded[:, part] - weights[:, part])

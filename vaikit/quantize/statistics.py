@@ -1,16 +1,14 @@
 """What the calibration data does to each tensor, gathered in memory that does not grow with the data."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import DataError
-from vaikit.ir import ops
-from vaikit.ir.nodes import dpu_op, known_shape, layers_of
-from vaikit.quantize.network import Network, channels_of, only_reader
-from vaikit.reference.kernels import compute_float
+from vaikit.ir.nodes import known_shape, layers_of
+from vaikit.quantize.network import Network, channels_of
+from vaikit.quantize.saturation import Reader, saturating_reader
 from vaikit.reference.stages import Stack
 
 # A magnitude's bin is its float32 exponent and the top three bits of its mantissa: eight bins to the octave.
@@ -84,7 +82,7 @@ class ErrorAfterReader:
 
     POSITIONS = range(-4, 13)
 
-    def __init__(self, reader: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.errors = np.zeros(len(self.POSITIONS))
 
@@ -93,29 +91,6 @@ class ErrorAfterReader:
         for index, position in enumerate(self.POSITIONS):
             rounded = np.clip(np.rint(rows * 2.0**position), -128, 127) * 2.0**-position
             self.errors[index] += np.square(self._reader(rounded) - exact).sum()
-
-
-def _tempered_softmax(rows: np.ndarray) -> np.ndarray:
-    """Softer than the real one, so that runners-up, which may win on other data, are kept apart too."""
-    powers = np.exp((rows - rows.max(1, keepdims=True)) / 3)
-    return powers / powers.sum(1, keepdims=True)
-
-
-def _saturating_reader(value: ir.Value) -> Callable[[np.ndarray], np.ndarray] | None:
-    """The function of rows of channels that is all that becomes of a value, if it is one that saturates."""
-    channels, reader = channels_of(value), only_reader(value)
-    keeps_rows = True
-    while reader is not None and reader.op_type in ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"):
-        value = reader.outputs[0]
-        keeps_rows &= reader.op_type != "Transpose" and value.shape is not None and value.shape[-1:] == (channels,)
-        reader = only_reader(value)
-    if reader is None:
-        return None
-    if isinstance(op := dpu_op(reader), ops.HardSigmoid):
-        return lambda rows: compute_float(op, [rows])
-    if reader.op_type == "Softmax" and keeps_rows and value.shape is not None:
-        return _tempered_softmax if reader.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1) else None
-    return {"Sigmoid": lambda rows: np.tanh(rows / 2), "Tanh": np.tanh}.get(reader.op_type)
 
 
 class Calibration:
@@ -128,7 +103,7 @@ class Calibration:
         self.histograms |= {
             layer.output: Histogram(channels_of(layer.output)) for layer in network.layers if not layer.selects
         }
-        readers = {value: _saturating_reader(value) for value in self.histograms}
+        readers = {value: saturating_reader(value) for value in self.histograms}
         self.after_reader = {value: ErrorAfterReader(reader) for value, reader in readers.items() if reader}
         self._unsigned = {layer.output for layer in network.layers if layer.activation in ("relu", "relu6")}
         self._random = np.random.default_rng(0)
@@ -149,7 +124,7 @@ class Calibration:
             place = ", ".join(layers_of(maker)) if maker else value.name
             raise DataError(
                 f"On this data the float model reaches {peak.max()} in {place}. "
-                "Give calibration data in the range that the model was trained on."
+                "With --calib, give data in the range that the model was trained on."
             )
         wanted = len(samples) * max(_LEAST_DRAWN_PIXELS, _DRAWN_VALUES // rows.shape[1])
         drawn = rows if len(rows) <= wanted else rows.take(self._random.integers(0, len(rows), wanted), 0)

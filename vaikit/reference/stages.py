@@ -10,7 +10,7 @@ import threading
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -78,9 +78,11 @@ def plan_stages(model: ir.Model, seconds: float) -> list[Stage]:
 def _own_stage(node: ir.Node) -> Stage:
     inputs = tuple(computed_inputs(node))
 
+    constant = cache(real_constant)
+
     def with_constants(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         given = dict(zip(inputs, arrays, strict=True))
-        return [given[value] if value in given else real_constant(value) for value in node.inputs if value is not None]
+        return [given[value] if value in given else constant(value) for value in node.inputs if value is not None]
 
     op = dpu_op(node)
     if op is None:
