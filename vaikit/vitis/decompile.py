@@ -65,7 +65,10 @@ class _SubgraphReader:
         if shape[0] != 1:
             raise UnsupportedFormError(f"its result {shape} is a batch, and the DPU takes one sample a call")
         if op.type == "upload":
-            return self.inputs[self.by_name[op.inputs[0]].output.name]
+            feed = self.by_name[op.inputs[0]].output
+            if (math.prod(feed.shape), stated_position(feed)) != (math.prod(shape), position):
+                raise UnsupportedFormError("its result has another size or position than its input")
+            return self.steps.reshaped(self.inputs[feed.name], shape)
         if op.type == "download":
             return self.results[op.inputs[0]]
         reader = READERS.get(op.type.removesuffix("-fix"))

@@ -46,6 +46,11 @@ def _extents(call: OnnxCall, weights: np.ndarray) -> list[int]:
     return [(taps - 1) * step + 1 for taps, step in zip(weights.shape[1:-1], _per_axis(call, "dilation"), strict=True)]
 
 
+def _bias(call: OnnxCall) -> np.ndarray | None:
+    bias = call.weights("bias")
+    return None if bias is None else bias.reshape(call.shape[-1])
+
+
 def _convolution(call: OnnxCall) -> ir.Value:
     weights = call.required_weights("weights")
     if call.op.type.startswith("depthwise"):
@@ -55,7 +60,7 @@ def _convolution(call: OnnxCall) -> ir.Value:
     return call.channels_first(
         "Conv",
         kernel,
-        call.weights("bias"),
+        _bias(call),
         strides=_per_axis(call, "stride"),
         dilations=_per_axis(call, "dilation"),
         pads=_window_pads(call, _extents(call, weights)),
@@ -77,7 +82,7 @@ def _transposed_convolution(call: OnnxCall) -> ir.Value:
     return call.channels_first(
         "ConvTranspose",
         np.moveaxis(conventions.flipped(weights), -1, 0),
-        call.weights("bias"),
+        _bias(call),
         strides=strides,
         dilations=_per_axis(call, "dilation"),
         pads=before + [max(crop, 0) for crop in after],
