@@ -98,3 +98,11 @@ def test_check_program_gathers_every_kind_of_problem():
     instructions[3].fields |= {"dpdon": 0b0010, "const_value": 1, "ddr_addr": 1}
     found = " ".join(check_program(make_program(instructions)))
     assert all(text in found for text in ("race", "never takes", "const_value", "past the 64 bytes"))
+
+
+def test_settings_do_not_outlast_an_elew():
+    copy, pool = configured("ELEW"), configured("ALU", exec_mode=3)
+    assert problems([*pool, pool[1], *copy, *copy, *pool]) == []
+    assert "a new ELEWINIT" in problems([*copy, copy[1]])[0]
+    assert "count up from 0" in problems([make("ELEWINIT", id=1), *configured("ELEW", num=2)])[0]
+    assert "a new ALUINIT" in problems([*pool, *copy, pool[1]])[0]

@@ -22,7 +22,8 @@ def find_unproven_forms(instructions: Sequence[Instruction] | Listing, target: T
         work = Work(Listing.of(instructions), target)
     except MachineCodeError as error:
         return [str(error)]
-    offences = (*_fields(work), *_augmentation(work), *_wrapping(work), *_own_bits(work), *_save_pairs(work.saves))
+    rules = (_fields, _augmentation, _wrapping, _own_bits, _fresh_settings)
+    offences = (*(offence for rule in rules for offence in rule(work)), *_save_pairs(work.saves))
     return [*find_broken_limits(work), *work.report(offences), *_token_problems(work.listing), *_ending(work.listing)]
 
 
@@ -73,6 +74,27 @@ def _own_bits(work: Work) -> Iterator[Offence]:
         elif name != "SAVE":
             lacking = kind["dpdon"] & kind["dpdby"] & own == 0
             yield Offence("dpdon and dpdby must hold its own engine's bit", kind, lacking, shown)
+
+
+def _fresh_settings(work: Work) -> Iterator[Offence]:
+    """AMD's simulator queues ELEWINITs, and each ELEW takes its own from the queue."""
+    columns = work.listing.columns
+    inits, elews = columns["ELEWINIT"], work.elews
+    is_next = inits["id"] == np.arange(len(inits["id"])) - _before_last_elew(
+        inits["index"], elews["index"], inits["index"]
+    )
+    yield Offence("the ELEWINITs of an ELEW must count up from 0", inits, ~is_next, ("id",))
+    counts = np.diff(np.searchsorted(inits["index"], elews["index"]), prepend=0)
+    yield Offence("it needs a new ELEWINIT for each operand", elews, counts != elews["num"], ("num",))
+    is_stale = _before_last_elew(work.alus["index"], elews["index"], columns["ALUINIT"]["index"]) == np.searchsorted(
+        columns["ALUINIT"]["index"], work.alus["index"]
+    )
+    yield Offence("after an ELEW it needs a new ALUINIT", work.alus, is_stale)
+
+
+def _before_last_elew(indices: np.ndarray, elews: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """For each instruction, how many of `counted` come before the last ELEW before it."""
+    return np.append(0, np.searchsorted(counted, elews))[np.searchsorted(elews, indices)]
 
 
 def _save_pairs(saves: Columns) -> Iterator[Offence]:

@@ -20,7 +20,7 @@ class _Line(NamedTuple):
 def write_program(tasks: Tasks) -> tuple[list[Instruction], list[int]]:
     """The instructions in file order, and the step that each serves."""
     working = sorted((task for task in tasks if task.engine is not None), key=lambda task: task.start)
-    settings: dict[tuple[str, int], dict[str, int]] = {}
+    settings: dict[Engine, Instruction] = {}
     lines: list[_Line] = []
     ends: dict[Task, tuple[Instruction, Instruction]] = {}
     for task in working:
@@ -43,12 +43,13 @@ def write_program(tasks: Tasks) -> tuple[list[Instruction], list[int]]:
     return [*program, end], [*(line.step for line in lines), lines[-1].step]
 
 
-def _repeats_setting(instruction: Instruction, settings: dict[tuple[str, int], dict[str, int]]) -> bool:
+def _repeats_setting(instruction: Instruction, settings: dict[Engine, Instruction]) -> bool:
+    """An engine keeps its last INIT, except that an ELEW uses its ELEWINITs up."""
     if not instruction.name.endswith("INIT"):
         return False
-    key = (instruction.name, instruction.fields.get("id", 0))
-    previous, settings[key] = settings.get(key), dict(instruction.fields)
-    return previous == instruction.fields
+    previous = settings.get(instruction.engine)
+    settings[instruction.engine] = Instruction(instruction.name, dict(instruction.fields))
+    return instruction.name != "ELEWINIT" and previous == instruction
 
 
 def _set_own_bits(instructions: Sequence[Instruction]) -> None:
