@@ -126,7 +126,8 @@ class _RandomGraph(GraphBuilder):
         channels = self.channels() if self.random.random() < 0.6 else None
         kernel, dilations = self.pair((3, 3, 3, 1, 2, 5, 7), 16), self.pair((1,), 3)
         kernel = tuple(
-            1 if size == 1 and self.random.random() < 0.8 else k for k, size in zip(kernel, image.shape[1:3])
+            1 if size == 1 and self.random.random() < 0.8 else k
+            for k, size in zip(kernel, image.shape[1:3], strict=True)
         )
         extent = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
         kind = ops.Conv if channels else ops.DepthwiseConv
@@ -187,10 +188,14 @@ class _RandomGraph(GraphBuilder):
             ops.Upsample(self.pair((2,), 4)),
             ops.Tile(tuple(self.random.choice((1, 1, 2, 3)) for _ in range(3))),
             ops.SwapRowsAndColumns(),
-            ops.Reshape(self.random.choice(((rows * columns, 1, channels), (rows, channels, columns), (1, rows, columns * channels)))),
+            ops.Reshape(
+                self.random.choice(
+                    ((rows * columns, 1, channels), (rows, channels, columns), (1, rows, columns * channels))
+                )
+            ),
             *(ops.DepthToSpace(block) for block in (2, 3) if channels % block**2 == 0),
             *(ops.SpaceToDepth(block) for block in (2, 3) if rows % block == columns % block == 0),
-        ]  # fmt: skip
+        ]
         self.apply(self.random.choice(choices), image, position=self.near(image))
 
     def sliced(self, image):
