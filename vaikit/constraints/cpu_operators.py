@@ -10,7 +10,7 @@ from vaikit.ir.nodes import FIX_POINT, PYTHON
 from vaikit.records import Reason
 
 _FUNCTION = "vaikit.function"
-_IN_FLOAT = "It runs in float on the CPU."
+_TO_AN_END = "Move it before the first or after the last weight layer, where it adds no crossing."
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ LAYOUT = Family(
     "The DPU keeps channels last and counts its calls on axis 0; data is rearranged for it at a subgraph's edge.",
     "Nothing is needed. Channels-last inputs and outputs, with the batch on axis 0, avoid the copy.",
 )
-OTHER = Family((), "No DPU operator", "The DPU runs convolutions, pools and element-wise sums and products.", _IN_FLOAT)
+OTHER = Family(
+    (), "No DPU operator", "The DPU runs convolutions, pools and element-wise sums and products.", _TO_AN_END
+)
 
 FAMILIES = (
     EXACT_ACTIVATION,
@@ -47,44 +49,44 @@ FAMILIES = (
         ("Softmax", "LogSoftmax", "Hardmax"),
         "Softmax",
         "The DPU has no exponential and no division.",
-        f"{_IN_FLOAT} The weight layers around it still go to the DPU.",
+        "Retrain with a hard-sigmoid gate or a convolution in its place, unless it is inside attention or comes last.",
     ),
     FINAL_ACTIVATION,
     Family(
         ("DFT", "STFT"),
         "Fourier transform",
         "The DPU has no FFT, and int8 could not hold a spectrum's range.",
-        f"{_IN_FLOAT} The layers after it still go to the DPU.",
+        "Nothing is needed at the start or the end of a model. Between weight layers, use a learned Conv1D instead.",
     ),
     Family(
         ("Loop", "Scan", "If"),
         "Control flow",
         "A DPU program has no loops or branches, so their bodies run on the CPU.",
-        "Work that does not change between iterations is moved out; unroll a short loop to move the rest.",
+        "Unroll a short loop. Work that is the same in every iteration is already moved out.",
     ),
     Family(
         ("LSTM", "GRU", "RNN"),
         "Recurrent layer",
         "A recurrence needs sigmoid, tanh and a loop over time, and the DPU has none of them.",
-        f"{_IN_FLOAT} Causal Conv1D layers do similar work on the DPU.",
+        "Retrain with causal, dilated Conv1D layers, which do similar work on the DPU.",
     ),
     Family(
         ("LayerNormalization", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization", "LRN"),
         "Normalization by run-time statistics",
         "The DPU has no square root and no division.",
-        f"{_IN_FLOAT} BatchNorm, by contrast, folds into a convolution.",
+        "Retrain with BatchNorm, which folds into a convolution.",
     ),
     Family(
         ("Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tan", "Atan", "ReduceL2", "ReduceLogSumExp"),
         "Float function",
         "The DPU only adds, multiplies and compares int8 values.",
-        _IN_FLOAT,
+        _TO_AN_END,
     ),
     Family(
         ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "OneHot", "GatherND", "GatherElements"),
         "Search or look-up",
         "The DPU reads and writes fixed addresses, never ones that depend on the data.",
-        "It runs on the CPU.",
+        _TO_AN_END,
     ),
     Family(
         ("Shape", "Size", "Range", "ConstantOfShape", "Cast", "Where", "Equal", "Less", "Greater", "And", "Or", "Not"),

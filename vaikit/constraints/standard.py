@@ -88,7 +88,7 @@ def static_shapes(node: ir.Node, target: Target) -> str | None:
     return f"'{unknown[0].name}' is {shape_text(unknown[0])}." if unknown else None
 
 
-@TENSORS.add(cause="Not float32", remedy="Indices, masks and sizes belong on the CPU; cast real data to float32.")
+@TENSORS.add(cause="Not float32", remedy="Nothing is needed for indices, masks and sizes. Cast real data to float32.")
 def float_tensors(node: ir.Node, target: Target) -> str | None:
     """Only float32 tensors are quantized for the DPU."""
     other = [value for value in _data(node) if value.dtype != ir.DataType.FLOAT]
@@ -120,14 +120,14 @@ def finite_constants(node: ir.Node, target: Target) -> str | None:
 @FORMS.add(
     *PRODUCTS,
     cause="MatMul of two computed tensors",
-    remedy="It runs in float on the CPU. If one operand never changes, make it a weight.",
+    remedy="If one operand never changes, make it a weight. The projections around it already go to the DPU.",
 )
 def one_constant_operand(node: ir.Node, target: Target) -> str | None:
     """The DPU multiplies only by constant weights."""
     operands = [value for value in node.inputs[:2] if value is not None and value.const_value is None]
     if len(operands) < 2:
         return None
-    return f"Both operands are dynamic, computed at run time ({' and '.join(shape_text(value) for value in operands)})."
+    return f"Both operands are dynamic activations ({' and '.join(shape_text(value) for value in operands)})."
 
 
 @FORMS.add("Einsum", cause="Einsum that is no matrix product", remedy="Write it as MatMul, Transpose and ReduceSum.")
@@ -141,7 +141,7 @@ def plain_einsum(node: ir.Node, target: Target) -> str | None:
 @FORMS.add(
     *(name for name in REWRITABLE if name not in (*_MANY_OPERANDS, "MatMul", "Einsum", "Gather", *VIEWS)),
     cause="Computed parameter",
-    remedy="It runs in float on the CPU. If the value never changes, make it a constant.",
+    remedy="If the value never changes, make it a constant.",
 )
 def constant_parameters(node: ir.Node, target: Target) -> str | None:
     """Weights, divisors, exponents, bounds and sizes must be constants."""
@@ -206,7 +206,7 @@ def nonzero_divisor(node: ir.Node, target: Target) -> str | None:
     return "The divisor holds a zero." if divisor is not None and not divisor.all() else None
 
 
-@FORMS.add("Pow", cause="Power", remedy="It runs in float on the CPU.")
+@FORMS.add("Pow", cause="Power", remedy="Write a whole power as products.")
 def square(node: ir.Node, target: Target) -> str | None:
     """The only power that the DPU computes is the square."""
     exponent = parameter(node, 1)
