@@ -103,7 +103,9 @@ class _Maker:
         window = self.window(shape)
         if kind == "AveragePool":
             window["count_include_pad"] = self.between(0, 1)
-        if "pads" in window and not window.get("count_include_pad"):
+        # With ceil_mode, onnxruntime fails on a last window that would start beyond the input.
+        overlaps = all(map(int.__ge__, window["kernel_shape"], window["strides"]))
+        if "pads" in window and overlaps and not any(window["pads"][len(shape) - 2 :]):
             window["ceil_mode"] = self.between(0, 1)
         return self.op(kind, x, **window)
 

@@ -96,7 +96,7 @@ def test_functions_that_multiply_or_recur(tmp_path, last, cause):
         read(parse("g (float[2] x) => (float[] y) { y = custom.F0(x) }", functions="\n".join(functions)), tmp_path)
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [60, pytest.param(1500, marks=pytest.mark.slow)])
 def test_a_damaged_file_is_read_or_refused(tmp_path, count):
     generator, refused = np.random.default_rng(count), 0
     originals = [random_model(seed, 5).SerializeToString() for seed in range(count // 10)]

@@ -104,6 +104,8 @@ def test_weights_listed_as_inputs_are_constants_and_any_value_can_be_an_output(t
     assert [each.tolist() for each in run(model, x=np.float32([3, 4]))] == [[3, 4], [1, 2]]
 
 
-def test_an_output_that_is_no_tensor(tmp_path):
+def test_ports_that_are_no_tensors_of_numbers(tmp_path):
+    with pytest.raises(ModelError, match=r"string.* --inputs"):
+        read(parse("g (string[N,2] x) => (string[] y) { y = Identity(x) }"), tmp_path)
     with pytest.raises(ModelError, match="--outputs"):
         read(parse("g (float[2] x) => (seq(float[]) y) { y = SequenceConstruct(x, x) }"), tmp_path)

@@ -50,6 +50,13 @@ def test_a_huge_constant_is_not_made():
     assert op_types(model.graph) == ["Expand", "Add"]
 
 
+def test_large_weights_are_made_all_the_same():
+    text = "g (float[1,1100] x) => (float[] y) { big = ConstantOfShape(size) w = Transpose(big) y = MatMul(x, w) }"
+    model = ir.from_proto(parse(text, size=integers(1100, 1100)))
+    simplify(model)
+    assert op_types(model.graph) == ["MatMul"]
+
+
 def test_idle_repeated_and_dead_nodes_go():
     text = """g (float[2,3] x) => (float[] y) {
         same = Dropout(x)

@@ -30,6 +30,8 @@ RANDOM_OPS = frozenset(
 # Folding may make a constant larger than its inputs by this many elements, and all constants by the total.
 _GROWTH_LIMIT = 2**20
 _TOTAL_GROWTH_LIMIT = 2**25
+# Weights must be constants to reach the DPU, so only this total limits them.
+_WEIGHT_GROWTH_LIMIT = 2**28
 _SIZED_BY_CONTENT = frozenset({"NonZero", "Unique", "Compress"})
 
 # Each level of loops multiplies the work of trying shapes, so deeper ones assume nothing.
@@ -123,9 +125,11 @@ class Analysis:
         if written > self._largest_folded:
             return False
         growth = max(written - read, 0)
-        if growth > _GROWTH_LIMIT or (growth > 4096 and self._growth + growth > _TOTAL_GROWTH_LIMIT):
+        total = self._growth + growth
+        is_modest = growth <= 4096 or (growth <= _GROWTH_LIMIT and total <= _TOTAL_GROWTH_LIMIT)
+        if not is_modest and not (total <= _WEIGHT_GROWTH_LIMIT and _gives_weights(node)):
             return False
-        self._growth += growth
+        self._growth = total
         return True
 
     def taken_branch(self, node: ir.Node) -> ir.Graph | None:
@@ -208,6 +212,14 @@ class Analysis:
             Fact(fact.type, _stacked(fact.dims, axis, length))
             for fact, axis in zip(outputs[states:], output_axes, strict=False)
         ]
+
+
+def _gives_weights(node: ir.Node) -> bool:
+    return any(
+        (user.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and index == 1)
+        or (user.op_type in ("Reshape", "Transpose") and _gives_weights(user))
+        for user, index in node.outputs[0].uses()
+    )
 
 
 def _stacked(dims: Dims | None, axis: int, length: int | str | None) -> Dims | None:

@@ -31,6 +31,7 @@ class Cleanup:
         self._main = main
         self._facts = facts
         self._constant_names = UniqueNames(main.initializers)
+        self._merged_layers: dict[ir.Node, list[str]] = {}
 
     def clean(self, graph: ir.Graph) -> None:
         for value in graph.inputs:
@@ -50,6 +51,9 @@ class Cleanup:
             elif not (self._fold(node) or self._bypass(node)):
                 self._fix_reshape(node)
                 self._merge(node, seen)
+        while self._merged_layers:  # Once for each node, however many were merged into it.
+            node, layers = self._merged_layers.popitem()
+            set_layers(node, (*layers_of(node), *layers))
 
     def _clean_bodies(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> None:
         if node.domain or node.op_type not in ("If", "Loop", "Scan"):
@@ -165,7 +169,7 @@ class Cleanup:
         first = node if key is None else seen.setdefault(key, node)
         if first is node:
             return
-        set_layers(first, (*layers_of(first), *layers_of(node)))
+        self._merged_layers.setdefault(first, []).extend(layers_of(node))
         for old, new in zip(node.outputs, first.outputs, strict=True):
             self._replace(old, new)
         remove_node(node)

@@ -24,15 +24,10 @@ from vaikit.ir.nodes import (
 from vaikit.ir.ops import DpuOp
 
 
-def to_standard_onnx(model: ir.Model, extra_outputs: Iterable[ir.Value | str] = ()) -> onnx.ModelProto:
-    """Values that have a position are rounded as the DPU would. Python nodes, having no standard form, stay.
-
-    `extra_outputs`, given as values or by name, follow the model's own outputs unless they are among them.
-    """
+def to_standard_onnx(model: ir.Model) -> onnx.ModelProto:
+    """Values that have a position are rounded as the DPU would. Python nodes, having no standard form, stay."""
     graph = model.graph
-    by_name = {value.name: value for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
-    extra = [by_name[value] if isinstance(value, str) else value for value in extra_outputs]
-    return export_nodes(graph, graph.inputs, list(dict.fromkeys([*graph.outputs, *extra])), graph.name or "model")
+    return export_nodes(graph, graph.inputs, graph.outputs, graph.name or "model")
 
 
 def export_nodes(

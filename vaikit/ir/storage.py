@@ -1,14 +1,16 @@
 """vaikit's own model file: ONNX that keeps the DPU operators, positions, placement and interface."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from vaikit.errors import ModelError
-from vaikit.ir.interface import interface_of
+from vaikit.ir.interface import Port, interface_of
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import DOMAIN, IR_VERSION, constant_of, dpu_op, is_on_dpu, known_shape, position_of
 
@@ -71,9 +73,8 @@ def model_from_proto(proto: onnx.ModelProto, path: str | os.PathLike[str]) -> ir
 
 def _check(model: ir.Model) -> None:
     interface = interface_of(model)
-    names = {value.name for value in (*model.graph.inputs, *model.graph.outputs)}
-    if any(port.name not in names for port in (*interface.inputs, *interface.outputs)):
-        raise ValueError("its interface names tensors that it lacks")
+    _check_ports(interface.inputs, [state.input for state in interface.states], model.graph.inputs)
+    _check_ports(interface.outputs, [state.output for state in interface.states], model.graph.outputs)
     defined = set()
     for graph in model.graphs():
         defined.update([*graph.inputs, *graph.initializers.values()])
@@ -94,6 +95,16 @@ def _check(model: ir.Model) -> None:
             raise ValueError(f"node {node.name!r} has the wrong shape")
     if not defined.issuperset(model.graph.outputs):
         raise ValueError("nothing makes one of its outputs")
+
+
+def _check_ports(ports: Sequence[Port], states: Sequence[str], values: Sequence[ir.Value]) -> None:
+    if {*(port.name for port in ports), *states} != {value.name for value in values}:
+        raise ValueError("its interface does not match its graph")
+    for port in ports:
+        sizes_fit = all(size is None or (type(size) is int and size >= 0) for size in port.shape or ())
+        is_typed = isinstance(port.dtype, str) and isinstance(port.batched, bool)
+        if not sizes_fit or not is_typed or np.dtype(port.dtype).kind not in "biufcOSU":
+            raise ValueError(f"the description of {port.name!r} makes no sense")
 
 
 def _check_inline(content: object) -> None:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from vaikit.frontends.bindings import python_node
 from vaikit.frontends.limits import check_nesting
-from vaikit.frontends.onnx import contrib, newer, older
-from vaikit.frontends.onnx.builder import Builder, Call, NoStandardForm, integers
+from vaikit.frontends.onnx import contrib, newer, older, sequences
+from vaikit.frontends.onnx.builder import Builder, Call, Converter, NoStandardForm, integers
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.schemas import definition_of, drop_foreign_attributes, needs_definition
 from vaikit.ir.nodes import DOMAIN
@@ -130,11 +130,7 @@ class Importer:
             raise NoStandardForm("holds code or positions that only a file from `vaikit quantize` may")
         if (call.domain, call.op_type) == ("", "Constant") and "value" in call.attributes:
             return [self.builder.constant(call.get("value").numpy(), self.builder.layers[0])]
-        converter = contrib.CONVERTERS.get(call.op_type) if call.domain == contrib.DOMAIN else None
-        if not call.domain and call.op_type in older.CONVERTERS and call.opset < older.CONVERTERS[call.op_type][0]:
-            converter = older.CONVERTERS[call.op_type][1]
-        if not call.domain and call.op_type in newer.CONVERTERS and call.opset >= newer.CONVERTERS[call.op_type][0]:
-            converter = newer.CONVERTERS[call.op_type][1]
+        converter = _converter_for(call)
         if converter and (result := converter(call)) is not None:
             return [result]
         if call.domain:
@@ -223,6 +219,17 @@ class Importer:
         self.bound[bound] = self._bindings[key]
         self.used_bindings.add(key)
         return self.builder.add(bound)
+
+
+def _converter_for(call: Call) -> Converter | None:
+    name = call.op_type
+    if call.domain:
+        return contrib.CONVERTERS.get(name) if call.domain == contrib.DOMAIN else None
+    if name in older.CONVERTERS and call.opset < older.CONVERTERS[name][0]:
+        return older.CONVERTERS[name][1]
+    if name in newer.CONVERTERS and call.opset >= newer.CONVERTERS[name][0]:
+        return newer.CONVERTERS[name][1]
+    return sequences.CONVERTERS.get(name)
 
 
 def _mend_ranks(call: Call) -> None:

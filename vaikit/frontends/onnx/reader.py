@@ -37,6 +37,7 @@ class Reader:
         self._check_bindings(importer)
         model = self._finish(importer)
         check_runnable(model.graph, importer.builder.facts, importer.unsupported)
+        _check_ports(model.graph)
         check_shapes(model.graph, importer.builder.facts, bool(self._options.shapes))
 
         kept = {value.name for value in model.graph.inputs}
@@ -47,9 +48,9 @@ class Reader:
         else:
             samples = fixed_batch(Trial(model, importer.bound))
         stated = {each.name: each.dtype for each in inputs}
-        ports = [_port(value, stated[str(value.name)], samples, "--inputs") for value in model.graph.inputs]
+        ports = [_port(value, stated[str(value.name)], samples) for value in model.graph.inputs]
         results = zip(model.graph.outputs, self._outputs, strict=True)
-        outputs = [_port(value, old.dtype, samples, "--outputs") for value, old in results]
+        outputs = [_port(value, old.dtype, samples) for value, old in results]
         set_interface(model, Interface(tuple(ports), tuple(outputs), independent_samples=samples.independent))
         return model, [*samples.notes, *_foreign_operators(model)]
 
@@ -119,13 +120,22 @@ class Reader:
         return ir.Model(graph, ir_version=IR_VERSION)
 
 
-def _port(value: ir.Value, stated: ir.DataType | None, samples: Samples, flag: str) -> Port:
+def _check_ports(graph: ir.Graph) -> None:
+    for flag, values in (("--inputs", graph.inputs), ("--outputs", graph.outputs)):
+        for value in values:
+            kind = value.type or ir.TensorType(ir.DataType.FLOAT)
+            if not isinstance(kind, ir.TensorType) or kind.dtype.numpy().name not in _PORT_TYPES:
+                raise ModelError(
+                    f"{value.name!r} is not a tensor of real numbers, but {str(kind).lower()}. "
+                    f"Cut the model elsewhere, with {flag}."
+                )
+
+
+def _port(value: ir.Value, stated: ir.DataType | None, samples: Samples) -> Port:
     """The graph computes in float32, but the user's model may take or give another width."""
     dtype = value.dtype or ir.DataType.FLOAT
     if dtype == ir.DataType.FLOAT and stated in (ir.DataType.FLOAT16, ir.DataType.DOUBLE):
         dtype = stated
-    if dtype.numpy().name not in _PORT_TYPES or not isinstance(value.type, ir.TensorType | None):
-        raise ModelError(f"{value.name!r} is not a tensor of real numbers. Cut the model elsewhere, with {flag}.")
     name = str(value.name)
     return Port(name, dtype.numpy().name, static_only(stated_fact(value).dims), name in samples.batched)
 
