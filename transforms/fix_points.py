@@ -23,7 +23,6 @@ from vaikit.records import Rewrite
 
 # Rounding before one of these gives the same as rounding after it.
 _COMMUTING = (*ops.MOVEMENT_OPS, ops.MaxPool)
-_RELU6_POSITION = 4
 _HARD_SIGMOID_POSITIONS = (7, 8)
 
 
@@ -85,7 +84,7 @@ def _nearest_possible(value: ir.Value, position: int) -> int:
     op = dpu_op(value.producer())
     if isinstance(op, ops.HardSigmoid):
         return min(max(position, _HARD_SIGMOID_POSITIONS[0]), _HARD_SIGMOID_POSITIONS[-1])
-    return max(position, _RELU6_POSITION) if getattr(op, "activation", None) == "relu6" else position
+    return max(position, ops.RELU6_POSITION) if getattr(op, "activation", None) == "relu6" else position
 
 
 def _copy(source: ir.Value, position: int, fix_point: ir.Node, graph: ir.Graph) -> ir.Value:

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from vaikit.constraints.checks import computed_inputs, is_op, operand
 from vaikit.constraints.standard import VIEWS, clip_bounds
 from vaikit.ir.nodes import FIX_POINT, constant_of, fix_point_node, static_shape
+from vaikit.ir.ops import HARD_SIGMOID_SLOPE
 from vaikit.transforms.driver import Edit, rule
 
 _KEEPS_SIGN = (*VIEWS, "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Concat", FIX_POINT)
-_HARD_SIGMOID_SIXTH = 2731 / 2**14
 # The DPU's worst stand-in for 1/n is 10/256 for 1/25.
 _LARGEST_GAIN_ERROR = 0.025
 
@@ -101,9 +101,9 @@ def drop_dpu_gain(node: ir.Node, edit: Edit) -> ir.Value | None:
     maker = source.producer()
     while maker is not None and is_op(maker, "Transpose"):
         maker = operand(maker).producer()
-    if is_op(maker, "Clip") and math.isclose(gain, _HARD_SIGMOID_SIXTH, rel_tol=1e-6):
+    if is_op(maker, "Clip") and math.isclose(gain, HARD_SIGMOID_SLOPE, rel_tol=1e-6):
         return edit.standard("Mul", [source, edit.constant(np.array(1 / 6))], source.shape)
-    if is_op(maker, "HardSigmoid") and math.isclose(gain, 6 * _HARD_SIGMOID_SIXTH, rel_tol=1e-6):
+    if is_op(maker, "HardSigmoid") and math.isclose(gain, 6 * HARD_SIGMOID_SLOPE, rel_tol=1e-6):
         return source
     count = _averaged_count(maker)
     if not count or abs(gain - 1) > _LARGEST_GAIN_ERROR:

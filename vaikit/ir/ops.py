@@ -18,6 +18,10 @@ Pads = tuple[int, int, int, int]
 Activation = Literal["none", "relu", "relu6", "leaky_relu"]
 
 LEAKY_SLOPE = 26 / 256
+# The DPU's ReLU6 clips at the integer 96, which is 6 at this position. At any finer one, int8 saturates first.
+RELU6_POSITION = 4
+# What the DPU's hard sigmoid takes for 1/6.
+HARD_SIGMOID_SLOPE = 2731 / 2**14
 NO_PADS: Pads = (0, 0, 0, 0)
 
 

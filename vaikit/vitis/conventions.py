@@ -24,9 +24,9 @@ PAD_MODES = {"CONSTANT": "zero", "REFLECT": "reflect", "SYMMETRIC": "symmetric"}
 _LARGEST_POSITION = 48
 _MOST_VALUES = 2**29
 
-# The DPU's hard sigmoid multiplies by 2731 / 2**14 for 1/6.
+# XIR's `shift_hsigmoid` is this, plus the input's position, less the output's.
 HARD_SIGMOID_SHIFT = 14
-HARD_SIGMOID_GAIN = 6 * 2731 / 2**HARD_SIGMOID_SHIFT
+HARD_SIGMOID_GAIN = 6 * ops.HARD_SIGMOID_SLOPE
 
 # What a malformed operator raises when its attributes are used.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)

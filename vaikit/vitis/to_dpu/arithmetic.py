@@ -17,7 +17,6 @@ from vaikit.vitis.conventions import UnsupportedFormError, pair
 from vaikit.vitis.to_dpu.call import Call, Reader
 from vaikit.vitis.to_dpu.movement import displaced, stereo_pair
 
-_RELU6_POSITION = 4
 _EXACT_ADD_BITS = 2
 _LARGEST = 127
 
@@ -87,9 +86,9 @@ def _convolution(call: Call) -> Tensor:
     if op.get("nonlinear") in ("HSIGMOID", "HSWISH"):
         return _fused_hard_activation(call, convolve("none", op.get("hsigmoid_in")))
     activation = _activation(op)
-    if activation == "relu6" and call.position < _RELU6_POSITION:
+    if activation == "relu6" and call.position < ops.RELU6_POSITION:
         # The DPU clips at the integer 96, whatever that stands for.
-        clipped = convolve(activation, call.position, finer=_RELU6_POSITION - call.position)
+        clipped = convolve(activation, call.position, finer=ops.RELU6_POSITION - call.position)
         return call.steps.relabelled(clipped, call.position)
     return convolve(activation, call.position)
 
