@@ -58,7 +58,9 @@ class Deployment:
     @cached_property
     def _runner(self) -> runner.Runner:
         with as_vaikit_errors():
-            return open_runner(self.folder, self._on)
+            opened = open_runner(self.folder, self._on)
+            opened.prepare()  # A later compile may replace the folder.
+        return opened
 
     @property
     def report(self) -> dict[str, Any]:

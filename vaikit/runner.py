@@ -17,8 +17,10 @@ than a softmax, sigmoid or reshape, and Pillow only to read images.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import json
+import math
 import os
 import queue
 import re
@@ -31,7 +33,7 @@ import time
 import types
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
@@ -335,6 +337,9 @@ class Dpu(Protocol):
 
     cores: int
 
+    def tensors(self, subgraph: str) -> dict[str, tuple[int, int]]:
+        """The size and the position of each input and output; nothing if there is no such subgraph."""
+
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
         """Call the subgraph once for each item of axis 0. Tensors are int8, under their names in the xmodel."""
 
@@ -369,11 +374,19 @@ class Vart:
         self.cores = len(board) or cores
         self._threads = ThreadPoolExecutor(self.cores)
         self._idle: dict[str, queue.SimpleQueue[Any]] = {}
+        self._tensors: dict[str, dict[str, tuple[int, int]]] = {}
         for subgraph in subgraphs:
             # Runners get cores in turn as they are made, so these cover every core.
             idle = self._idle[subgraph.get_name()] = queue.SimpleQueue()
             for _ in range(self.cores):
-                idle.put(vart.Runner.create_runner(subgraph, "run"))
+                idle.put(runner := vart.Runner.create_runner(subgraph, "run"))
+            self._tensors[subgraph.get_name()] = {
+                each.name: (math.prod(each.dims), each.get_attr("fix_point"))
+                for each in (*runner.get_input_tensors(), *runner.get_output_tensors())
+            }
+
+    def tensors(self, subgraph: str) -> dict[str, tuple[int, int]]:
+        return self._tensors.get(subgraph, {})
 
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
         count = len(next(iter(inputs.values())))
@@ -406,6 +419,19 @@ def _check_fingerprint(xmodel: Path, built: int, board: Sequence[int]) -> None:
                 f"or, from the xmodel alone, and then copy the new xmodel over this one:\n"
                 f"  vaikit compile {xmodel.name} --arch {fingerprint:#x} -o rebuilt"
             )
+
+
+def _check_tensors(step: Json, dpu: Dpu, xmodel: str) -> None:
+    """An xmodel may be swapped for a rebuilt one, but with other positions it would give wrong numbers."""
+    listed = (*step["tensors_in"], *step["tensors_out"])
+    # Only sizes count, since AMD's compiler may leave a first or last reshape out of its subgraph.
+    if dpu.tensors(step["subgraph"]) != {
+        each["name"]: (math.prod(each["shape"][1:]), each["position"]) for each in listed
+    }:
+        raise RunError(
+            f"{xmodel} does not belong to this deployment: it has no subgraph {step['subgraph']!r} with the tensors "
+            "that the manifest lists. Copy the whole folder again, or compile again."
+        )
 
 
 def _dpu_step(step: Json, dpu: Dpu) -> Callable[[Arrays], Arrays]:
@@ -459,10 +485,20 @@ class Runner:
         self._preparing = threading.Lock()
         self._states: list[Arrays] = []
         self._seconds: dict[str, list[float]] | None = None
+        if dpu:
+            for step in self.dpu_steps():
+                _check_tensors(step, dpu, manifest["xmodel"])
 
     @property
     def cores(self) -> int:
         return self._dpu.cores if self._dpu else 1
+
+    def prepare(self) -> None:
+        """Load every subgraph now, and not at its first use."""
+        for variant in self.manifest["variants"]:
+            for step in variant["steps"]:
+                with _blaming(step):
+                    self._prepared(step)
 
     def reset(self) -> None:
         """Forget the state that recurrent layers carry from one call to the next."""
@@ -631,13 +667,9 @@ class Runner:
         """One call of the model at its compiled batch size."""
         values = dict(feeds)
         for step in variant["steps"]:
-            try:
+            with _blaming(step):
                 run, start = self._prepared(step), time.perf_counter()
                 values.update(run({name: values[name] for name in step["inputs"]}))
-            except RunError:
-                raise
-            except Exception as error:  # onnxruntime's errors share no base class, and a user's code may raise any.
-                raise RunError(f"Subgraph {step['name']} failed: {type(error).__name__}: {error}") from error
             if self._seconds is not None:
                 self._seconds.setdefault(step["name"], []).append(time.perf_counter() - start)
         kept = [port["name"] for port in variant["outputs"]] + [state["output"] for state in variant["states"]]
@@ -654,6 +686,16 @@ class Runner:
                     run = _numpy_step(step) if step["numpy"] else _onnx_step(step, self.folder)
                 self._steps[step["name"]] = run
             return self._steps[step["name"]]
+
+
+@contextlib.contextmanager
+def _blaming(step: Json) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class, and a user's code may raise any.
+        raise RunError(f"Subgraph {step['name']} failed: {type(error).__name__}: {error}") from error
 
 
 def _is_image(path: str | os.PathLike[str]) -> bool:
@@ -760,6 +802,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _print_benchmark(runner, runner.example_inputs() if inputs is None else inputs, options.repeats)
     except RunError as error:
         print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 1
+    except (LookupError, TypeError, ValueError) as error:  # Only a host checks the manifest.
+        print(f"Error: the deployment is damaged ({error!r}). Copy the whole folder again.", file=sys.stderr)
         return 1
     return 0
 

@@ -137,6 +137,14 @@ def test_a_fingerprint_mismatch_names_both_and_a_command_that_mends_it(board, cl
     assert "Self-test passed" in board.run("deployed/run.py", **other)
 
 
+def test_an_xmodel_of_another_calibration_is_refused(board, classifier, files, cli):
+    folder = board.install(classifier)
+    vaikit.compile(files / "net.onnx", "ZCU104", calib=models.images(8) * 8, output=board.home / "other")
+    shutil.copy(board.home / "other/net.xmodel", folder)
+    assert "does not belong" in board.run("deployed/run.py", files / "images.npy", status=1)
+    assert "does not belong" in cli("run", folder, files / "images.npy", status=1).stderr
+
+
 def test_run_py_can_be_imported(board, classifier):
     board.install(classifier)
     program = (

@@ -174,7 +174,8 @@ def test_quantize_then_compile_equals_compile(cli, files, classifier, tmp_path):
     cli("compile", "q.onnx", "-a", "ZCU104", "-n", "net", "-o", "out")
     for name in ("net.xmodel", "partition.json"):
         assert (tmp_path / "out" / name).read_bytes() == (classifier / name).read_bytes()
-    assert "--calib can change nothing" in cli("compile", "q.onnx", "-a", "KV260", "--calib", "x", status=1).stderr
+    assert "--cpu can change nothing" in cli("compile", "q.onnx", "-a", "KV260", "--cpu", "head", status=1).stderr
+    assert "--calib was not used" in cli("compile", "q.onnx", "-a", "KV260", "--calib", "x").stdout
     assert "no float graph" in cli("run", "out", files / "images.npy", "--on", "float", status=1).stderr
 
 

@@ -1,6 +1,5 @@
 """Bad input gets a message, and neither that nor a kill, a full disk or a rival compile harms what was there."""
 
-import copy as copying
 import errno
 import json
 import os
@@ -11,11 +10,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import vaikit
 from tests.ship import models
 from vaikit.deployment import folder as folders
+from vaikit.deployment.verify import verify
 
 
 @pytest.fixture
@@ -151,22 +152,53 @@ def _places(value):
         yield from _places(value[key])
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trials", [120, pytest.param(4000, marks=pytest.mark.slow)])
-def test_a_damaged_manifest_runs_or_is_refused(copy, trials):
-    original, choose = json.loads((copy / "manifest.json").read_text()), random.Random(trials)
+def damaged(text, choose):
     junk = [None, True, -1, 0, 3, 2**40, 1e308, "", "../../x", "image", "dpu", "object", [], [0], [None], [2**30], {}]
+    document = json.loads(text)
+    holder, key = choose.choice(list(_places(document)))
+    if choose.random() < 0.2:
+        del holder[key]
+    else:
+        holder[key] = choose.choice(junk)
+    return json.dumps(document)
+
+
+def is_refused(action):
+    try:
+        action()
+    except vaikit.VaikitError:
+        return True
+    return False
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trials", [100, pytest.param(4000, marks=pytest.mark.slow)])
+def test_a_damaged_manifest_is_used_or_refused(copy, trials):
+    original, choose = (copy / "manifest.json").read_text(), random.Random(trials)
+    actions = [
+        lambda: vaikit.load(copy, "reference").run(models.images(2)),
+        lambda: vaikit.load(copy, "float").run(models.images(2)),
+        lambda: vaikit.load(copy).evaluate(models.images(2)),
+        lambda: vaikit.inspect(copy, "KV260"),
+        lambda: verify(copy),
+    ]
     refused = 0
     for _ in range(trials):
-        manifest = copying.deepcopy(original)
-        holder, key = choose.choice(list(_places(manifest)))
-        if choose.random() < 0.2:
-            del holder[key]
-        else:
-            holder[key] = choose.choice(junk)
-        (copy / "manifest.json").write_text(json.dumps(manifest))
-        try:
-            vaikit.load(copy, choose.choice(["reference", "float"])).run(models.images(2))
-        except vaikit.VaikitError:
-            refused += 1
+        (copy / "manifest.json").write_text(damaged(original, choose))
+        refused += is_refused(choose.choice(actions))
     assert trials / 2 < refused < trials
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trials", [20, pytest.param(1000, marks=pytest.mark.slow)])
+def test_a_quantized_file_with_damaged_records_is_used_or_refused(classifier, tmp_path, trials):
+    model, choose = onnx.load(classifier / "host/quantized.onnx"), random.Random(trials)
+    entries = [entry for entry in model.metadata_props if entry.value.startswith("{")]
+    refused = 0
+    for _ in range(trials):
+        entry = choose.choice(entries)
+        original, entry.value = entry.value, damaged(entry.value, choose)
+        onnx.save(model, tmp_path / "q.onnx")
+        entry.value = original
+        refused += is_refused(lambda: vaikit.compile(tmp_path / "q.onnx", "KV260", output=tmp_path / "out"))
+    assert 0 < refused < trials

@@ -1,5 +1,7 @@
 """The Python API, and what the runner does with batches, lengths, states, bindings and types."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -140,6 +142,23 @@ def test_a_quantized_file_with_bound_code_needs_trust(cli, tmp_path):
     said = cli("quantize", "m.onnx", "-a", "ZCU104", "--bind", "twist=ops.py:twist", "-o", "q.onnx").stdout
     assert "--trust" in cli("compile", "q.onnx", "-a", "ZCU104", status=1).stderr
     cli(*said.splitlines()[-1].split()[2:])
+
+
+def test_inspecting_a_folder_runs_none_of_its_code(cli, tmp_path):
+    models.custom(tmp_path / "m.onnx")
+    (tmp_path / "ops.py").write_text("open('ran', 'w').close()\ndef twist(values):\n    return -values\n")
+    cli("compile", "m.onnx", "-a", "ZCU104", "--bind", "twist=ops.py:twist", "-o", "out")
+    (tmp_path / "ran").unlink()
+    cli("inspect", "out", "-a", "KV260", "--html")
+    cli("compile", "out", "-a", "KV260", "--time-cpu")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("on", ["sim", "float"])
+def test_a_loaded_deployment_outlives_its_folder(copy, classifier, on):
+    deployment, batch = vaikit.load(copy, on), models.images(1)
+    shutil.rmtree(copy)
+    np.testing.assert_array_equal(deployment.run(batch)["classes"], vaikit.load(classifier, on).run(batch)["classes"])
 
 
 def test_the_api_warns_where_the_command_does(files, tmp_path):

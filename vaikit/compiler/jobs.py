@@ -32,8 +32,8 @@ def inspect_model(model: Any, target: Target, options: Options, progress: Progre
         variants = [_recovered_variant(recover(source.compiled_xmodel, target, options.bind), options)]
     else:
         variants = stages.place(source.variants, target, options, progress)
-    report = reporting.placement_report(source_name(model, options), variants, target)
-    if options.time_cpu:
+    report = reporting.placement_report(source_name(model, options), variants, target, source.notes)
+    if options.time_cpu and source.may_run:
         report = reporting.with_cpu_times(report, variants[-1].model, stages.open_data(variants, options)[-1])
     return report
 
@@ -47,7 +47,7 @@ def quantize_model(model: Any, target: Target, output: Path, options: Options, p
         if len(source.variants) > 1:
             raise ModelError("A quantized file holds one shape. Give one --shape, or use `vaikit compile`.")
         variants = _quantized(source, stages.open_data(source.variants, options), target, options, progress)
-        report = reporting.placement_report(source_name(model, options), variants, target)
+        report = reporting.placement_report(source_name(model, options), variants, target, source.notes)
         if output.suffix.lower() != ".xmodel":
             save_quantized(variants[0], path)
             return report
@@ -74,12 +74,12 @@ def compile_model(
         else:
             data = stages.open_data(source.variants, options)
             variants, compiled = _compile(name, source, data, target, options, progress)
-        report, costs = reporting.placement_report(name, variants, target), {}
+        report, costs = reporting.placement_report(name, variants, target, source.notes), {}
         if compiled:
             checks = deliver.write_xmodel(folder, name, compiled, progress)
             costs = deliver.program_costs(variants, compiled)
             report = reporting.with_machine_code(report, variants[-1].history, costs, checks, compiled.notes)
-        if options.time_cpu:
+        if options.time_cpu and source.may_run:
             report = reporting.with_cpu_times(report, variants[-1].model, data[-1])
         progress("Writing the deployment", 0, 1)
         deliver.write_deployment(folder, report, variants, compiled, costs, target, options.pad or source.pad)

@@ -22,12 +22,12 @@ from vaikit.reference.stages import Stack
 _TIMED_RUNS = 3
 
 
-def placement_report(name: str, variants: Sequence[Variant], target: Target) -> Report:
+def placement_report(name: str, variants: Sequence[Variant], target: Target, source_notes: Sequence[Note]) -> Report:
     """All that is known before there is machine code. It describes the longest variant."""
     variant = variants[-1]
     interface, history = interface_of(variant.model), variant.history
     subgraphs = described(variant, target)
-    notes = [note for each in variants for note in each.history.notes]
+    notes = [*(note for each in variants for note in each.history.notes), *source_notes]
     if len(variants) > 1:
         lengths = "; ".join(_shapes_text(interface_of(each.model).inputs) for each in variants)
         notes.append(Note(f"There is a program for each of {len(variants)} shapes ({lengths}). This is the last."))

@@ -15,6 +15,7 @@ from vaikit.deployment.manifest import listed_files, read_manifest
 from vaikit.errors import ModelError
 from vaikit.frontends import Format, detect_format, read_model
 from vaikit.frontends.bindings import python_node
+from vaikit.ir.nodes import is_python
 from vaikit.records import Note, Progress
 
 
@@ -24,6 +25,9 @@ class Source:
     """Shortest first. Empty for a compiled xmodel, whose model depends on the new target."""
     compiled_xmodel: xmodel.Graph | None = None
     pad: bool = False
+    may_run: bool = True
+    """False where running the model would run code that the user has neither named nor trusted."""
+    notes: tuple[Note, ...] = ()
 
     @property
     def is_finished(self) -> bool:
@@ -45,7 +49,7 @@ def read_source(source: Any, options: Options, progress: Progress) -> Source:
     else:
         found = Source(_read_variants(source, options))
     if found.is_finished:
-        _refuse_options(options)
+        _check_options(found, options)
     progress("Reading the model", 1, 1)
     return found
 
@@ -90,20 +94,24 @@ def _read_deployment(folder: Path, options: Options) -> Source:
         assert model is not None
         history = history_of(model, folder / entry["quantized_graph"])
         variants.append(Variant(model, imported, history, rewritten, is_finished=True))
-    return Source(variants, pad=manifest["pad"])
+    has_code = any(is_python(node) for variant in variants for node in variant.model.graph.all_nodes())
+    return Source(variants, pad=manifest["pad"], may_run=options.trust or not has_code)
 
 
-def _refuse_options(options: Options) -> None:
+def _check_options(source: Source, options: Options) -> None:
+    """A finished model may be given the flags that it was made with, but no others that would change it."""
+    history = source.variants[-1].history if source.variants else History()
     given = {
         "--shape": options.shapes,
         "--inputs": options.inputs,
         "--outputs": options.outputs,
-        "--approximate": options.approximate,
-        "--cpu": options.cpu,
-        "--calib": options.calib is not None,
+        "--approximate": options.approximate and not history.approximate,
+        "--cpu": set(options.cpu) - set(history.cpu_layers),
     }
     if flags := [flag for flag, value in given.items() if value]:
         raise ModelError(
             f"The model is already partitioned and quantized, so {' and '.join(flags)} can change nothing. "
             "Leave that out, or compile from the float model."
         )
+    if options.calib is not None:
+        source.notes += (Note("--calib was not used: the model is already quantized.", "warning"),)

@@ -94,7 +94,7 @@ def placement_with_approximate(variant: Variant, target: Target, now: tuple[Plac
 def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
     """Each variant's calibration data. With several lengths, the samples are cropped or padded to each."""
     interfaces = [interface_of(variant.model) for variant in variants]
-    if options.calib is None:
+    if options.calib is None or all(variant.is_finished for variant in variants):
         return [*map(quantize.synthetic_samples, interfaces)]
     source, opened = options.calib, []
     for interface in reversed(interfaces):

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from vaikit.deployment.manifest import preprocessing_problem
 from vaikit.errors import ModelError
 from vaikit.ir.storage import save_model
+from vaikit.quantize import calibrated_ranges
 from vaikit.records import Accuracy, Note, Rewrite
 
 _HISTORY = "vaikit.history"
@@ -57,9 +58,10 @@ def has_history(model: ir.Model) -> bool:
 def history_of(model: ir.Model, path: Path) -> History:
     try:
         history: History = _restored(History, json.loads(model.metadata_props[_HISTORY]))
+        _restored(dict[str, tuple[float, float]], {name: [*ends] for name, ends in calibrated_ranges(model).items()})
         if history.preprocessing is not None and (problem := preprocessing_problem(history.preprocessing)):
             raise ValueError(problem)
-    except (KeyError, TypeError, ValueError, RecursionError, OverflowError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError, OverflowError) as error:
         raise ModelError(f"{path} is damaged ({error}). Make it again from the original model.") from error
     return history
 

@@ -1,24 +1,32 @@
 """What stands in for the board's DPU on a host."""
 
-import math
-
 import numpy as np
 
 from vaikit import xmodel
-from vaikit.errors import DeploymentError
 from vaikit.reference import ReferenceExecutor
-from vaikit.runner import Arrays, Json
+from vaikit.runner import Arrays
 from vaikit.sim import Simulator
 from vaikit.vitis import dpu_graphs
 
 
-class SimulatedDpu:
-    """Runs the xmodel's machine code."""
-
+class _HostDpu:
     cores = 1
 
     def __init__(self, graph: xmodel.Graph) -> None:
         self._programs = {program.name: program for program in xmodel.dpu_subgraphs(graph)}
+
+    def tensors(self, subgraph: str) -> dict[str, tuple[int, int]]:
+        program = self._programs.get(subgraph)
+        return (
+            {port.name: (port.size, port.position) for port in (*program.inputs, *program.outputs)} if program else {}
+        )
+
+
+class SimulatedDpu(_HostDpu):
+    """Runs the xmodel's machine code."""
+
+    def __init__(self, graph: xmodel.Graph) -> None:
+        super().__init__(graph)
         self._simulators: dict[str, Simulator] = {}
 
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
@@ -34,12 +42,11 @@ class SimulatedDpu:
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
 
-class ReferenceDpu:
+class ReferenceDpu(_HostDpu):
     """Computes the xmodel's quantized graph, without its machine code."""
 
-    cores = 1
-
     def __init__(self, graph: xmodel.Graph) -> None:
+        super().__init__(graph)
         self._executors = {each.name: ReferenceExecutor(each) for each in dpu_graphs(graph)}
 
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
@@ -47,25 +54,3 @@ class ReferenceDpu:
         return executor.run(
             {port.name: inputs[port.name].reshape(-1, *port.shape[1:]) for port in executor.graph.inputs}
         )
-
-
-def check_belongs(graph: xmodel.Graph, manifest: Json) -> None:
-    """An xmodel may be swapped for a rebuilt one, but not for one with other tensors. Only sizes count,
-    since AMD's compiler may leave a first or last reshape out of its subgraph.
-    """
-    programs = {program.name: program for program in xmodel.dpu_subgraphs(graph)}
-    for step in (step for variant in manifest["variants"] for step in variant["steps"] if step["kind"] == "dpu"):
-        program = programs.get(step["subgraph"])
-        found = [
-            {port.name: (port.size, port.position) for port in ports}
-            for ports in ((program.inputs, program.outputs) if program else ())
-        ]
-        wanted = [
-            {tensor["name"]: (math.prod(tensor["shape"][1:]), tensor["position"]) for tensor in step[side]}
-            for side in ("tensors_in", "tensors_out")
-        ]
-        if found != wanted:
-            raise DeploymentError(
-                f"{manifest['xmodel']} does not belong to this deployment: it has no subgraph {step['subgraph']!r} "
-                "with the tensors that the manifest lists. Copy the folder again, or compile again."
-            )

@@ -1,11 +1,13 @@
 """A deployment opened on a host: the board's runner, handed one of vaikit's executors."""
 
+import json
 from pathlib import Path
 
 import onnx_ir as ir
 
 from vaikit import runner, xmodel
-from vaikit.deployment.executors import ReferenceDpu, SimulatedDpu, check_belongs
+from vaikit.deployment.contents import describe_interface
+from vaikit.deployment.executors import ReferenceDpu, SimulatedDpu
 from vaikit.deployment.manifest import read_manifest
 from vaikit.errors import DeploymentError
 from vaikit.ir.storage import load_model
@@ -28,12 +30,6 @@ def load_graph(folder: Path, variant: Json, kind: str) -> ir.Model:
     return load_model(folder / name)
 
 
-def load_xmodel(folder: Path, manifest: Json) -> xmodel.Graph:
-    graph = xmodel.read_xmodel(folder / manifest["xmodel"])
-    check_belongs(graph, manifest)
-    return graph
-
-
 class _FloatRunner(runner.Runner):
     """Runs the model as it was imported, with the runner's handling of batches, types and states."""
 
@@ -41,10 +37,20 @@ class _FloatRunner(runner.Runner):
         super().__init__(folder, {**manifest, "ranges": {}}, None)
         self._executors: dict[str, FloatExecutor] = {}
 
+    def prepare(self) -> None:
+        for variant in self.manifest["variants"]:
+            self._executor(variant)
+
     def _execute(self, variant: Json, feeds: Arrays) -> Arrays:
+        return self._executor(variant).run(feeds)
+
+    def _executor(self, variant: Json) -> FloatExecutor:
         if variant["float_graph"] not in self._executors:
-            self._executors[variant["float_graph"]] = FloatExecutor(load_graph(self.folder, variant, "float"))
-        return self._executors[variant["float_graph"]].run(feeds)
+            model = load_graph(self.folder, variant, "float")
+            if any(variant[key] != value for key, value in json.loads(json.dumps(describe_interface(model))).items()):
+                raise DeploymentError(f"The float graph in {self.folder} does not match its manifest. Compile again.")
+            self._executors[variant["float_graph"]] = FloatExecutor(model)
+        return self._executors[variant["float_graph"]]
 
 
 def open_runner(folder: Path, on: str) -> runner.Runner:
@@ -56,4 +62,6 @@ def open_runner(folder: Path, on: str) -> runner.Runner:
     if on == "board":
         return runner.load(folder)
     executor = SimulatedDpu if on == "sim" else ReferenceDpu
-    return runner.Runner(folder, manifest, executor(load_xmodel(folder, manifest)) if manifest["xmodel"] else None)
+    return runner.Runner(
+        folder, manifest, executor(xmodel.read_xmodel(folder / manifest["xmodel"])) if manifest["xmodel"] else None
+    )

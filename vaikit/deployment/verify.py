@@ -11,7 +11,7 @@ from vaikit.deployment import checks
 from vaikit.deployment.contents import HOST
 from vaikit.deployment.errors import as_vaikit_errors
 from vaikit.deployment.executors import ReferenceDpu, SimulatedDpu
-from vaikit.deployment.host import load_graph, load_xmodel, open_runner
+from vaikit.deployment.host import load_graph, open_runner
 from vaikit.deployment.manifest import changed_files, read_manifest
 from vaikit.errors import DeploymentError, VaikitError
 from vaikit.ir.interface import interface_of
@@ -40,7 +40,7 @@ def verify(folder: Path, inputs: Sequence[Path] = (), progress: Progress = no_pr
 
 
 def _machine_checks(folder: Path, manifest: Json, progress: Progress) -> Iterator[Check]:
-    graph = load_xmodel(folder, manifest)
+    graph = xmodel.read_xmodel(folder / manifest["xmodel"])
     yield from checks.static_checks(graph)
     programs, simulator, reference = xmodel.dpu_subgraphs(graph), SimulatedDpu(graph), ReferenceDpu(graph)
     problems = []

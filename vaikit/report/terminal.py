@@ -22,10 +22,11 @@ from vaikit.records import (
     Report,
     TensorInfo,
 )
+from vaikit.report.figures import byte_size, decibels, duration, some
 from vaikit.runner import printable
 
-_MOST_CAUSES, _MOST_NOTES, _MOST_NAMES, _MOST_SUBGRAPHS, _LONGEST_NAME = 3, 3, 3, 6, 40
-_MOST_LAYERS = 5
+_MOST_CAUSES, _MOST_NOTES, _MOST_LAYERS, _MOST_SUBGRAPHS = 3, 3, 5, 6
+_LONGEST_NAME = 40
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,6 @@ class Cause:
         return sum(node.macs for node in self.nodes)
 
     @property
-    def needs_action(self) -> bool:
-        return not self.reason.remedy.startswith("Nothing is needed")
-
-    @property
     def layers(self) -> list[str]:
         return list(dict.fromkeys(layer for node in self.nodes for layer in node.layers or (node.name,)))
 
@@ -55,7 +52,7 @@ def cpu_causes(subgraphs: Sequence[PlacedSubgraph]) -> list[Cause]:
         for reason in {reason.cause: reason for reason in node.reasons}.values():
             groups[reason.cause].append((reason, node))
     causes = [Cause(group[0][0], tuple(node for _, node in group)) for group in groups.values()]
-    return sorted(causes, key=lambda cause: (not cause.needs_action, -cause.macs, -len(cause.nodes)))
+    return sorted(causes, key=lambda cause: (cause.reason.is_benign, -cause.macs, -len(cause.nodes)))
 
 
 def print_summary(
@@ -88,7 +85,7 @@ def print_evaluation(console: Console, evaluation: Evaluation) -> None:
 
 
 def _harm(layer: LayerError) -> list[Text]:
-    names = _some([_short(name) for name in layer.layers or (layer.node,)])
+    names = some([_short(name) for name in layer.layers or (layer.node,)])
     figures = f"own SQNR {layer.own_sqnr_db:.1f} dB, {layer.clipped_share:.2%} clipped"
     head = Text.assemble((names, "bold"), f": {layer.harm_share:.0%} of the error ({figures})")
     return [head, Text(f"  {printable(layer.remedy)}")]
@@ -135,8 +132,8 @@ def print_next(console: Console, *command: object) -> None:
 
 def describe_sqnr(sqnr_db: dict[str, float]) -> str:
     worst = sorted(sqnr_db.items(), key=lambda item: item[1])
-    parts = [f"{_short(name)} {'exact' if value >= 150 else f'{value:.1f} dB'}" for name, value in worst]
-    return _some(parts)
+    parts = [f"{_short(name)} {decibels(value)}" for name, value in worst]
+    return some(parts)
 
 
 def describe_share(share: float) -> str:
@@ -163,10 +160,10 @@ def _summary_rows(report: Report, every_cause: bool) -> Iterable[tuple[str, Rend
         yield "Could gain", f"with --approximate: {_placement(better)}"
     if report.programs:
         cycles = f"{report.dpu_cycles:,} cycles at {report.target.clock_mhz} MHz"
-        time, memory = _milliseconds(report.dpu_milliseconds), _bytes(report.board_memory_bytes)
+        time, memory = duration(report.dpu_milliseconds), byte_size(report.board_memory_bytes)
         yield "Estimate", f"{time} on the DPU ({cycles}), {memory} of board memory"
     if report.cpu_seconds:
-        yield "CPU time", f"{_milliseconds(sum(report.cpu_seconds.values()) * 1000)}, measured on this host"
+        yield "CPU time", f"{duration(sum(report.cpu_seconds.values()) * 1000)}, measured on this host"
     if report.accuracy and report.accuracy.output_sqnr_db:
         yield "Accuracy", _accuracy(report.accuracy)
     if report.approximation_sqnr_db:
@@ -174,14 +171,6 @@ def _summary_rows(report: Report, every_cause: bool) -> Iterable[tuple[str, Rend
     for label, passed in (("Verified", True), ("Unverified", None)):
         if titles := [check.title for check in report.checks if check.passed is passed]:
             yield label, "; ".join(title[0].lower() + title[1:] for title in titles)
-
-
-def _milliseconds(time: float) -> str:
-    return f"{time:,.0f} ms" if time >= 100 else f"{time:.3g} ms"
-
-
-def _bytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
 def _placement(placement: Placement) -> str:
@@ -205,7 +194,7 @@ def _chain(subgraphs: Sequence[PlacedSubgraph]) -> Text:
 def _causes(causes: Sequence[Cause], every_cause: bool) -> Group:
     lines = []
     for cause in causes if every_cause else causes[:_MOST_CAUSES]:
-        names = _some([_short(layer) for layer in cause.layers])
+        names = some([_short(layer) for layer in cause.layers])
         lines.append(Text.assemble((printable(cause.reason.cause), "bold"), f": {names}"))
         if every_cause:
             lines.append(Text(f"  {printable(cause.reason)}"))
@@ -225,12 +214,7 @@ def _tensors(tensors: Sequence[TensorInfo]) -> str:
     def shape(tensor: TensorInfo) -> str:
         return "?" if tensor.shape is None else ",".join("?" if size is None else str(size) for size in tensor.shape)
 
-    return _some([f"{_short(tensor.name)} [{shape(tensor)}]" for tensor in tensors])
-
-
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MOST_NAMES} more" if len(items) > _MOST_NAMES else ""
-    return ", ".join(items[:_MOST_NAMES]) + more
+    return some([f"{_short(tensor.name)} [{shape(tensor)}]" for tensor in tensors])
 
 
 def _short(name: str) -> str:
