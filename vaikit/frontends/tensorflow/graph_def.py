@@ -73,6 +73,19 @@ def output_types(node: NodeDef) -> list[int]:
     )
 
 
+def is_well_formed(node: NodeDef) -> bool:
+    definition = op_def(node.op)
+    if definition is None:
+        return True
+    if any(attribute.name not in node.attr for attribute in definition.attr):
+        return False
+    try:
+        count = len(all_types(node)) - len(output_types(node))
+    except (TypeError, KeyError):
+        return False
+    return count == sum(not reference.startswith("^") for reference in node.input)
+
+
 def is_pure(node: NodeDef) -> bool:
     """The node computes numbers from numbers, and can touch nothing else, such as a file."""
     definition = op_def(node.op)

@@ -9,7 +9,9 @@ from vaikit.frontends.tensorflow.nodes import Node
 # Scopes that TensorFlow opens by itself, inside the user's.
 _LOWERED = re.compile(r"(?:^|(?<=/))(?:Func|(?:Stateful)?PartitionedCall(?:_\d+)?|(?:body|cond|then|else)/_\d+)/")
 _CONTROL = re.compile(r"(while|cond)(_\d+)?")
-_HELPER = re.compile(r"(Tensordot|batchnorm|moments|einsum|embedding_lookup|convolution|Conv1D|depthwise|Gelu)(_\d+)?")
+_HELPER = re.compile(
+    r"(Tensordot|batchnorm|moments|einsum|embedding_lookup|convolution|Conv1D|depthwise|Gelu|TensorArray\w*)(_\d+)?"
+)
 
 
 def title(node: Node) -> str:
@@ -27,13 +29,16 @@ def layer_names(nodes: Sequence[Node]) -> dict[Node, str]:
     scopes = {node: _scope(title(node).split("/")) for node in nodes}
     # Keras puts the model's name before every layer's.
     nested = [scope for node, scope in scopes.items() if node.inputs and len(scope) > 1]
-    is_model = len({scope[0] for scope in nested}) == 1 and 2 * len(nested) > sum(bool(n.inputs) for n in nodes)
-    return {node: "/".join(scope[1:] if is_model and len(scope) > 1 else scope) for node, scope in scopes.items()}
+    tops = {scope[0] for scope in nested}
+    if len(tops) == 1 and 2 * len(nested) > sum(bool(node.inputs) for node in nodes):
+        prefix = f"{tops.pop()}/"
+        scopes = {node: _scope(title(node).removeprefix(prefix).split("/")) for node in nodes}
+    return {node: "/".join(scope) for node, scope in scopes.items()}
 
 
 def _scope(parts: list[str]) -> list[str]:
     scope = list(itertools.takewhile(lambda part: not _HELPER.fullmatch(part), parts[:-1]))
     if len(scope) > 1 and scope[-1] == "conv1d" and scope[-2].startswith("conv"):  # Older versions' helper.
         scope.pop()
-    named = list(itertools.dropwhile(_CONTROL.fullmatch, reversed(scope)))[::-1]
+    named = [part for part in scope if not _CONTROL.fullmatch(part)]
     return named or parts[: len(scope) + 1]

@@ -1,11 +1,12 @@
 """A TensorFlow graph as linked nodes, whose loops and conditionals hold their bodies."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vaikit.errors import ModelError
-from vaikit.frontends.tensorflow.graph_def import NodeDef, argument_types, narrowed, node_name, op_def
+from vaikit.frontends.tensorflow.graph_def import NodeDef, argument_types, is_well_formed, narrowed, node_name, op_def
 
 # Inputs are the first values of the loop's variables. Bodies are the test and the step.
 LOOP = "<loop>"
@@ -61,6 +62,14 @@ def damaged(what: str) -> ModelError:
     return ModelError(f"The graph is damaged: {what}. Save it again, as a SavedModel if you can.")
 
 
+@contextlib.contextmanager
+def structure_checked() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, ValueError) as error:
+        raise damaged("the inputs of its nodes, loops or functions do not fit together") from error
+
+
 class Linker:
     """Makes Nodes of the NodeDefs of one graph or function."""
 
@@ -69,6 +78,8 @@ class Linker:
         self._arguments = {name: index for index, name in enumerate(arguments)}
         self.nodes = {definition.name: Node(definition.name, definition.op, definition) for definition in definitions}
         for node in self.nodes.values():
+            if not is_well_formed(node.definition):
+                raise damaged(f"{node.name!r} lacks the inputs or attributes of a {node.op}")
             for reference in node.definition.input:
                 if reference.startswith("^"):
                     node.controls.append(self.ref(reference[1:]).node)

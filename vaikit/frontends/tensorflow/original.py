@@ -26,7 +26,7 @@ WAV_STEPS = 2**15
 
 _SIGNS_OF_BAD_FREEZE = ("has inputs from different frames", "expected type resource")
 _HARMLESS = {"Placeholder", "AsString", "StringFormat", "StringJoin", "TensorArrayCloseV3", "FakeParam"}
-_HARMLESS_FAMILIES = ("Optional", "TensorList")
+_HARMLESS_FAMILIES = ("Optional", "Random", "TensorList", "TruncatedNormal")
 _PASSED_THROUGH = {"ReadFile", "Print", "CheckNumerics", "CheckNumericsV2"}
 
 

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from vaikit.frontends.limits import check_nesting, check_node_count
 from vaikit.frontends.tensorflow import switches
 from vaikit.frontends.tensorflow.graph_def import GraphDef
-from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, PARAMETERS, Body, Linker, Node, Ref, damaged
+from vaikit.frontends.tensorflow.nodes import (
+    CHOICE,
+    LOOP,
+    PARAMETERS,
+    Body,
+    Linker,
+    Node,
+    Ref,
+    damaged,
+    structure_checked,
+)
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 WHILES = {"While", "StatelessWhile"}
@@ -42,13 +52,11 @@ def build_program(graph: GraphDef, outputs: Sequence[str], targets: Sequence[str
     """`targets` are nodes that run for their effect alone."""
     linker = Linker(graph.node)
     inliner = _Inliner(graph)
-    try:
+    with structure_checked():
         flow = switches.ControlFlow(linker.nodes.values())
         body = flow.body([linker.ref(name) for name in outputs], [linker.ref(name).node for name in targets])
         main = inliner.copy(body, {}, "", 0)
         _mark_used(main)
-    except (IndexError, KeyError, ValueError) as error:
-        raise damaged("the inputs of its nodes, loops or functions do not fit together") from error
     return Program(main, inliner.dropped)
 
 

@@ -71,8 +71,8 @@ def _select_signature(meta: Any, options: ReadOptions) -> Source:
     source = select(
         meta.graph_def, inputs, {name: outputs.get(name, name) for name in wanted or outputs}, options.inputs
     )
-    if len(names) > 1:
-        others = ", ".join(name for name in names if name != chosen[0])
+    # Keras 3 stores its one signature twice.
+    if others := ", ".join(name for name in names if name not in (*chosen, "serve", _DEFAULT_SIGNATURE)):
         source.notes.append(Note(f"The signature {chosen[0]} was read. --outputs NAME chooses another: {others}."))
     return source
 

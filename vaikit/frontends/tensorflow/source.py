@@ -12,7 +12,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def, switches
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef, node_name
-from vaikit.frontends.tensorflow.nodes import Linker, Node
+from vaikit.frontends.tensorflow.nodes import Linker, Node, structure_checked
 from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES
 from vaikit.ir.names import suggestion
 from vaikit.records import Note
@@ -102,7 +102,8 @@ def _find_outputs(graph: GraphDef) -> list[str]:
         if (node := waiting.pop()) not in fed:
             fed.add(node)
             waiting += readers[node]
-    guards = switches.ControlFlow(nodes).guards
+    with structure_checked():
+        guards = switches.ControlFlow(nodes).guards
     ends = [node for node in nodes if node.name not in read and node.op not in _LEFTOVERS and not guards[node]]
     # Queues and iterators are no placeholders, but a graph that they feed still has ends.
     ends = [node for node in ends if node in fed or not fed]

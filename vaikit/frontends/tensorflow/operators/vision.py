@@ -28,6 +28,22 @@ def to_rgb(conversion: Conversion, node: Node, image: Value) -> Tensor:
     return (1 - saturation + saturation * tf.minimum(tf.maximum(ramps, 0), 1)) * value
 
 
+@lowers("AdjustHue", "AdjustSaturation")
+def adjust_colour(conversion: Conversion, node: Node, image: Value, change: Value) -> Tensor:
+    hue, saturation, value = tf.unstack(to_hsv(conversion, node, image), 3, -1)
+    if node.op == "AdjustHue":
+        hue = (hue + change) % 1
+    else:
+        saturation = tf.minimum(tf.maximum(saturation * change, 0), 1)
+    return to_rgb(conversion, node, tf.stack([hue, saturation, value], -1))
+
+
+@lowers("AdjustContrastv2")
+def adjust_contrast(conversion: Conversion, node: Node, image: Value, factor: Value) -> Tensor:
+    mean = tf.reduce_mean(image, [-3, -2], keepdims=True)
+    return (image - mean) * factor + mean
+
+
 @lowers("NonMaxSuppression", *(f"NonMaxSuppressionV{version}" for version in range(2, 6)))
 def suppress(
     conversion: Conversion, node: Node, boxes: Value, scores: Value, most: Value, *limits: Value

@@ -15,7 +15,7 @@ from vaikit.frontends.tensorflow.values import UnsupportedError
 from vaikit.ir.nodes import OPSET
 
 _OPERATORS = """
-    AdjustContrastv2 AdjustHue AdjustSaturation CTCGreedyDecoder CombinedNonMaxSuppression
+    CTCGreedyDecoder CombinedNonMaxSuppression
     MatrixDeterminant MaxPoolWithArgmax Multinomial
     RaggedRange Unique UniqueWithCounts
 """
