@@ -11,12 +11,20 @@ from vaikit.constraints.holds import Hold, hold
 from vaikit.ir.nodes import FIX_POINT, layers_of
 from vaikit.ir.ops import DpuOp
 from vaikit.records import Rewrite
-from vaikit.transforms import approximations, averages, folding, lowering, roundings, sinking, spellings, transposes
+from vaikit.transforms import (
+    approximations,
+    averages,
+    folding,
+    limits,
+    lowering,
+    roundings,
+    sinking,
+    spellings,
+    transposes,
+)
 from vaikit.transforms.building.preferences import mark_preferences
 from vaikit.transforms.driver import Rewriter, Rule
 from vaikit.transforms.fix_points import absorb_fix_points
-from vaikit.transforms.limits import convolutions as large_convolutions
-from vaikit.transforms.limits import pools as large_pools
 from vaikit.transforms.placement import Placement
 from vaikit.transforms.simplify import simplify
 
@@ -58,11 +66,11 @@ def _lower(rewriter: Rewriter, graph: ir.Graph, chosen: set[ir.Node]) -> None:
 
     rewriter.apply((*lowering.RULES, *folding.BACKWARD_RULES, *sinking.RULES), where=is_for_its_device)
     # Pools are split early, so that the scales this leaves can still be folded.
-    rewriter.apply(large_pools.RULES)
+    rewriter.apply(limits.POOL_RULES)
     # A quantized source prescribes the pool's own arithmetic.
     if not any(is_op(node, FIX_POINT) for node in graph):
         rewriter.apply((*averages.RULES, folding.fold_into_previous, folding.fuse_relu))
     rewriter.apply(folding.FORWARD_RULES)
     rewriter.apply((*transposes.RULES, folding.fold_channel_order, *folding.FORWARD_RULES))
-    rewriter.apply((*large_convolutions.RULES, folding.fuse_relu, folding.fold_padding, folding.merge_borders))
+    rewriter.apply((*limits.RULES, folding.fuse_relu, folding.fold_padding, folding.merge_borders))
     rewriter.apply(transposes.RULES)

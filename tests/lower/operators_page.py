@@ -12,9 +12,8 @@ from vaikit.constraints.holds import Hold
 from vaikit.constraints.standard import FORMS, TENSORS
 from vaikit.ir.ops import OPS_BY_NAME
 from vaikit.partition.choices import CHOICES
-from vaikit.transforms import approximations, lowering, roundings
+from vaikit.transforms import approximations, limits, lowering, roundings
 from vaikit.transforms.driver import Rule
-from vaikit.transforms.limits import convolutions, pools
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "operators.md"
 _MOST_NAMES = 14
@@ -42,7 +41,7 @@ def rule_table(rules):
 
 
 def page():
-    splitting = list(dict.fromkeys([*convolutions.RULES, *pools.RULES]))
+    splitting = list(dict.fromkeys([*limits.RULES, *limits.POOL_RULES]))
     listed = {*lowering.RULES, *splitting, *approximations.RULES, *roundings.RULES}
     conditions = [*TENSORS.constraints, *FORMS.constraints]
     choices = [*(why.value for why in Hold), *CHOICES.values()]

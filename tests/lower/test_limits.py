@@ -11,7 +11,8 @@ def transposed(net, x, kernel, group=1, **attributes):
 
 # The input's shape, the layer, the rule for it, and whether that adds a rounding.
 CASES = {
-    "long kernel": ((1, 1, 400), lambda n, x: n.conv(x, 8, 251, pads=[125, 125]), "taps_into_channels", False),
+    "long kernel": ((1, 1, 400), lambda n, x: n.conv(x, 8, 251, pads=[125, 125]), "neighbours_into_channels", False),
+    "long kernel on many channels": ((1, 16, 60), lambda n, x: n.conv(x, 8, 31), "taps_into_channels", False),
     "large kernel": ((1, 2, 40, 40), lambda n, x: n.conv(x, 4, [31, 17]), "taps_into_channels", False),
     "dilated long kernel": ((1, 2, 90), lambda n, x: n.conv(x, 4, 19, dilations=[3]), "taps_into_channels", False),
     "patches": ((1, 3, 64, 32), lambda n, x: n.conv(x, 8, 16, strides=[16, 16]), "stride_into_channels", False),

@@ -12,7 +12,7 @@ from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, known_shape
 from vaikit.transforms.building.images import affine, four_pads, pair, with_item
 from vaikit.transforms.driver import Edit, rule
-from vaikit.transforms.limits.convolutions import breaks, turn_tall_window
+from vaikit.transforms.limits.parts import breaks
 from vaikit.transforms.lowering.pools import averaging_weights
 
 
@@ -79,6 +79,3 @@ def sliding_long_pool(node: ir.Node, edit: Edit) -> ir.Value | None:
     first = MAX_ALU_WINDOW if axis else MAX_BANK_LAPS * edit.target.pixel_parallel
     image = edit.dpu(_along(op, axis, first, 1), image)
     return edit.dpu(_along(op, axis, op.kernel[axis] - first + 1, op.strides[axis]), image)
-
-
-RULES = (pool_columns_then_rows, pool_in_blocks, turn_tall_window, sliding_long_pool)

@@ -49,14 +49,14 @@ FAMILIES = (
         ("Softmax", "LogSoftmax", "Hardmax"),
         "Softmax",
         "The DPU has no exponential and no division.",
-        "Retrain with a hard-sigmoid gate or a convolution in its place, unless it is inside attention or comes last.",
+        "Retrain with a hard-sigmoid gate or a convolution in its place, unless it is part of attention.",
     ),
     FINAL_ACTIVATION,
     Family(
         ("DFT", "STFT"),
         "Fourier transform",
         "The DPU has no FFT, and int8 could not hold a spectrum's range.",
-        "Nothing is needed at the start or the end of a model. Between weight layers, use a learned Conv1D instead.",
+        "Nothing is needed at either end of a model. Between weight layers, use a learned Conv1D instead.",
     ),
     Family(
         ("Loop", "Scan", "If"),

@@ -1,0 +1,99 @@
+"""Convolutions with groups, or with more input channels than the banks hold."""
+
+import math
+from dataclasses import replace
+from itertools import groupby
+
+import onnx_ir as ir
+
+from vaikit.constraints import hardware
+from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS, MAX_CONV_KERNEL, window_of
+from vaikit.ir import ops
+from vaikit.ir.nodes import known_shape
+from vaikit.transforms.building.images import (
+    WeightLayer,
+    concat,
+    crop,
+    weight_layer,
+)
+from vaikit.transforms.building.views import reshaped
+from vaikit.transforms.driver import Edit, rule
+from vaikit.transforms.limits.parts import breaks, sum_of
+
+_BUNDLE = "vaikit.bundle"
+_MAX_BUNDLES = 32
+
+
+@rule(ops.Conv, ops.ConvTranspose)
+def split_groups(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A grouped convolution becomes one Conv for each bundle of groups, where that at least halves the work."""
+    layer, lanes = weight_layer(node), edit.target.channel_parallel
+    outputs, channels = len(layer.weights), layer.weights.shape[3]
+    if _BUNDLE in node.meta or layer.weights[0, ..., -1].any() or layer.weights[-1, ..., 0].any():
+        return None
+    used = layer.weights.any(axis=(1, 2))
+    step = lanes * math.ceil(outputs / lanes / _MAX_BUNDLES)
+
+    def inputs_of(first_output: int) -> range:
+        (read,) = used[first_output : first_output + step].any(axis=0).nonzero()
+        return range(read[0] // lanes * lanes, read[-1] + 1) if len(read) else range(1)
+
+    bundles = [(inputs, list(starts)) for inputs, starts in groupby(range(0, outputs, step), inputs_of)]
+    work = sum(math.ceil(len(inputs) / lanes) * len(starts) for inputs, starts in bundles)
+    if 2 * work > math.ceil(channels / lanes) * math.ceil(outputs / step) or len(bundles) < 2:
+        return None
+    parts = []
+    for inputs, starts in bundles:
+        taken = slice(starts[0], starts[-1] + step)
+        weights = layer.weights[taken, :, :, inputs.start : inputs.stop]
+        parts.append(edit.dpu(layer.op, crop(edit, layer.image, {3: inputs}), weights, layer.bias[taken]))
+    for built in edit.nodes:
+        built.meta[_BUNDLE] = True
+    return concat(edit, parts, 3)
+
+
+@rule(ops.Conv)
+def channels_into_columns(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A Dense layer with too many inputs reads them as several pixels, under a kernel that covers them."""
+    layer = weight_layer(node)
+    if not layer.is_pointwise or not breaks(node, edit, hardware.conv_channels):
+        return None
+    calls, rows, columns, channels = known_shape(layer.image)
+    lanes = edit.target.channel_parallel
+
+    def lines(taps: int) -> int:
+        return taps * math.ceil(channels // taps / lanes)
+
+    fitting = [
+        taps
+        for taps in range(2, MAX_CONV_KERNEL + 1)
+        if channels % taps == 0 and channels // taps <= MAX_CHANNEL_GROUPS * lanes
+    ]
+    taps = min(fitting, key=lines, default=None)
+    if taps is None or lines(taps) > edit.target.bank_depth:
+        return None
+    image = reshaped(edit, layer.image, (calls, rows * columns, taps, channels // taps))
+    weights = layer.weights.reshape(len(layer.bias), 1, taps, -1)
+    result = WeightLayer(ops.Conv(activation=layer.op.activation), image, weights, layer.bias).build(edit)
+    return reshaped(edit, result, known_shape(node.outputs[0]))
+
+
+@rule(ops.Conv, ops.ConvTranspose, adds_rounding=True)
+def split_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Where the weights overfill a bank, each part of the input channels has a Conv, and the results are added."""
+    if not breaks(node, edit, hardware.conv_channels, hardware.conv_weight_bank):
+        return None
+    layer, window = weight_layer(node), window_of(node)
+    channels, lanes, depth = window.image[3], edit.target.channel_parallel, edit.target.bank_depth
+    if layer.is_pointwise and not window.transposed:
+        # A multiple of this can be read as a row of pixels that fills the bank.
+        unit, most = lanes * depth // MAX_CHANNEL_GROUPS, lanes * depth
+    else:
+        unit, most = lanes, lanes * min(MAX_CHANNEL_GROUPS, depth // math.prod(window.taps))
+    count = max(2, math.ceil(channels / most))
+    size = unit * math.ceil(channels / count / unit) if channels > most else channels // unit * unit
+    parts = []
+    for start in range(0, channels, size):
+        image = crop(edit, layer.image, {3: range(start, min(start + size, channels))})
+        parts.append(replace(layer, image=image, weights=layer.weights[..., start : start + size]))
+    return sum_of(edit, layer, parts)

@@ -1,0 +1,86 @@
+"""Dilations, pads, strides and tall windows that become operators of their own."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from vaikit.constraints import hardware
+from vaikit.constraints.checks import operand
+from vaikit.constraints.hardware import MAX_CONV_KERNEL, window_of
+from vaikit.ir import ops
+from vaikit.ir.nodes import dpu_op, known_shape
+from vaikit.transforms.building.images import (
+    crop,
+    four_pads,
+    pad_or_crop,
+    pair,
+    weight_layer,
+)
+from vaikit.transforms.driver import Edit, rule
+from vaikit.transforms.limits.parts import breaks, swap_rows_and_columns, with_padding_outside
+from vaikit.transforms.lowering.convolutions import spread_taps
+
+
+@rule(ops.Conv, ops.DepthwiseConv)
+def separate_dilation_and_stride(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """With a stride, a dilated kernel is written out with zeros; if that is too large, a Slice takes the stride."""
+    if not breaks(node, edit, hardware.dilation_without_stride):
+        return None
+    layer, window = weight_layer(node), window_of(node)
+    if max(window.extent) <= MAX_CONV_KERNEL:
+        return replace(layer.with_op(dilations=(1, 1)), weights=spread_taps(layer.weights, window.dilations)).build(
+            edit
+        )
+    return _subsample(edit, layer.with_op(strides=(1, 1)).build(edit), window.strides)
+
+
+def _subsample(edit: Edit, image: ir.Value, strides: ops.Pair) -> ir.Value:
+    return crop(edit, image, {axis: range(0, known_shape(image)[axis], strides[axis - 1]) for axis in (1, 2)})
+
+
+@rule(ops.DepthwiseConv, ops.Pool)
+def turn_tall_window(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A window too tall for the banks runs along the columns, on the image with rows and columns swapped."""
+    op = dpu_op(node)
+    if not breaks(node, edit, hardware.alu_window_in_banks) or not isinstance(op, ops.DepthwiseConv | ops.Pool):
+        return None
+    image = swap_rows_and_columns(edit, operand(node))
+    top, left, bottom, right = op.pads
+    op = replace(op, strides=op.strides[::-1], pads=(left, top, right, bottom))
+    if isinstance(op, ops.Pool):
+        turned = edit.dpu(replace(op, kernel=op.kernel[::-1]), image)
+    else:
+        layer = weight_layer(node)
+        turned = edit.dpu(replace(op, dilations=op.dilations[::-1]), image, layer.weights.swapaxes(1, 2), layer.bias)
+    if breaks(edit.nodes[-1], edit, hardware.alu_window_in_banks, hardware.alu_kernel):
+        return None
+    return swap_rows_and_columns(edit, turned)
+
+
+@rule(ops.Convolution, ops.Pool)
+def pad_separately(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Padding too wide for the operator becomes a Pad before it, or a Slice after a transposed convolution."""
+    op = dpu_op(node)
+    if not breaks(node, edit, hardware.pads_within_kernel, hardware.alu_pads):
+        return None
+    if isinstance(op, ops.Pool):
+        # An edge pixel lies in every window that its copies do, so they never change a maximum.
+        padded = edit.dpu(ops.Pad(op.pads, "edge" if isinstance(op, ops.MaxPool) else "zero"), operand(node))
+        return edit.dpu(replace(op, pads=ops.NO_PADS), padded)
+    layer = weight_layer(node)
+    if not window_of(node).transposed:
+        return with_padding_outside(edit, layer).build(edit)
+    uncropped = layer.with_op(pads=four_pads([min(pad, 0) for pad in layer.op.pads])).build(edit)
+    return pad_or_crop(edit, uncropped, [-max(pad, 0) for pad in layer.op.pads])
+
+
+@rule(ops.DepthwiseConv, ops.Pool)
+def stride_separately(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A stride beyond 256 becomes a Slice."""
+    op = dpu_op(node)
+    if not breaks(node, edit, hardware.alu_stride) or not isinstance(op, ops.DepthwiseConv | ops.Pool):
+        return None
+    beyond = pair([stride if stride > hardware.MAX_ALU_WINDOW else 1 for stride in op.strides])
+    within = pair([stride // step for stride, step in zip(op.strides, beyond, strict=True)])
+    inputs = [operand(node, index) for index in range(len(node.inputs))]
+    return _subsample(edit, edit.dpu(replace(op, strides=within), *inputs), beyond)
