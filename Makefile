@@ -2,6 +2,7 @@
 PYTHON ?= python3
 CONTAINERS ?= docker
 IMAGE ?= vaikit
+EXTRAS ?= tensorflow
 
 BIN := .venv/bin
 VENV := .venv/.installed
@@ -47,8 +48,9 @@ bench: $(VENV)  ## Cycles beside AMD's compiler, then compile time and memory
 bench-accuracy: $(VENV)  ## Accuracy beside AMD's quantizer
 	$(BIN)/python -m benchmarks.accuracy
 
-docker:  ## Build the image; BASE names another base image
-	$(CONTAINERS) build --file docker/Dockerfile --tag $(IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) .
+docker:  ## Build the image; BASE names another base image, and EXTRAS= leaves TensorFlow out
+	$(CONTAINERS) build --file docker/Dockerfile --tag $(IMAGE) --build-arg EXTRAS=$(EXTRAS) \
+		$(if $(BASE),--build-arg BASE=$(BASE)) .
 
 lock: $(VENV)  ## Resolve requirements.lock again, keeping the versions that still fit
 	$(BIN)/uv pip compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 \

@@ -86,9 +86,9 @@ def test_a_git_url_installs(clone, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif("VAIKIT_TEST_BASE" not in os.environ, reason="VAIKIT_TEST_BASE names no Debian image for Buildah")
 def test_the_image_compiles_as_the_calling_user(clone, tmp_path):
-    run(
-        "make", "docker", "CONTAINERS=buildah", "IMAGE=vaikit-test", f"BASE={os.environ['VAIKIT_TEST_BASE']}", cwd=clone
-    )
+    settings = "CONTAINERS=buildah", "IMAGE=vaikit-test", "EXTRAS=", f"BASE={os.environ['VAIKIT_TEST_BASE']}"
+    run("make", "docker", *settings, cwd=clone)
+    print(run("buildah", "images", "vaikit-test"))
     container = run("buildah", "from", "vaikit-test").strip()
     try:
         assert run("buildah", "run", container, "id", "-u").strip() == "1000"
