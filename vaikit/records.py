@@ -1,7 +1,7 @@
 """The facts that stages leave for reports. They are plain data: the terminal, JSON and HTML are all made from them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
@@ -69,6 +69,12 @@ class TensorInfo:
         if self.shape is None or None in self.shape:
             return None
         return math.prod(size or 0 for size in self.shape)
+
+
+def main_layer(node_name: str, layers: Sequence[str]) -> str:
+    """The name that the user knows a node by. Of a fused pad, convolution and ReLU, that is the convolution's."""
+    own = (layer for layer in layers if f"{node_name}/".startswith(f"{layer}/"))
+    return max(own, key=len, default=layers[0] if layers else node_name)
 
 
 @dataclass(frozen=True)

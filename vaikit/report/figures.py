@@ -26,8 +26,8 @@ def _with_prefix(number: float) -> str:
 
 
 def duration(milliseconds: float) -> str:
-    if 0 < milliseconds < 0.01:
-        return f"{milliseconds * 1000:.2g} µs"
+    if 0 < milliseconds < 0.9995:
+        return f"{milliseconds * 1000:.3g} µs"
     return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:.3g} ms"
 
 

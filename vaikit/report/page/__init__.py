@@ -9,10 +9,10 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
-from vaikit.records import Report
+from vaikit.records import Report, main_layer
 from vaikit.report import figures
 from vaikit.report.page import advice, charts
-from vaikit.report.page.facts import CALL_WORTH_MACS, Facts
+from vaikit.report.page.facts import CALL_MILLISECONDS, CALL_WORTH_MACS, Facts
 from vaikit.report.page.map_data import MapData
 from vaikit.report.terminal import count, describe_share
 from vaikit.runner import printable
@@ -21,7 +21,7 @@ from vaikit.runner import printable
 _DAGRE = "dagre-3.1.5.min.js"
 _SCRIPTS = ("dom.js", "layout.js", "camera.js", "map.js", "details.js", "search.js", "page.js")
 _STYLES = ("page.css", "map.css")
-_CODE = re.compile(r"`([^`]+)`|(?<![\w-])(--[a-z][a-z-]*[a-z])")
+_CODE = re.compile(r"`([^`]+)`|(?<![\w-])(--effort high|--cpu \S+(?=\.$)|--[a-z][a-z-]*[a-z])")
 
 
 def render_html(report: Report) -> str:
@@ -88,5 +88,11 @@ def _template() -> jinja2.Template:
         share=describe_share,
         some=figures.some,
     )
-    environment.globals.update(advice=advice, charts=charts, call_worth_macs=CALL_WORTH_MACS)
+    environment.globals.update(
+        advice=advice,
+        charts=charts,
+        main_layer=main_layer,
+        call_milliseconds=CALL_MILLISECONDS,
+        call_worth_macs=CALL_WORTH_MACS,
+    )
     return environment.get_template("report.html")

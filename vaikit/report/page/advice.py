@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from vaikit.records import main_layer
 from vaikit.report.figures import decibels, some
 from vaikit.report.page.facts import Facts, Part
 from vaikit.report.terminal import count, describe_share
@@ -42,7 +43,7 @@ def _for_accuracy(facts: Facts) -> Iterator[Advice]:
     elif accuracy and accuracy.layers and worst and worst[1] < LOW_SQNR_DB:
         layer = accuracy.layers[0]
         yield Advice(
-            f"Win back accuracy at {some(layer.layers or (layer.node,), 1)}",
+            f"Win back accuracy at {main_layer(layer.node, layer.layers)}",
             f"Output {worst[0]} has an SQNR of {decibels(worst[1])}, and this layer causes "
             f"{layer.harm_share:.0%} of the error. {layer.remedy}",
             "accuracy",

@@ -8,7 +8,8 @@ from vaikit.records import LayerError, PlacedNode, PlacedSubgraph, ProgramCost, 
 from vaikit.report.figures import int8_bytes
 from vaikit.report.terminal import Cause, cpu_causes
 
-# A call costs the host up to about 0.25 ms, in which a board's CPU core does about this many MACs in float.
+# A tiny network is reported at about 4,000 calls a second from Python. A board's core does about 2 G MACs a second.
+CALL_MILLISECONDS = 0.25
 CALL_WORTH_MACS = 500_000
 
 
@@ -63,6 +64,7 @@ class Facts:
         self.node_count = _count_with_bodies(self.nodes)
         self.macs = sum(node.macs for node in self.nodes)
         self.cycles = report.dpu_cycles
+        self.calls = sum(part.subgraph.calls for part in self.parts if part.on_dpu)
         self.causes = cpu_causes(report.subgraphs)
         self.too_small = [part for part in self.parts if part.is_too_small]
         self.rewrites = _rewrite_groups(report)

@@ -6,10 +6,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from vaikit.records import PlacedNode, Reason, TensorInfo
+from vaikit.records import PlacedNode, Reason, TensorInfo, main_layer
 from vaikit.report.figures import byte_size, compact, decibels, duration, fine_share, int8_bytes, shape_text, some
 from vaikit.report.page.facts import Facts, Part
-from vaikit.report.page.outline import Box, outline
+from vaikit.report.page.outline import MOST_SUBGRAPHS, Box, outline
 from vaikit.report.terminal import count, describe_share
 from vaikit.runner import printable
 
@@ -164,6 +164,7 @@ class MapData:
             title = f"{on_dpu:,} DPU and {count(len(parts) - on_dpu, 'CPU subgraph')}"
         return {
             "title": title,
+            "devices": [part.subgraph.device for part in parts[:MOST_SUBGRAPHS]],
             "lines": [f"from {_label(nodes[0])}", f"to {_label(nodes[-1])}"],
             "facts": [("Nodes", _census(nodes, 8)), ("MACs", self._macs(sum(node.macs for node in nodes)) or "0")],
         }
@@ -176,8 +177,7 @@ class MapData:
 
 
 def _label(node: PlacedNode) -> str:
-    """The name that the user knows it by."""
-    return node.layers[0] if node.layers else node.name or node.op
+    return main_layer(node.name, node.layers) or node.op
 
 
 def _port(tensors: Sequence[TensorInfo]) -> Json:

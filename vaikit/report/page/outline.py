@@ -88,7 +88,7 @@ def _filled(box: Box, members: list[Box], most: int) -> Box:
 
 
 def _cuts(members: Sequence[Box], last_reader: dict[str, int], most: int) -> list[int]:
-    """Bounds of runs of about one length, each moved to a place nearby that few tensors cross, such as a block's end."""
+    """Bounds of runs of about one length, each moved to where few tensors cross, such as a block's end."""
     changes = [0] * (len(members) + 2)
     for index, member in enumerate(members):
         for tensor in member.writes:

@@ -1,6 +1,7 @@
 // Lays out the children of one box. Dagre ranks them downwards, and a tall result is wrapped into columns like text.
 
 const LABEL_HEIGHT = 18;
+const ARROW = 6;
 const LANE = 7;
 const GUTTER = 18;
 
@@ -19,7 +20,7 @@ function layOut(sizes, links, room) {
 
 // A row is a rank of boxes, or the rank of labels between two such. A route has one stop in each row that it meets.
 function ranked(sizes, links) {
-  const graph = new dagre.graphlib.Graph().setGraph({ nodesep: 22, edgesep: 14, ranksep: 30 });
+  const graph = new dagre.graphlib.Graph().setGraph({ nodesep: 22, edgesep: 14, ranksep: 34 });
   for (const { id, width, height } of sizes) graph.setNode(id, { width, height });
   for (const { from, to, labelWidth } of links) {
     graph.setEdge(from, to, labelWidth ? { width: labelWidth, height: LABEL_HEIGHT, labelpos: "c" } : {});
@@ -49,7 +50,7 @@ function ranked(sizes, links) {
     const label = labelWidth && { x: edge.x, y: edge.y, row: occupy(edge, labelWidth, LABEL_HEIGHT) };
     const [source, target] = [places.get(from), places.get(to)];
     const first = { x: portOf(source, stops[0].x), top: source.y + source.height, row: source.row };
-    const last = { x: portOf(target, stops.at(-1).x), bottom: target.y, row: target.row };
+    const last = { x: portOf(target, stops.at(-1).x), top: target.row.top - ARROW, bottom: target.y, row: target.row };
     for (const { row } of [...stops, last]) row.entering += 1;
     return { stops: [first, ...stops, last], label };
   });
@@ -118,7 +119,7 @@ function drawn({ stops, label }, columnOf) {
 
 function throughGutter({ x, column }, nextX, nextY) {
   const lane = LANE * column.lanes++;
-  const [low, side, high] = [column.bottom + 2 * LANE + lane, column.right + GUTTER + lane, nextY - GUTTER - lane];
+  const [low, side, high] = [column.bottom + 2 * LANE + lane, column.right + GUTTER + lane, nextY - GUTTER + ARROW - lane];
   const bend = 8;
   return (
     `V${low - bend}q0 ${bend} ${bend} ${bend}H${Math.max(side - bend, x + bend)}q${bend} 0 ${bend} ${-bend}` +

@@ -2,8 +2,9 @@
 
 const OPEN_HEADER = 40;
 const OPEN_PADDING = 16;
-const READABLE = 0.8;
-const LEGIBLE = 0.5;
+const NARROW = 500;
+const READABLE = 0.9;
+const LEGIBLE = 0.42;
 
 const isPort = (box) => box.kind === "input" || box.kind === "output";
 
@@ -25,7 +26,7 @@ class PartitionMap {
   reset() {
     for (const box of this.boxes) box.layout = null;
     this.#draw();
-    this.camera.frame(this.#area(this.root), { least: LEGIBLE, glide: false });
+    this.#frame(this.root, false);
   }
 
   fit() {
@@ -34,20 +35,20 @@ class PartitionMap {
 
   expandLevel() {
     this.#setOpen(this.visible.filter((box) => box.children.length), true);
-    this.camera.frame(this.#area(this.root), { least: LEGIBLE });
+    this.#frame(this.root);
   }
 
   collapseAll() {
     this.select(null);
     this.#setOpen(this.boxes.slice(1), false);
-    this.camera.frame(this.#area(this.root), { least: LEGIBLE });
+    this.#frame(this.root);
   }
 
   toggle(box) {
     if (!box.children.length) return;
     this.#setOpen([box], !box.open);
     this.select(box);
-    this.camera.frame(this.#area(box.open ? box : box.parent), { least: LEGIBLE });
+    this.#frame(box.open ? box : box.parent);
     if (!box.open) this.camera.show(this.#area(box), LEGIBLE);
   }
 
@@ -72,6 +73,12 @@ class PartitionMap {
     this.#mark();
   }
 
+  #frame(box, glide = true) {
+    const [area, { room }] = [this.#area(box), this.camera];
+    const least = room.width < NARROW ? clamp(room.width / area.width, LEGIBLE, READABLE) : LEGIBLE;
+    this.camera.frame(area, { least, glide });
+  }
+
   #choose(box, leastScale = LEGIBLE) {
     this.select(box);
     const area = this.#area(box);
@@ -87,11 +94,13 @@ class PartitionMap {
     if (changed.length) this.#draw();
   }
 
+  // On a phone, one column that is panned downwards reads better than several tiny ones.
   #layout(box) {
+    const { room } = this.camera;
     box.layout ??= layOut(
       box.children.map((child) => ({ id: child.id, ...this.#size(child) })),
       (box.links ?? []).map((link) => ({ ...link, labelWidth: link.label && 16 + 6.3 * link.label.length })),
-      this.camera.room,
+      room.width < NARROW ? { ...room, height: Infinity } : room,
     );
     return box.layout;
   }
@@ -215,7 +224,7 @@ function shortened(name, most) {
 
 function closedSize(box) {
   const lines = box.lines ?? [];
-  if (box.kind === "subgraph" || box.kind === "fold") return { width: 236, height: 72 };
+  if (box.kind === "subgraph" || box.kind === "fold") return { width: 252, height: box.devices ? 84 : 72 };
   const title = 7.4 * shortened(box.title ?? "", 26).length + (box.children.length ? 24 : 0);
   const width = clamp(Math.max(title, ...lines.map((line) => 6.5 * line.length)) + 28, 96, 236);
   return isPort(box) ? { width, height: 36 } : { width: Math.max(width, 140), height: 46 };
@@ -233,7 +242,8 @@ function boxElement(box) {
     expands && element("span", "toggle"),
   );
   const lines = (box.lines ?? []).map((line) => element("div", "line", line));
-  const face = Object.assign(element("div", "face", head, ...lines), { title: box.title ?? "" });
+  const beads = box.devices && element("div", "beads", ...box.devices.map((device) => element("span", device.toLowerCase())));
+  const face = Object.assign(element("div", "face", head, ...lines, beads), { title: box.title ?? "" });
   const kind = isPort(box) ? "port" : `${box.kind === "fold" ? "folded" : box.kind} ${box.device?.toLowerCase() ?? ""}`;
   const made = element("div", `box ${kind}`, face);
   made.dataset.id = box.id;

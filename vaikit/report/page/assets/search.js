@@ -33,6 +33,7 @@ function connectSearch(input, list, counter, map) {
   function choose(index) {
     active = index;
     showList(false);
+    input.closest(".map").scrollIntoView({ block: "nearest" });
     map.reveal(matches[index].box);
   }
 
