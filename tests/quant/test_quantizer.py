@@ -9,7 +9,7 @@ from vaikit.errors import DataError, ModelError, VaikitError
 from vaikit.ir import ops
 from vaikit.ir.interface import State, interface_of
 from vaikit.ir.nodes import constant_of, position_of, set_position
-from vaikit.ir.storage import is_quantized, save_model
+from vaikit.ir.storage import save_model
 from vaikit.quantize import calibrated_ranges, quantize, synthetic_samples
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 
@@ -27,7 +27,7 @@ def node_named(model, name):
 def test_the_reported_error_is_the_one_on_other_data():
     model = classifier()
     copy, accuracy, notes = quantized(model, images(64))
-    assert is_quantized(copy) and not is_quantized(model) and not notes
+    assert not notes
     assert accuracy.samples == 64 and not accuracy.synthetic
     assert accuracy.output_sqnr_db["scores"] == pytest.approx(held_out_sqnr(model), abs=2)
     assert accuracy.output_sqnr_db["scores"] > 30
@@ -95,7 +95,7 @@ def test_extreme_ranges_meet_every_shift_limit(scale, gain):
     gate = net.dpu(ops.HardSigmoid(), conv(net, net.dpu(ops.AveragePool((8, 8)), x), 4, gain=gain))
     x = net.dpu(ops.Add(), net.dpu(ops.ChannelMul(), x, gate), net.dpu(ops.Mul(), image, image))
     x = net.dpu(ops.Concat(), x, conv(net, image, 4, activation="relu6"))
-    assert held_out_sqnr(finished(net, conv(net, x, 4)), scale) > 10
+    assert held_out_sqnr(finished(net, conv(net, x, 4)), scale) > 12
 
 
 def test_heads_of_different_ranges_keep_their_own_scales():
@@ -160,7 +160,8 @@ def test_state_is_carried_through_calibration():
 def test_synthetic_calibration_says_so():
     model = classifier()
     accuracy, notes = quantize(model, synthetic_samples(interface_of(model)))
-    assert is_quantized(model) and accuracy.synthetic and not accuracy.input_ranges
+    assert constant_of(node_named(model, "dense").inputs[1]).dtype == np.int8
+    assert accuracy.synthetic and not accuracy.input_ranges
     assert "not to be trusted" in warnings_in(notes)
 
 

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from vaikit.errors import ModelError
 from vaikit.ir.interface import Port, interface_of
 from vaikit.ir.names import make_names_unique
-from vaikit.ir.nodes import DOMAIN, IR_VERSION, constant_of, dpu_op, is_on_dpu, known_shape, position_of
+from vaikit.ir.nodes import DOMAIN, IR_VERSION, constant_of, dpu_op, known_shape, position_of
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "vaikit.format"
@@ -41,15 +41,6 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
 
 def is_stored_model(proto: onnx.ModelProto) -> bool:
     return any(entry.key == _FORMAT_KEY for entry in proto.metadata_props)
-
-
-def is_quantized(model: ir.Model) -> bool:
-    """Whether quantization has run: the model has DPU subgraphs, and all that they touch has its position."""
-    touched = [value for node in model.graph if is_on_dpu(node) for value in (*node.inputs, *node.outputs) if value]
-    return bool(touched) and all(
-        position_of(value) is not None and (value.const_value is None or value.dtype == ir.DataType.INT8)
-        for value in touched
-    )
 
 
 def model_from_proto(proto: onnx.ModelProto, path: str | os.PathLike[str]) -> ir.Model:

@@ -25,11 +25,11 @@ class Effort:
 EFFORTS = {
     "default": Effort(
         samples=160,
-        macs=4e10,
+        macs=2.5e10,
         held_values=1.6e7,
         rows=8192,
-        layer_macs=3e8,
-        block=288,
+        layer_macs=1.5e8,
+        block=192,
         weight_noises=(0.5, None),
         enough_db=12,
     ),

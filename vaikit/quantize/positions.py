@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import position_of, set_position
+from vaikit.ir.nodes import dpu_op, position_of, set_position
 from vaikit.quantize.network import (
     Layer,
     Network,
@@ -15,6 +15,7 @@ from vaikit.quantize.network import (
     only_reader,
     scaled_constants,
     scales_of,
+    set_scales,
 )
 from vaikit.quantize.profile import Profile, headroom
 from vaikit.quantize.shifts import Solver, limits_of
@@ -186,7 +187,16 @@ def settle_positions(network: Network, ties: Ties, wanted: dict[ir.Value, int]) 
             solver.fix(value)
     for value in network.values:
         set_position(value, solver.fix(ties.leader(value)))
+    for layer in network.layers:
+        if layer.is_convolution and (weights := layer.inputs[1]) in wanted:
+            _soften_gate(layer, solver.fix(weights) - wanted[weights])
     return {value: solver.interval(value) for value in constants}
+
+
+def _soften_gate(layer: Layer, excess: int) -> None:
+    """Logits too huge for a hard sigmoid's shifts are scaled down: unlike clipped weights, that keeps their signs."""
+    if excess > 0 and isinstance(dpu_op(only_reader(layer.output)), ops.HardSigmoid):
+        set_scales(layer.output, scales_of(layer.output) * 2.0**-excess)
 
 
 def _constant_position(layer: Layer, constant: ir.Value) -> int:

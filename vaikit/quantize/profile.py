@@ -15,6 +15,7 @@ from vaikit.reference.stages import real_constant
 # A channel that calibration never woke may still wake on other data.
 _LEAST_ACTIVE = 0.02
 _LEAST_POWER = 1e-4
+_LEAST_SPREADS = 1
 _HEADROOM_OF_ONE_SAMPLE = 1.3
 
 
@@ -67,7 +68,7 @@ def _channels(value: ir.Value, maker: Layer | None, calibration: Calibration) ->
     if maker is not None and maker.is_convolution:
         source = calibration.statistics[maker.inputs[0]]
         spread = np.sqrt(maker.forward(np.maximum(source.power - source.mean**2, 0)))
-        reach = np.maximum(reach, spread)
+        reach = np.maximum(reach, _LEAST_SPREADS * spread)
     reach = np.maximum(reach, 1e-5 * (reach.max() or 1))
     activation = maker.activation if maker else "none"
     if activation == "relu6":

@@ -20,6 +20,7 @@ import onnxruntime
 from vaikit.errors import ModelError
 from vaikit.ir.export import export_nodes
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, computed_inputs, constant_of, dpu_op, position_of
+from vaikit.ir.sessions import plain_session
 from vaikit.reference.kernels import compute_float
 from vaikit.runner import quantize
 
@@ -136,10 +137,7 @@ def _python_function(node: ir.Node) -> Callable[[list[np.ndarray]], list[np.ndar
     return call
 
 
-def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -> Stage:
-    made = {value for node in nodes for value in node.outputs}
-    inputs = list(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
-    proto = export_nodes(nodes, inputs, outputs)
+def _session(content: bytes) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # Idle threads that spin would take the cores from the NumPy stages.
@@ -147,7 +145,17 @@ def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -
     # The optimizer changes the results of QuantizeLinear and DequantizeLinear.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     try:
-        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=False)
+    except Exception:  # The optimizer breaks some valid graphs, such as a Transpose before a linear Resize.
+        return plain_session(content)
+
+
+def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -> Stage:
+    made = {value for node in nodes for value in node.outputs}
+    inputs = list(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
+    proto = export_nodes(nodes, inputs, outputs)
+    try:
+        session = _session(proto.SerializeToString())
     except Exception as error:
         raise ModelError(f"onnxruntime cannot load the part of the model from {nodes[0].name!r} on: {error}") from error
     names = [value.name for value in proto.graph.input]
