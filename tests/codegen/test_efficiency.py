@@ -43,6 +43,12 @@ def test_a_sequence_fills_the_rows():
     assert timing(build).busy[Engine.CONV] < 1.2 * build.steps[0].macs / 2048
 
 
+def test_a_flat_map_fills_the_rows():
+    build = GraphBuilder()
+    build.conv(build.conv(build.input(3, 96, 64), 64, (3, 5)), 64, (2, 3))
+    assert timing(build).busy[Engine.CONV] < 1.2 * sum(step.macs for step in build.steps) / 2048
+
+
 def test_a_first_layer_fills_the_lanes():
     build = GraphBuilder()
     build.conv(build.input(64, 64, 3), 32, (5, 5))

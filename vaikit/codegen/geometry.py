@@ -57,6 +57,12 @@ def blocks_under_stripe(layer: Layer, target: Target) -> int:
     return min(laps(layer, stripe_rows(layer, 0, target), target), in_all)
 
 
+def window_fits(layer: Layer, target: Target) -> bool:
+    source = layer.inputs[0]
+    row = min(layer.window.kernel[1], source.columns) * groups(source, target)
+    return blocks_under_stripe(layer, target) * layer.window.strides[0] * row <= target.bank_depth
+
+
 def rows_at_once(layer: Layer, target: Target) -> int:
     """Output rows of one instruction, or 0 if the window is too tall even for one."""
     stripe = stripe_rows(layer, 0, target)

@@ -32,7 +32,7 @@ STRATEGIES = (
 _TASK_BUDGET = 60_000
 _FEWEST_STRATEGIES = 2
 # Of two schedules that are nearly as fast, the one with less traffic suffers less from other users of the DDR.
-_TRAFFIC_PRICE = 0.03
+_TRAFFIC_PRICE = 0.08
 _SQUEEZE = 0.85
 _ATTEMPTS = 60
 

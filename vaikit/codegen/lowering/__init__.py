@@ -4,10 +4,11 @@ from vaikit.arch import Target
 from vaikit.codegen.layers import Layer
 from vaikit.codegen.lowering.folding import fold_sequences
 from vaikit.codegen.lowering.operators import lower_operators
-from vaikit.codegen.lowering.ordering import depth_first
+from vaikit.codegen.lowering.ordering import depth_first, without_unread
 from vaikit.codegen.lowering.packing import pack_thin_channels
 from vaikit.codegen.lowering.splitting import split_oversized
 from vaikit.codegen.lowering.subsampling import drop_unread_pixels
+from vaikit.codegen.lowering.turning import turn_flat_maps
 from vaikit.codegen.views import Buffer
 from vaikit.ir.dpu_graph import DpuGraph
 
@@ -18,4 +19,5 @@ def lower(graph: DpuGraph, target: Target) -> tuple[list[Layer], dict[str, Buffe
     layers = drop_unread_pixels(depth_first(layers))
     layers = fold_sequences(layers, target)
     layers = pack_thin_channels(layers, target)
-    return split_oversized(layers, target), ports
+    layers = turn_flat_maps(layers, target)
+    return without_unread(split_oversized(layers, target)), ports

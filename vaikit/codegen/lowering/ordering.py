@@ -25,3 +25,8 @@ def depth_first(layers: Sequence[Layer]) -> list[Layer]:
                 (source, False) for source in sorted(sources[layer], key=lambda source: (depth[source], -rank[source]))
             )
     return list(ordered)
+
+
+def without_unread(layers: Sequence[Layer]) -> list[Layer]:
+    needed = set(depth_first(layers))
+    return [layer for layer in layers if layer in needed]

@@ -8,12 +8,12 @@ from vaikit.codegen.geometry import (
     MAX_CONV_KERNEL,
     MAX_CONV_STRIDE,
     MAX_GROUPS,
-    blocks_under_stripe,
     clipped,
     even_pieces,
     groups,
     rows_at_once,
     weight_lines,
+    window_fits,
 )
 from vaikit.codegen.layers import Kind, Layer
 from vaikit.codegen.views import ceil_div
@@ -27,16 +27,16 @@ def split_oversized(layers: Sequence[Layer], target: Target) -> list[Layer]:
 def _split(layer: Layer, target: Target) -> Iterator[Layer]:
     _require_legal(layer, target)
     count = groups(layer.output, target)
-    if layer.output.rows == 1 and not (rows_at_once(layer, target) and _window_fits(layer, target)):
+    if layer.output.rows == 1 and not (rows_at_once(layer, target) and window_fits(layer, target)):
         layer = _in_one_lap(layer, target)
     # Half of the ALU's weight bank, so that the next weights can be fetched meanwhile.
     alu_weights = layer.window.taps * count if layer.kind == Kind.ALU and layer.parameters else 0
-    too_deep = layer.kind != Kind.CONV and (alu_weights > target.bank_depth // 2 or not _window_fits(layer, target))
+    too_deep = layer.kind != Kind.CONV and (alu_weights > target.bank_depth // 2 or not window_fits(layer, target))
     if count > MAX_GROUPS or (count > 1 and too_deep):
         for half in even_pieces(range(count), 2):
             channels = range(half.start * target.channel_parallel, half.stop * target.channel_parallel)
             yield from _split(_with_channels(layer, clipped(channels, layer.output.channels)), target)
-    elif rows_at_once(layer, target) and _window_fits(layer, target):
+    elif rows_at_once(layer, target) and window_fits(layer, target):
         yield layer
     elif layer.output.rows > 1:
         for row in range(layer.output.rows):
@@ -64,12 +64,6 @@ def _require_legal(layer: Layer, target: Target) -> None:
             f"{layer.inputs[0].channels} input channels is too large for a {target.size}. "
             "Compile from the float model, so that vaikit can split it."
         )
-
-
-def _window_fits(layer: Layer, target: Target) -> bool:
-    source = layer.inputs[0]
-    row = min(layer.window.kernel[1], source.columns) * groups(source, target)
-    return blocks_under_stripe(layer, target) * layer.window.strides[0] * row <= target.bank_depth
 
 
 def _in_one_lap(layer: Layer, target: Target) -> Layer:
