@@ -298,7 +298,13 @@ def _onnx_step(step: Json, folder: Path) -> Callable[[Arrays], Arrays]:
     options.log_severity_level = 4
     # Idle threads that spin would take the CPU from the other subgraphs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = runtime.InferenceSession(str(folder / step["file"]), options, providers=["CPUExecutionProvider"])
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # Fusing those would change the results.
+    arguments = (folder / step["file"]).read_bytes(), options, ["CPUExecutionProvider"]
+    try:
+        session = runtime.InferenceSession(*arguments, enable_fallback=False)
+    except Exception:  # The optimizer breaks some valid graphs, such as a Transpose before a linear Resize.
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = runtime.InferenceSession(*arguments, enable_fallback=False)
     wanted = [value.name for value in session.get_inputs()]
 
     def run(feeds: Arrays) -> Arrays:
@@ -597,7 +603,9 @@ class Runner:
         ports = self.manifest["variants"][0]["inputs"]
         names = [port["name"] for port in ports]
         if not isinstance(inputs, Mapping):
-            is_list = isinstance(inputs, (list, tuple)) and len(inputs) == len(names) > 1
+            is_list = isinstance(inputs, (list, tuple)) and len(inputs) == len(names)
+            if is_list and len(names) == 1:  # It is a list of one batch, or else a batch of one sample.
+                is_list = len(getattr(inputs[0], "shape", ())) == len(ports[0]["shape"] or ()) > 0
             inputs = {name: inputs[index] for index, name in enumerate(names)} if is_list else {"arr_0": inputs}
         if len(names) == len(inputs) == 1:
             inputs = {names[0]: next(iter(inputs.values()))}

@@ -20,6 +20,15 @@ def test_a_batch_equals_its_samples_one_by_one(classifier):
     np.testing.assert_array_equal(deployment.run(batch.astype(np.float64))["classes"], np.concatenate(singles))
 
 
+def test_a_list_holds_the_inputs_in_order_or_one_inputs_samples(classifier, mixed):
+    batch, inputs = models.images(2), models.mixed_inputs(2)
+    run = vaikit.load(classifier).run
+    for given, count in (([batch], 2), ([*batch], 2), ([batch[0]], 1), (batch[:1].tolist(), 1)):
+        np.testing.assert_array_equal(run(given)["classes"], run(batch)["classes"][:count])
+    run = vaikit.load(mixed).run
+    np.testing.assert_array_equal(run([inputs["left"], inputs["right"]])["scores"], run(inputs)["scores"])
+
+
 def test_a_compiled_batch_of_several_takes_any_batch(files, classifier, tmp_path):
     deployment = vaikit.compile(
         files / "net.onnx", "ZCU104", shape=(4, 3, 12, 12), calib=models.images(32), output=tmp_path / "out"
