@@ -30,8 +30,7 @@ def choose_curves(graph: ir.Graph, target: Target, curves: Iterable[Curve]) -> l
     exact = []
     for curve in curves:
         last = curve.region.nodes[-1]
-        saves_a_crossing = curve.name not in ("sigmoid", "tanh") or trial.leads_to_weights(last)
-        if last in trial.chosen and saves_a_crossing:
+        if last in trial.chosen and (curve.name not in ("sigmoid", "tanh") or trial.is_hidden_activation(last)):
             # Rewriting may replace the root, but not the first node's link to it.
             first = curve.region.nodes[0]
             last.meta[_CURVE] = (curve.name, first, first.inputs.index(curve.region.root))

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import OpKind, is_op, one_line
-from vaikit.constraints.holds import Hold, hold_of
+from vaikit.constraints.holds import is_reserved
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
 from vaikit.ir.nodes import DOMAIN, dpu_node, layers_of, set_layers
@@ -115,7 +115,7 @@ class Rewriter:
             kind = (node.domain, node.op_type)
             if kind not in rules_for:
                 rules_for[kind] = [rule for rule in rules if is_op(node, *rule.ops)]
-            if rules_for[kind] and hold_of(node) is not Hold.REQUESTED:
+            if rules_for[kind] and not is_reserved(node):
                 new, users = self._fire_first([rule for rule in rules_for[kind] if where(rule, node)], node)
                 again = [user for user in users if user in visited]
                 visited.difference_update(again)

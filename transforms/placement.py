@@ -12,7 +12,7 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.constraints.checks import computed_inputs, is_op, operand
 from vaikit.constraints.cpu_operators import FINAL_ACTIVATION, feeds_only_outputs
-from vaikit.constraints.holds import Hold, hold, hold_of
+from vaikit.constraints.holds import Hold, hold, is_reserved
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, REDUCTIONS, WINDOW_POOLS, can_rewrite, clip_bounds
 from vaikit.ir.nodes import FIX_POINT, known_shape
 from vaikit.transforms.building.views import is_view
@@ -38,6 +38,8 @@ class _Leads(Flag):
 
 
 class Placement:
+    """One pass forward finds where each value comes from, and one backward where it goes. `chosen` is the result."""
+
     def __init__(
         self, graph: ir.Graph, target: Target, exact: Collection[ir.Node] = (), approximated: Collection[ir.Node] = ()
     ) -> None:
@@ -47,7 +49,7 @@ class Placement:
             node
             for node in graph
             if node not in self._passes
-            and hold_of(node) is not Hold.REQUESTED
+            and not is_reserved(node)
             and (node in approximated or (computed_inputs(node) and can_rewrite(node, target)))
         }
         self._in_float = {node: why for node, why in needing_float(graph).items() if node in self._able}
@@ -65,8 +67,12 @@ class Placement:
             if node in self._candidates and self._continues_for_free(node):
                 self.chosen.add(node)
 
-    def leads_to_weights(self, node: ir.Node) -> bool:
-        return _Leads.TO_WEIGHTS in self._leads_of(node.outputs[0])
+    def is_hidden_activation(self, node: ir.Node) -> bool:
+        """Whether a sigmoid or a tanh feeds weights or gates features, rather than finishing a prediction."""
+        products = [user for user in self._users(node.outputs[0]) if user in self.chosen and is_op(user, "Mul")]
+        factors = [self._maker(value) for product in products for value in computed_inputs(product)]
+        gates = any(not is_op(factor, *FINAL_ACTIVATION.ops) for factor in factors)
+        return gates or _Leads.TO_WEIGHTS in self._leads_of(node.outputs[0])
 
     def hold_the_rest(self) -> None:
         """Leave its reason on each node that the DPU could run but that was not chosen."""

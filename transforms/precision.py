@@ -6,13 +6,14 @@ import onnx_ir as ir
 from vaikit.constraints.checks import computed_inputs, is_op, operand
 from vaikit.constraints.holds import Hold
 from vaikit.constraints.sampling import parameter
-from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, VIEWS
+from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, REDUCTIONS, VIEWS, WINDOW_POOLS
 from vaikit.ir.nodes import FIX_POINT, constant_of
 
 # Of int8's seven bits, a feature keeps three beside one that is this much larger.
 _MAX_RATIO = 16
 
 _WEIGHT_LAYERS = (*CONVOLUTIONS, *PRODUCTS)
+_READING_FEATURES = (*_WEIGHT_LAYERS, *WINDOW_POOLS, *REDUCTIONS, "Relu", FIX_POINT)
 _MOVING = (*VIEWS, *MOVEMENTS, "Cast")
 _KEEPING_MAGNITUDES = ("Add", "Sum", "Mul", "Div", "Max", "Clip", "Sqrt", "ReduceSum", "ReduceMean", "AveragePool")
 _TAKING_MAGNITUDES = ("Abs", "Pow", "ReduceL2", "ReduceSumSquare")
@@ -33,11 +34,11 @@ def _constant_operand(node: ir.Node | None, *op_types: str) -> np.ndarray | None
 
 
 def _gain(node: ir.Node | None) -> np.ndarray | None:
-    """The size of the constant by which a node multiplies."""
+    """The constant by which a node multiplies, if it is positive, as a spread or a stride is."""
     constant = _constant_operand(node, "Mul", "Div")
-    if constant is None or not constant.all():
+    if constant is None or not (constant > 0).all():
         return None
-    return 1 / np.abs(constant) if is_op(node, "Div") else np.abs(constant)
+    return 1 / constant if is_op(node, "Div") else constant
 
 
 def _offset(node: ir.Node | None) -> np.ndarray | None:
@@ -76,16 +77,16 @@ def _normalizing_inputs(graph: ir.Graph) -> list[ir.Node]:
 
 def _decoding_outputs(graph: ir.Graph) -> list[ir.Node]:
     """After the last weights: grids and anchors added to boxes, and predictions scaled back to their own units."""
-    feeds_weights: set[ir.Value] = set()
+    features: set[ir.Value] = set()
     for node in reversed(graph):
-        if is_op(node, *_WEIGHT_LAYERS, FIX_POINT) or not feeds_weights.isdisjoint(node.outputs):
-            feeds_weights.update(computed_inputs(node))
+        if is_op(node, *_READING_FEATURES) or not features.isdisjoint(node.outputs):
+            features.update(computed_inputs(node))
     after_weights: set[ir.Value] = set()
     found = []
     for node in graph:
         if is_op(node, *_WEIGHT_LAYERS) or not after_weights.isdisjoint(node.inputs):
             after_weights.update(node.outputs)
-            if feeds_weights.isdisjoint(node.outputs) and (_is_uneven(_gain(node)) or _adds_far_offset(node)):
+            if features.isdisjoint(node.outputs) and (_is_uneven(_gain(node)) or _adds_far_offset(node)):
                 found.append(node)
     return found
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import computed_inputs, is_op, operand
-from vaikit.constraints.holds import Hold, hold_of
+from vaikit.constraints.holds import is_reserved
 from vaikit.constraints.sampling import parameter
 from vaikit.ir.nodes import constant_of, static_shape
 from vaikit.transforms.driver import Edit, rule
@@ -90,7 +90,7 @@ def _scalar(value: ir.Value | None) -> np.ndarray:
 
 
 def _is_pointwise(node: ir.Node | None) -> bool:
-    if node is None or not is_op(node, *POINTWISE) or hold_of(node) is Hold.REQUESTED:
+    if node is None or not is_op(node, *POINTWISE) or is_reserved(node):
         return False
     constants = [value.const_value for value in node.inputs if value is not None and value.const_value is not None]
     return all(constant.size == 1 for constant in constants) and len(constants) < len(node.inputs)
@@ -182,7 +182,7 @@ def find_curves(graph: ir.Graph) -> list[Curve]:
 def respell_padded_pool(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Padding with minus infinity before a MaxPool becomes the pool's own padding."""
     pad = operand(node).producer()
-    if pad is None or not is_op(pad, "Pad") or hold_of(pad) is Hold.REQUESTED or len(node.outputs) > 1:
+    if pad is None or not is_op(pad, "Pad") or is_reserved(pad) or len(node.outputs) > 1:
         return None
     amounts, fill = parameter(pad, 1), parameter(pad, 2)
     if (
@@ -193,7 +193,7 @@ def respell_padded_pool(node: ir.Node, edit: Edit) -> ir.Value | None:
     ):
         return None
     own, sides = node.attributes, amounts.reshape(2, -1)
-    if any(own.get_ints("pads", ())) or own.get_int("ceil_mode", 0) or "SAME" in own.get_string("auto_pad", ""):
+    if any(own.get_ints("pads", ())) or own.get_int("ceil_mode") or "SAME" in own.get_string("auto_pad", ""):
         return None
     kernel = own.get_ints("kernel_shape", ())
     if sides[:, :2].any() or sides.min() < 0 or (sides[:, 2:] >= kernel).any():
@@ -208,7 +208,7 @@ def respell_broadcast(node: ir.Node, edit: Edit) -> ir.Value | None:
     shape = static_shape(node.outputs[0])
     for index in (0, 1):
         repeat = operand(node, index).producer()
-        if repeat is None or not is_op(repeat, "Expand", "Tile") or hold_of(repeat) is Hold.REQUESTED:
+        if repeat is None or not is_op(repeat, "Expand", "Tile") or is_reserved(repeat):
             continue
         small = static_shape(repeat.inputs[0])
         if shape is None or small is None or static_shape(node.inputs[1 - index]) != shape:

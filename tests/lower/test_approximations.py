@@ -67,6 +67,13 @@ def test_final_sigmoid_stays_exact():
     assert rewritten(net, net.Sigmoid(net.dense(net.input(1, 4))), approximate=True).cpu_ops == ["Sigmoid"]
 
 
+def test_last_gate_is_moved_but_decoded_boxes_are_not():
+    net = Net()
+    x = net.dense(net.input(1, 8))
+    gated, boxes = net.Mul(x, net.Sigmoid(net.dense(x))), net.Pow(net.Mul(net.Sigmoid(net.dense(x)), 2), 2)
+    assert rewritten(net, gated, boxes, approximate=True, tolerance=0.1).cpu_ops == ["Sigmoid", "Mul", "Pow"]
+
+
 def test_curve_between_cpu_operators_stays_exact():
     outcome = between_convolutions(lambda n, x: n.Softmax(n.Tanh(n.Elu(x))), approximate=True)
     assert "stays exact" in outcome.reasons("Tanh")[0].remedy

@@ -7,6 +7,7 @@ import pytest
 from tests.lower.building import B4096, Net, between_convolutions, rewritten
 from vaikit.constraints import cpu_reasons
 from vaikit.constraints.hardware import HARDWARE
+from vaikit.constraints.holds import Hold, hold
 from vaikit.ir import ops
 from vaikit.ir.nodes import constant_value, dpu_node
 from vaikit.transforms import rewrite
@@ -68,6 +69,21 @@ def test_every_reason_is_given_and_the_shape_option_is_named():
     product, shape = reasons_for(net, net.MatMul(net.input(1, "time", 8), net.input(8, 2)))
     assert product.cause == "MatMul of two computed tensors"
     assert "--shape x0=1,N,8," in shape.remedy
+
+
+def test_unknown_sizes_get_letters_of_their_own():
+    net = Net()
+    (reason,) = reasons_for(net, net.conv(net.input("batch", 3, "rows", "columns")))
+    assert "--shape x0=1,3,N,M," in reason.remedy
+
+
+def test_complex_arithmetic_that_a_reader_marked_stays_in_float():
+    def rotate(net, x):
+        product = net.Mul(x, 3)
+        hold(product.producer(), Hold.COMPLEX)
+        return product
+
+    assert [reason.cause for reason in between_convolutions(rotate).reasons("Mul")] == ["Complex arithmetic"]
 
 
 def test_size_that_depends_on_the_data_names_no_option():
@@ -143,6 +159,15 @@ def test_boxes_are_decoded_in_float():
 def test_prediction_gets_a_far_mean_back_in_float(mean, cpu_ops):
     net = Net()
     assert rewritten(net, net.Add(net.Mul(net.dense(net.input(1, 4)), 2), mean)).cpu_ops == cpu_ops
+
+
+def test_targets_of_unlike_spreads_are_scaled_in_float_but_features_are_not():
+    def cpu_ops(finish):
+        net = Net()
+        return rewritten(net, finish(net, net.Mul(net.dense(net.input(1, 5, 2)), np.array([0.1, 90])))).cpu_ops
+
+    assert cpu_ops(lambda n, x: x) == ["Mul"]
+    assert cpu_ops(lambda n, x: n.ReduceMean(x, axes=[1])) == []
 
 
 def test_log_mel_front_end_stays_in_float():

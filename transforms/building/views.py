@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import is_op, operand
-from vaikit.constraints.holds import Hold, hold_of
+from vaikit.constraints.holds import is_reserved
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
 from vaikit.ir.ops import DpuOp, Shape
@@ -22,7 +22,7 @@ class View:
 
 
 def is_view(node: ir.Node | None) -> bool:
-    if node is None or not is_op(node, *VIEWS) or hold_of(node) is Hold.REQUESTED:
+    if node is None or not is_op(node, *VIEWS) or is_reserved(node):
         return False
     shapes = (static_shape(node.inputs[0]), static_shape(node.outputs[0]))
     return all(shape is not None and 0 not in shape for shape in shapes)
@@ -76,8 +76,8 @@ def spell(edit: Edit, value: ir.Value, layout: Layout, shape: Sequence[int]) -> 
     if (memory_order := layout.memory_order(shape)) is not None:
         stored = reshape(edit, value, permuted(shape, memory_order))
         return transpose(edit, stored, [memory_order.index(axis) for axis in range(len(shape))])
-    sizes, order = layout.as_transpose()
-    return reshape(edit, transpose(edit, reshape(edit, value, sizes), order), shape)
+    sizes, permutation = layout.as_transpose()
+    return reshape(edit, transpose(edit, reshape(edit, value, sizes), permutation), shape)
 
 
 def _transpose_giving(own_shape: Shape, layout: Layout, shape: Shape) -> list[int] | None:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from itertools import groupby
 
+import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints import hardware
@@ -31,11 +32,11 @@ def split_groups(node: ir.Node, edit: Edit) -> ir.Value | None:
     outputs, channels = len(layer.weights), layer.weights.shape[3]
     if _BUNDLE in node.meta or layer.weights[0, ..., -1].any() or layer.weights[-1, ..., 0].any():
         return None
-    used = layer.weights.any(axis=(1, 2))
+    used = np.asarray(layer.weights.any(axis=(1, 2)))
     step = lanes * math.ceil(outputs / lanes / _MAX_BUNDLES)
 
     def inputs_of(first_output: int) -> range:
-        (read,) = used[first_output : first_output + step].any(axis=0).nonzero()
+        read = np.flatnonzero(used[first_output : first_output + step].any(axis=0))
         return range(read[0] // lanes * lanes, read[-1] + 1) if len(read) else range(1)
 
     bundles = [(inputs, list(starts)) for inputs, starts in groupby(range(0, outputs, step), inputs_of)]

@@ -1,6 +1,5 @@
 """Operators that only move values: concatenation, slices, padding, tiling and depth-to-space."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -32,7 +31,7 @@ def _join(edit: Edit, parts: Sequence[ir.Value | np.ndarray], axis: int, leader:
 @rule("Concat")
 def concatenation(node: ir.Node, edit: Edit) -> ir.Value:
     """A concatenation along any axis, with or without constants, becomes a Concat."""
-    values = [value for value in node.inputs if value is not None and math.prod(known_shape(value))]
+    values = [value for value in node.inputs if value is not None and 0 not in known_shape(value)]
     parts = [value if (array := constant_of(value)) is None else array for value in values]
     axis = node.attributes.get_int("axis", 0) % len(known_shape(node.outputs[0]))
     return _join(edit, parts, axis, leading_input(node))

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.constraints.cpu_operators import activation_reason, family_reason
 from vaikit.constraints.hardware import HARDWARE
-from vaikit.constraints.holds import Hold, hold_of
+from vaikit.constraints.holds import hold_of, is_reserved
 from vaikit.constraints.standard import FORMS, TENSORS, has_dpu_form
 from vaikit.ir.nodes import dpu_op
 from vaikit.records import Reason
@@ -18,7 +18,7 @@ def cpu_reasons(node: ir.Node, target: Target, *, approximate: bool = False) -> 
     if dpu_op(node) is not None:
         return HARDWARE.violations(node, target)
     why = hold_of(node)
-    if why is Hold.REQUESTED:
+    if why is not None and is_reserved(node):
         return [why.value]
     tensors = TENSORS.violations(node, target) if has_dpu_form(node) else []
     if activation := activation_reason(node, approximate=approximate):

@@ -16,6 +16,12 @@ class Hold(Enum):
         "",
         "Drop that --cpu option to move it.",
     )
+    COMPLEX = Reason(
+        "Complex arithmetic",
+        "The DPU has no complex numbers, and int8 could not hold a spectrum's range.",
+        "This node works on the real and imaginary parts of a complex tensor.",
+        "Nothing is needed. Layers on real values, such as magnitudes, still go to the DPU.",
+    )
     BESIDE_CPU = Reason(
         "Cheap work beside CPU operators",
         "Light work goes to the DPU only where it joins or continues DPU layers.",
@@ -55,3 +61,8 @@ def hold(node: ir.Node, why: Hold) -> None:
 def hold_of(node: ir.Node) -> Hold | None:
     name = node.metadata_props.get(_KEY)
     return None if name is None else Hold[name]
+
+
+def is_reserved(node: ir.Node) -> bool:
+    """Whether the user or a reader has put the node on the CPU beforehand, so that no rule may touch it."""
+    return hold_of(node) in (Hold.REQUESTED, Hold.COMPLEX)

@@ -83,7 +83,7 @@ def resampling(node: ir.Node) -> dict[int, Resampling | None]:
     before, after = known_shape(node.inputs[0]), known_shape(node.outputs[0])
     scales = parameter(node, 2)
     if scales is None:
-        scales = np.float32(after) / np.float32(before)
+        scales = np.divide(after, before, dtype=np.float32)
     return {
         axis: _axis_resampling(node, size, count, scale)
         for axis, (size, count, scale) in enumerate(zip(before, after, scales, strict=True))

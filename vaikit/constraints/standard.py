@@ -1,6 +1,7 @@
 """The standard ONNX operators that can be rewritten for the DPU, and on what conditions."""
 
 import math
+from itertools import cycle
 
 import numpy as np
 import onnx_ir as ir
@@ -71,14 +72,19 @@ def _is_fixed(node: ir.Node) -> bool:
 
 def _shape_remedy(node: ir.Node) -> str:
     inputs = node.graph.inputs if node.graph is not None else []
-    options = [
-        f"--shape {value.name}=" + ("1,..." if value.shape is None else shape_text(value).replace("x", ","))
-        for value in inputs
-        if static_shape(value) is None
-    ]
+    options = [f"--shape {value.name}={_shape_to_fill(value)}" for value in inputs if static_shape(value) is None]
     if not options:
         return "The size depends on the data, so no --shape can fix it: pad to a fixed size in the model."
-    return f"Pass {' '.join(options).replace('?', 'N')}, with the sizes that you will run."
+    return f"Pass {' '.join(options)}, with the sizes that you will run."
+
+
+def _shape_to_fill(value: ir.Value) -> str:
+    """A batch of 1, and a letter for each other unknown size."""
+    if value.shape is None:
+        return "1,..."
+    letters = cycle("NMLKJ")
+    sizes = (size if isinstance(size, int) else next(letters) if axis else 1 for axis, size in enumerate(value.shape))
+    return ",".join(map(str, sizes))
 
 
 @TENSORS.add(cause="Unknown dimension", remedy=_shape_remedy)
