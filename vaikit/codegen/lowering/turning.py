@@ -7,6 +7,7 @@ from dataclasses import replace
 from vaikit.arch import Target
 from vaikit.codegen.geometry import compute_cycles, rows_at_once, transfer_cycles, window_fits
 from vaikit.codegen.layers import Layer, Parameters, Window, producers_of
+from vaikit.codegen.views import View
 
 # Turned rows are scattered in DDR, so turning has to be clearly faster.
 _HANDICAP = 1.15
@@ -45,9 +46,19 @@ def turn_flat_maps(layers: Sequence[Layer], target: Target) -> list[Layer]:
 
 
 def _can_turn(layer: Layer, turned: Layer, target: Target) -> bool:
-    views = (*layer.inputs, *layer.writes)
-    is_plain = not any(view.bounds or view.row_bounds or 0 < view.column_stride < view.channels for view in views)
-    return is_plain and rows_at_once(turned, target) > 0 and window_fits(turned, target)
+    return (
+        all(map(_is_plain, (*layer.inputs, *layer.writes)))
+        and rows_at_once(turned, target) > 0
+        and window_fits(turned, target)
+    )
+
+
+def _is_plain(view: View) -> bool:
+    """It is not ragged, and no two of its pixels overlap in DDR."""
+    strides = ((view.rows, view.row_stride), (view.columns, view.column_stride))
+    return not (
+        view.bounds or view.row_bounds or any(count > 1 and stride < view.channels for count, stride in strides)
+    )
 
 
 def _turned(layer: Layer, known: dict[Parameters, Parameters]) -> Layer:
