@@ -15,7 +15,7 @@ from vaikit.reference.stages import real_constant
 # A channel that calibration never woke may still wake on other data.
 _LEAST_ACTIVE = 0.02
 _LEAST_POWER = 1e-4
-_LEAST_SPREADS = 1
+_LEAST_SPREADS = 2
 _HEADROOM_OF_ONE_SAMPLE = 1.3
 
 

@@ -1,0 +1,36 @@
+"""vaikit's side of the benchmarks."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.arch import Target
+from vaikit.frontends import read_model
+from vaikit.ir.interface import interface_of
+from vaikit.partition import partition
+from vaikit.quantize import open_samples, quantize
+from vaikit.quantize.runs import chunks
+from vaikit.reference import FloatExecutor
+from vaikit.transforms import rewrite
+
+_B4096 = Target.from_fingerprint(0x101000056010407)
+
+
+def quantized(source: Path, calibration: np.ndarray, effort: str = "default") -> ir.Model:
+    model, _ = read_model(source)
+    rewrite(model, _B4096)
+    partition(model, _B4096)
+    quantize(model, open_samples(calibration, interface_of(model)), effort=effort)
+    return model
+
+
+def outputs_of(executor: FloatExecutor, inputs: np.ndarray) -> np.ndarray:
+    """For a model with one input and one output."""
+    interface = interface_of(executor.model)
+    runs = (executor.run_many(chunk) for chunk in chunks(executor.model, open_samples(inputs, interface)))
+    return np.concatenate([np.asarray(results[interface.outputs[0].name])[:, 0] for results in runs])
+
+
+def sqnr_db(exact: np.ndarray, found: np.ndarray) -> float:
+    return float(10 * np.log10(np.square(exact, dtype=float).sum() / np.square(found - exact, dtype=float).sum()))
