@@ -58,7 +58,8 @@ def _generate(name: str) -> None:
 
     keras.backend.clear_session()
     keras.utils.set_random_seed(0)
-    model = _unet() if name == "UNet" else getattr(keras.applications, name)(weights=None)
+    shape = images(name, 1).shape[1:]
+    model = _unet() if name == "UNet" else getattr(keras.applications, name)(weights=None, input_shape=shape)
     _randomize(model)
     _measure_batch_statistics(model, images(name, 4, seed=1000))
     inputs = images(name, 2, seed=1001)
