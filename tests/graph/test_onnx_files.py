@@ -80,6 +80,13 @@ def test_a_graph_that_makes_no_sense(tmp_path, body):
         read(parse(f"g (float[2] x) => (float[] y) {{ {body} }}"), tmp_path)
 
 
+def test_a_file_that_ends_after_its_graph(tmp_path):
+    proto = dense()
+    del proto.opset_import[:]
+    with pytest.raises(ModelError, match="cut short"):
+        read(proto, tmp_path)
+
+
 def test_a_weight_beyond_the_limit(tmp_path):
     proto = dense()
     proto.graph.initializer[0].dims[:] = [2**20, 2**20]
@@ -102,7 +109,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path, count):
     originals = [random_model(seed, 5).SerializeToString() for seed in range(count // 10)]
     for trial in range(count):
         content = np.frombuffer(originals[trial // 10], np.uint8).copy()
-        content[generator.integers(min(len(content), 800), size=2)] = generator.integers(20, size=2)
+        content[generator.integers(min(len(content), 800), size=2)] = generator.integers([20, 256])
         (tmp_path / "net.onnx").write_bytes(content.tobytes())
         try:
             simplify(read_model(tmp_path / "net.onnx")[0])

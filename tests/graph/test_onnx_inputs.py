@@ -69,6 +69,13 @@ def test_whether_samples_can_be_run_apart(tmp_path, batch, body, independent):
     assert interface_of(read(proto, tmp_path)).independent_samples == independent
 
 
+def test_mixing_is_seen_through_a_pool(tmp_path):
+    text = """g (float[N,1,512,512] x) => (float[] y) {
+        pooled = GlobalAveragePool(x) mean = ReduceMean<axes=[0]>(pooled) y = Add(pooled, mean)
+    }"""
+    assert not interface_of(read(parse(text), tmp_path)).independent_samples
+
+
 def test_a_trial_that_never_ends_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "_LOOP_SECONDS", 0.05)
     text = """g (float[N,3] x) => (float[] y) {

@@ -177,7 +177,7 @@ def test_an_operator_is_bound_by_its_name(tmp_path):
 
 
 def test_onnxruntime_operators_stay_with_a_warning(tmp_path):
-    text = """g (float[N,3,4] x) => (float[] y) <float[N,3,4] a> {
+    text = """g (float[N,3,4] x) => (float[] y) {
         a = com.microsoft.SkipLayerNormalization(x, x, scale) y = MatMul(a, w)
     }"""
     notes = []

@@ -136,6 +136,27 @@ def test_a_growing_shape_is_not_folded_though_the_body_states_it():
     assert run(model, x=random(1))[1].tolist() == [1, 2, 4]
 
 
+def test_a_split_into_very_many_parts():
+    parts = ", ".join(f"part{index}" for index in range(299))
+    text = f"g (float[301] x) => (float[] y) {{ {parts}, y = Split(x, sizes) }}"
+    assert static_shape(simplified(text, {"x": random(301)}, sizes=integers(*[1] * 299, 2)).graph.outputs[0]) == (2,)
+
+
+@pytest.mark.parametrize(
+    ("most", "bound", "trips"), [("", "size", 7), ("three", "size", 3), ("huge", "size", 7), ("", "given", None)]
+)
+def test_a_loop_that_counts_has_a_known_length(most, bound, trips):
+    text = f"""g (float[7] x, int64 given) => (float[] y) {{
+        last, y = Loop({most}, yes, zero) <body = b (int64 i, bool c, int64 t) => (bool d, int64 u, float[] picked) {{
+            picked = Gather(x, t) u = Add(t, one) size = Size(x) d = Less(u, {bound})
+        }}>
+    }}"""
+    numbers = {"zero": 0, "one": 1, "three": 3, "huge": 2**40, "yes": True}
+    feeds = {"x": random(7), "given": np.array(4)}
+    model = simplified(text, feeds, **{name: np.array(number) for name, number in numbers.items()})
+    assert static_shape(model.graph.outputs[0]) == (trips and (trips,))
+
+
 def test_scan_shapes():
     text = """g (float[3] s, float[3,7] x) => (float[] last, float[] all) {
         last, all = Scan(s, x) <num_scan_inputs=1, scan_input_axes=[1],

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of
-from vaikit.transforms.simplify.evaluate import evaluate, evaluate_sizes
+from vaikit.transforms.simplify.counting import counted_trips
+from vaikit.transforms.simplify.evaluate import evaluate, evaluate_sizes, is_pure
 from vaikit.transforms.simplify.facts import (
     MADE_UP_PREFIX,
     UNKNOWN,
@@ -23,10 +24,6 @@ from vaikit.transforms.simplify.facts import (
 )
 from vaikit.transforms.simplify.shapes import Misfit, infer_outputs, infer_types
 
-RANDOM_OPS = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
-
 # Folding may make a constant larger than its inputs by this many elements, and all constants by the total.
 _GROWTH_LIMIT = 2**20
 _TOTAL_GROWTH_LIMIT = 2**25
@@ -36,11 +33,6 @@ _SIZED_BY_CONTENT = frozenset({"NonZero", "Unique", "Compress"})
 
 # Each level of loops multiplies the work of trying shapes, so deeper ones assume nothing.
 _DEEPEST_LOOP_TRIED = 4
-
-
-def is_pure(node: ir.Node) -> bool:
-    """A standard node that always gives the same outputs for the same inputs."""
-    return node.domain == "" and node.op_type not in RANDOM_OPS and not bodies_of(node)
 
 
 class Analysis:
@@ -176,14 +168,16 @@ class Analysis:
         return carried + stacked
 
     def _trips(self, node: ir.Node, body: ir.Graph) -> int | str | None:
-        """Known where nothing but the count can end the loop."""
+        """Known where the data cannot end the loop."""
         count, start = (*node.inputs, None)[:2]
         going = body.outputs[0]
         while (producer := going.producer()) is not None and producer.op_type == "Identity" and producer.inputs[0]:
             going = producer.inputs[0]
         starts = start is None or self._is_true(start)
-        if not starts or not (going is body.inputs[1] or self._is_true(going)):
+        if not starts:
             return None
+        if not (going is body.inputs[1] or self._is_true(going)):
+            return counted_trips(node, self.__getitem__) if self._depth == 1 else None
         trips = (self[count].elements or [None])[0]
         return None if isinstance(trips, int) and trips < 1 else trips
 

@@ -17,7 +17,8 @@ from vaikit.ir.nodes import (
     values_read,
 )
 from vaikit.records import Rewrite
-from vaikit.transforms.simplify.analysis import RANDOM_OPS, Analysis
+from vaikit.transforms.simplify.analysis import Analysis
+from vaikit.transforms.simplify.evaluate import RANDOM_OPS
 from vaikit.transforms.simplify.facts import state_fact
 from vaikit.transforms.simplify.loops import hoist_invariants, redirect
 

@@ -7,9 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.export import export_nodes
-from vaikit.ir.nodes import constant_value
+from vaikit.ir.nodes import bodies_of, constant_value
 from vaikit.ir.sessions import plain_session
 from vaikit.transforms.simplify.facts import SHAPE_LIKE_SIZE, Dim, Fact
+
+RANDOM_OPS = frozenset(
+    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
 
 _RESHAPES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 _MOVEMENTS = _RESHAPES | {"Transpose", "Concat", "Gather", "Slice", "Split", "Expand"}
@@ -34,6 +38,11 @@ _SIZE_ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
     "Min": min,
 }
 _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+
+
+def is_pure(node: ir.Node) -> bool:
+    """A standard node that always gives the same outputs for the same inputs."""
+    return node.domain == "" and node.op_type not in RANDOM_OPS and not bodies_of(node)
 
 
 def evaluate(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> list[np.ndarray] | None:

@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from vaikit.ir.nodes import bodies_of, remove_node, values_read
-from vaikit.transforms.simplify.analysis import Analysis, is_pure
+from vaikit.transforms.simplify.analysis import Analysis
+from vaikit.transforms.simplify.evaluate import is_pure
 
 # These can fail on the content of their later inputs, so they must not run for a loop that never does.
 _MAY_FAIL = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "TopK", "Div", "Mod"})

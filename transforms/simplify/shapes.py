@@ -63,7 +63,9 @@ def _onnx_inference(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
     data = {
         name: onnx.numpy_helper.from_array(fact.constant)
         for name, fact in given.items()
-        if fact.constant is not None and fact.constant.size <= LARGEST_SETTING and fact.constant.ndim <= 1
+        if fact.constant is not None
+        and fact.constant.ndim <= 1
+        and fact.constant.size <= max(LARGEST_SETTING, len(outputs))  # A Split has a size for each output.
     }
     try:
         found = onnx.shape_inference.infer_node_outputs(

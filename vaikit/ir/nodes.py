@@ -114,9 +114,15 @@ def _attribute(name: str, value: str | int | Sequence[int]) -> ir.Attr:
     return ir.AttrInt64(name, int(value))
 
 
+def tensor_of(array: np.ndarray, name: str | None = None) -> ir.TensorProtocol:
+    if array.dtype.kind in "OS":  # onnx-ir cannot save a plain tensor of strings.
+        return ir.StringTensor(array.ravel().tolist(), shape=ir.Shape(array.shape), name=name)
+    return ir.tensor(array, name=name)
+
+
 def constant_value(array: np.ndarray, name: str | None = None) -> ir.Value:
     """A constant, in no graph yet, that shares the array's memory."""
-    tensor = ir.tensor(np.asarray(array), name=name)
+    tensor = tensor_of(np.asarray(array), name)
     return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(np.shape(array)), const_value=tensor)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.frontends.onnx.alone import state_outputs
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import OPSET, constant_value, set_layers
+from vaikit.ir.nodes import DOMAIN, OPSET, constant_value, set_layers
 from vaikit.transforms.simplify.analysis import Analysis
 from vaikit.transforms.simplify.facts import LARGEST_SETTING, Dims, Fact
 
@@ -45,6 +46,8 @@ class Builder:
             if value.name is None:
                 value.name = f"{self._stem}/{node.op_type}"
         self._graph.append(node)
+        if node.domain not in ("", DOMAIN):
+            state_outputs(node, self.facts)
         self.facts.visit(node)
         return node.outputs
 

@@ -14,8 +14,8 @@ from vaikit.frontends.onnx import contrib, newer, older, sequences
 from vaikit.frontends.onnx.builder import Builder, Call, Converter, NoStandardForm, integers
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.schemas import definition_of, drop_foreign_attributes, needs_definition
-from vaikit.ir.nodes import DOMAIN
-from vaikit.transforms.simplify.facts import Fact, state_fact, stated_fact
+from vaikit.ir.nodes import DOMAIN, tensor_of
+from vaikit.transforms.simplify.facts import Fact, state_fact
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "stash_type")
@@ -34,17 +34,14 @@ class _Scope:
 
 
 class Importer:
-    def __init__(
-        self, source: ir.Model, weights: Weights, bindings: Mapping[str, str], sizes: Mapping[str, int]
-    ) -> None:
-        """`sizes` says what the file's names for sizes stand for."""
+    def __init__(self, source: ir.Model, weights: Weights, bindings: Mapping[str, str]) -> None:
         self.builder = Builder()
         self.unsupported: dict[ir.Node, str] = {}
         """Stand-ins for nodes with no form in opset 17, which do no harm if no output needs them."""
         self.bound: dict[ir.Node, str] = {}
         """The function of each Python node, as the user named it."""
         self.used_bindings: set[str] = set()
-        self._source, self._weights, self._bindings, self._sizes = source, weights, bindings, sizes
+        self._source, self._weights, self._bindings = source, weights, bindings
         self._main = _Scope(source.opset_imports)
         self._depth = 0
         # A few float64 values in a float32 model are there for their precision.
@@ -95,7 +92,7 @@ class Importer:
         self._depth -= 1
 
     def _describe(self, new: ir.Value, old: ir.Value) -> None:
-        """Stated sizes go stale when a model is edited. They are believed only of operators that ONNX does not know."""
+        """Stated sizes go stale when a model is edited. So only types and ranks are taken, where none is found."""
         producer, fact = new.producer(), self.builder.facts[new]
         if producer is None:
             return
@@ -103,9 +100,8 @@ class Importer:
         if not isinstance(old.type, ir.TensorType) or (fact.type is not None and fact.dims is not None):
             return
         new.type = fact.type or ir.TensorType(self.dtype(old.type.dtype))
-        if (dims := stated_fact(old).dims) is not None and self._depth == 1:
-            sizes = (size if isinstance(size, int) else self._sizes.get(size or "") for size in dims)
-            new.shape = ir.Shape(sizes if producer.domain else [None] * len(dims))
+        if old.shape is not None and self._depth == 1:
+            new.shape = ir.Shape([None] * len(old.shape))
         self.builder.facts.restate(new)
 
     def _convert(self, node: ir.Node, inputs: list[ir.Value | None], scope: _Scope) -> Sequence[ir.Value | None]:
@@ -138,7 +134,7 @@ class Importer:
         _mend_ranks(call)
         if call.op_type == "CastLike" and (like := call.fact(1).dtype) is not None:
             return [call.op("Cast", call.inputs[0], to=like)]
-        if needs_definition(call):
+        if converter is None and needs_definition(call):
             return self._expand(call)
         drop_foreign_attributes(call)
         return call.emit()
@@ -151,7 +147,7 @@ class Importer:
                 continue
             content = attribute.value
             if attribute.type == ir.AttributeType.TENSOR:
-                content = ir.tensor(self._array(content))
+                content = tensor_of(self._array(content))
             elif attribute.type == ir.AttributeType.GRAPH:
                 content = self._body(content, self._body_inputs(node, inputs), scope)
             elif attribute.type == ir.AttributeType.INT and name in _TYPE_ATTRIBUTES and content in self._made_float32:

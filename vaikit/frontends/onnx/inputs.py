@@ -41,7 +41,7 @@ class Input:
 def resolve_inputs(declared: Mapping[ir.Value, Fact], options: ReadOptions) -> list[Input]:
     resolved = resolve_shapes({str(value.name): static_only(fact.dims) for value, fact in declared.items()}, options)
     given = {value: resolved[str(value.name)] for value in declared if {value.name, ""} & options.shapes.keys()}
-    shared = named_sizes([(declared[value], dims) for value, dims in given.items()])
+    shared = _named_sizes([(declared[value], dims) for value, dims in given.items()])
     only_vectors = all(len(fact.dims or ()) < 2 for fact in declared.values())
     inputs = []
     for value, fact in declared.items():
@@ -57,7 +57,7 @@ def resolve_inputs(declared: Mapping[ir.Value, Fact], options: ReadOptions) -> l
     return inputs
 
 
-def named_sizes(inputs: Sequence[tuple[Fact, Dims | None]]) -> dict[str, int]:
+def _named_sizes(inputs: Sequence[tuple[Fact, Dims | None]]) -> dict[str, int]:
     """What the file's names for sizes stand for, so that the shape of token ids holds for their mask too."""
     pairs = {
         (name, size)

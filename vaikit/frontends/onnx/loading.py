@@ -69,6 +69,8 @@ def source_model(proto: onnx.ModelProto) -> ir.Model:
     """The file's own graph, in an order that can run."""
     if not proto.graph.output:
         raise ValueError("it has no outputs")
+    if proto.ir_version >= 3 and not proto.opset_import:
+        raise ValueError("it names no opset, so it may be cut short")
     if proto.graph.sparse_initializer:
         raise ModelError("The model has sparse weights, which vaikit does not read. Export it with dense ones.")
     model = ir.serde.deserialize_model(proto)

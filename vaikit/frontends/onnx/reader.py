@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.onnx.importer import Importer
-from vaikit.frontends.onnx.inputs import Input, named_sizes, resolve_inputs
+from vaikit.frontends.onnx.inputs import Input, resolve_inputs
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.runnable import check_runnable, check_shapes
 from vaikit.frontends.onnx.samples import Samples, Trial, fixed_batch, open_batch
@@ -79,8 +79,7 @@ class Reader:
         return declared
 
     def _import(self, inputs: Sequence[Input], *, open_batch: bool) -> Importer:
-        sizes = {} if open_batch else named_sizes([(stated_fact(each.source), each.dims) for each in inputs])
-        importer = Importer(self._source, self._weights, self._options.bindings, sizes)
+        importer = Importer(self._source, self._weights, self._options.bindings)
         types = [ir.TensorType(importer.dtype(each.dtype)) for each in inputs]
         importer.run(
             {
@@ -147,7 +146,7 @@ def _foreign_operators(model: ir.Model) -> list[Note]:
     kinds = ", ".join(sorted({node.op_type for node in foreign}))
     text = (
         f"The model has operators of onnxruntime's own ({kinds}), first at {layers_of(foreign[0])[0]!r}. They run on "
-        "the CPU, if the board's onnxruntime has them. The model as it was before onnxruntime optimized it can put "
-        "more on the DPU."
+        "the CPU, if the board's onnxruntime has them. The model as it was before onnxruntime optimized or "
+        "quantized it can put more on the DPU."
     )
     return [Note(text, "warning")]

@@ -1,7 +1,6 @@
 """Refuses a model that could not run, naming every node that is to blame."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 import onnx
@@ -9,9 +8,8 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.limits import check_tensor_size
-from vaikit.ir.export import export_nodes
+from vaikit.frontends.onnx.alone import session_alone
 from vaikit.ir.nodes import OPSET, bodies_of, is_python, known_shape, layers_of, static_shape
-from vaikit.ir.sessions import plain_session
 from vaikit.transforms.simplify.analysis import Analysis
 
 
@@ -43,7 +41,7 @@ def _refusal(node: ir.Node, facts: Analysis) -> str | None:
         is_known = node.domain == "com.microsoft" or onnx.defs.has(node.op_type, node.domain)
         return None if is_known else f"{name} is an unknown operator"
     try:
-        _session_alone(node, facts)
+        session_alone(node, facts, with_shapes=False)
     except Exception as error:  # onnxruntime's errors have no common base.
         if "not a registered" in str(error) or "No Op registered" in str(error):
             return f"{name} is an unknown operator"
@@ -51,14 +49,6 @@ def _refusal(node: ir.Node, facts: Analysis) -> str | None:
             return f"onnxruntime has no {name} for {', '.join(dict.fromkeys(str(each).lower() for each in types))}"
         return f"{name} is malformed ({str(error).rpartition(' : ')[2].strip()[-200:]})"
     return None
-
-
-def _session_alone(node: ir.Node, facts: Analysis) -> Any:
-    """Its inputs have no shapes, so that nothing but the operator itself can object to them."""
-    inputs = [value and ir.Value(name=f"in{index}", type=facts[value].type) for index, value in enumerate(node.inputs)]
-    outputs = [ir.Value(name=value.name and f"out{index}") for index, value in enumerate(node.outputs)]
-    alone = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs)
-    return plain_session(export_nodes([alone], list(filter(None, inputs)), [each for each in outputs if each.name]))
 
 
 def _fails_alone(node: ir.Node, facts: Analysis) -> bool:
@@ -72,7 +62,7 @@ def _fails_alone(node: ir.Node, facts: Analysis) -> bool:
             array = fact.constant
             feeds[f"in{index}"] = np.ones(known_shape(value), fact.dtype.numpy()) if array is None else array
     try:
-        _session_alone(node, facts).run(None, feeds)
+        session_alone(node, facts, with_shapes=False).run(None, feeds)
     except Exception:  # onnxruntime's errors have no common base.
         return True
     return False

@@ -56,8 +56,11 @@ class Trial:
                 return None
             if value.name in batched:
                 shape[0] = count
-            drawn = random.uniform(0.1, 1, shape)
-            content = drawn if value.dtype.is_floating_point() else drawn > (0.3 if len(shape) > 1 else 0)
+            content: np.ndarray = random.uniform(0.1, 1, shape)
+            if not value.dtype.is_floating_point():
+                content = content > (0.3 if len(shape) > 1 else 0)
+            elif value.name in batched:
+                content[1::2] /= 4  # Samples of the same noise would look alike once pooled.
             feeds[str(value.name)] = np.asarray(content, value.dtype.numpy())
         return feeds
 
