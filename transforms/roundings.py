@@ -6,11 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.arch import Target
 from vaikit.constraints.checks import computed_inputs, is_op, operand
-from vaikit.constraints.standard import VIEWS, clip_bounds
+from vaikit.constraints.holds import Hold, hold, is_reserved
+from vaikit.constraints.sampling import Drift, resampling
+from vaikit.constraints.standard import VIEWS, can_rewrite, clip_bounds
 from vaikit.ir.nodes import FIX_POINT, constant_of, fix_point_node, static_shape
 from vaikit.ir.ops import HARD_SIGMOID_SLOPE
-from vaikit.transforms.driver import Edit, rule
+from vaikit.transforms.driver import Edit, Rewriter, rule
 
 _KEEPS_SIGN = (*VIEWS, "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Concat", FIX_POINT)
 # The DPU's worst stand-in for 1/n is 10/256 for 1/25.
@@ -95,8 +98,7 @@ def _is_rectified(value: ir.Value) -> bool:
 def drop_dpu_gain(node: ir.Node, edit: Edit) -> ir.Value | None:
     """AMD's quantizers multiply an average or a hard sigmoid by the slight gain that the DPU's own already has."""
     source, gain = operand(node), _single(operand(node, 1))
-    is_rounded = all(is_op(user, FIX_POINT, "QuantizeLinear") for user in node.outputs[0].consumers())
-    if gain is None or not is_rounded or not node.outputs[0].uses() or source.shape != node.outputs[0].shape:
+    if gain is None or source.shape != node.outputs[0].shape:
         return None
     maker = source.producer()
     while maker is not None and is_op(maker, "Transpose"):
@@ -121,4 +123,17 @@ def _averaged_count(node: ir.Node | None) -> int | None:
     return math.prod(before) // max(math.prod(after), 1) if before is not None and after is not None else None
 
 
-RULES = (keep_power_of_two_scale, drop_foreign_scale, drop_dpu_gain)
+_PAIR_RULES = (keep_power_of_two_scale, drop_foreign_scale)
+RULES = (*_PAIR_RULES, drop_dpu_gain)
+
+
+def read_roundings(graph: ir.Graph, rewriter: Rewriter, target: Target) -> None:
+    """Comes before all other rules."""
+    rewriter.apply(_PAIR_RULES)
+    if not any(is_op(node, FIX_POINT) for node in graph):
+        return
+    rewriter.apply((drop_dpu_gain,))
+    for node in graph:
+        is_resize = is_op(node, "Resize") and not is_reserved(node) and can_rewrite(node, target)
+        if is_resize and any(isinstance(pattern, Drift) for pattern in resampling(node).values()):
+            hold(node, Hold.SOURCE_ROUNDING)

@@ -152,6 +152,25 @@ def test_a_bounded_activation_keeps_its_bound_at_a_coarse_position(op_type, boun
     np.testing.assert_allclose(result, FloatExecutor(source).run({"x": 4 * x})["y"], atol=2**-2)
 
 
+def test_a_resize_that_the_dpu_would_round_several_times_stays_on_the_cpu(tmp_path):
+    file = QuantizedFile()
+    small = file.fix(file.conv(file.fix(file.data(x.shape), 5)), 4)
+    large = file.op("resize", (1, 16, 24, 4), small, mode="BILINEAR", align_corners=True)
+    file.fix(file.conv(file.fix(large, 4)), 3)
+    source = imported(file.save(tmp_path))
+    assert_computes_as_the_source(source, without_calibration(source))
+
+
+def test_a_pools_gain_is_dropped_though_no_rounding_follows_it(tmp_path):
+    file = QuantizedFile()
+    value = file.fix(file.conv(file.fix(file.data(x.shape), 5)), 4)
+    pooled = file.op("avgpool2d", (1, 2, 4, 4), value, kernel=[3, 3], stride=[1, 1], pad_mode="FLOOR")
+    scaled = file.op("mul", (1, 2, 4, 4), pooled, file.const([63 / 64]))
+    file.fix(file.op("concat", (1, 2, 4, 8), scaled, scaled, axis=3), 5)
+    steps = dpu_steps(without_calibration(imported(file.save(tmp_path))))
+    assert steps[:2] == [("Conv", 4), ("AveragePool", 5)] and "DepthwiseConv" not in dict(steps)
+
+
 def test_operators_that_only_compute_shapes_are_left_out(tmp_path):
     file = QuantizedFile()
     image = file.data(x.shape)

@@ -46,6 +46,12 @@ class Hold(Enum):
         "In int8, quiet values would round to zero, and the logarithm would magnify that error.",
         "Nothing is needed. The layers after the logarithm still go to the DPU.",
     )
+    SOURCE_ROUNDING = Reason(
+        "Keeps the source's rounding",
+        "A quantized source rounds a resize with aligned corners once.",
+        "The DPU would need several steps, each with a rounding, and give other bytes.",
+        "Turn align_corners off, or compile the float model.",
+    )
     COMPILED_SO = Reason(
         "On the CPU in the compiled xmodel",
         "A rebuilt xmodel keeps its subgraphs, so that programs written for it still work.",
@@ -65,4 +71,4 @@ def hold_of(node: ir.Node) -> Hold | None:
 
 def is_reserved(node: ir.Node) -> bool:
     """Whether the user or a reader has put the node on the CPU beforehand, so that no rule may touch it."""
-    return hold_of(node) in (Hold.REQUESTED, Hold.COMPLEX)
+    return hold_of(node) in (Hold.REQUESTED, Hold.COMPLEX, Hold.SOURCE_ROUNDING)
