@@ -5,7 +5,17 @@ import pytest
 import tensorflow as tf
 
 import vaikit
-from tests.tensorflow_frontend.running import assert_close, floats, freeze, ints, read, run, save, write_graph
+from tests.tensorflow_frontend.running import (
+    assert_close,
+    assert_traces,
+    floats,
+    freeze,
+    ints,
+    read,
+    run,
+    save,
+    write_graph,
+)
 from vaikit.errors import ModelError
 from vaikit.frontends.gather_tree import gather_tree
 
@@ -78,6 +88,15 @@ def test_a_whole_decoder_gives_tensorflows_tokens(tmp_path, form):
         assert_close(deployment.run(features).values(), decoder(tf.constant(features)))
     dpu_macs = sum(node["macs"] for part in report["subgraphs"] if part["device"] == "DPU" for node in part["nodes"])
     assert dpu_macs == 2 * 9 * (5 * WIDTH + WIDTH * WIDTH), "the encoder, and the keys from inside the loop"
+
+
+@pytest.mark.parametrize(("width", "count", "merges"), [(100, 1, False), (4, 3, True), (1, 1, False)])
+def test_ctc_beam_search(width, count, merges):
+    def decode(logits):
+        paths, scores = tf.compat.v1.nn.ctc_beam_search_decoder(logits, [20, 9, 14, 20] * 3, width, count, merges)
+        return [tf.sparse.to_dense(path, -1) for path in paths], scores
+
+    assert_traces(decode, floats(20, 12, 6) * 2)
 
 
 def traced_back(values, parents):

@@ -36,6 +36,13 @@ def test_a_graphs_ends_are_found(tmp_path):
     assert interface_of(model).independent_samples
 
 
+def test_a_frozen_functions_outputs_keep_their_order(tmp_path):
+    def powers(x):
+        return [tf.constant(7.0), *(x**power for power in range(11, 0, -1))]
+
+    assert_close(run(read(freeze(tmp_path / "graph.pb", powers, ROWS))[0], X), powers(X))
+
+
 def test_a_graph_can_be_cut(tmp_path):
     path = write_graph(tmp_path / "graph.pb", two_layers())
     model, _ = read(path, inputs=("hidden",), outputs=("Tanh",), shapes={"hidden": (1, 3)})

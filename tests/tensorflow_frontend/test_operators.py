@@ -165,7 +165,6 @@ def pools(x):
         [f(x, 3, step, pad) for f in (tf.nn.max_pool, tf.nn.avg_pool) for step in (1, 2) for pad in ("SAME", "VALID")],
         [f(tf.stack([x, -x, x], 1), 2, 2, "SAME") for f in (tf.nn.max_pool3d, tf.nn.avg_pool3d)],
         [tf.nn.pool(x, [2, 2], "MAX", dilations=[2, 3]), tf.nn.max_pool1d(x[:, 0], 2, 2, "SAME")],
-        [tf.nn.max_pool_with_argmax(x, 2, 2, "SAME", include_batch_in_index=flag) for flag in FLAGS],
         [tf.nn.depth_to_space(x, 2), tf.nn.space_to_depth(x[:, :8], 2), tf.nn.lrn(x, 1, 2.0, 0.3, 0.7)],
         [tf.space_to_batch(x, [2, 3], [[1, 0], [0, 1]]), tf.batch_to_space(x, [2], [[1, 2]])],
         [tf.image.extract_patches(x, [1, 3, 2, 1], [1, 2, 3, 1], [1, 1, 2, 1], pad) for pad in ("SAME", "VALID")],
@@ -208,6 +207,15 @@ def detection(x):
         ),
         tf.image.non_max_suppression_with_scores(boxes, scores, 10, 0.4),
         tf.image.combined_non_max_suppression(boxes[None, :, None], tf.reshape(rgb[0], [1, -1, 3]), 4, 20, 0.4, 0.6),
+        tf.image.combined_non_max_suppression(
+            tf.reshape(boxes, [2, -1, 3, 4]),
+            tf.reshape(scores, [2, -1, 3]),
+            2,
+            9,
+            0.5,
+            pad_per_class=True,
+            clip_boxes=False,
+        ),
         [tf.image.crop_and_resize(x, boxes[:3], [1, 0, 1], [3, 4], method, 0.5) for method in ("bilinear", "nearest")],
         [tf.image.adjust_contrast(rgb, 1.5), tf.image.adjust_hue(rgb, 0.2), tf.image.adjust_saturation(rgb, 0.6)],
         [tf.image.rgb_to_grayscale(rgb), tf.image.rgb_to_hsv(rgb), tf.image.hsv_to_rgb(rgb)],
@@ -229,15 +237,36 @@ def cells(x):
 
 def ctc(x):
     results = []
-    for merges in (True, False):
-        (decoded,), costs = tf.nn.ctc_greedy_decoder(x, [3, 2, 3, 1, 3], merges)
+    for merges, blank in ((True, None), (False, 0)):
+        (decoded,), costs = tf.nn.ctc_greedy_decoder(x, [3, 2, 3, 1, 3], merges, blank)
         results += [decoded.indices, decoded.values, tf.sparse.to_dense(decoded, -1), costs]
     return results
+
+
+def sparse_and_ragged(x):
+    rows = tf.ragged.boolean_mask(x[..., 0], x[..., 1] > 0)
+    return [
+        [rows.to_tensor(-1), rows.to_tensor(shape=[4, 2]), tf.ragged.range(rows.row_lengths()).to_tensor()],
+        tf.RaggedTensor.from_value_rowids(x[0], GROUPS, 5).to_tensor(),
+        tf.sparse.to_dense(tf.sparse.transpose(tf.sparse.from_dense(tf.nn.relu(x)))),
+        tf.TensorArray(tf.float32, 2, infer_shape=False).split(x[0], [2, 3]).read(0),
+    ]
+
+
+def positions_of_maxima(x):
+    return [tf.nn.max_pool_with_argmax(x, 2, 2, "SAME", include_batch_in_index=flag) for flag in FLAGS]
+
+
+def unknown_rank(x):
+    either = tf.cond(x[0, 0, 0] > 0, lambda: x, lambda: x[0])
+    return tf.reduce_sum(either), tf.reduce_max(either), tf.rank(either), either[..., 1:], tf.nn.relu(either)
 
 
 def simulated_quantization(x):
     quantization = tf.quantization
     return [
+        quantization.quantize_and_dequantize_v2(x, -1.3, 2, range_given=True),
+        quantization.quantize_and_dequantize_v2(x, [0.0] * 4, [0.0] * 4, num_bits=5, narrow_range=True, axis=3),
         quantization.fake_quant_with_min_max_args(x, -1.3, 2),
         quantization.fake_quant_with_min_max_args(x, -2, 127 / 64),
         quantization.fake_quant_with_min_max_vars(x, 0.2, 1.5, num_bits=4, narrow_range=True),
@@ -246,7 +275,8 @@ def simulated_quantization(x):
 
 
 ON_CUBE = [unary, binary, integers, reductions, slices, shapes, look_ups, matrices, segments, cells, ctc]
-ON_IMAGE = [convolutions, pools, normalization, resizing, detection, simulated_quantization]
+ON_CUBE += [sparse_and_ragged, unknown_rank]
+ON_IMAGE = [convolutions, pools, normalization, resizing, detection, positions_of_maxima, simulated_quantization]
 
 
 @pytest.mark.parametrize("family", ON_CUBE + ON_IMAGE)

@@ -1,17 +1,18 @@
-"""Nodes that a NumPy function stands in for: those that the user binds, and TensorFlow Addons' GatherTree."""
+"""Nodes that a NumPy function stands in for: those that the user binds, and two beam-search operators."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
 from vaikit.errors import ModelError
-from vaikit.frontends.bindings import python_node
-from vaikit.frontends.tensorflow.builder import Tensor
+from vaikit.frontends.bindings import python_node, read_binding
+from vaikit.frontends.tensorflow.builder import Builder, Tensor
 from vaikit.frontends.tensorflow.emit import describe
 from vaikit.frontends.tensorflow.graph_def import all_types, is_number, narrowed, op_def, output_types
-from vaikit.frontends.tensorflow.lowering import Conversion
+from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import Node
 from vaikit.frontends.tensorflow.values import UnsupportedError, Value
@@ -21,6 +22,7 @@ from vaikit.ir.nodes import DOMAIN, PYTHON, constant_value
 PYTHON_CALLS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _GATHER_TREES = {"Addons>GatherTree", "GatherTree"}
 _BACK_TRACE = "gather_tree"
+_CTC_BEAM_SEARCH = f"{Path(__file__).with_name('ctc_beam_search.py')}:ctc_beam_search"
 
 
 def find_bindings(nodes: Sequence[Node], given: Mapping[str, str]) -> dict[Node, str]:
@@ -41,8 +43,7 @@ def find_bindings(nodes: Sequence[Node], given: Mapping[str, str]) -> dict[Node,
 
 def call_bound(conversion: Conversion, node: Node, inputs: Sequence[Value]) -> list[Tensor]:
     builder, spec = conversion.builder, conversion.bindings[node]
-    if builder.scope is not builder.main:
-        raise UnsupportedError("a Python function cannot run inside a loop or a conditional; call it after that")
+    _require_top_level(builder)
     if op_def(node.op) and not all(is_number(dtype) and not dtype.is_complex for dtype in all_types(node.definition)):
         raise UnsupportedError("a bound function takes and gives only arrays of real numbers")
     tensors = [builder.tensor(value) for value in inputs]
@@ -64,6 +65,24 @@ def call_bound(conversion: Conversion, node: Node, inputs: Sequence[Value]) -> l
     specs = [(narrowed(dtype), _sure_shape(y, tensors)) for dtype, y in zip(types, called.outputs, strict=True)]
     attributes = {name: attribute.value for name, attribute in called.attributes.items()}
     return builder.node(PYTHON, tensors, specs, DOMAIN, **attributes)
+
+
+@lowers("CTCBeamSearchDecoder")
+def search_ctc_beams(conversion: Conversion, node: Node, logits: Value, lengths: Value) -> list[Tensor]:
+    _require_top_level(conversion.builder)
+    count = node.attribute("top_paths").i
+    settings = [np.array(node.attribute("beam_width").i), np.array(count), np.array(node.attribute("merge_repeated").b)]
+    specs = [(tf.int64, shape) for shape in ([None, 2], [None], [2]) for _ in range(count)]
+    specs.append((tf.float32, [logits.shape[1], count]))
+    function, source = read_binding(_CTC_BEAM_SEARCH)
+    return conversion.builder.node(
+        PYTHON, [logits, lengths, *settings], specs, DOMAIN, function=function, source=source
+    )
+
+
+def _require_top_level(builder: Builder) -> None:
+    if builder.scope is not builder.main:
+        raise UnsupportedError("it runs as Python, which cannot be inside a loop or a conditional; call it after that")
 
 
 def _sure_shape(output: ir.Value, inputs: Sequence[Tensor]) -> list[int | None] | None:

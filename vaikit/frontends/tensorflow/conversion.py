@@ -26,7 +26,7 @@ from vaikit.ir.names import UniqueNames
 from vaikit.ir.nodes import static_shape
 
 _HEAVY = {"Conv", "ConvTranspose", "MatMul", "Einsum", "MaxPool", "AveragePool"}
-_RANDOM = {"RandomNormalLike", "RandomUniformLike", "Multinomial"}
+_RANDOM = {"RandomNormalLike", "RandomUniformLike"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def convert(
             states.append(State(names.claim(name + suffix), names.claim(f"{name}{suffix}:next")))
             builder.main.inputs.append(first)
             builder.main.outputs.append(last)
-    emitter = Emitter(builder, layers)
+    emitter = Emitter(builder, layers, conversion.spectral)
     model = emitter.model(
         [*(each.name for each in inputs), *(state.input for state in states)],
         [*output_names, *(state.output for state in states)],

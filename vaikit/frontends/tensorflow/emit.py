@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
+from vaikit.constraints.holds import Hold, hold
 from vaikit.frontends.tensorflow.builder import Builder, OnnxNode, Scope, Tensor
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import Node
@@ -16,7 +17,9 @@ from vaikit.frontends.tensorflow.translations import TRANSLATIONS, Site
 from vaikit.frontends.tensorflow.translations.site import onnx_type
 from vaikit.frontends.tensorflow.values import UnsupportedError
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import DOMAIN, IR_VERSION, OPSET, bodies_of, constant_value, set_layers
+from vaikit.ir.nodes import DOMAIN, IR_VERSION, OPSET, constant_value, set_layers
+
+_OWN_REASON = ("DFT", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Identity")
 
 
 def describe(value: ir.Value, tensor: Tensor) -> ir.Value:
@@ -27,7 +30,9 @@ def describe(value: ir.Value, tensor: Tensor) -> ir.Value:
 
 
 class Emitter:
-    def __init__(self, builder: Builder, layers: Mapping[Node, str]) -> None:
+    def __init__(self, builder: Builder, layers: Mapping[Node, str], in_float: Collection[Node]) -> None:
+        """`in_float` has the nodes whose complex arithmetic must not reach the DPU."""
+        self._in_float = in_float
         self.failures: dict[Node, str] = {}
         self._builder = builder
         self._layers = layers
@@ -94,6 +99,8 @@ class Emitter:
 
     def _label(self, node: ir.Node, source: Node, name: str) -> None:
         node.name = self._names.claim(name)
+        if source in self._in_float and node.op_type not in _OWN_REASON:
+            hold(node, Hold.COMPLEX)
         set_layers(node, [self._layers.get(source, title(source))])
         for index, value in enumerate(node.outputs):
             value.name = self._names.claim(f"{node.name}:{index}")
@@ -139,6 +146,4 @@ class Emitter:
             return []
         for tensor, value in zip(operation.outputs, results if isinstance(results, list) else [results], strict=True):
             self._values[tensor.name] = describe(value, tensor) if value.producer() in site.nodes else value
-        for inner in [node for outer in site.nodes for body in bodies_of(outer) for node in body.all_nodes()]:
-            self._label(inner, source, f"{title(source)}/{inner.op_type}")
         return site.nodes

@@ -97,6 +97,7 @@ class Interpreter:
             raise UnsupportedError(reason)
         inputs = [self._narrowed(value) for value in inputs]
         if graph_def.is_complex(node.definition):
+            self._conversion.spectral.add(node)
             return as_list(COMPLEX_HANDLERS[node.op](self._conversion, node, *inputs))
         return self._conversion.apply(node, inputs)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from vaikit.errors import ModelError
 
 _STDERR = 2
-_LOGGERS = ("tensorflow", "tf2onnx", "absl")
+_LOGGERS = ("tensorflow", "absl")
 
 
 @contextlib.contextmanager

@@ -28,6 +28,8 @@ class Conversion:
     variables: dict[str, Value] = field(default_factory=dict)
     signatures: dict[Node, tuple[list[DType], list[DType]]] = field(default_factory=dict)
     """The types that each bound node takes and gives, in the user's graph."""
+    spectral: set[Node] = field(default_factory=set)
+    """Nodes that compute on complex numbers, or on spectra that they make themselves."""
     list_reads: dict[str, tuple[Tensor, Value]] = field(default_factory=dict)
     """For an element that a loop reads from a list made before it: all the list's elements, and the index."""
     interleaved: dict[str, tuple[Value, list[int], Value]] = field(default_factory=dict)

@@ -26,7 +26,7 @@ from vaikit.frontends.tensorflow.inputs import (
 )
 from vaikit.frontends.tensorflow.naming import layer_names, title
 from vaikit.frontends.tensorflow.nodes import Node
-from vaikit.frontends.tensorflow.operators.layers import FAKE_QUANTIZERS
+from vaikit.frontends.tensorflow.operators.layers import FAKE_QUANTIZERS, SYMMETRIC_QUANTIZERS
 from vaikit.frontends.tensorflow.original import InvalidGraphError, NoAnswerError, Original
 from vaikit.frontends.tensorflow.program import ASSERTIONS, Program, build_program
 from vaikit.frontends.tensorflow.saved_model import read_saved_model
@@ -102,7 +102,7 @@ class _Reader:
     def _tolerance(self) -> float:
         def rounds(node: Node) -> bool:
             types = graph_def.output_types(node.definition) if node.definition and not node.bodies else []
-            return node.op in FAKE_QUANTIZERS or any(
+            return node.op in FAKE_QUANTIZERS + SYMMETRIC_QUANTIZERS or any(
                 dtype in (tf.float16, tf.bfloat16) for dtype in map(tf.as_dtype, types)
             )
 

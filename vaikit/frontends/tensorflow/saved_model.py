@@ -1,6 +1,5 @@
 """Reads a SavedModel without loading it: its restore and init functions are code from the file, and never run."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.nodes import Node, Ref
 from vaikit.frontends.tensorflow.program import VARIABLES, WRITES, build_program
-from vaikit.frontends.tensorflow.source import Source, listing, select
+from vaikit.frontends.tensorflow.source import Source, listing, natural_key, select
 from vaikit.records import Note
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -36,8 +35,8 @@ def read_saved_model(path: Path, options: ReadOptions) -> Source:
 
 
 def _in_natural_order(tensors: Any) -> dict[str, str]:
-    """A signature keeps no order; output_10 comes after output_9."""
-    names = sorted(tensors, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
+    """A signature keeps no order."""
+    names = sorted(tensors, key=natural_key)
     for name in names:
         if not tensors[name].name:
             raise ModelError(f"{name!r} is a sparse or ragged tensor. Save a signature of dense tensors.")

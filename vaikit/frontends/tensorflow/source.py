@@ -1,5 +1,6 @@
 """A model as a pruned GraphDef with its inputs, outputs and variables, from a frozen graph or a traced function."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES
 from vaikit.ir.names import suggestion
 from vaikit.records import Note
 
+_RESULT = re.compile(r"Identity(_\d+)?")
 _LEFTOVERS = {"Placeholder", "Const", "VarIsInitializedOp", "IsVariableInitialized"} | VARIABLES | WRITES | ASSERTIONS
 
 
@@ -50,6 +52,11 @@ def read_frozen(path: Path, options: ReadOptions) -> Source:
 def listing(names: Sequence[str], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def natural_key(name: str) -> str:
+    """Sorts output_10 after output_9."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str], cuts: Sequence[str]) -> Source:
@@ -105,6 +112,10 @@ def _find_outputs(graph: GraphDef) -> list[str]:
     with structure_checked():
         guards = switches.ControlFlow(nodes).guards
     ends = [node for node in nodes if node.name not in read and node.op not in _LEFTOVERS and not guards[node]]
+    # Freezing a tf.function names its results Identity, Identity_1 and so on, and then shuffles them.
+    results = sorted((node for node in ends if _RESULT.fullmatch(node.name)), key=lambda node: natural_key(node.name))
+    if results and all(node in results or node not in fed or node.op in switches.EXITS for node in ends):
+        return [node.name for node in results]
     # Queues and iterators are no placeholders, but a graph that they feed still has ends.
     ends = [node for node in ends if node in fed or not fed]
     ends = [node for node in ends if node.op not in switches.EXITS] or ends

@@ -11,5 +11,6 @@ from vaikit.frontends.tensorflow.operators import (  # noqa: F401
     layers,
     lists,
     segments,
+    sparse,
     vision,
 )

@@ -30,6 +30,7 @@ def decode(conversion: Conversion, node: Node, recording: Value) -> list[Value]:
 
 @lowers("AudioSpectrogram")
 def spectrogram(conversion: Conversion, node: Node, samples: Value) -> Tensor:
+    conversion.spectral.add(node)
     width, stride = node.attribute("window_size").i, node.attribute("stride").i
     starts = tf.range(0, tf.maximum(size_of(samples, 0) - width + 1, 0), stride)
     frames = tf.gather(tf.transpose(samples), starts[:, None] + tf.range(width), axis=1)
@@ -54,11 +55,11 @@ def _filterbank(node: Node, bins: int, rate: int) -> np.ndarray:
 
 @lowers("Mfcc")
 def mfcc(conversion: Conversion, node: Node, power: Value, rate: Value) -> Tensor:
-    """In float64, as TensorFlow computes it. That also keeps it on the CPU: int8 cannot hold a spectrum's range."""
+    conversion.spectral.add(node)
     if power.shape[-1] is None:
         raise UnsupportedError("its number of bins is unknown; fix the model's input shapes with --shape")
     filterbank = _filterbank(node, power.shape[-1], setting(rate, "sample_rate"))
     channels, orders = filterbank.shape[1], np.arange(node.attribute("dct_coefficient_count").i)
     cosines = np.sqrt(2 / channels) * np.cos(np.pi / channels * np.outer(np.arange(channels) + 0.5, orders))
-    energies = tf.matmul(tf.sqrt(tf.cast(power, tf.float64)), filterbank)
-    return tf.cast(tf.matmul(tf.math.log(tf.maximum(energies, _FILTERBANK_FLOOR)), cosines), tf.float32)
+    energies = tf.matmul(tf.sqrt(power), filterbank.astype(np.float32))
+    return tf.matmul(tf.math.log(tf.maximum(energies, _FILTERBANK_FLOOR)), cosines.astype(np.float32))

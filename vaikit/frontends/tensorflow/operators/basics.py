@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.limits import check_tensor_size
-from vaikit.frontends.tensorflow.builder import Tensor
+from vaikit.frontends.tensorflow.builder import Tensor, sizes_of
 from vaikit.frontends.tensorflow.graph_def import dims_of
 from vaikit.frontends.tensorflow.lowering import GENERIC_HANDLERS, Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import Node
@@ -133,3 +133,12 @@ def draw(conversion: Conversion, node: Node, sizes: Value, *settings: Value) -> 
         return drawn
     low, high = conversion.tensors(*settings[-2:])
     return tf.minimum(low + tf.cast(drawn * tf.cast(high - low, tf.float32), low.dtype), high - 1)
+
+
+@lowers("Multinomial", "StatelessMultinomial")
+def draw_classes(conversion: Conversion, node: Node, logits: Value, count: Value, *seed: Value) -> Tensor:
+    """The largest logit, after Gumbel noise is added, has the right distribution."""
+    batch, classes = sizes_of(logits)
+    like = tf.fill([batch, count, classes], 0.0)
+    noise = -tf.math.log(-tf.math.log(conversion.builder.onnx("RandomUniformLike", [like], like.shape)))
+    return tf.argmax(logits[:, None] + noise, 2, node.dtype("output_dtype"))

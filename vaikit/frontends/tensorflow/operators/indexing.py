@@ -49,13 +49,6 @@ def scatter_subtract(conversion: Conversion, node: Node, x: Value, indices: Valu
     return tf.tensor_scatter_nd_add(x, indices, -updates)
 
 
-@lowers("SparseToDense")
-def densify(conversion: Conversion, node: Node, indices: Value, sizes: Value, values: Value, default: Value) -> Tensor:
-    points = indices if len(indices.shape) == 2 else tf.reshape(indices, [-1, 1])
-    values = tf.broadcast_to(values, [size_of(points, 0)])
-    return tf.tensor_scatter_nd_update(conversion.plain.filled(sizes, default), points, values)
-
-
 @lowers("InvertPermutation")
 def invert_permutation(conversion: Conversion, node: Node, order: Value) -> Tensor:
     return tf.tensor_scatter_nd_update(order, order[:, None], tf.cast(tf.range(size_of(order, 0)), order.dtype))

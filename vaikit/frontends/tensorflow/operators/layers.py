@@ -11,15 +11,16 @@ from vaikit.frontends.tensorflow.values import Value, setting
 from vaikit.ir.nodes import DOMAIN, FIX_POINT
 
 FAKE_QUANTIZERS = ("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
+SYMMETRIC_QUANTIZERS = ("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4")
 
 
-def _channel_axis(node: Node, x: Value) -> int:
+def _channel_axis(node: Node) -> int:
     is_first = "data_format" in node.definition.attr and node.attribute("data_format").s.startswith(b"NC")
     return 1 if is_first else -1
 
 
 def _per_channel(node: Node, x: Value, vector: Value) -> Value:
-    return vector if _channel_axis(node, x) == -1 else vector[(..., *[None] * (len(x.shape) - 2))]
+    return vector if _channel_axis(node) == -1 else vector[(..., *[None] * (len(x.shape) - 2))]
 
 
 @lowers("BiasAdd", "BiasAddV1")
@@ -40,7 +41,7 @@ def batch_norm(
     epsilon, (mean, variance) = np.float32(node.attribute("epsilon").f), moments
     if not node.attribute("is_training").b:
         return [_normalized(node, x, scale, offset, mean, variance + epsilon), mean, variance]
-    axes = [axis for axis in range(len(x.shape)) if axis != _channel_axis(node, x) % len(x.shape)]
+    axes = [axis for axis in range(len(x.shape)) if axis != _channel_axis(node) % len(x.shape)]
     centred = x - _per_channel(node, x, mean := tf.reduce_mean(x, axes))
     variance = tf.reduce_mean(tf.square(centred), axes)
     y = centred * _per_channel(node, x, scale * tf.math.rsqrt(variance + epsilon)) + _per_channel(node, x, offset)
@@ -146,3 +147,20 @@ def fake_quantize(conversion: Conversion, node: Node, x: Value, *limits: Value) 
         ]
     low, high = (first - zero) * scale, (last - zero) * scale
     return tf.floor((tf.minimum(tf.maximum(x, low), high) - low) / scale + 0.5) * scale + low
+
+
+@lowers(*SYMMETRIC_QUANTIZERS)
+def quantize_and_dequantize(conversion: Conversion, node: Node, x: Value, low: Value, high: Value) -> Tensor:
+    axis, bits, is_signed = node.attribute("axis").i, node.attribute("num_bits").i, node.attribute("signed_input").b
+    others = [other for other in range(len(x.shape)) if other != axis]
+    if not node.attribute("range_given").b:
+        low, high = tf.reduce_min(x, others), tf.reduce_max(x, others)
+    low, high = (
+        tf.reshape(end, [1 if other in others else -1 for other in range(len(x.shape))]) for end in (low, high)
+    )
+    first, last = (
+        (node.attribute("narrow_range").b - 2 ** (bits - 1), 2 ** (bits - 1) - 1) if is_signed else (0, 2**bits - 1)
+    )
+    step = tf.maximum(tf.maximum(low / first if first else 0.0, high / last), np.finfo(np.float32).tiny)
+    scaled = tf.minimum(tf.maximum(x / step, first), last)
+    return (tf.floor(scaled + 0.5) if node.attribute("round_mode").s == b"HALF_UP" else tf.round(scaled)) * step

@@ -237,3 +237,16 @@ def array_scatter(
 @generic("TensorArrayConcatV3")
 def array_concat(conversion: Conversion, node: Node, grows: Value, flow: TensorList) -> list[Value]:
     return concat(conversion, node, flow)
+
+
+@generic("TensorListSplit")
+def split(conversion: Conversion, node: Node, x: Value, sizes: Value, lengths: Value) -> TensorList:
+    rows, lengths = _stored(conversion, x), tf.cast(lengths, tf.int32)
+    places = tf.cumsum(lengths, exclusive=True)[:, None] + tf.range(tf.reduce_max(lengths))
+    padded = TensorList(tf.gather(rows, tf.minimum(places, size_of(rows, 0) - 1)))
+    return TensorList(padded.items, tf.concat([lengths[:, None], element_sizes(padded)[:, 1:]], 1))
+
+
+@generic("TensorArraySplitV3")
+def array_split(conversion: Conversion, node: Node, grows: Value, x: Value, lengths: Value, flow: Value) -> TensorList:
+    return split(conversion, node, x, None, lengths)

@@ -88,3 +88,29 @@ def crop_boxes(conversion: Conversion, node: Node, images: Value, boxes: Value, 
 
     crops = between(rows, lambda row: between(columns, lambda column: pixel(row, column)))
     return tf.where((in_rows & in_columns)[..., None], crops, node.attribute("extrapolation_value").f)
+
+
+@lowers("CombinedNonMaxSuppression")
+def suppress_by_class(conversion: Conversion, node: Node, boxes: Value, scores: Value, *limits: Value) -> list[Tensor]:
+    """Each class of each sample is suppressed alone, and a sample's best survivors are kept."""
+    batch, anchors, classes = sizes_of(scores)
+    each, total = setting(limits[0], "max_output_size_per_class"), setting(limits[1], "max_total_size")
+    if node.attribute("pad_per_class").b:
+        total = min(total, each * classes)
+    boxes = tf.reshape(
+        tf.transpose(tf.broadcast_to(boxes, [batch, anchors, classes, 4]), [0, 2, 1, 3]), [-1, anchors, 4]
+    )
+    scores = tf.reshape(tf.transpose(scores, [0, 2, 1]), [-1, 1, anchors])
+    inputs = [boxes, scores, np.array([each]), *(limit[None] for limit in limits[2:])]
+    chosen = conversion.builder.onnx("NonMaxSuppression", inputs, [None, 3], tf.int64)
+    kept = tf.tensor_scatter_nd_update(tf.fill(sizes_of(scores), -np.inf), chosen, tf.gather_nd(scores, chosen))
+    kept = tf.pad(tf.reshape(kept, [batch, classes * anchors]), [[0, 0], [0, total]], constant_values=-np.inf)
+    best, places = tf.math.top_k(kept, total)
+    is_found = best > -np.inf
+    places = tf.where(is_found, places, 0)
+    found = tf.gather(tf.reshape(boxes, [batch, classes * anchors, 4]), places, batch_dims=1)
+    if node.attribute("clip_boxes").b:
+        found = tf.minimum(tf.maximum(found, 0), 1)
+    count = tf.reduce_sum(tf.cast(is_found, tf.int32), 1)
+    labels = tf.cast(places // anchors, tf.float32)
+    return [tf.where(is_found[..., None], found, 0.0), tf.where(is_found, best, 0.0), labels, count]

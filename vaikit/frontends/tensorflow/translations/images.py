@@ -138,6 +138,20 @@ def pool(site: Site) -> ir.Value:
     return layout.restored(y if site.dtype().is_floating else site.cast(y, site.dtype()))
 
 
+@translates("MaxPoolWithArgmax")
+def pool_with_positions(site: Site) -> list[ir.Value]:
+    layout, (_, height, width, depth) = _Layout(site), site.dims()
+    if None in (height, width, depth):
+        raise UnsupportedError("the size of its image is unknown; fix the model's input shapes with --shape")
+    geometry = layout.geometry(layout.spatial(site.attribute("ksize")), [height, width])
+    values, places = map(layout.restored, site.ops(2, "MaxPool", layout.image(), **geometry))
+    # ONNX counts places in NCHW order, and TensorFlow in NHWC.
+    within = site.op("Add", site.op("Mul", site.op("Mod", places, height * width), depth), np.arange(depth))
+    if site.attribute("include_batch_in_index"):
+        within = site.op("Add", within, site.op("Sub", places, site.op("Mod", places, height * width * depth)))
+    return [values, site.from_int64(within, 1)]
+
+
 @translates("DepthToSpace", "SpaceToDepth")
 def shuffle_pixels(site: Site) -> ir.Value:
     layout = _Layout(site)

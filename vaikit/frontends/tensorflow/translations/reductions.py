@@ -16,8 +16,13 @@ _REDUCTIONS = {op: f"Reduce{op}" for op in ("Max", "Mean", "Min", "Prod", "Sum")
 @translates(*_REDUCTIONS)
 def reduce(site: Site) -> ir.Value:
     op, keeps = site.operation.type, int(site.attribute("keep_dims"))
-    axes = np.ravel(site.setting(1)).tolist()
-    if not axes:
+    source = site.operation.inputs[1].op
+    # For a tensor of unknown rank, TensorFlow writes "all axes" as a range up to that rank.
+    takes_all = (
+        source.type == "Range" and source.inputs[1].op.type == "Rank" and not tf.get_static_value(source.inputs[0])
+    )
+    axes = [] if takes_all else np.ravel(site.setting(1)).tolist()
+    if not (axes or takes_all):
         return site.op("Abs", site.inputs[0]) if op == "EuclideanNorm" else site.inputs[0]
     # onnxruntime ignores negative axes of an empty tensor.
     rank = site.operation.inputs[0].shape.rank
@@ -27,7 +32,7 @@ def reduce(site: Site) -> ir.Value:
         return site.op("Equal", site.op("ReduceSum", falses, axes, keepdims=keeps), np.int32(0))
     if _REDUCTIONS[op] == "ReduceSum":
         return site.narrow(site.op("ReduceSum", site.wide(), axes, keepdims=keeps))
-    return site.narrow(site.op(_REDUCTIONS[op], site.wide(), axes=axes, keepdims=keeps))
+    return site.narrow(site.op(_REDUCTIONS[op], site.wide(), keepdims=keeps, **({"axes": axes} if axes else {})))
 
 
 @translates("ArgMax", "ArgMin")
@@ -65,3 +70,17 @@ def matmul(site: Site) -> ir.Value:
 def einsum(site: Site) -> ir.Value:
     operands = [site.wide(index) for index in range(len(site.inputs))]
     return site.narrow(site.op("Einsum", *operands, equation=site.attribute("equation")))
+
+
+@translates("MatrixDeterminant")
+def determinant(site: Site) -> ir.Value:
+    return site.op("Det", site.inputs[0])
+
+
+@translates("Unique", "UniqueWithCounts")
+def unique(site: Site) -> list[ir.Value]:
+    values, _, places, counts = site.ops(
+        4, "Unique", site.int64(0) if site.dtype().is_integer else site.inputs[0], sorted=0
+    )
+    results = [site.cast(values, site.dtype()), site.from_int64(places, 1), site.from_int64(counts, 1)]
+    return results[: len(site.operation.outputs)]
