@@ -1,4 +1,4 @@
-"""Operators that exporters write as several nodes. Activations are known by their values, whatever the spelling."""
+"""Activations that exporters write as several nodes. They are known by their values, so any spelling is found."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,10 +8,9 @@ from functools import cache, reduce
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs, is_op, operand
+from vaikit.constraints.checks import computed_inputs, is_op
 from vaikit.constraints.holds import is_reserved
-from vaikit.constraints.sampling import parameter
-from vaikit.ir.nodes import constant_of, static_shape
+from vaikit.ir.nodes import constant_of
 from vaikit.transforms.driver import Edit, rule
 
 _MAX_NODES = 16
@@ -178,44 +177,4 @@ def find_curves(graph: ir.Graph) -> list[Curve]:
     return found
 
 
-@rule("MaxPool")
-def respell_padded_pool(node: ir.Node, edit: Edit) -> ir.Value | None:
-    """Padding with minus infinity before a MaxPool becomes the pool's own padding."""
-    pad = operand(node).producer()
-    if pad is None or not is_op(pad, "Pad") or is_reserved(pad) or len(node.outputs) > 1:
-        return None
-    amounts, fill = parameter(pad, 1), parameter(pad, 2)
-    if (
-        amounts is None
-        or fill is None
-        or fill.item() > -1e30
-        or pad.attributes.get_string("mode", "constant") != "constant"
-    ):
-        return None
-    own, sides = node.attributes, amounts.reshape(2, -1)
-    if any(own.get_ints("pads", ())) or own.get_int("ceil_mode") or "SAME" in own.get_string("auto_pad", ""):
-        return None
-    kernel = own.get_ints("kernel_shape", ())
-    if sides[:, :2].any() or sides.min() < 0 or (sides[:, 2:] >= kernel).any():
-        return None
-    kept = {name: attribute.value for name, attribute in own.items() if name not in ("pads", "auto_pad")}
-    return edit.standard("MaxPool", [operand(pad)], node.outputs[0].shape, pads=sides[:, 2:].ravel().tolist(), **kept)
-
-
-@rule("Add", "Sub", "Mul")
-def respell_broadcast(node: ir.Node, edit: Edit) -> ir.Value | None:
-    """An operand that is expanded to the other's shape is read as it was, so that a gate stays one value a channel."""
-    shape = static_shape(node.outputs[0])
-    for index in (0, 1):
-        repeat = operand(node, index).producer()
-        if repeat is None or not is_op(repeat, "Expand", "Tile") or is_reserved(repeat):
-            continue
-        small = static_shape(repeat.inputs[0])
-        if shape is None or small is None or static_shape(node.inputs[1 - index]) != shape:
-            continue
-        if all(size in (1, whole) for size, whole in zip(reversed(small), reversed(shape), strict=False)):
-            return edit.copy(node, [repeat.inputs[0] if side == index else node.inputs[side] for side in (0, 1)], shape)
-    return None
-
-
-RULES = (respell_activation, respell_padded_pool, respell_broadcast)
+RULES = (respell_activation,)

@@ -15,6 +15,7 @@ from vaikit.transforms import (
     approximations,
     averages,
     folding,
+    idioms,
     limits,
     lowering,
     roundings,
@@ -39,8 +40,8 @@ def rewrite(
         if any(layer in cpu_layers for layer in layers_of(node)):
             hold(node, Hold.REQUESTED)
     rewriter = Rewriter(model, target)
-    rewriter.apply(roundings.RULES)
-    rewriter.apply(spellings.RULES, backwards=True)
+    roundings.read_roundings(graph, rewriter, target)
+    rewriter.apply((*spellings.RULES, *idioms.RULES), backwards=True)
     _lower(rewriter, graph, _place(rewriter, graph, target, approximate))
     return [*simplified, *rewriter.finish(), *absorb_fix_points(model)]
 

@@ -25,6 +25,10 @@ def all_rules():
     return list(dict.fromkeys(member for member in members if isinstance(member, Rule)))
 
 
+def quantized_source_rules():
+    return [rule for rule in all_rules() if rule.function.__module__ == roundings.__name__]
+
+
 def names(kinds):
     standard = [kind for kind in kinds if isinstance(kind, str)]
     found = standard + [name for name, op in OPS_BY_NAME.items() if is_kind(op, kinds)]
@@ -42,7 +46,7 @@ def rule_table(rules):
 
 def page():
     splitting = list(dict.fromkeys([*limits.RULES, *limits.POOL_RULES]))
-    listed = {*lowering.RULES, *splitting, *approximations.RULES, *roundings.RULES}
+    listed = {*lowering.RULES, *splitting, *approximations.RULES, *quantized_source_rules()}
     conditions = [*TENSORS.constraints, *FORMS.constraints]
     choices = [*(why.value for why in Hold), *CHOICES.values()]
     lowered = [[names(rule.ops), rule.description, f"`{rule.name}`"] for rule in lowering.RULES]
@@ -110,7 +114,7 @@ A layer beyond them stays on the DPU, split by these rules.
 
 ## Quantized sources
 
-{rule_table(roundings.RULES)}
+{rule_table(quantized_source_rules())}
 """
 
 

@@ -21,6 +21,10 @@ def split_attention(net, x):
     return net.Reshape(net.Mul(net.Reshape(x, [1, 2, 4, 8, 6]), gate), [1, 8, 8, 6])
 
 
+def spelled_prelu(net, x):
+    return net.Add(net.Relu(x), net.Mul(net.array(8, 1, 1) / 4, net.Relu(net.Neg(x))))
+
+
 # What lies between two convolutions, the rule for it, and the operators that are left between them.
 CASES = {
     "relu": (lambda n, x: n.Relu(x), "relu", []),
@@ -37,6 +41,7 @@ CASES = {
     "abs": (lambda n, x: n.Abs(x), "leaky_slope", ["DepthwiseConv", "Add"]),
     "prelu": (lambda n, x: n.PRelu(x, n.array(8, 1, 1) / 4), "leaky_slope", ["DepthwiseConv", "Add"]),
     "prelu by pixel": (lambda n, x: n.PRelu(x, n.array(8, 8, 6) / 9), "leaky_slope", ["Mul", "Add"]),
+    "spelled prelu": (spelled_prelu, "respell_prelu", ["DepthwiseConv", "Add"]),
     "hard sigmoid": (lambda n, x: n.HardSigmoid(x, alpha=0.2), "hard_sigmoid", ["HardSigmoid"]),
     "hard swish": (lambda n, x: n.HardSwish(x), "hard_sigmoid", ["HardSigmoid", "Mul"]),
     "rescaling": (lambda n, x: n.Sub(n.Div(x, 127.5), 1), "constant_factor", []),

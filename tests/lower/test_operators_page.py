@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tests.lower.operators_page import PAGE, all_rules, page
+from tests.lower.operators_page import PAGE, all_rules, page, quantized_source_rules
 from vaikit.constraints.standard import REWRITABLE, VIEWS
-from vaikit.transforms import lowering, roundings
+from vaikit.transforms import lowering
 
 
 def test_page_is_up_to_date():
@@ -17,4 +17,5 @@ def test_every_operator_with_a_dpu_form_has_a_rule():
 
 def test_every_rule_has_a_test_that_names_it():
     tests = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("test_*.py"))
-    assert [rule.name for rule in all_rules() if f'"{rule.name}"' not in tests and rule not in roundings.RULES] == []
+    rules = set(all_rules()).difference(quantized_source_rules())
+    assert [rule.name for rule in rules if f'"{rule.name}"' not in tests] == []

@@ -16,6 +16,11 @@ def pixel_shuffle(net, x):
     return net.Reshape(net.Transpose(net.Reshape(x, [1, 2, 2, 2, 8, 6]), perm=[0, 1, 4, 2, 5, 3]), [1, 2, 16, 12])
 
 
+def repeated_rows(net, x):
+    rows = net.Split(x, axis=2, outputs=8)
+    return net.Concat(*(row for row in rows for _ in range(3)), axis=2)
+
+
 # What lies between two convolutions, the rule for it, and the operators that are left between them.
 CASES = {
     "max pool": (lambda n, x: n.MaxPool(x, strides=[2, 2], **SAME), "window_pool", ["MaxPool"]),
@@ -69,6 +74,7 @@ CASES = {
     "rows and columns": (lambda n, x: n.Transpose(x, perm=[0, 1, 3, 2]), "rearrange_on_dpu", ["SwapRowsAndColumns"]),
     "there and back": (lambda n, x: n.channels_first(n.Relu(n.channels_last(x))), "relu", []),
     "nearest": (lambda n, x: n.Resize(x, None, np.array([1.0, 1, 2, 3])), "resize", ["Upsample"]),
+    "rows joined three times": (repeated_rows, "respell_repeat", ["Upsample"]),
     "subsampling": (lambda n, x: n.Resize(x, None, None, [1, 8, 4, 2]), "resize", ["Slice"]),
 }
 
