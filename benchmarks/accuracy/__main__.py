@@ -6,12 +6,11 @@ import click
 import numpy as np
 
 from benchmarks.accuracy.cases import NAMES, Case, prepare, run_quark
-from benchmarks.accuracy.ours import outputs_of, quantized, sqnr_db
+from benchmarks.accuracy.ours import gan_sqnr_db, outputs_of, quantized, sqnr_db
 from benchmarks.accuracy.stopwatch import seconds_of
 from tests.shared_data import SHARED
-from vaikit.frontends import read_model
 from vaikit.ir.sessions import plain_session
-from vaikit.reference import FloatExecutor, QuantizedExecutor
+from vaikit.reference import QuantizedExecutor
 
 _FINE_TUNING = ("XINT8_ADAROUND", "XINT8_ADAQUANT")
 
@@ -62,17 +61,6 @@ def _print_row(model: str, quantizer: str, sqnr: str, top_1: str, seconds: str) 
     print(f"{model:<18}{quantizer:<22}{sqnr:>9}{top_1:>9}{seconds:>9}", flush=True)
 
 
-def _gan() -> None:
-    """AMD's file ends before the generator's tanh and its crop, so it is given both in float."""
-    source = SHARED / "models/public/gan_generator"
-    calibration, inputs = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
-    exact = outputs_of(FloatExecutor(read_model(source)[0]), inputs)
-    theirs = outputs_of(FloatExecutor(read_model(SHARED / "vendor/gan.quantized.h5")[0]), inputs)
-    ours = outputs_of(QuantizedExecutor(quantized(source, calibration)), inputs)
-    for quantizer, found in (("vai_q_tensorflow2", np.tanh(theirs[:, 2:-2, 2:-2])), ("vaikit default", ours)):
-        _print_row("gan_generator", quantizer, f"{sqnr_db(exact, found):.1f}", "", "")
-
-
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice([*NAMES, "gan_generator"]))
 @click.option("--quick", is_flag=True, help="Leave out --effort high and Quark's fine-tuning, which are slow.")
@@ -85,7 +73,8 @@ def main(names: tuple[str, ...], quick: bool, cached: bool) -> None:
     gains, times, drops = [], [], []
     for name in names or (*NAMES, "gan_generator"):
         if name == "gan_generator":
-            _gan()
+            for quantizer, sqnr in zip(("vai_q_tensorflow2", "vaikit default"), gan_sqnr_db(), strict=True):
+                _print_row(name, quantizer, f"{sqnr:.1f}", "", "")
             continue
         bench = Bench(prepare(name))
         theirs, ours = bench.quark("XINT8", again=not cached), bench.vaikit("default")

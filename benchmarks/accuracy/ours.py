@@ -5,13 +5,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from tests.shared_data import SHARED
 from vaikit.arch import Target
 from vaikit.frontends import read_model
 from vaikit.ir.interface import interface_of
 from vaikit.partition import partition
 from vaikit.quantize import open_samples, quantize
 from vaikit.quantize.runs import chunks
-from vaikit.reference import FloatExecutor
+from vaikit.reference import FloatExecutor, QuantizedExecutor
 from vaikit.transforms import rewrite
 
 _B4096 = Target.from_fingerprint(0x101000056010407)
@@ -34,3 +35,13 @@ def outputs_of(executor: FloatExecutor, inputs: np.ndarray) -> np.ndarray:
 
 def sqnr_db(exact: np.ndarray, found: np.ndarray) -> float:
     return float(10 * np.log10(np.square(exact, dtype=float).sum() / np.square(found - exact, dtype=float).sum()))
+
+
+def gan_sqnr_db() -> tuple[float, float]:
+    """AMD's quantization of the generator, and ours. AMD's file ends before the tanh and the crop, so it gets both."""
+    source = SHARED / "models/public/gan_generator"
+    calibration, inputs = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+    exact = outputs_of(FloatExecutor(read_model(source)[0]), inputs)
+    theirs = outputs_of(FloatExecutor(read_model(SHARED / "vendor/gan.quantized.h5")[0]), inputs)
+    ours = outputs_of(QuantizedExecutor(quantized(source, calibration)), inputs)
+    return sqnr_db(exact, np.tanh(theirs[:, 2:-2, 2:-2])), sqnr_db(exact, ours)

@@ -7,23 +7,30 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 from PIL import Image
 
 from benchmarks.accuracy.ours import quantized
 from benchmarks.accuracy.stopwatch import seconds_of
 from tests import zoo
+from tests.graph.building import parse, random
 from vaikit.frontends import read_model
 from vaikit.ir.export import to_standard_onnx
 from vaikit.reference import QuantizedExecutor
 
-_MEMORY_MODEL = "MobileNetV3Small"
+# A small model on large images, so that little else hides what the images take.
+_SMALL_MODEL = """small (float[1, 3, 224, 224] image) => (float[1, 16, 28, 28] features) {
+    wide = Conv <strides = [4, 4]> (image, first)
+    active = Relu(wide)
+    features = Conv <strides = [2, 2]> (active, second)
+}"""
 _TIMED_RUNS = 8
 
 
 def _peak_megabytes(folder: Path, count: int) -> float:
-    command = [Path(sys.executable).with_name("vaikit"), "quantize", zoo.application(_MEMORY_MODEL), "--arch", "ZCU104"]
-    data = ["--calib", folder, "--preprocess", "raw", "--calib-limit", str(count), "-o", folder / ".quantized.onnx"]
+    command = [Path(sys.executable).with_name("vaikit"), "quantize", folder / ".model.onnx", "--arch", "ZCU104"]
+    data = ["--calib", folder, "--preprocess", "tf", "--calib-limit", str(count), "-o", folder / ".quantized.onnx"]
     process = subprocess.Popen([*command, *data], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -34,11 +41,12 @@ def _peak_megabytes(folder: Path, count: int) -> float:
 def memory() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        pictures = [Image.fromarray(pixels.astype(np.uint8)) for pixels in zoo.images(_MEMORY_MODEL, 20)]
+        onnx.save(parse(_SMALL_MODEL, first=random(16, 3, 4, 4), second=random(16, 16, 2, 2)), folder / ".model.onnx")
+        pictures = [Image.fromarray(np.uint8(127 * (pixels + 1))) for pixels in zoo.images("ResNet50", 20)]
         for index in range(2000):
             pictures[index % len(pictures)].save(folder / f"{index}.jpg")
         few, many = (_peak_megabytes(folder, count) for count in (200, 2000))
-    print(f"{_MEMORY_MODEL}: {few:.0f} MB with 200 images and {many:.0f} MB with 2,000: {many / few:.2f} times")
+    print(f"Calibration: {few:.0f} MB with 200 images and {many:.0f} MB with 2,000: {many / few:.2f} times")
 
 
 def speed() -> None:
@@ -53,9 +61,7 @@ def speed() -> None:
         min(seconds_of(run) for _ in range(_TIMED_RUNS))
         for run in (lambda: session.run(None, feeds), lambda: executor.run(feeds))
     )
-    print(
-        f"ResNet50: reference {ours * 1e3:.0f} ms, onnxruntime in float {theirs * 1e3:.0f} ms: {ours / theirs:.2f} times"
-    )
+    print(f"ResNet50: reference {ours:.3f} s, onnxruntime in float {theirs:.3f} s: {ours / theirs:.2f} times")
 
 
 if __name__ == "__main__":

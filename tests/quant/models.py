@@ -11,6 +11,7 @@ from vaikit.ir.subgraphs import dpu_graph, subgraphs
 from vaikit.partition import partition
 from vaikit.quantize import open_samples, quantize, shift_violations
 from vaikit.reference import FloatExecutor, QuantizedExecutor
+from vaikit.transforms import rewrite
 
 B4096 = Target.from_fingerprint(0x101000056010407)
 
@@ -23,7 +24,7 @@ def conv(net, x, channels, kernel=1, activation="none", *, gain=1.0, name=None):
     return net.dpu(op, x, weights * gain[:, None, None, None], random(channels, seed=seed + 99) * gain / 4, name=name)
 
 
-def finished(net, *outputs, states=()):
+def finished(net, *outputs, states=(), rewritten=False):
     model = net.model(*outputs)
     hidden = {name for state in states for name in (state.input, state.output)}
     inputs, results = (
@@ -31,6 +32,8 @@ def finished(net, *outputs, states=()):
         for values in (model.graph.inputs, outputs)
     )
     set_interface(model, Interface(inputs, results, tuple(states)))
+    if rewritten:
+        rewrite(model, B4096)
     partition(model, B4096)
     return model
 

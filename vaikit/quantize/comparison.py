@@ -14,7 +14,7 @@ from vaikit.ir.nodes import layers_of
 from vaikit.quantize.network import Layer, Network, scales_of
 from vaikit.quantize.runs import chunks
 from vaikit.quantize.saturation import felt
-from vaikit.records import LayerError, Note, Progress, no_progress
+from vaikit.records import LayerError, Note, Progress, main_layer, no_progress
 from vaikit.reference import kernels
 from vaikit.reference.executors import Feeds, FloatExecutor, QuantizedExecutor, integers_of, placed_position
 from vaikit.reference.stages import Stack, as_batch, real_constant
@@ -111,7 +111,7 @@ class LayerComparison:
         if layer is None or node is None or not (layer.constants or isinstance(layer.op, ops.AveragePool)):
             return as_batch(floats[value]) * scales_of(twin)
         inputs = [
-            as_batch(floats[source]) * scales_of(operand) if source in floats else real_constant(operand)
+            as_batch(floats[source]) * scales_of(operand) if source and source in floats else real_constant(operand)
             for source, operand in zip(node.inputs, layer.inputs, strict=True)
         ]
         if isinstance(layer.op, ops.AveragePool):
@@ -192,11 +192,11 @@ class LayerComparison:
 
 
 def _remedy(layer: Layer | None, tally: _Tally) -> str:
-    keep_in_float = f"keep it in float with --cpu {(layers_of(layer.node) or ('LAYER',))[0]}" if layer else ""
     if tally.clipping > tally.own.error / 2:
         return "Its values run past the range of int8. Calibrate on more data, and on data like this."
     if layer is None:
         return "What enters the DPU here spans too wide a range for 8 bits. Normalize it, or use --cpu on its readers."
+    keep_in_float = f"keep it in float with --cpu {main_layer(layer.node.name or '', layers_of(layer.node))}"
     if tally.weights.error <= tally.own.error / 2:
         return f"Its output spans too wide a range for 8 bits. Bound or normalize it in training, or {keep_in_float}."
     if isinstance(layer.op, ops.AveragePool):

@@ -5,7 +5,7 @@ import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -231,7 +231,7 @@ class _Reader:
             self.samples.tell(Note(text, "warning"))
 
     def _iterable(self, source: Any, ports: tuple[Port, ...]) -> Iterator[Row]:
-        if not isinstance(source, Iterable) and not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
+        if not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
             raise DataError(
                 f"Cannot take samples from a {type(source).__name__}. Give an array, a file, a folder or an iterable."
             )

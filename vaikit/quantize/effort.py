@@ -36,7 +36,7 @@ EFFORTS = {
     "high": Effort(
         samples=1024,
         macs=4e11,
-        held_values=6.4e7,
+        held_values=3.2e7,
         rows=32768,
         layer_macs=1e10,
         block=1200,

@@ -12,6 +12,9 @@ from vaikit.reference.kernels import compute_float
 
 Reader = Callable[[np.ndarray], np.ndarray]
 
+# The sigmoid is centred, so that its mean does not count as signal.
+_CURVES: dict[str, Reader] = {"Sigmoid": lambda rows: np.tanh(rows / 2), "Tanh": np.tanh}
+
 
 def _tempered_softmax(rows: np.ndarray) -> np.ndarray:
     """Softer than the real one, so that runners-up, which may win on other data, are kept apart too."""
@@ -33,7 +36,7 @@ def saturating_reader(value: ir.Value) -> Reader | None:
         return lambda rows: compute_float(op, [rows])
     if reader.op_type == "Softmax" and keeps_rows and value.shape is not None:
         return _tempered_softmax if reader.attributes.get_int("axis", -1) in (-1, len(value.shape) - 1) else None
-    return {"Sigmoid": lambda rows: np.tanh(rows / 2), "Tanh": np.tanh}.get(reader.op_type)
+    return _CURVES.get(reader.op_type)
 
 
 def felt(value: ir.Value, array: np.ndarray) -> np.ndarray:

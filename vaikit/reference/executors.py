@@ -122,7 +122,7 @@ class FloatExecutor:
 
     def _input(self, value: ir.Value, feeds: Feeds) -> np.ndarray:
         dtype = (value.dtype or ir.DataType.FLOAT).numpy()
-        if value.name in feeds:
+        if value.name and value.name in feeds:
             return np.asarray(feeds[value.name], dtype)
         if any(state.input == value.name for state in interface_of(self.model).states):
             return np.zeros(known_shape(value), dtype)

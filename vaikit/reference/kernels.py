@@ -29,7 +29,7 @@ def padded(image: np.ndarray, pads: ops.Pads, fill: float = 0) -> np.ndarray:
 def windows(image: np.ndarray, kernel: Sequence[int], strides: ops.Pair, dilations: ops.Pair = (1, 1)) -> np.ndarray:
     """A view with the axes (batch, row, column, kernel row, kernel column, channel)."""
     extent = tuple((size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True))
-    view = sliding_window_view(image, extent, axis=(1, 2))  # type: ignore[call-overload]
+    view = sliding_window_view(image, extent, axis=(1, 2))
     return view[:, :: strides[0], :: strides[1], :, :: dilations[0], :: dilations[1]].transpose(0, 1, 2, 4, 5, 3)
 
 
@@ -119,10 +119,10 @@ def move(op: ops.DpuOp, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return np.concatenate([np.broadcast_to(part, (batch, *part.shape[1:])) for part in inputs], op.axis)
         case ops.Slice():
             return image[:, *map(slice, op.starts, op.ends, op.steps)]
-        case ops.Pad(mode="zero"):
-            return padded(image, op.pads)
         case ops.Pad():
-            return np.pad(image, ((0, 0), op.pads[0::2], op.pads[1::2], (0, 0)), op.mode)  # type: ignore[call-overload]
+            if op.mode == "zero":
+                return padded(image, op.pads)
+            return np.pad(image, ((0, 0), op.pads[0::2], op.pads[1::2], (0, 0)), op.mode)
         case ops.Tile():
             return np.tile(image, (1, *op.repeats))
         case ops.Upsample():
