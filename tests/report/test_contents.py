@@ -61,6 +61,7 @@ def test_inspect_claims_no_time_and_no_accuracy(decoder_file):
     assert "Only the placement is known" in text["top"]
     assert "dB" not in text["top"] + text["accuracy"]
     assert "--time-cpu" in text["time"]
+    assert "Some rewrites change the float result" in text["top"]
     assert re.search("Approximation.*?gate", text["rewrites"])
 
 
@@ -143,6 +144,11 @@ def test_folds_end_between_residual_blocks():
     folds = [box for box in outline(Facts(report)).walk() if box.kind == "fold"]
     assert len(folds) > 1
     assert all(len(fold.reads) == 1 for fold in folds)
+
+
+def test_a_short_but_densely_connected_block_is_folded_too():
+    boxes = list(outline(Facts(report_of(["DPU"] * 60, range))).walk())
+    assert max(len(box.links()) for box in boxes) < 300
 
 
 def test_a_fused_node_is_known_by_its_own_layer():

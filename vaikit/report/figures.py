@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from vaikit.records import TensorInfo
 
-# Float32 cannot tell a smaller error from none.
+# The most that is ever measured: float32 cannot tell a smaller error from none.
 _EXACT_DB = 150
 
 
@@ -32,7 +32,7 @@ def duration(milliseconds: float) -> str:
 
 
 def decibels(sqnr_db: float) -> str:
-    return "exact" if sqnr_db > _EXACT_DB else f"{sqnr_db:.1f} dB"
+    return "exact" if sqnr_db >= _EXACT_DB else f"{sqnr_db:.1f} dB"
 
 
 def fine_share(share: float) -> str:

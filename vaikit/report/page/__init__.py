@@ -21,7 +21,10 @@ from vaikit.runner import printable
 _DAGRE = "dagre-3.1.5.min.js"
 _SCRIPTS = ("dom.js", "layout.js", "camera.js", "map.js", "details.js", "search.js", "page.js")
 _STYLES = ("page.css", "map.css")
-_CODE = re.compile(r"`([^`]+)`|(?<![\w-])(--effort high|--cpu \S+(?=\.$)|--[a-z][a-z-]*[a-z])")
+_CODE = re.compile(
+    r"`((?:vaikit|python3|--)[^`]*)`"
+    r"|(?<![\w-])(--effort high|--cpu \S+(?=\.$)|--[a-z][a-z-]*[a-z](?: \S+=\S*\w)?)"
+)
 
 
 def render_html(report: Report) -> str:
@@ -60,7 +63,7 @@ def _shown(value: object) -> object:
 
 
 def _prose(text: str) -> Markup:
-    """Flags, and what stands between backticks, are set as code."""
+    """Flags, and commands between backticks, are set as code."""
     pieces = enumerate(_CODE.split(printable(text)))
     return Markup().join(Markup("<code>%s</code>") % piece if index % 3 else piece for index, piece in pieces if piece)
 

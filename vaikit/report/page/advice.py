@@ -60,12 +60,13 @@ def _for_placement(facts: Facts) -> Iterator[Advice]:
             "MACs on the DPU. The result changes, and the report then says by how much.",
         )
     cause = next((cause for cause in facts.causes if not cause.reason.is_benign), None)
-    if cause and (share := facts.mac_share(cause.macs)) >= _NOTABLE_MAC_SHARE:
-        text = f"It keeps {describe_share(share)} of the MACs on the CPU. {cause.reason.remedy}"
-        yield Advice(cause.reason.cause, text, "cpu")
-    elif cause and now.dpu_subgraphs != 1 and not better:
-        text = f"It keeps {count(len(cause.nodes), 'node')} on the CPU. {cause.reason.remedy}"
-        yield Advice(cause.reason.cause, text, "cpu")
+    if cause:
+        share = facts.mac_share(cause.macs)
+        is_heavy = share >= _NOTABLE_MAC_SHARE
+        if is_heavy or (now.dpu_subgraphs != 1 and not better):
+            kept = f"{describe_share(share)} of the MACs" if is_heavy else count(len(cause.nodes), "node")
+            text = f"It keeps {kept} on the CPU. {cause.reason.remedy}"
+            yield Advice(f"Move work off the CPU: {cause.reason.cause}", text, "cpu")
     if small := facts.too_small:
         names = some([part.subgraph.name for part in small])
         text = f"Calling the DPU may take longer than doing the work of {names} on the CPU. Time both ways on a board."
@@ -77,4 +78,5 @@ def _to_proceed(facts: Facts) -> Advice:
         return Advice("Nothing runs on the DPU", "`vaikit compile --allow-cpu-only` makes a folder for the CPU alone.")
     if not facts.report.programs:
         return Advice("Compile it", "`vaikit compile` with `--calib DATA` adds the time and the accuracy to this page.")
-    return Advice("Try it on the board", "Copy this folder to the board, and run `python3 run.py --selftest` there.")
+    text = "`vaikit verify DIR` checks this folder. Then copy it to the board, and run `python3 run.py --selftest`."
+    return Advice("Try it on the board", text)

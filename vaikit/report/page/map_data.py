@@ -10,7 +10,7 @@ from vaikit.records import PlacedNode, Reason, TensorInfo, main_layer
 from vaikit.report.figures import byte_size, compact, decibels, duration, fine_share, int8_bytes, shape_text, some
 from vaikit.report.page.facts import Facts, Part
 from vaikit.report.page.outline import MOST_SUBGRAPHS, Box, outline
-from vaikit.report.terminal import count, describe_share
+from vaikit.report.terminal import count, cpu_causes, describe_share
 from vaikit.runner import printable
 
 Json = dict[str, Any]
@@ -136,18 +136,14 @@ class MapData:
             rows.append(("DDR traffic", f"{byte_size(part.program.ddr_bytes)} a call"))
         if part.is_too_small:
             rows.append(("Too small", "It may not repay its call."))
-        costliest: dict[str, Reason] = {}
-        for node in sorted(nodes, key=lambda node: -node.macs):
-            for reason in node.reasons:
-                costliest.setdefault(reason.cause, reason)
-        reasons = sorted(costliest.values(), key=lambda reason: reason.is_benign)
+        reasons = [cause.reason for cause in cpu_causes([part.subgraph])]
         work = f"{describe_share(self._facts.mac_share(part.macs))} of MACs" if part.macs else ""
         return {
             "title": part.subgraph.name,
             "aside": time if part.on_dpu else time and f"{time} on host",
             "lines": [
                 _DOT.join(filter(None, [count(len(nodes), "node"), work, f"{calls:,} calls" if calls > 1 else ""])),
-                reasons[0].cause if reasons else _census(nodes, 2),
+                reasons[0].cause if reasons else _census(nodes, 3),
             ],
             "facts": [row for row in rows if row[1]],
             "reasons": self._reasons.of(reasons),
@@ -187,10 +183,10 @@ def _port(tensors: Sequence[TensorInfo]) -> Json:
 
 
 def _census(nodes: Iterable[PlacedNode], most: int) -> str:
-    ops = Counter(node.op for node in nodes).most_common()
-    return ", ".join(f"{number:,} {op}" for op, number in ops[:most]) + (
-        ", \N{HORIZONTAL ELLIPSIS}" * (len(ops) > most)
-    )
+    """How many there are of each operator, the heaviest first."""
+    ops = Counter(node.op for node in sorted(nodes, key=lambda node: -node.macs)).items()
+    counts = [f"{number:,} {op}" for op, number in ops]
+    return ", ".join(counts[:most]) + ("\N{HORIZONTAL ELLIPSIS}" if len(counts) > most else "")
 
 
 def _bytes_of(tensor: TensorInfo, on_dpu: bool) -> int | None:

@@ -11,6 +11,8 @@ from vaikit.records import Device, PlacedNode, TensorInfo
 from vaikit.report.page.facts import Facts, Part
 
 MOST_SUBGRAPHS, MOST_NODES, MOST_PORTS = 24, 80, 6
+# The time of a layout grows with the ranks that its wires pass, which in a densely connected block are many.
+MOST_WIRE = 4000
 
 
 @dataclass(eq=False)
@@ -71,20 +73,26 @@ def _node(node: PlacedNode, device: Device) -> Box:
 
 
 def _filled(box: Box, members: list[Box], most: int) -> Box:
-    if len(members) > most:
-        last_reader = {tensor.name: index for index, member in enumerate(members) for tensor in member.reads}
-        last_reader |= {tensor.name: len(members) for tensor in box.writes}
-        folds = []
-        for start, stop in itertools.pairwise(_cuts(members, last_reader, most)):
-            run = members[start:stop]
-            writes = [tensor for member in run for tensor in member.writes if last_reader.get(tensor.name, 0) >= stop]
-            devices = {member.device for member in run}
-            fold = Box("fold", devices.pop() if len(devices) == 1 else None, _from_outside(run), writes)
-            folds.append(_filled(fold, run, most))
-        members = folds
+    shown = members if len(members) <= most else _folds(members, box.writes, most)
     entries = [Box("input", box.device, (), tensors) for tensors in _ports(box.reads)]
-    box.children = [*entries, *members, *(Box("output", box.device, tensors, ()) for tensors in _ports(box.writes))]
+    box.children = [*entries, *shown, *(Box("output", box.device, tensors, ()) for tensors in _ports(box.writes))]
+    order = {child: index for index, child in enumerate(box.children)}
+    if sum(order[target] - order[source] for source, target in box.links()) > MOST_WIRE:
+        return _filled(box, members, len(shown) // 2)
     return box
+
+
+def _folds(members: list[Box], leaving: Sequence[TensorInfo], most: int) -> list[Box]:
+    last_reader = {tensor.name: index for index, member in enumerate(members) for tensor in member.reads}
+    last_reader |= {tensor.name: len(members) for tensor in leaving}
+    folds = []
+    for start, stop in itertools.pairwise(_cuts(members, last_reader, most)):
+        run = members[start:stop]
+        writes = [tensor for member in run for tensor in member.writes if last_reader.get(tensor.name, 0) >= stop]
+        devices = {member.device for member in run}
+        fold = Box("fold", devices.pop() if len(devices) == 1 else None, _from_outside(run), writes)
+        folds.append(_filled(fold, run, most))
+    return folds
 
 
 def _cuts(members: Sequence[Box], last_reader: dict[str, int], most: int) -> list[int]:

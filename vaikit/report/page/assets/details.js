@@ -13,7 +13,9 @@ function describe(box, data) {
     const [description, exact] = data.rewrites[number];
     return [!exact && element("span", "tag inexact", "≈ Approximation"), ` ${description}`];
   };
-  const facts = (box.facts ?? []).flatMap(([label, value]) => [element("dt", "", label), element("dd", "", value)]);
+  const owners = ancestors(box).filter((outer) => outer.kind === "subgraph" || outer.kind === "node");
+  const place = owners.length ? [["Inside", owners.map((owner) => owner.title).reverse().join(" › ")]] : [];
+  const facts = [...place, ...(box.facts ?? [])].flatMap(([label, value]) => [element("dt", "", label), element("dd", "", value)]);
   return [
     element("h3", "", !isPort(box) && deviceBadge(box.device), element("bdi", "", box.title)),
     element("dl", "facts", ...facts),

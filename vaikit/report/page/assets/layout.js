@@ -10,12 +10,17 @@ const GUTTER = 18;
 function layOut(sizes, links, room) {
   const { places, routes, rows } = ranked(sizes, links);
   const columns = bestColumns(rows, room);
-  const shiftOf = (row) => columns.find((column) => row.index <= column.last);
+  const columnOf = (row) => columns.find((column) => row.index <= column.last);
   for (const place of places.values()) {
-    place.x += shiftOf(place.row).dx;
-    place.y += shiftOf(place.row).dy;
+    place.x += columnOf(place.row).dx;
+    place.y += columnOf(place.row).dy;
   }
-  return { ...extentOf(columns), places, routes: routes.map((route) => drawn(route, shiftOf)) };
+  // From right to left, the wires that leave a column take its lanes from the inside out, so that they do not cross.
+  for (const column of columns) {
+    const leaving = routes.flatMap(({ stops }) => stops.slice(0, -1).filter(({ row }) => row.index === column.last));
+    leaving.sort((one, other) => other.x - one.x).forEach((stop, lane) => (stop.lane = lane));
+  }
+  return { ...extentOf(columns), places, routes: routes.map((route) => drawn(route, columnOf)) };
 }
 
 // A row is a rank of boxes, or the rank of labels between two such. A route has one stop in each row that it meets.
@@ -61,18 +66,18 @@ function ranked(sizes, links) {
 
 const portOf = (place, towards) => clamp(towards, place.x + 18, place.x + place.width - 18);
 
-// The fewest columns that show the boxes nearly as large as any number would.
+// More columns show the boxes larger, but each column, and each wire that climbs a gutter, is harder to follow.
 function bestColumns(rows, room) {
   const height = rows.at(-1).bottom - rows[0].top;
   const options = [];
   for (let count = 1; count <= Math.min(rows.length / 2 + 1, 16); count++) {
-    for (const slack of [1, 1.1, 1.25]) {
+    for (const slack of [0.9, 1, 1.1, 1.2, 1.35]) {
       const columns = wrapped(rows, (slack * height) / count);
       const extent = extentOf(columns);
       options.push({ columns, scale: Math.min(1, room.width / extent.width, room.height / extent.height) });
     }
   }
-  const worth = ({ columns, scale }) => scale * 0.95 ** columns.length;
+  const worth = ({ columns, scale }) => columns.reduce((rest, { leaving }) => rest * 0.97 ** (1 + leaving), scale);
   return options.reduce((best, option) => (worth(option) > worth(best) ? option : best)).columns;
 }
 
@@ -90,7 +95,7 @@ function wrapped(rows, tallest) {
     const leaving = rows[starts[index + 1]]?.entering ?? 0;
     const dy = headroom - own[0].top;
     const bottom = own.at(-1).bottom + dy;
-    const column = { last: own.at(-1).index, dx: x - left, dy, right: x + right - left, bottom, lanes: 0 };
+    const column = { last: own.at(-1).index, dx: x - left, dy, right: x + right - left, bottom, leaving };
     x = column.right + 2 * GUTTER + LANE * leaving;
     return { ...column, floor: bottom + (leaving && LANE * (leaving + 1)) };
   });
@@ -105,21 +110,22 @@ const extentOf = (columns) => ({
 function drawn({ stops, label }, columnOf) {
   let path = "";
   let at = null;
-  for (const { x: stopX, row, top = row.top, bottom = row.bottom } of stops) {
+  for (const { x: stopX, row, lane, top = row.top, bottom = row.bottom } of stops) {
     const column = columnOf(row);
     const [x, y] = [stopX + column.dx, top + column.dy];
     if (!at) path = `M${x} ${y}`;
     else if (at.column === column) path += `C${at.x} ${(at.y + y) / 2} ${x} ${(at.y + y) / 2} ${x} ${y}`;
     else path += throughGutter(at, x, y);
-    at = { x, y: bottom + column.dy, column };
+    at = { x, y: bottom + column.dy, column, lane };
     path += `V${at.y}`;
   }
   return { path, end: at, label: label && { x: label.x + columnOf(label.row).dx, y: label.y + columnOf(label.row).dy } };
 }
 
-function throughGutter({ x, column }, nextX, nextY) {
-  const lane = LANE * column.lanes++;
-  const [low, side, high] = [column.bottom + 2 * LANE + lane, column.right + GUTTER + lane, nextY - GUTTER + ARROW - lane];
+function throughGutter({ x, column, lane = 0 }, nextX, nextY) {
+  const low = column.bottom + LANE * (lane + 2);
+  const side = column.right + GUTTER + LANE * lane;
+  const high = LANE * (lane + 1);
   const bend = 8;
   return (
     `V${low - bend}q0 ${bend} ${bend} ${bend}H${Math.max(side - bend, x + bend)}q${bend} 0 ${bend} ${-bend}` +

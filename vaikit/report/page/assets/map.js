@@ -216,16 +216,16 @@ class PartitionMap {
 
 const ancestors = (box) => (box.parent ? [box.parent, ...ancestors(box.parent)] : []);
 
-// The end of a long name tells more than its start.
-function shortened(name, most) {
+// Long names differ at their ends more than in their middles.
+function shortened(name) {
   const characters = [...name];
-  return characters.length > most ? `…${characters.slice(1 - most).join("")}` : name;
+  return characters.length > 26 ? [...characters.slice(0, 11), "…", ...characters.slice(-14)].join("") : name;
 }
 
 function closedSize(box) {
   const lines = box.lines ?? [];
   if (box.kind === "subgraph" || box.kind === "fold") return { width: 252, height: box.devices ? 84 : 72 };
-  const title = 7.4 * shortened(box.title ?? "", 26).length + (box.children.length ? 24 : 0);
+  const title = 7.4 * shortened(box.title ?? "").length + (box.children.length ? 24 : 0);
   const width = clamp(Math.max(title, ...lines.map((line) => 6.5 * line.length)) + 28, 96, 236);
   return isPort(box) ? { width, height: 36 } : { width: Math.max(width, 140), height: 46 };
 }
@@ -237,7 +237,7 @@ function boxElement(box) {
     "div",
     "head",
     large && deviceBadge(box.device),
-    element("bdi", "title", large ? box.title : shortened(box.title ?? "", 26)),
+    element("bdi", "title", large ? box.title : shortened(box.title ?? "")),
     box.aside && element("span", "aside", box.aside),
     expands && element("span", "toggle"),
   );
