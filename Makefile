@@ -41,9 +41,9 @@ lint: $(VENV)  ## Check style, types and the direction of imports
 	$(BIN)/mypy -p vaikit
 	$(BIN)/lint-imports
 
-bench: $(VENV)  ## Cycles beside AMD's compiler, then compile time and memory
-	$(BIN)/python -m benchmarks.cycles
+bench: $(VENV)  ## Compile time and memory, then cycles beside AMD's compiler
 	$(BIN)/python -m benchmarks.compile_speed
+	$(BIN)/python -m benchmarks.cycles
 
 bench-accuracy: $(VENV)  ## Accuracy beside AMD's quantizer
 	$(BIN)/python -m benchmarks.accuracy

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -15,6 +17,7 @@ from PIL import Image
 
 import vaikit
 from tests.graph.building import run as run_onnx
+from tests.report.models import transformer
 from tests.ship import models
 from vaikit import xmodel
 from vaikit.cli import flags
@@ -115,7 +118,7 @@ def test_inspect_as_json_and_html(cli, files, tmp_path):
 def test_approximate_is_offered_and_its_error_reported(cli, tmp_path):
     models.gated(tmp_path / "g.onnx")
     assert "with --approximate: 100.0% of MACs in 1 DPU subgraph" in cli("inspect", "g.onnx", "-a", "ZCU104").stdout
-    assert "--approximate alone" in cli("compile", "g.onnx", "-a", "ZCU104", "--approximate").stdout
+    assert "inexact rewrites alone" in cli("compile", "g.onnx", "-a", "ZCU104", "--approximate").stdout
     assert 15 < vaikit.load("build/g").report["approximation_sqnr_db"]["y"] < 60
 
 
@@ -285,6 +288,15 @@ def test_colour_on_a_terminal_respects_no_color(cli, files, monkeypatch, variabl
     for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", **variables}.items():
         monkeypatch.setenv(name, value)
     assert ("\x1b[32m" in cli("inspect", files / "net.onnx", "--arch", "ZCU104").stdout) == coloured
+
+
+@pytest.mark.parametrize("command", ["inspect", "compile"])
+def test_the_summary_fits_a_small_terminal(cli, monkeypatch, tmp_path, command):
+    for name, value in {"TTY_COMPATIBLE": "1", "COLUMNS": "80", "NO_COLOR": "1"}.items():
+        monkeypatch.setenv(name, value)
+    transformer(tmp_path / "t.onnx", 3, length=4, width=8, heads=2)
+    lines = re.sub(r"\x1b\[\d*m", "", cli(command, "t.onnx", "--arch", "ZCU104").stdout).splitlines()
+    assert sum(math.ceil(len(line) / 80) for line in lines) <= 24, "\n".join(lines)
 
 
 def test_hostile_layer_names_stay_text_and_never_become_paths(cli, tmp_path):

@@ -80,7 +80,7 @@ def inspect(model: Path, arch: str, as_json: bool, html: Path | None, **flags: A
     if as_json:
         display.print_json(partition_json(report))
     else:
-        terminal.print_summary(console, report, [("Report", str(html))] if html else [], every_cause=True)
+        terminal.print_summary(console, report, [("Report", str(html))] if html else [], with_reasons=True)
     gates.require_placement(report.subgraphs, options)
     if not as_json:
         last = ["--calib", "DATA"] if report.placement.dpu_subgraphs else ["--allow-cpu-only"]
@@ -116,6 +116,7 @@ def quantize(model: Path, arch: str, output: Path, **flags: Any) -> None:
     from vaikit.arch import resolve_target
     from vaikit.cli import display
     from vaikit.compiler.jobs import quantize_model
+    from vaikit.ir.nodes import PYTHON
     from vaikit.report import terminal
 
     refuse_overwriting(output, model, flags["calib"])
@@ -123,5 +124,6 @@ def quantize(model: Path, arch: str, output: Path, **flags: Any) -> None:
         report = quantize_model(model, resolve_target(arch), output, options_from(flags), progress)
     console = display.console()
     terminal.print_summary(console, report, [("Wrote", str(output))])
-    trust = ["--trust"] if flags["bind"] else []  # The file now holds the bound functions.
+    holds_code = any(node.op == PYTHON for subgraph in report.subgraphs for node in subgraph.nodes)
+    trust = ["--trust"] if holds_code else []
     terminal.print_next(console, "vaikit", "compile", output, "--arch", arch, *trust)

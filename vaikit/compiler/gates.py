@@ -4,6 +4,7 @@ from vaikit.compiler.options import Options
 from vaikit.errors import ModelError
 from vaikit.records import PlacedSubgraph, Placement
 from vaikit.report.terminal import count, cpu_causes, describe_share
+from vaikit.runner import printable
 
 _MOST_CAUSES, _MOST_LAYERS = 8, 4
 
@@ -37,7 +38,7 @@ def _causes(subgraphs: tuple[PlacedSubgraph, ...]) -> str:
     causes, lines = cpu_causes(subgraphs), []
     for cause in causes[:_MOST_CAUSES]:
         layers = ", ".join(cause.layers[:_MOST_LAYERS]) + (", ..." if len(cause.layers) > _MOST_LAYERS else "")
-        lines.append(f"\n  {cause.reason.cause} ({layers}): {cause.reason}")
+        lines.append("\n  " + printable(f"{cause.reason.cause} ({layers}): {cause.reason}"))
     if len(causes) > _MOST_CAUSES:
         lines.append(f"\n  `vaikit inspect` lists {count(len(causes) - _MOST_CAUSES, 'more cause')}.")
     return "".join(lines)

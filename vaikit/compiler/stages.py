@@ -14,7 +14,7 @@ from vaikit.compiler.variant import Variant
 from vaikit.constraints import cpu_reasons
 from vaikit.errors import ModelError
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import FIX_POINT, is_on_dpu, layers_of, set_subgraph, subgraph_of
+from vaikit.ir.nodes import is_on_dpu, layers_of, set_subgraph, subgraph_of
 from vaikit.partition import check_cpu_layers, describe, partition
 from vaikit.quantize import Samples
 from vaikit.records import Note, PlacedSubgraph, Placement, Progress, Rewrite
@@ -126,7 +126,7 @@ def _compare_with_imported(variant: Variant, samples: Samples, progress: Progres
     """Measures what the approximations cost, or else that the rewrites have changed nothing."""
     history, imported = variant.history, variant.imported
     # The rounding that a quantized source prescribes is no longer in the rewritten float model.
-    if imported is None or any(node.op_type == FIX_POINT for node in imported.graph):
+    if imported is None or any(each.rule == "absorb_fix_points" for each in history.rewrites):
         return
     progress("Checking the rewrites", 0, 1)
     if not all(each.exact for each in history.rewrites):

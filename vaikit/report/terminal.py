@@ -25,7 +25,7 @@ from vaikit.records import (
 from vaikit.report.figures import byte_size, decibels, duration, some
 from vaikit.runner import printable
 
-_MOST_CAUSES, _MOST_NOTES, _MOST_LAYERS, _MOST_SUBGRAPHS = 3, 3, 5, 6
+_MOST_CAUSES, _MOST_NOTES, _MOST_LAYERS, _MOST_SUBGRAPHS = 3, 2, 5, 6
 _LONGEST_NAME = 40
 
 
@@ -46,26 +46,27 @@ class Cause:
 
 
 def cpu_causes(subgraphs: Sequence[PlacedSubgraph]) -> list[Cause]:
-    """Why nodes are on the CPU, the costliest cause first, and last those that call for no change."""
+    """Why nodes are on the CPU, the costliest cause first."""
     groups: dict[str, list[tuple[Reason, PlacedNode]]] = defaultdict(list)
     for node in sorted((node for subgraph in subgraphs for node in subgraph.nodes), key=lambda node: -node.macs):
         for reason in {reason.cause: reason for reason in node.reasons}.values():
             groups[reason.cause].append((reason, node))
     causes = [Cause(group[0][0], tuple(node for _, node in group)) for group in groups.values()]
-    return sorted(causes, key=lambda cause: (cause.reason.is_benign, -cause.macs, -len(cause.nodes)))
+    return sorted(causes, key=lambda cause: (-cause.macs, cause.reason.is_benign, -len(cause.nodes)))
 
 
 def print_summary(
-    console: Console, report: Report, files: Sequence[tuple[str, str]] = (), *, every_cause: bool = False
+    console: Console, report: Report, files: Sequence[tuple[str, str]] = (), *, with_reasons: bool = False
 ) -> None:
-    target = report.target
+    """`with_reasons` spells out why nodes are on the CPU. Only a pipe, which no screen limits, then gets them all."""
+    target, in_full = report.target, with_reasons and not console.is_terminal
     board = f"{target.board}, " if target.board else ""
     console.print(
         Text.assemble((printable(report.name), "bold"), f" for {board}{target.name}, fingerprint {target.fingerprint}"),
         soft_wrap=True,
     )
-    print_rows(console, [*_summary_rows(report, every_cause), *files])
-    print_notes(console, report.notes, None if every_cause else _MOST_NOTES)
+    print_rows(console, [*_summary_rows(report, with_reasons, in_full), *files])
+    print_notes(console, report.notes, None if in_full else _MOST_NOTES)
 
 
 def print_evaluation(console: Console, evaluation: Evaluation) -> None:
@@ -150,24 +151,25 @@ def _as_text(body: RenderableType) -> RenderableType:
     return Text(printable(body)) if isinstance(body, str) else body
 
 
-def _summary_rows(report: Report, every_cause: bool) -> Iterable[tuple[str, RenderableType]]:
+def _summary_rows(report: Report, with_reasons: bool, in_full: bool) -> Iterable[tuple[str, RenderableType]]:
     yield "Model", f"{_tensors(report.inputs)} -> {_tensors(report.outputs)}"
     yield "Placement", f"{_placement(report.placement)}, {count(report.crossings, 'crossing')}"
-    yield "Subgraphs", _chain(report.subgraphs)
+    if len(report.subgraphs) <= _MOST_SUBGRAPHS:
+        yield "Subgraphs", _chain(report.subgraphs)
     if causes := cpu_causes(report.subgraphs):
-        yield "On the CPU", _causes(causes, every_cause)
+        yield "On the CPU", _causes(causes, with_reasons, None if in_full else _MOST_CAUSES)
     if better := report.with_approximate:
         yield "Could gain", f"with --approximate: {_placement(better)}"
     if report.programs:
         cycles = f"{report.dpu_cycles:,} cycles at {report.target.clock_mhz} MHz"
         time, memory = duration(report.dpu_milliseconds), byte_size(report.board_memory_bytes)
-        yield "Estimate", f"{time} on the DPU ({cycles}), {memory} of board memory"
+        yield "Estimate", f"{time} on the DPU ({cycles}), {memory} of DDR"
     if report.cpu_seconds:
         yield "CPU time", f"{duration(sum(report.cpu_seconds.values()) * 1000)}, measured on this host"
-    if report.accuracy and report.accuracy.output_sqnr_db:
+    if report.accuracy and (report.accuracy.output_sqnr_db or report.accuracy.layers):
         yield "Accuracy", _accuracy(report.accuracy)
     if report.approximation_sqnr_db:
-        yield "Approx.", f"--approximate alone gives an SQNR of: {describe_sqnr(report.approximation_sqnr_db)}"
+        yield "Approx.", f"the inexact rewrites alone give an SQNR of: {describe_sqnr(report.approximation_sqnr_db)}"
     for label, passed in (("Verified", True), ("Unverified", None)):
         if titles := [check.title for check in report.checks if check.passed is passed]:
             yield label, "; ".join(title[0].lower() + title[1:] for title in titles)
@@ -176,38 +178,40 @@ def _summary_rows(report: Report, every_cause: bool) -> Iterable[tuple[str, Rend
 def _placement(placement: Placement) -> str:
     return (
         f"{describe_share(placement.dpu_mac_share)} of MACs in {count(placement.dpu_subgraphs, 'DPU subgraph')}, "
-        f"{count(placement.cpu_nodes, 'node')} on the CPU"
+        f"{count(placement.cpu_nodes, 'CPU node')}"
     )
 
 
 def _chain(subgraphs: Sequence[PlacedSubgraph]) -> Text:
     parts = []
-    for subgraph in subgraphs[:_MOST_SUBGRAPHS]:
+    for subgraph in subgraphs:
         calls = f", {subgraph.calls} calls" if subgraph.calls > 1 else ""
         colour = "green" if subgraph.device == "DPU" else "magenta"
         parts.append(Text.assemble((_short(subgraph.name), colour), f" ({count(len(subgraph.nodes), 'node')}{calls})"))
-    if len(subgraphs) > _MOST_SUBGRAPHS:
-        parts.append(Text(f"{len(subgraphs) - _MOST_SUBGRAPHS} more"))
     return Text(" > ").join(parts)
 
 
-def _causes(causes: Sequence[Cause], every_cause: bool) -> Group:
+def _causes(causes: Sequence[Cause], with_reasons: bool, most: int | None) -> Group:
     lines = []
-    for cause in causes if every_cause else causes[:_MOST_CAUSES]:
-        names = some([_short(layer) for layer in cause.layers])
+    for cause in causes[:most]:
+        names = some([_short(layer) for layer in cause.layers], 1 if most else 3)
         lines.append(Text.assemble((printable(cause.reason.cause), "bold"), f": {names}"))
-        if every_cause:
+        if with_reasons and not (most and cause.reason.is_benign):
             lines.append(Text(f"  {printable(cause.reason)}"))
         elif "--" in cause.reason.remedy:
             lines.append(Text(f"  {printable(cause.reason.remedy)}"))
-    if not every_cause and len(causes) > _MOST_CAUSES:
-        lines.append(Text(f"and {count(len(causes) - _MOST_CAUSES, 'more cause')} in the report"))
+    if most and len(causes) > most:
+        where = "with --html or --json, or in a pipe" if with_reasons else "in the report"
+        lines.append(Text(f"and {count(len(causes) - most, 'more cause')} {where}"))
     return Group(*lines)
 
 
 def _accuracy(accuracy: Accuracy) -> str:
     data = count(accuracy.samples, "synthetic sample" if accuracy.synthetic else "calibration sample")
-    return f"output SQNR against float, on {data}: {describe_sqnr(accuracy.output_sqnr_db)}"
+    if accuracy.output_sqnr_db:
+        return f"output SQNR against float, on {data}: {describe_sqnr(accuracy.output_sqnr_db)}"
+    worst = min(layer.sqnr_db for layer in accuracy.layers)
+    return f"no output is real-valued; the lowest SQNR of a DPU layer, on {data}: {decibels(worst)}"
 
 
 def _tensors(tensors: Sequence[TensorInfo]) -> str:
