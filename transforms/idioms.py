@@ -87,4 +87,15 @@ def respell_repeat(node: ir.Node, edit: Edit) -> ir.Value | None:
     return edit.standard("Resize", [operand(split), None, scales], shape, **nearest)
 
 
-RULES = (respell_padded_pool, respell_broadcast, respell_prelu, respell_repeat)
+@rule("Gemm")
+def respell_accumulating_gemm(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A Gemm that adds a computed tensor to a product with weights becomes a Gemm and an Add."""
+    if len(node.inputs) < 3 or node.inputs[2] is None or node.attributes.get_float("beta", 1.0) != 1:
+        return None
+    if [constant_of(value) is None for value in node.inputs] != [True, False, True]:
+        return None
+    product = edit.copy(node, node.inputs[:2], node.outputs[0].shape)
+    return edit.standard("Add", [product, node.inputs[2]], product.shape)
+
+
+RULES = (respell_accumulating_gemm, respell_padded_pool, respell_broadcast, respell_prelu, respell_repeat)

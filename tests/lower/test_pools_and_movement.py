@@ -5,6 +5,7 @@ import pytest
 
 from tests.lower.building import Net, between_convolutions, kept_on_dpu, rewritten
 
+TORCH_NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 SAME = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}
 
 
@@ -75,6 +76,11 @@ CASES = {
     "there and back": (lambda n, x: n.channels_first(n.Relu(n.channels_last(x))), "relu", []),
     "nearest": (lambda n, x: n.Resize(x, None, np.array([1.0, 1, 2, 3])), "resize", ["Upsample"]),
     "rows joined three times": (repeated_rows, "respell_repeat", ["Upsample"]),
+    "odd": (
+        lambda n, x: n.Resize(x, None, None, [1, 8, 15, 11], **TORCH_NEAREST),
+        "resize",
+        ["Upsample", "Slice"],
+    ),
     "subsampling": (lambda n, x: n.Resize(x, None, None, [1, 8, 4, 2]), "resize", ["Slice"]),
 }
 
@@ -90,7 +96,11 @@ def test_between_convolutions(case):
 @pytest.mark.parametrize(
     ("corners", "size"),
     [
-        *((corners, size) for corners in ("half_pixel", "asymmetric") for size in ((16, 12), (24, 6), (4, 3), (2, 24))),
+        *(
+            (corners, size)
+            for corners in ("half_pixel", "asymmetric")
+            for size in ((16, 12), (24, 6), (4, 3), (2, 24), (12, 15), (6, 4))
+        ),
         ("pytorch_half_pixel", (64, 48)),
         ("align_corners", (29, 21)),
         ("align_corners", (16, 12)),

@@ -105,6 +105,13 @@ def test_gemm(bias):
     assert rewritten(net, y).is_one_subgraph
 
 
+def test_gemm_that_adds_a_computed_tensor():
+    net = Net()
+    outcome = rewritten(net, net.Gemm(net.input(2, 6), net.weights(6, 4), net.input(2, 4)))
+    assert outcome.dpu_ops == ["Conv", "Add"]
+    assert "respell_accumulating_gemm" in outcome.fired
+
+
 def test_frames_of_a_clip_are_calls_of_one_subgraph():
     net = Net()
     frames = net.channels_first(net.Reshape(net.input(1, 8, 6, 6, 3), [8, 6, 6, 3]))

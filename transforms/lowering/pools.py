@@ -65,8 +65,13 @@ def reduction(node: ir.Node, edit: Edit) -> ir.Value:
     is_maximum = "Max" in node.op_type or "Min" in node.op_type
     steps = [axes] if frame_for(edit, value, axes, spatial=True) else [[axis] for axis in axes]
     edit.adds_rounding = len(steps) > 1 and not is_maximum
+    # A minimum is minus the maximum of the negatives, and a sum is the mean times the count.
+    sign = -1 if node.op_type == "ReduceMin" else 1
+    gain = math.prod(shape[axis] for axis in axes) if node.op_type == "ReduceSum" else sign
     for step in steps if axes else ():
-        value = _reduce(edit, value, step, is_maximum)
+        value = _reduce(
+            edit, value, step, is_maximum, sign if step is steps[0] else 1, gain if step is steps[-1] else 1
+        )
     return reshaped(edit, value, known_shape(node.outputs[0]))
 
 
@@ -80,24 +85,20 @@ def _reduced_axes(node: ir.Node, rank: int) -> list[int]:
     return sorted({axis % rank for axis in axes})
 
 
-def _reduce(edit: Edit, value: ir.Value, axes: list[int], is_maximum: bool) -> ir.Value:
+def _reduce(edit: Edit, value: ir.Value, axes: list[int], is_maximum: bool, before: int, after: int) -> ir.Value:
+    """A maximum or a mean, between two factors."""
     shape = known_shape(value)
     reduced = [1 if axis in axes else size for axis, size in enumerate(shape)]
-    count, is_sum = math.prod(shape) // math.prod(reduced), edit.node.op_type == "ReduceSum"
     frame = axis_frame(edit, value, axes[0])
     if not is_maximum and len(axes) == 1 and frame.image_axis(axes[0]) == 3:
-        weights = np.full((1, count), 1 if is_sum else 1 / count)
+        weights = np.full((1, shape[axes[0]]), before * after / shape[axes[0]])
         return frame.leave(edit, mix_channels(edit, frame.enter(edit, value), weights), reduced)
 
     frame = frame_for(edit, value, axes, spatial=True) or frame
-    image = frame.enter(edit, value)
     kernel = pair(frame.spread({axis: shape[axis] for axis in axes}, 1)[1:3])
-    if is_maximum:
-        sign = -1 if edit.node.op_type == "ReduceMin" else 1
-        image = affine(edit, edit.dpu(ops.MaxPool(kernel), affine(edit, image, sign)), sign)
-    else:
-        image = affine(edit, edit.dpu(ops.AveragePool(kernel), image), count if is_sum else 1)
-    return frame.leave(edit, image, reduced)
+    pool = ops.MaxPool(kernel) if is_maximum else ops.AveragePool(kernel)
+    pooled = edit.dpu(pool, affine(edit, frame.enter(edit, value), before))
+    return frame.leave(edit, affine(edit, pooled, after), reduced)
 
 
 RULES = (window_pool, reduction)

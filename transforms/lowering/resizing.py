@@ -65,14 +65,16 @@ def _grow(edit: Edit, image: ir.Value, patterns: dict[int, Interpolate], counts:
     if not patterns:
         return image
     taps, before, after = {}, [0, 0], [0, 0]
+    fine = {axis: range((counts[axis] - 1) * pattern.step + 1) for axis, pattern in patterns.items()}
     for axis, pattern in patterns.items():
         times, first = pattern.times, math.ceil(pattern.offset)
         taps[axis] = 1 - np.abs(np.arange(2 * times) + pattern.offset - first - times + 1) / times
         before[axis - 1] = first + 2 * times - 1
-        after[axis - 1] = (known_shape(image)[axis] + 3) * times - before[axis - 1] - counts[axis]
+        after[axis - 1] = (known_shape(image)[axis] + 3) * times - before[axis - 1] - len(fine[axis])
     padded = edit.dpu(ops.Pad(four_pads([axis in patterns for axis in (1, 2, 1, 2)]), "edge"), image)
     strides = pair([patterns[axis].times if axis in patterns else 1 for axis in (1, 2)])
-    return _filter(edit, ops.DepthwiseConvTranspose(strides, four_pads(before + after)), padded, taps)
+    grown = _filter(edit, ops.DepthwiseConvTranspose(strides, four_pads(before + after)), padded, taps)
+    return crop(edit, grown, {axis: fine[axis][:: pattern.step] for axis, pattern in patterns.items()})
 
 
 def _drift(edit: Edit, image: ir.Value, axis: int, pattern: Drift) -> ir.Value:

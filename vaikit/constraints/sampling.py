@@ -60,7 +60,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Interpolate:
-    """Output i lies at (offset + i * step) / times in the input, whose edge continues. `times` or `step` is 1."""
+    """Output i lies at (offset + i * step) / times in the input, whose edge continues."""
 
     times: int
     offset: float
@@ -111,7 +111,7 @@ def _axis_resampling(node: ir.Node, size: int, count: int, scale: np.float32) ->
         return Drift(times, places - np.arange(count) // times) if fits else None
     offset = round(float(places[0]) * times * 2) / 2
     periodic = np.allclose(places, (offset + np.arange(count) * step) / times, rtol=1e-6, atol=1e-5)
-    return Interpolate(times, offset, step) if periodic and 1 in (times, step) else None
+    return Interpolate(times, offset, step) if periodic and (step == 1 or times <= _MAX_FRACTIONAL_REPEAT) else None
 
 
 def _places(mode: str, size: int, count: int, scale: np.float32) -> np.ndarray | None:
@@ -136,6 +136,8 @@ def _repeat(indices: np.ndarray, times: int, step: int) -> Repeat | None:
     candidates = [(1, max(1, int(indices[-1] - indices[0]) // max(1, len(indices) - 1)))]
     if step == 1 or times <= _MAX_FRACTIONAL_REPEAT:
         candidates.append((times, step))
+    # A feature pyramid doubles an odd size to one less than twice that.
+    candidates.append((math.ceil(times / step), 1))
     for repeats, stride in candidates:
         first = int(indices[0]) * repeats
         for start in range(first, first + repeats):

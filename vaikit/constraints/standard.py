@@ -237,8 +237,10 @@ def bound_near_zero(node: ir.Node, target: Target) -> str | None:
     remedy="Resize by a whole factor, nearest or bilinear, with align_corners off if the result is large.",
 )
 def regular_resize(node: ir.Node, target: Target) -> str | None:
-    """A resize is nearest or linear, along at most two axes, with weights that repeat from pixel to pixel; or it
-    enlarges by a whole factor, with aligned corners, to at most 2^22 values."""
+    """A resize is nearest or linear, on at most two axes, by a whole factor or a fraction p/q with p at most 8.
+
+    With aligned corners, it enlarges by a whole factor to at most 2^22 values, or from n to k(n - 1) + 1.
+    """
     if not _is_fixed(node):
         return None
     axes = resampling(node)
