@@ -69,9 +69,8 @@ def reduction(node: ir.Node, edit: Edit) -> ir.Value:
     sign = -1 if node.op_type == "ReduceMin" else 1
     gain = math.prod(shape[axis] for axis in axes) if node.op_type == "ReduceSum" else sign
     for step in steps if axes else ():
-        value = _reduce(
-            edit, value, step, is_maximum, sign if step is steps[0] else 1, gain if step is steps[-1] else 1
-        )
+        before, after = sign if step is steps[0] else 1, gain if step is steps[-1] else 1
+        value = _reduce(edit, value, step, is_maximum, before, after)
     return reshaped(edit, value, known_shape(node.outputs[0]))
 
 
