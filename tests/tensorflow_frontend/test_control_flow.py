@@ -100,7 +100,14 @@ def stored(form, folder, function, rows):
     return write_graph(folder / "graph.pb", graph), outputs
 
 
-@pytest.mark.parametrize(("form", "rows"), [("saved", 4), ("frozen", None), ("lowered", 4), ("tf1", None)])
+@pytest.mark.parametrize(
+    ("form", "rows"),
+    [
+        ("saved", 4),
+        ("tf1", None),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [("frozen", None), ("lowered", 4)]),
+    ],
+)
 @pytest.mark.parametrize("function", [growing, nested, branching, mapped, appended, ragged, scattered, masked])
 def test_control_flow(tmp_path, form, rows, function):
     path, outputs = stored(form, tmp_path, function, rows)

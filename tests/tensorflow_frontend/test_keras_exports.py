@@ -19,7 +19,7 @@ def image_network(layers, x):
     x = layers.Conv2DTranspose(8, 3, 2, "same", activation="relu")(layers.MaxPooling2D()(x))
     x = layers.Concatenate()([x, layers.UpSampling2D()(layers.AveragePooling2D(2)(x))])
     x = layers.DepthwiseConv2D(3)(layers.ZeroPadding2D()(layers.Conv2D(8, 1, groups=2)(x)))
-    return layers.Dense(5, "softmax", name="head")(layers.Dropout(0.3)(layers.GlobalAveragePooling2D(2)(x)))
+    return layers.Dense(5, "softmax", name="head")(layers.Dropout(0.3)(layers.GlobalAveragePooling2D()(x)))
 
 
 def causal_network(layers, x):

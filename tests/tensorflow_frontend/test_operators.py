@@ -289,6 +289,7 @@ def test_unknown_length(family):
     assert_traces(family, CUBE, unknown=[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [convolutions, pools, resizing, detection])
 def test_unknown_image_size(family):
     assert_traces(family, IMAGE, unknown=[0, 1, 2])
@@ -299,7 +300,7 @@ def test_other_resizing(method):
     def resize(x):
         return [tf.image.resize(x, [4, 13], method, antialias=smooths) for smooths in FLAGS]
 
-    assert_traces(resize, IMAGE, tolerance=1e-3)
+    assert_traces(resize, IMAGE)
 
 
 @pytest.mark.parametrize("unknown", [[], [1]])

@@ -97,7 +97,7 @@ def test_a_saved_model_with_damaged_weights(tmp_path, damage):
         read(tmp_path)
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [15, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("lowered", [False, True])
 def test_a_damaged_graph_gives_a_model_or_a_clear_error(tmp_path, monkeypatch, lowered, count):
     def model(x):

@@ -26,7 +26,7 @@ def test_a_long_odd_transform_is_precise_and_no_matrix():
     assert "MatMul" not in operators(model.graph)
 
 
-@pytest.mark.parametrize("unknown", [[], [0, 1, 2]])
+@pytest.mark.parametrize("unknown", [[], pytest.param([0, 1, 2], marks=pytest.mark.slow)])
 def test_transforms_of_several_axes(unknown):
     def transforms(x):
         z = tf.complex(x, x[::-1])

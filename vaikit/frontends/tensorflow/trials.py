@@ -1,5 +1,7 @@
 """Makes up inputs that a model accepts, and learns from TensorFlow's answers whether axis 0 counts samples."""
 
+import contextlib
+import dataclasses
 import itertools
 import math
 import time
@@ -86,23 +88,34 @@ def _recipes(inputs: Sequence[Input]) -> Iterator[Recipe]:
 
 
 def find_trial(original: Original, inputs: Sequence[Input]) -> Trial:
-    """Inputs that TensorFlow accepts: if possible, some for which every output has values, all finite."""
-    deadline, poor, refusals = time.monotonic() + _SEARCH_SECONDS, [], []
-    for recipe in _recipes(inputs):
+    """Inputs that TensorFlow accepts: if possible, some that are long enough to give values, and finite ones."""
+
+    def tried(recipe: Recipe) -> Trial:
         feeds = recipe.draw(inputs, 0)
+        return Trial(recipe, feeds, original.run(feeds))
+
+    deadline, empty, refusals = time.monotonic() + _SEARCH_SECONDS, None, []
+    for recipe in _recipes(inputs):
         try:
-            trial = Trial(recipe, feeds, original.run(feeds))
+            trial = tried(recipe)
+        except TimeLimitError as error:
+            refusals.insert(0, NoAnswerError(str(error)))
+            break
         except NoAnswerError as error:
             refusals.append(error)
         else:
-            if all(array.size and np.isfinite(array).all() for array in trial.outputs.values()):
+            sizes = [array.size for array in trial.outputs.values()]
+            if min(sizes) > 0 or max(sizes) > recipe.batch:
+                if not all(np.isfinite(array).all() for array in trial.outputs.values()):
+                    with contextlib.suppress(NoAnswerError):
+                        return tried(dataclasses.replace(recipe, is_positive=True))
                 return trial
-            poor.append(trial)
-        if time.monotonic() > deadline or any(isinstance(error, TimeLimitError) for error in refusals):
+            empty = empty or trial
+        if time.monotonic() > deadline:
             break
-    if poor:
-        return max(poor, key=lambda trial: sum(bool(array.size) for array in trial.outputs.values()))
-    raise refusals[-1] if isinstance(refusals[-1], TimeLimitError) else refusals[0]
+    if empty is None:
+        raise refusals[0]
+    return empty
 
 
 def difference(expected: np.ndarray, found: np.ndarray, tolerance: float = TOLERANCE) -> str | None:

@@ -104,7 +104,7 @@ def patches(conversion: Conversion, node: Node, x: Value) -> Tensor:
     return x
 
 
-@lowers("ResizeArea", "ScaleAndTranslate")
+@lowers("ResizeArea", "ResizeBicubic", "ScaleAndTranslate")
 def resample(conversion: Conversion, node: Node, x: Value, sizes: Value, *placement: Value) -> Tensor:
     """These are linear along each axis, so TensorFlow's own result on a unit matrix gives their weights."""
     x = tf.cast(x, tf.float32)

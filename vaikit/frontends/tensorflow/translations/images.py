@@ -167,7 +167,7 @@ def local_response_normalization(site: Site) -> ir.Value:
     return layout.restored(site.op("LRN", layout.image(), size=size, **options))
 
 
-@translates("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic")
+@translates("ResizeBilinear", "ResizeNearestNeighbor")
 def resize(site: Site) -> ir.Value:
     layout, op = _Layout(site), site.operation.type
     corners, centres = site.attribute("align_corners"), site.attribute("half_pixel_centers")
@@ -175,8 +175,6 @@ def resize(site: Site) -> ir.Value:
     options: dict[str, Any] = {"mode": "linear"}
     if op == "ResizeNearestNeighbor":
         options = {"mode": "nearest", "nearest_mode": "round_prefer_ceil" if corners or centres else "floor"}
-    elif op == "ResizeBicubic":
-        options = {"mode": "cubic", "cubic_coeff_a": -0.5 if centres else -0.75, "exclude_outside": int(centres)}
     x = layout.image() if site.dtype().is_floating else site.cast(layout.image(), tf.float32)
     sizes = site.op("Concat", site.op("Shape", x, end=2), site.int64(1), axis=0)
     y = layout.restored(site.op("Resize", x, None, None, sizes, coordinate_transformation_mode=places, **options))

@@ -69,7 +69,14 @@ def matmul(site: Site) -> ir.Value:
 @translates("Einsum")
 def einsum(site: Site) -> ir.Value:
     operands = [site.wide(index) for index in range(len(site.inputs))]
-    return site.narrow(site.op("Einsum", *operands, equation=site.attribute("equation")))
+    given, _, wanted = site.attribute("equation").partition("->")
+    if not (given.isalpha() and len(set(given)) == len(given)):
+        return site.narrow(site.op("Einsum", *operands, equation=site.attribute("equation")))
+    # The onnxruntime of the boards' Python fails on one operand.
+    summed = [axis for axis, letter in enumerate(given) if letter not in wanted]
+    x = site.op("ReduceSum", operands[0], summed, keepdims=0) if summed else operands[0]
+    kept = [letter for letter in given if letter in wanted]
+    return site.narrow(site.transposed(x, [kept.index(letter) for letter in wanted]))
 
 
 @translates("MatrixDeterminant")
