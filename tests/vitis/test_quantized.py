@@ -179,6 +179,12 @@ def test_operators_that_only_compute_shapes_are_left_out(tmp_path):
     np.testing.assert_array_equal(FloatExecutor(imported(file.save(tmp_path))).run({"x": x})["y"], x.reshape(1, -1))
 
 
+def test_inputs_are_in_the_order_of_their_numbers(tmp_path):
+    file = QuantizedFile()
+    file.op("add", x.shape, *(file.data(x.shape, f"input_{number}") for number in (10, 2)))
+    assert [port.name for port in interface_of(imported(file.save(tmp_path))).inputs] == ["input_2", "input_10"]
+
+
 def test_outputs_have_the_order_that_forward_returned(tmp_path):
     file = QuantizedFile()
     image = file.data(x.shape)

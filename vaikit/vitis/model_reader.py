@@ -1,6 +1,7 @@
 """Translates an xmodel's float and CPU operators into a model, for quantized and for compiled files alike."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -92,6 +93,10 @@ class ModelReader:
 
     def finish(self, results: Sequence[xmodel.Op]) -> ir.Model:
         graph = self.builder.graph
+        # The file's own order is arbitrary, but the quantizer numbers the arguments of `forward`.
+        inputs = sorted(graph.inputs, key=lambda value: re.sub(r"\d+", lambda n: n[0].zfill(9), value.name or ""))
+        graph.inputs.clear()
+        graph.inputs.extend(inputs)
         outputs = dict.fromkeys(self.values[op.name] for op in self._in_returned_order(results))
         graph.outputs.extend(value for value in outputs if value.producer() is not None)
         if not graph.inputs or not graph.outputs:
