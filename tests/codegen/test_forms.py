@@ -4,7 +4,8 @@ import pytest
 
 from tests.codegen.graphs import B4096, TARGETS, GraphBuilder
 from tests.codegen.running import assert_exact
-from vaikit.codegen import generate
+from vaikit.codegen import generate, search
+from vaikit.codegen.planning.cascades import Strategy
 from vaikit.errors import MachineCodeError
 from vaikit.ir import ops
 
@@ -48,6 +49,14 @@ def edge_graph(name):
 @pytest.mark.parametrize("name", [*CONVOLUTIONS, *OTHERS])
 def test_edges(name, target):
     assert_exact(edge_graph(name), target)
+
+
+def test_a_reader_waits_for_repeated_channels_to_pass_through_ddr(monkeypatch):
+    monkeypatch.setattr(search, "STRATEGIES", [Strategy(room=0.1)])
+    build = GraphBuilder()
+    repeated = build.apply(ops.Tile((1, 1, 2)), build.input(20, 120, 16))
+    build.conv(repeated, None, (9, 9))
+    assert_exact(build.graph(), B4096)
 
 
 def test_a_convolution_beyond_the_hardware_is_refused():

@@ -67,7 +67,9 @@ class Layout:
 
     def hands_over(self, writer: Layer, reading: Reading) -> bool:
         operands = self.inputs[reading.layer]
-        return reading.operand < len(operands) and operands[reading.operand].frame is self.output[writer].frame
+        if reading.operand >= len(operands) or operands[reading.operand].frame is not self.output[writer].frame:
+            return False
+        return not any(reading.layer.inputs[reading.operand].may_overlap(mirror) for mirror in writer.mirrors)
 
     def is_always_saved(self, layer: Layer) -> bool:
         return (
