@@ -350,6 +350,7 @@ SEQUENCES = {
                 L.SimpleRNN(3),
                 L.Bidirectional(L.LSTM(3, return_sequences=True)),
                 L.Bidirectional(L.GRU(3)),
+                L.Bidirectional(L.SimpleRNN(3, return_sequences=True, unroll=True)),
                 L.GlobalAveragePooling1D(),
             )
         ],
@@ -367,6 +368,11 @@ SEQUENCES = {
                 L.Activation("tanh"),
                 L.TimeDistributed(L.Dense(3)),
                 L.Reshape((6, 4)),
+                L.SimpleRNN(3, return_sequences=True, unroll=True),
+                L.Bidirectional(L.SimpleRNN(3, return_sequences=True, unroll=True)),
+                L.EinsumDense("abc,cd->abd", (6, 3)),
+                L.Permute((1, 2)),
+                L.Rescaling(2.0),
             )
         ],
     ),

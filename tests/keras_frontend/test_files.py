@@ -1,6 +1,7 @@
 """Files as users keep them, files from old versions of Keras, and files that are damaged or reach outside."""
 
 import base64
+import itertools
 import marshal
 import os
 import subprocess
@@ -77,7 +78,7 @@ def test_reading_imports_no_tensorflow(h5):
 
 def test_a_very_long_chain(tmp_path):
     names = ["x", *(f"relu{index}" for index in range(1500))]
-    chain = [layer("ReLU", name, source) for source, name in zip(names, names[1:], strict=False)]
+    chain = [layer("ReLU", name, source) for source, name in itertools.pairwise(names)]
     assert len(read_model(write_h5(tmp_path / "m.h5", functional(image_input(3), *chain), {}))[0].graph) == 1500
 
 
@@ -135,6 +136,14 @@ def test_files_that_hold_no_usable_model(h5, archive, tmp_path):
     with h5py.File(h5, "w") as file:
         file["images"] = np.zeros(3)
     assert_refused(h5, "holds no Keras model")
+
+
+def test_a_heap_that_would_hang_the_hdf5_library(h5):
+    content = bytearray(h5.read_bytes())
+    first_entry = content.index(b"GCOL") + 16
+    content[first_entry : first_entry + 16] = bytes(16)
+    h5.write_bytes(content)
+    assert_refused(h5, "damaged.*heap")
 
 
 def test_a_setting_that_vaikit_does_not_know_is_never_ignored(tmp_path):
@@ -216,3 +225,14 @@ def test_a_faulty_file_of_custom_layers_is_named(h5, tmp_path):
     (tmp_path / "own.py").write_text("raise KeyError('oops')")
     assert_refused(h5, "own.py.*fails to load.*oops", custom_layers=tmp_path / "own.py")
     assert_refused(h5, "missing.py", custom_layers=tmp_path / "missing.py")
+
+
+def test_a_class_that_only_shares_its_name_with_one_of_keras(tmp_path):
+    config = functional(image_input(3), layer("LayerNormalization", "norm", "x"))
+    path = write_h5(tmp_path / "m.h5", config, {"norm": {"gamma": np.ones(3), "beta": np.ones(3)}})
+    assert_refused(path, "'norm'.*custom layer.*--custom-layers")
+
+
+def test_a_file_in_which_keras_lost_the_operands_of_einsum(tmp_path):
+    einsum = layer("TFOpLambda", "y", function="einsum") | {"inbound_nodes": [["_CONSTANT_VALUE", -1, "ij->ji", {}]]}
+    assert_refused(write_h5(tmp_path / "m.h5", functional(image_input(3), einsum), {}), "without its operands")

@@ -3,18 +3,18 @@
 import pytest
 
 from tests.keras_frontend.building import assert_matches, build, samples, save
-from tests.keras_frontend.layer_cases import LAYERS
+from tests.keras_frontend.layer_cases import LAYERS, SEQUENCES
 from tests.keras_frontend.operation_cases import OPERATIONS
 from vaikit.frontends.keras import foreign
 
 
 def combinations(cases):
-    """Each case runs in one format by default, and the formats take turns."""
+    """By default each case runs once, and generations and formats take turns. Keras 2 builds RNNs slowly."""
     for index, (name, case) in enumerate(cases.items()):
+        usual = (case.generations[-1 if name in SEQUENCES or index % 2 else 0], case.formats[index % len(case.formats)])
         for generation in case.generations:
             for form in case.formats:
-                is_turn = form == case.formats[(index + generation) % len(case.formats)]
-                marks = () if is_turn else pytest.mark.slow
+                marks = () if (generation, form) == usual else pytest.mark.slow
                 yield pytest.param(case, generation, form, id=f"{name}-keras{generation}-{form}", marks=marks)
 
 

@@ -33,7 +33,9 @@ def clustered(model):
 
 
 @pytest.mark.parametrize("form", ["h5", pytest.param("live", marks=SLOW)])
-@pytest.mark.parametrize("wrap", [quantization_aware, pytest.param(pruned, marks=SLOW), clustered])
+@pytest.mark.parametrize(
+    "wrap", [quantization_aware, *(pytest.param(wrap, marks=SLOW) for wrap in (pruned, clustered))]
+)
 def test_tfmot_models(wrap, form, tmp_path):
     case = Case((8, 8, 2), network)
     model, inputs = wrap(build(case, 2)), samples(case.shapes)

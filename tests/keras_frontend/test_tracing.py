@@ -186,7 +186,7 @@ def ways(*quick):
     )
 
 
-@ways((2, "h5"), (3, "keras"))
+@ways((2, "h5"))
 def test_own_layers_are_traced_from_the_users_file(generation, form, tmp_path):
     keras, (path, own) = keras_of(generation), own_code(generation, tmp_path)
     first, second, inner = keras.Input(STEPS), keras.Input(STEPS), keras.Input(STEPS)
@@ -267,3 +267,20 @@ def test_a_complex_output_is_marked():
     (x,) = samples([(64,)])
     assert (port.dtype, port.shape) == ("complex64", (1, 7, 9))
     assert_close(np.abs(run(imported, [x])[0].view(np.complex64)[..., 0] - spectrum(None, x)) + 1, np.ones((3, 7, 9)))
+
+
+@SLOW
+@pytest.mark.parametrize("form", ["keras", "live"])
+def test_low_rank_updates_are_applied(form, tmp_path):
+    keras = keras_of(3)
+    model = randomize(keras.Sequential([keras.Input((6,)), keras.layers.Dense(4, lora_rank=2)]))
+    assert_matches(model, save(model, form, tmp_path), samples([(6,)]))
+
+
+@SLOW
+def test_a_model_that_keras_quantized_is_refused(tmp_path):
+    keras = keras_of(3)
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(4)])
+    model.quantize("int8")
+    with pytest.raises(ModelError, match="float model"):
+        read_model(save(model, "keras", tmp_path))

@@ -70,7 +70,7 @@ def test_the_deployment_gives_the_very_values_of_the_prepared_model(generation, 
     [
         pytest.param(CONVOLUTIONAL, 2, marks=SLOW),
         pytest.param(Case((9, 4), with_cpu_layers), 2, marks=SLOW),
-        (Case((9, 4), with_cpu_layers), 3),
+        pytest.param(Case((9, 4), with_cpu_layers), 3, marks=SLOW),
         (Case([(6,), (6,)], nested_and_shared), 2),
         pytest.param(Case([(6,), (6,)], nested_and_shared), 3, marks=SLOW),
         (Case((6,), hard_curves), 3),

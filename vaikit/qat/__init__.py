@@ -6,39 +6,51 @@ trainable.fit(...)
 vaikit.compile(trainable, arch="ZCU104")
 """
 
+import itertools
 import os
 from typing import Any
 
 import numpy as np
 
 from vaikit.errors import ModelError
+from vaikit.frontends import read_model
 from vaikit.frontends.keras.frameworks import first_line
 from vaikit.frontends.keras.network import leaves
-from vaikit.ir.interface import Interface, Port
+from vaikit.ir.interface import interface_of
+from vaikit.ir.ops import LEAKY_SLOPE
 from vaikit.qat.assemble import float_model, rounding_model
-from vaikit.qat.equalize import equalize
+from vaikit.qat.calibrated import take_calibration
 from vaikit.qat.fusing import fuse
 from vaikit.qat.libraries import keras, tfmot
-from vaikit.qat.plan import Plan, plan_of
+from vaikit.qat.plan import plan_of
 from vaikit.quantize import open_samples
 
 __all__ = ["load", "prepare"]
 
-_CALIBRATION_SAMPLES = 64
+_CALIBRATION_SAMPLES = 512
+_BATCH = 32
 _TOLERANCE = 1e-3
 
 
 def prepare(model: Any, calib: Any, *, preprocess: Any = None) -> Any:
     """A new tf_keras model that rounds as the DPU does, from a trained Keras 2 or Keras 3 model.
 
-    The first samples of `calib` give the positions from which training starts. `calib` and `preprocess` are as for
+    Training starts from what calibration on the first samples of `calib` gives. `calib` and `preprocess` are as for
     `vaikit.compile`.
     """
     plan = plan_of(model)
-    batch = _first_samples(plan, calib, preprocess)
     fuse(plan)
-    equalize(plan, batch)
-    _check_same(model, plan, batch)
+    folded, units = float_model(plan)
+    imported, _ = read_model(folded)
+    interface = interface_of(imported)
+    samples = open_samples(calib, interface, preprocessing=preprocess, limit=_CALIBRATION_SAMPLES)
+    calls = list(itertools.islice(samples, _BATCH))
+    batch = [np.concatenate([feeds[port.name] for feeds in calls]) for port in interface.inputs]
+    _check_same(model, folded, plan.as_inputs(batch))
+    leaky = [unit for unit in units.values() if unit.slope]
+    for unit in leaky:
+        unit.slope = LEAKY_SLOPE
+    take_calibration(read_model(float_model(plan)[0])[0] if leaky else imported, units, samples)
     return rounding_model(plan, batch)
 
 
@@ -53,18 +65,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         ) from error
 
 
-def _first_samples(plan: Plan, calib: Any, preprocess: Any) -> list[np.ndarray]:
-    ports = tuple(
-        Port(node.unit.name, node.unit.config["dtype"], (1, *node.unit.config["batch_shape"][1:]), batched=True)
-        for node in plan.input_nodes
-    )
-    feeds = list(open_samples(calib, Interface(ports, ()), preprocessing=preprocess, limit=_CALIBRATION_SAMPLES))
-    return [np.concatenate([feed[port.name] for feed in feeds]) for port in ports]
-
-
-def _check_same(model: Any, plan: Plan, batch: list[np.ndarray]) -> None:
-    given = plan.as_inputs(batch)
-    converted = float_model(plan)
+def _check_same(model: Any, converted: Any, given: Any) -> None:
     try:
         results = [leaves(each(given, training=False)) for each in (model, converted)]
     except Exception as error:

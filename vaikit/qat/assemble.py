@@ -9,34 +9,23 @@ from vaikit.frontends.keras.network import leaves, map_leaves
 from vaikit.ir import ops
 from vaikit.ir.names import UniqueNames
 from vaikit.qat import rounding
-from vaikit.qat.libraries import keras, tf
+from vaikit.qat.libraries import keras
 from vaikit.qat.plan import Node, Plan, Tensor
 from vaikit.qat.units import AFFINE, CONVOLUTIONS, Unit
 
 _RELU6_POSITION = 4
 _AVERAGES = ("AveragePooling1D", "AveragePooling2D", "GlobalAveragePooling1D", "GlobalAveragePooling2D")
 _MERGES = ("Add", "Multiply", "Concatenate")
-# Their outputs are values of their inputs, or zeros, so they need no rounding of their own.
-_SELECTIONS = ("MaxPooling", "GlobalMaxPooling", "ZeroPadding", "Cropping", "Flatten", "Reshape", "Permute", "Identity")
-_TRAINING_ONLY = ("Dropout", "SpatialDropout")
 
 
-def float_model(plan: Plan) -> Any:
+def float_model(plan: Plan) -> tuple[Any, dict[str, Unit]]:
+    """The model, and the units by the names of its layers."""
     assembly = _Assembly(plan)
-    return assembly.model(assembly.resolve(plan.outputs))
-
-
-def channel_peaks(plan: Plan, nodes: list[Node], batch: list[np.ndarray]) -> list[np.ndarray]:
-    """For each node, the largest magnitude in each channel of its float output."""
-    assembly = _Assembly(plan)
-    results = [assembly.results[node][0] for node in nodes]
-    model = assembly.model([tf.reduce_max(tf.abs(y), list(range(len(y.shape) - 1))) for y in results])
-    return [peaks.numpy() for peaks in leaves(model(plan.as_inputs(batch)))]
+    return assembly.model(), {name: unit for unit, name in assembly.name_of.items()}
 
 
 def rounding_model(plan: Plan, batch: list[np.ndarray]) -> Any:
-    assembly = _RoundingAssembly(plan)
-    model = assembly.model(assembly.resolve(plan.outputs))
+    model = _RoundingAssembly(plan).model()
     with rounding.calibrating():
         for _ in range(2):  # A bias's position depends on that of the output, which is rounded after it.
             model(plan.as_inputs(batch), training=False)
@@ -51,15 +40,15 @@ class _Assembly:
         self._names = UniqueNames()
         edges = [tensor.node.unit for tensor in leaves([plan.inputs, plan.outputs])]
         units = dict.fromkeys([*edges, *(node.unit for node in plan.nodes)])
-        self._name_of = {unit: self._names.claim(unit.name) for unit in units}
+        self.name_of = {unit: self._names.claim(unit.name) for unit in units}
         for node in plan.nodes:
             if node.unit.kind == "InputLayer":
-                self.results[node] = [keras.Input(name=self._name_of[node.unit], **node.unit.config)]
+                self.results[node] = [keras.Input(name=self.name_of[node.unit], **node.unit.config)]
             else:
                 self.results[node] = leaves(self._call(node, *self._arguments(node)))
 
-    def model(self, outputs: Any) -> Any:
-        return keras.Model(self.resolve(self.plan.inputs), outputs, name=self.plan.name)
+    def model(self) -> Any:
+        return keras.Model(self.resolve(self.plan.inputs), self.resolve(self.plan.outputs), name=self.plan.name)
 
     def resolve(self, nest: Any) -> Any:
         return map_leaves(lambda leaf: self.results[leaf.node][leaf.index] if isinstance(leaf, Tensor) else leaf, nest)
@@ -70,11 +59,11 @@ class _Assembly:
     def _call(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         unit = node.unit
         if unit.kind == AFFINE and len(args[0].shape) == 2:  # The DPU scales channels with a depthwise convolution.
-            name = self._name_of[unit]
+            name = self.name_of[unit]
             steps = keras.layers.Reshape((1, -1), name=self._names.claim(f"{name}_steps"))(args[0])
             flatten = keras.layers.Flatten(name=name if unit.calls == 1 else None)
             return flatten(self._apply(node, [steps], {}, self._names.claim(f"{name}_scale")))
-        return self._apply(node, args, kwargs, self._name_of[unit])
+        return self._apply(node, args, kwargs, self.name_of[unit])
 
     def _apply(self, node: Node, args: list[Any], kwargs: dict[str, Any], name: str) -> Any:
         unit = node.unit
@@ -92,7 +81,7 @@ class _Assembly:
         return result
 
     def _new_layer(self, node: Node, unit: Unit, name: str, args: list[Any]) -> Any:
-        return _convolution(unit, name, unit.slope) if unit.kind in CONVOLUTIONS else unit.new_layer(name)
+        return _convolution(unit, name) if unit.kind in CONVOLUTIONS else unit.new_layer(name)
 
 
 class _RoundingAssembly(_Assembly):
@@ -104,7 +93,7 @@ class _RoundingAssembly(_Assembly):
 
     def _arguments(self, node: Node) -> Any:
         if not _is_arithmetic(node):
-            if _selects(node.unit) and all(source.node in self._on_grid for source in node.sources):
+            if node.unit.selects and all(source.node in self._on_grid for source in node.sources):
                 self._on_grid.add(node)
             return super()._arguments(node)
         self._on_grid.add(node)
@@ -117,7 +106,7 @@ class _RoundingAssembly(_Assembly):
         if tensor.node in self._on_grid:
             return self.resolve(tensor)
         if tensor not in self._rounded:
-            name = self._names.claim(f"{self._name_of[tensor.node.unit]}_int8")
+            name = self._names.claim(f"{self.name_of[tensor.node.unit]}_int8")
             self._rounded[tensor] = rounding.rounding_layer(name)(self.resolve(tensor))
         return self._rounded[tensor]
 
@@ -126,11 +115,11 @@ class _RoundingAssembly(_Assembly):
         if unit.kind in CONVOLUTIONS:
             kernel = "depthwise_kernel" if unit.kind.startswith("Depthwise") else "kernel"
             limits = {"lowest": _RELU6_POSITION} if unit.activation == "relu6" else {}
-            return rounding.wrapped(_convolution(unit, inner_name, ops.LEAKY_SLOPE), name, kernel, **limits)
+            return rounding.wrapped(_convolution(unit, inner_name), name, kernel, start=unit.position, **limits)
         if unit.kind in _AVERAGES:
             return rounding.wrapped(unit.new_layer(inner_name), name, gain=_average_gain(unit, args[0].shape))
         if (_is_arithmetic(node) and not self._defers(node)) or any(self._defers(s.node) for s in node.sources):
-            return rounding.wrapped(unit.new_layer(inner_name), name)
+            return rounding.wrapped(unit.new_layer(inner_name), name, start=unit.position)
         return unit.new_layer(name)
 
     def _defers(self, node: Node) -> bool:
@@ -138,7 +127,7 @@ class _RoundingAssembly(_Assembly):
         reader = self._readers.get(node)
         if node.unit.kind not in ("Add", "Multiply") or reader is None:
             return False
-        return _is_relu(reader.unit) and node.unit.calls == reader.unit.calls == 1
+        return reader.unit.is_relu and node.unit.calls == reader.unit.calls == 1
 
 
 def _is_arithmetic(node: Node) -> bool:
@@ -146,18 +135,9 @@ def _is_arithmetic(node: Node) -> bool:
     return node.unit.kind in (*CONVOLUTIONS, AFFINE, *_AVERAGES, *_MERGES)
 
 
-def _is_relu(unit: Unit) -> bool:
-    return unit.activation == "relu" and not unit.weights
-
-
-def _selects(unit: Unit) -> bool:
-    is_repeat = unit.kind.startswith("UpSampling") and unit.config.get("interpolation", "nearest") == "nearest"
-    return is_repeat or _is_relu(unit) or unit.kind.startswith((*_SELECTIONS, *_TRAINING_ONLY))
-
-
-def _convolution(unit: Unit, name: str, slope: float) -> Any:
+def _convolution(unit: Unit, name: str) -> Any:
     is_leaky = unit.activation == "leaky_relu"
-    return unit.new_layer(name, activation=keras.layers.LeakyReLU(slope) if is_leaky else unit.activation)
+    return unit.new_layer(name, activation=keras.layers.LeakyReLU(unit.slope) if is_leaky else unit.activation)
 
 
 def _as_convolution(unit: Unit, shape: Any) -> Unit:

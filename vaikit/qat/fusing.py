@@ -15,7 +15,7 @@ def fuse(plan: Plan) -> None:
         _merge_chains(plan, absorb)
 
 
-def scale_outputs(unit: Unit, scales: np.ndarray) -> None:
+def _scale_outputs(unit: Unit, scales: np.ndarray) -> None:
     """Multiplies each output channel of a convolution or an affine unit."""
     kernel, bias = unit.weights
     if unit.kind.startswith("Depthwise"):
@@ -28,7 +28,7 @@ def scale_outputs(unit: Unit, scales: np.ndarray) -> None:
 def _absorb_affine(first: Unit, second: Unit) -> bool:
     if second.kind != AFFINE:
         return False
-    scale_outputs(first, second.weights[0])
+    _scale_outputs(first, second.weights[0])
     first.weights[1] += second.weights[1]
     return True
 

@@ -107,7 +107,8 @@ class _Flattener:
             return Tensor(result.node, leaf.output) if is_layers else leaves(result)[leaf.output]
 
         for key, step in network.steps.items():
-            results[key] = self.call(step.layer, *map_leaves(resolve, [step.args, step.kwargs]), index=-1)
+            args, kwargs = map_leaves(resolve, [step.args, step.kwargs])
+            results[key] = self.call(step.layer, args, kwargs, index=-1)
         return map_leaves(resolve, network.outputs)
 
     def call(self, layer: Layer, args: list[Any], kwargs: dict[str, Any], index: int = 0) -> Any:

@@ -9,11 +9,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from vaikit.qat.libraries import keras, tf, tfmot
+from vaikit.qat.libraries import QuantizeConfig, Quantizer, QuantizeWrapperV2, keras, tf
 
 FORMAT = 1
 
-_quantize = tfmot.quantization.keras
 _register = keras.utils.register_keras_serializable("vaikit")
 _calibrating = contextvars.ContextVar("calibrating", default=False)
 
@@ -56,16 +55,18 @@ def _scalar(layer: Any, name: str, trainable: bool) -> Any:
 
 
 @_register
-class LearnedPosition(_quantize.quantizers.Quantizer):
+class LearnedPosition(Quantizer):
     """int8 at a power-of-two scale that is trained with the weights."""
 
-    def __init__(self, half_up: bool = True, lowest: int = -_WIDEST, gain: float | None = None) -> None:
-        self.half_up, self.lowest = half_up, lowest
+    def __init__(
+        self, half_up: bool = True, lowest: int = -_WIDEST, gain: float | None = None, start: int | None = None
+    ) -> None:
+        self.half_up, self.lowest, self.start = half_up, lowest, start
         self.gain = gain
         """After an average pool: the DPU's stand-in for 1/N, over 1/N."""
 
     def get_config(self) -> dict[str, Any]:
-        return {"half_up": self.half_up, "lowest": self.lowest, "gain": self.gain}
+        return {"half_up": self.half_up, "lowest": self.lowest, "gain": self.gain, "start": self.start}
 
     def build(self, tensor_shape: Any, name: str, layer: Any) -> dict[str, Any]:
         return {"learned": _scalar(layer, f"{name}_learned", True), "position": _scalar(layer, f"{name}_pos", False)}
@@ -73,7 +74,7 @@ class LearnedPosition(_quantize.quantizers.Quantizer):
     def __call__(self, inputs: Any, training: bool, weights: dict[str, Any], **kwargs: Any) -> Any:
         x, margin = (inputs, 0.0) if self.gain is None else (inputs * self.gain, _TIE_MARGIN)
         if _calibrating.get():
-            weights["position"].assign(self._least_error(x))
+            weights["position"].assign(self._least_error(x) if self.start is None else float(self.start))
             weights["learned"].assign(weights["position"] / _POSITION_GAIN)
         if not training:
             return _rounded(x, weights["position"], self.half_up, margin)
@@ -91,7 +92,7 @@ class LearnedPosition(_quantize.quantizers.Quantizer):
         return candidates[tf.argmin(errors)]
 
 
-class _BiasPosition(_quantize.quantizers.Quantizer):
+class _BiasPosition(Quantizer):
     """The finest position that clips nothing and that the layer's output can use."""
 
     def get_config(self) -> dict[str, Any]:
@@ -109,7 +110,7 @@ class _BiasPosition(_quantize.quantizers.Quantizer):
 
 
 @_register
-class DpuRounding(_quantize.QuantizeConfig):
+class DpuRounding(QuantizeConfig):
     """Rounds a layer's output and, given the name of its kernel, its kernel and its bias."""
 
     def __init__(self, kernel: str | None = None, output: dict[str, Any] | None = None, format: int = FORMAT) -> None:
@@ -132,14 +133,14 @@ class DpuRounding(_quantize.QuantizeConfig):
         return []
 
     def set_quantize_activations(self, layer: Any, quantize_activations: list[Any]) -> None:
-        """The activation stays inside the layer, so the output's rounding follows it."""
+        return  # The activation stays inside the layer, so the output's rounding follows it.
 
     def get_output_quantizers(self, layer: Any) -> list[Any]:
         return [LearnedPosition(**self.output)]
 
 
 def wrapped(layer: Any, name: str, kernel: str | None = None, **output: Any) -> Any:
-    return _quantize.QuantizeWrapperV2(layer, DpuRounding(kernel, output), name=name)
+    return QuantizeWrapperV2(layer, DpuRounding(kernel, output), name=name)
 
 
 def rounding_layer(name: str) -> Any:

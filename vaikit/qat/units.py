@@ -20,6 +20,18 @@ AFFINE = "Affine"
 
 _SEPARABLE = ("SeparableConv1D", "SeparableConv2D")
 _GEOMETRY = ("kernel_size", "strides", "padding", "dilation_rate", "depth_multiplier")
+_SELECTIONS = (
+    "MaxPooling",
+    "GlobalMaxPooling",
+    "ZeroPadding",
+    "Cropping",
+    "Flatten",
+    "Reshape",
+    "Permute",
+    "Identity",
+    "Dropout",
+    "SpatialDropout",
+)
 _PROBE = 1024.0
 _HARD_CURVES = ("hard_sigmoid", "hard_swish", "hard_silu")
 
@@ -50,6 +62,18 @@ class Unit:
     slope: float = 0.0
     """Of a fused leaky ReLU."""
     calls: int = 0
+    position: int | None = None
+    """Of its output, where calibration has found one."""
+
+    @property
+    def is_relu(self) -> bool:
+        return self.activation == "relu" and not self.weights
+
+    @property
+    def selects(self) -> bool:
+        """Its outputs are values of its input, or zeros, so they need no rounding of their own."""
+        is_repeat = self.kind.startswith("UpSampling") and self.config.get("interpolation", "nearest") == "nearest"
+        return is_repeat or self.is_relu or self.kind.startswith(_SELECTIONS)
 
     def new_layer(self, name: str, **settings: Any) -> Any:
         make = self.make or getattr(keras.layers, self.kind).from_config

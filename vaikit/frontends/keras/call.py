@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.errors import ModelError
 from vaikit.frontends.keras.builder import BOOL, FLOAT, Builder
 from vaikit.frontends.keras.network import Layer, Weight, leaves
 
@@ -28,6 +29,10 @@ _COMPLEX = "keras.complex"
 
 class UnsupportedError(Exception):
     """A handler cannot express this use of its layer. The message continues "Layer 'x' (Class): "."""
+
+
+class OtherClassError(UnsupportedError):
+    """The layer lacks a setting that Keras always stores, so it only shares the name of Keras's class."""
 
 
 def mask_of(x: Any) -> ir.Value | None:
@@ -98,7 +103,7 @@ class Call:
         self._used.add(name)
         found = self.layer.config.get(name)
         if found is None and default is REQUIRED:
-            raise UnsupportedError(f"it lacks the setting {name!r}, so it is not Keras's own class")
+            raise OtherClassError(f"it lacks the setting {name!r}")
         return default if found is None else found
 
     def choice(self, name: str, known: Sequence[Any], default: Any = REQUIRED) -> Any:
@@ -151,7 +156,9 @@ class Call:
         self._weights_taken += 1
         array = stored.read()
         if array.dtype.kind != "f" and stored.role != "count" and array.ndim:
-            raise UnsupportedError(f"its weight {stored.name!r} is {array.dtype}, not float")
+            raise ModelError(
+                f"its weight {stored.name!r} is {array.dtype}, as after model.quantize. Give the float model"
+            )
         pairs = zip(shape, array.shape, strict=False)
         if shape and (len(shape) != array.ndim or any(wanted not in (None, size) for wanted, size in pairs)):
             raise ValueError(f"weight {stored.name!r} has the shape {array.shape}, where {shape} is needed")

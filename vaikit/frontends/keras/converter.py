@@ -8,7 +8,7 @@ import onnx_ir as ir
 from vaikit.errors import ModelError
 from vaikit.frontends.keras import foreign
 from vaikit.frontends.keras.builder import Builder
-from vaikit.frontends.keras.call import Call, UnsupportedError, is_complex, with_mask
+from vaikit.frontends.keras.call import Call, OtherClassError, UnsupportedError, is_complex, with_mask
 from vaikit.frontends.keras.files import MALFORMED
 from vaikit.frontends.keras.layers import HANDLERS
 from vaikit.frontends.keras.network import Layer, Network, Ref, Step, leaves, map_leaves, refs
@@ -86,7 +86,8 @@ class Converter:
 
     def _convert(self, call: Call) -> Any:
         layer = call.layer
-        if layer.label in self.options.bindings:
+        # A quantizing wrapper keeps its roundings, and hands the binding to its layer.
+        if layer.label in self.options.bindings and "QuantizeWrapper" not in layer.kind:
             return foreign.call_binding(call, self.options.bindings[layer.label])
         if layer.network is not None:
             return self._run_nested(layer.network, call)
@@ -95,6 +96,9 @@ class Converter:
         try:
             result = HANDLERS[layer.kind](call)
             call.check_all_used()
+        except OtherClassError:
+            layer.custom = True
+            return foreign.trace_layer(call)
         except UnsupportedError as unsupported:
             return foreign.trace_layer(call, str(unsupported))
         return result
@@ -113,7 +117,8 @@ class Converter:
         return outputs[0] if isinstance(outputs, list) and len(outputs) == 1 else outputs
 
     def _has_handler(self, layer: Layer) -> bool:
-        return layer.kind in HANDLERS and not layer.custom and not self.user_code.defines(layer.kind)
+        is_keras_own = not layer.custom and not self.user_code.defines(layer.kind)
+        return layer.kind in HANDLERS and is_keras_own and not layer.config.get("lora_rank")
 
     def _screen(self, layer: Layer) -> None:
         """Reports what is wrong with a layer whose inputs are unknown, as far as that can be told without them."""

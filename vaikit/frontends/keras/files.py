@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import struct
 import tempfile
 import zipfile
 import zlib
@@ -30,6 +31,7 @@ MALFORMED = (
     RuntimeError,
     TypeError,
     ValueError,
+    struct.error,
     zipfile.BadZipFile,
     zlib.error,
 )
@@ -54,7 +56,7 @@ def open_model(path: Path) -> Iterator[Layer]:
 
 
 def _read_h5(path: Path, files: contextlib.ExitStack) -> Layer:
-    file = files.enter_context(h5py.File(path, "r", locking=False))
+    file = files.enter_context(hdf5.open_file(path))
     if "model_config" not in file.attrs:
         holds_weights = "layer_names" in file.attrs or any(key in file for key in ("layers", "vars", "model_weights"))
         if not holds_weights:
@@ -87,7 +89,7 @@ def _read_archive(path: Path, files: contextlib.ExitStack) -> Layer:
         )
     version = _json(folder / _METADATA)["keras_version"] if (folder / _METADATA).exists() else "3"
     model = parse_layer(_json(folder / _CONFIG), _generation(path, version))
-    attach_archive_weights(model, files.enter_context(h5py.File(folder / _WEIGHTS, "r", locking=False)))
+    attach_archive_weights(model, files.enter_context(hdf5.open_file(folder / _WEIGHTS)))
     return model
 
 

@@ -1,6 +1,9 @@
 """Reads HDF5 while staying inside the file: no links, no external storage and no filter plug-ins."""
 
+import mmap
+import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -12,6 +15,28 @@ from vaikit.frontends.limits import check_nesting, check_tensor_size
 
 _BUILT_IN_FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_LZF)
 _LARGEST_COMPRESSION = 1100
+_HEAP = b"GCOL\x01\0\0\0"
+_HEAP_ENTRY = struct.Struct("<H6xQ")  # An index and a size. The heap's header has its size in the same place.
+
+
+def open_file(path: Path) -> h5py.File:
+    _check_heaps(path)
+    return h5py.File(path, "r", locking=False)
+
+
+def _check_heaps(path: Path) -> None:
+    """Strings lie in heaps, and the HDF5 library loops for ever on a heap entry that takes no room."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        start = content.find(_HEAP)
+        while start >= 0:
+            end, entry = start + _HEAP_ENTRY.unpack_from(content, start)[1], start + _HEAP_ENTRY.size
+            while entry + _HEAP_ENTRY.size <= min(end, len(content)):
+                index, size = _HEAP_ENTRY.unpack_from(content, entry)
+                room = _HEAP_ENTRY.size + (size + 7) // 8 * 8 if index else size  # Entry 0 is the free space.
+                if not 0 < room <= end - entry:
+                    raise ValueError(f"the heap entry at byte {entry} has the size {size}")
+                entry += room
+            start = content.find(_HEAP, entry)
 
 
 def member(group: h5py.Group, path: str) -> Any:

@@ -86,8 +86,8 @@ def describe_layer(source: Any, generation: int, described: dict[int, Layer]) ->
         layer.kind = f"tf.{source.symbol}"
     if not custom and kind != "Lambda":
         layer.config = _config(source)
-        if _is_own_function(activation := getattr(source, "activation", None)):
-            layer.config["activation"] = {"class_name": "function", "module": "user", "config": activation.__name__}
+        if _is_own_function(getattr(source, "activation", None)):
+            layer.config["activation"] = {"class_name": "function", "module": "user", "config": "activation"}
         wrapped = getattr(source, "forward_layer", None) or getattr(source, "layer", None)
         layer.inner = None if wrapped is None else describe_layer(wrapped, generation, described)
         if kind == "Bidirectional" and layer.inner is not None:

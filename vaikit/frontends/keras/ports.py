@@ -36,7 +36,6 @@ class _Edges:
         self.layers = {layer.name: layer for layer in network.layers}
         self.inputs: dict[ir.Value, Port] = {}
         self.outputs: dict[ir.Value, Port] = {}
-        self.batch_is_free = True
         for flag, names in (("--inputs", self.options.inputs), ("--outputs", self.options.outputs)):
             for name in names:
                 if name not in self.layers and name not in dict(self._named(network.inputs, network.outputs)):
@@ -74,7 +73,6 @@ class _Edges:
             config = self.layers[ref.layer].config if name in declared else {}
             if config.get("sparse") or config.get("ragged"):
                 raise ModelError(f"Input {name!r} is sparse or ragged. Build the model with a dense input.")
-            self.batch_is_free &= (declared.get(name) or [None])[0] is None
             results[ref.layer, ref.call] = self._add_input(name, shape, config.get("dtype") or "float32")
         return results
 

@@ -49,7 +49,8 @@ def rebuild(layer: Layer, user_code: UserCode) -> Callable[..., Any]:
             return found.from_config(config)
     except Exception as error:
         raise ModelError(
-            f"Keras cannot rebuild it from its settings: {first_line(error)}. {functions.binding_advice(layer)}"
+            f"Keras cannot rebuild it from its settings: {first_line(error)}. "
+            f"{functions.binding_advice(layer)}, or check that --custom-layers defines it as it was saved"
         ) from error
 
 
@@ -102,8 +103,7 @@ def _vetted(item: Any, generation: int, user_code: UserCode) -> Any:
         kept = {
             key: part for key, part in item.items() if not (TRAINING_SETTING.fullmatch(key) and isinstance(part, dict))
         }
-        policy = str(kept.get("dtype"))
-        if "trainable" in kept and "float" in policy and "Quantized" not in policy and "_from_" not in policy:
+        if "trainable" in kept and "float" in str(kept.get("dtype")):
             kept["dtype"] = "float32"
         return {key: _vetted(part, generation, user_code) for key, part in kept.items()}
     if name in _PLAIN_TAGS:
@@ -116,8 +116,8 @@ def _vetted(item: Any, generation: int, user_code: UserCode) -> Any:
     config = _vetted(item["config"], generation, user_code)
     if user_code.defines(name):
         return {"class_name": name.rpartition(">")[2], "config": config, "registered_name": name.rpartition(">")[2]}
-    if name in ("DTypePolicy", "QuantizedDTypePolicy"):
-        return config["name"] if "name" in config else f"{config['mode']}_from_{config['source_name']}"
+    if name == "DTypePolicy":
+        return config["name"]
     if name not in ("Sequential", "Functional") and _find_built_in(name, generation) is None:
         raise ModelError(f"its settings hold a {name}. Give the file that defines that with --custom-layers FILE.py")
     vetted = {"class_name": name, "config": config}

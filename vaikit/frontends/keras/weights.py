@@ -58,7 +58,7 @@ def _share(members: list[tuple[Layer, bool]], model: Layer) -> dict[Layer, list[
     shares: dict[Layer, list[Weight]] = {part: [] for part, _ in members}
     counts = {part: _count(part) for part in shares}
     by_name = {inner.name: part for part, count in counts.items() if count is None for inner in part.walk()}
-    rest = []
+    rest: list[Weight] = []
     for weight in model.weights:
         owner = next((by_name[name] for name in weight.name.split("/")[:-1] if name in by_name), None)
         (rest if owner is None else shares[owner]).append(weight)
@@ -73,7 +73,8 @@ def _share(members: list[tuple[Layer, bool]], model: Layer) -> dict[Layer, list[
 
     # Keras 2 lists the trainable weights of a frozen model first, as if it were not frozen.
     for frozen_in_place in (True, False):
-        early, late = [], []
+        early: list[tuple[Layer, bool]] = []
+        late: list[tuple[Layer, bool]] = []
         for part, trainable in members:
             learned, fixed = counts[part] or (0, 0)
             (early if trainable or not frozen_in_place else late).extend([(part, False)] * learned)
@@ -157,6 +158,8 @@ def _attach_branch(layer: Layer, branch: dict, seen: dict[tuple[str, str], Layer
     elif layer.kind == "TimeDistributed" and layer.inner is not None:
         _attach_branch(layer.inner, branch.get("layer", {}), seen)
     layer.weights = _flatten(branch, "")
+    for setting in ("lora_rank", "lora_alpha"):  # Keras merges the update into the kernel as it saves.
+        layer.config.pop(setting, None)
     if layer.weights:
         seen[layer.name, layer.kind] = layer
     elif (layer.name, layer.kind) in seen:  # A shared layer is stored where it first appears.

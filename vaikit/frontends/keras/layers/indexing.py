@@ -256,6 +256,8 @@ def _sliced_shape(sizes: list[int | None], bounds: list[tuple[Size, Size, int, i
     """ONNX gives up on the whole shape as soon as one bound is computed."""
     for start, stop, axis, step in bounds:
         size = sizes[axis]
-        is_known = size is not None and isinstance(start, int) and isinstance(stop, int)
-        sizes[axis] = 1 if axis in dropped else len(range(size or 0)[start:stop:step]) if is_known else None
+        if size is not None and isinstance(start, int) and isinstance(stop, int):
+            sizes[axis] = len(range(size)[start:stop:step])
+        else:
+            sizes[axis] = 1 if axis in dropped else None
     return sizes

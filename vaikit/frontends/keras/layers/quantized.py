@@ -25,7 +25,7 @@ class _Quantizers:
         self.call = call
         self.weights, own = split_weights(call, _BOOKKEEPING)
         self.ranges = {weight.role: weight.read() for weight in own}
-        self.settings = call.layer.config.get("quantize_config", call.layer.config.get("quantizer"))["config"]
+        self.settings = (call.option("quantize_config", None) or call.option("quantizer"))["config"]
         if self.settings.get("format", 1) != 1:
             raise ModelError("a newer vaikit.qat wrote it. Upgrade vaikit")
         widths = set(_settings_named(self.settings, "bit_width"))
@@ -113,7 +113,8 @@ def quantize(call: Call) -> ir.Value:
 @handles("QuantizeWrapper", "QuantizeWrapperV2", "Vitis>QuantizeWrapper", mask="own")
 def quantize_wrapper(call: Call) -> Any:
     quantizers = _Quantizers(call)
-    weights = [replaced(weight, quantizers.weight(weight.role, weight.read())) for weight in quantizers.weights]
+    with np.errstate(all="ignore"):  # The wrapped layer reports a NaN.
+        weights = [replaced(weight, quantizers.weight(weight.role, weight.read())) for weight in quantizers.weights]
     setting = call.layer.inner.config.get("activation") if call.layer.inner else None
 
     def quantized_activation(inner: Call, x: ir.Value) -> ir.Value:

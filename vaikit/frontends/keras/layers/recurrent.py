@@ -94,6 +94,11 @@ def _given_inputs(call: Call) -> tuple[ir.Value, list[ir.Value]]:
     return call.graph.cast(x, FLOAT), state
 
 
+def _mask_passed_on(call: Call, mask: ir.Value | None) -> ir.Value | None:
+    """Only some versions of Keras 3 pass it on, and their files give it to the next layer as an argument."""
+    return None if call.keras3 else mask
+
+
 def _kept_state(call: Call, batch: int | None, units: int) -> dict[str, ir.Value]:
     """What a stateful layer was left with, by name."""
     states = call.converter.states
@@ -127,6 +132,7 @@ def recurrent(call: Call) -> ir.Value | list[ir.Value]:
     initial = initial or list(kept.values())
 
     counted = None if mask is None else graph.cast(mask, INT64)
+    as_given = counted
     if call.option("go_backwards", False):
         x, counted = _reverse_steps(graph, x), counted and _reverse_steps(graph, counted)
     lengths = counted and graph.cast(graph.op("ReduceSum", counted, [1], keepdims=0), ir.DataType.INT32)
@@ -144,14 +150,16 @@ def recurrent(call: Call) -> ir.Value | list[ir.Value]:
         # A skipped step repeats the output before it, or gives zeros.
         seen = graph.op("CumSum", counted, 1)
         padded = graph.op("Pad", sequence, [0, 1, 0, 0, 0, 0])
-        sequence = _take_steps(graph, padded, graph.op("Mul", seen, counted) if zero_skipped else seen)
+        # Unrolled and backwards, Keras does not reverse the mask for this, and the model was trained that way.
+        shown = as_given if call.option("unroll", False) and call.option("return_sequences", False) else counted
+        sequence = _take_steps(graph, padded, graph.op("Mul", seen, shown) if zero_skipped else seen)
         last = graph.op("Gather", sequence, -1, axis=1)
         if initial:
             ran = graph.op("Greater", graph.op("ReduceSum", counted, [1]), 0)
             state = [graph.op("Where", ran, new, old) for new, old in zip(state, initial, strict=True)]
     for key, new in zip(kept, state, strict=False):
         call.converter.states[key] = (call.converter.states[key][0], new)
-    y = with_mask(graph, sequence, mask) if call.option("return_sequences", False) else last
+    y = with_mask(graph, sequence, _mask_passed_on(call, mask)) if call.option("return_sequences", False) else last
     return [y, *state] if call.option("return_state", False) else y
 
 
@@ -198,7 +206,8 @@ def _call_as(call: Call, layer: Layer) -> Any:
 
 def _directions(call: Call) -> list[Layer]:
     forward = call.layer.inner
-    assert forward is not None
+    if forward is None:
+        raise ValueError("it wraps no layer")
     call.ignore("layer")
     if (stored := call.option("backward_layer", None)) is not None:
         backward = parse_layer(stored, forward.generation)
@@ -243,5 +252,6 @@ def bidirectional(call: Call) -> ir.Value | list[ir.Value]:
     else:
         y = graph.op("Mul" if mode == "mul" else "Add", forward, backward)
         merged = [graph.op("Mul", y, 0.5) if mode == "ave" else y]
-    outputs = [*(with_mask(graph, y, mask if sequences else None) for y in merged), *forward_state, *backward_state]
+    kept = _mask_passed_on(call, mask) if sequences else None
+    outputs = [*(with_mask(graph, y, kept) for y in merged), *forward_state, *backward_state]
     return outputs[0] if len(outputs) == 1 else outputs
