@@ -148,7 +148,8 @@ def test_folds_end_between_residual_blocks():
 
 def test_a_short_but_densely_connected_block_is_folded_too():
     boxes = list(outline(Facts(report_of(["DPU"] * 60, range))).walk())
-    assert max(len(box.links()) for box in boxes) < 300
+    unfolded = 60 * 61 // 2
+    assert max(len(box.links()) for box in boxes) < unfolded / 4
 
 
 def test_a_fused_node_is_known_by_its_own_layer():

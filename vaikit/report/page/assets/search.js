@@ -2,7 +2,7 @@
 
 const MOST_MATCHES = 50;
 
-// Each with the name that matched: whole names first, and otherwise in running order.
+// Each with the name that matched. Whole names come first, led by the node that bears the name itself.
 function matchesOf(boxes, query) {
   const wanted = query.trim().toLowerCase();
   if (!wanted) return [];
@@ -12,9 +12,10 @@ function matchesOf(boxes, query) {
     const names = searched ? [...(box.layers ?? []), box.title, box.name, box.op].filter(Boolean) : [];
     const whole = names.find((name) => name.toLowerCase() === wanted);
     const name = whole ?? names.find((name) => name.toLowerCase().includes(wanted));
-    if (name) matches.push({ box, name: name === box.op ? box.title : name, isWhole: Boolean(whole) });
+    const rank = whole ? 1 + (whole === box.name) : 0;
+    if (name) matches.push({ box, name: name === box.op ? box.title : name, rank });
   }
-  return matches.sort((one, other) => other.isWhole - one.isWhole);
+  return matches.sort((one, other) => other.rank - one.rank);
 }
 
 function connectSearch(input, list, counter, map) {
