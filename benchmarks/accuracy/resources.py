@@ -1,8 +1,6 @@
 """Calibration's memory and the reference executor's speed, as ratios: `python -m benchmarks.accuracy.resources`."""
 
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from PIL import Image
 
 from benchmarks.accuracy.ours import quantized
 from benchmarks.accuracy.stopwatch import seconds_of
+from benchmarks.compile_speed import measure
 from tests import zoo
 from tests.graph.building import parse, random
 from vaikit.frontends import read_model
@@ -28,14 +27,10 @@ _SMALL_MODEL = """small (float[1, 3, 224, 224] image) => (float[1, 16, 28, 28] f
 _TIMED_RUNS = 8
 
 
-def _peak_megabytes(folder: Path, count: int) -> float:
-    command = [Path(sys.executable).with_name("vaikit"), "quantize", folder / ".model.onnx", "--arch", "ZCU104"]
-    data = ["--calib", folder, "--preprocess", "tf", "--calib-limit", str(count), "-o", folder / ".quantized.onnx"]
-    process = subprocess.Popen([*command, *data], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit("vaikit quantize failed.")
-    return usage.ru_maxrss / 1024
+def _peak_gigabytes(folder: Path, count: int) -> float:
+    command = ["-m", "vaikit", "quantize", folder / ".model.onnx", "--arch", "ZCU104", "-o", folder / ".quantized.onnx"]
+    data = ["--calib", folder, "--preprocess", "tf", "--calib-limit", count]
+    return measure(f"quantize with {count:,} images", *command, *data).gigabytes
 
 
 def memory() -> None:
@@ -45,8 +40,8 @@ def memory() -> None:
         pictures = [Image.fromarray(np.uint8(127 * (pixels + 1))) for pixels in zoo.images("ResNet50", 20)]
         for index in range(2000):
             pictures[index % len(pictures)].save(folder / f"{index}.jpg")
-        few, many = (_peak_megabytes(folder, count) for count in (200, 2000))
-    print(f"Calibration: {few:.0f} MB with 200 images and {many:.0f} MB with 2,000: {many / few:.2f} times")
+        few, many = (_peak_gigabytes(folder, count) for count in (200, 2000))
+    print(f"Peak memory with 2,000 images is {many / few:.2f} times that with 200.")
 
 
 def speed() -> None:

@@ -1,5 +1,8 @@
 """The steps of quantization, in order."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -69,17 +72,17 @@ def quantize(
 
     # The error is measured on samples that the weights were not fitted to.
     apart = 0 if len(held) < _FEW_SAMPLES // 2 else max(1, len(held) // _FEW_SAMPLES)
-    profile, unquantized = profile_network(network, calibration), Snapshot(network)
-    attempts: list[tuple[float, Snapshot]] = []
-    for weight_noise in budget.weight_noises[: 1 if samples.synthetic or not needs_data else None]:
-        unquantized.restore()
+    profile = profile_network(network, calibration)
+
+    def attempt(weight_noise: float | None) -> float:
         clipped = () if weight_noise is None else equalize(network, calibration, profile, weight_noise)
         wanted = best_positions(network, ties, given | dict.fromkeys(clipped, RELU6_POSITION), calibration, profile)
-        sqnr = fit_constants(network, executor, held, apart, settle_positions(network, ties, wanted), budget, progress)
-        attempts.append((sqnr, Snapshot(network)))
-        if sqnr >= budget.enough_db:
-            break
-    max(attempts, key=lambda attempt: attempt[0])[1].restore()
+        return fit_constants(network, executor, held, apart, settle_positions(network, ties, wanted), budget, progress)
+
+    if samples.synthetic or not needs_data:
+        attempt(budget.weight_noises[0])
+    else:
+        _keep_best(network, attempt, budget)
 
     if samples.synthetic:
         ranges = {}
@@ -90,6 +93,18 @@ def quantize(
         calibration.samples, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges
     )
     return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)
+
+
+def _keep_best(network: Network, attempt: Callable[[float | None], float], effort: Effort) -> None:
+    unquantized = Snapshot(network)
+    best_sqnr, best = -math.inf, unquantized
+    for weight_noise in effort.weight_noises:
+        unquantized.restore()
+        if (sqnr := attempt(weight_noise)) > best_sqnr:
+            best_sqnr, best = sqnr, Snapshot(network)
+        if best_sqnr >= effort.enough_db:
+            break
+    best.restore()
 
 
 def _held_samples(network: Network, effort: Effort) -> int:
