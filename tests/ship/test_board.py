@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 import vaikit
+from tests.shared_data import SHARED, needs_shared
 from tests.ship import models
 
 STAND_IN = Path(__file__).with_name("board")
@@ -171,3 +172,34 @@ def test_the_xmodel_drops_into_a_plain_vart_program(board, classifier):
     board.run("-c", program)
     powers = np.exp(np.load(board.home / "logits.npy"))
     np.testing.assert_allclose(powers / powers.sum(), vaikit.load(classifier).run(models.images(1))["classes"][0], 1e-5)
+
+
+@pytest.mark.slow
+@needs_shared
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "file",
+    [
+        "conformer_lowered.pb",
+        "istft.pb",
+        "irfft_odd.pb",
+        "stft_complex.pb",
+        "beam_gather_tree.pb",
+        "k3_bilstm.keras",
+        "k2_mha.h5",
+    ],
+)
+def test_loops_ffts_and_recurrences_run_on_the_boards_onnxruntime(board, file):
+    model = SHARED / "models/cases" / file
+    inputs = {name[3:]: array for name, array in np.load(model.with_suffix(".npz")).items() if name.startswith("in_")}
+    shapes = {name: array.shape for name, array in inputs.items()}
+    deployment = vaikit.compile(
+        model, "KV260", shape=shapes, calib=inputs, allow_cpu_only=True, output=board.home / "out"
+    )
+    np.savez(board.home / "in.npz", **inputs)
+    board.run("out/run.py", "in.npz", "-o", "out.npz")
+    for name, expected in deployment.run(inputs).items():
+        found = np.load(board.home / "out.npz")[name]
+        assert found.dtype == expected.dtype
+        # A last bit of a float can tip an int8 rounding.
+        np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max() * (found.dtype.kind != "i"))
