@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import computed_inputs, is_op, operand
+from vaikit.constraints.checks import is_op, operand
 from vaikit.constraints.holds import Hold, hold, is_reserved
 from vaikit.constraints.sampling import Drift, resampling
 from vaikit.constraints.standard import VIEWS, can_rewrite, clip_bounds
-from vaikit.ir.nodes import FIX_POINT, constant_of, fix_point_node, static_shape
+from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, static_shape
 from vaikit.ir.ops import HARD_SIGMOID_SLOPE
 from vaikit.transforms.driver import Edit, Rewriter, rule
 

@@ -88,10 +88,8 @@ class OnnxCall:
         if [] in attributes.values():
             raise ValueError("a list of sizes or axes is empty")
         node = ir.node(op_type, [self._value(operand) for operand in operands], attributes)
-        schema = onnx.defs.get_schema(op_type, OPSET)
-        if wrong := [
-            name for name, given in node.attributes.items() if given.type != schema.attributes[name].type.value
-        ]:
+        declared: Any = onnx.defs.get_schema(op_type, OPSET).attributes
+        if wrong := [name for name, given in node.attributes.items() if given.type != int(declared[name].type)]:
             raise TypeError(f"its {wrong[0]} is {attributes[wrong[0]]!r}")
         result = self.builder.append(node, self.op.name)
         infer_node(node)
