@@ -195,10 +195,10 @@ def _remedy(layer: Layer | None, tally: _Tally) -> str:
     if tally.clipping > tally.own.error / 2:
         return "Its values run past the range of int8. Calibrate on more data, and on data like this."
     if layer is None:
-        return "What enters the DPU here spans too wide a range for 8 bits. Normalize it, or use --cpu on its readers."
+        return "It is rounded to 8 bits as it enters the DPU. Centre and normalize it, or use --cpu on its readers."
     keep_in_float = f"keep it in float with --cpu {main_layer(layer.node.name or '', layers_of(layer.node))}"
     if tally.weights.error <= tally.own.error / 2:
-        return f"Its output spans too wide a range for 8 bits. Bound or normalize it in training, or {keep_in_float}."
+        return f"Its output loses most in rounding. Bound or normalize it in training, or {keep_in_float}."
     if isinstance(layer.op, ops.AveragePool):
         return f"The DPU only approximates its divisor. Pool over a power of two of pixels, or {keep_in_float}."
     return f"Its weights lose most in rounding. Try --effort high or quantization-aware training, or {keep_in_float}."
