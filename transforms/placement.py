@@ -10,7 +10,7 @@ from enum import Enum, Flag, auto
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import computed_inputs, is_op, operand
+from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.cpu_operators import FINAL_ACTIVATION, feeds_only_outputs
 from vaikit.constraints.holds import Hold, hold, is_reserved
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, REDUCTIONS, WINDOW_POOLS, can_rewrite, clip_bounds
@@ -50,7 +50,7 @@ class Placement:
             for node in graph
             if node not in self._passes
             and not is_reserved(node)
-            and (node in approximated or (computed_inputs(node) and can_rewrite(node, target)))
+            and (node in approximated or (computed_operands(node) and can_rewrite(node, target)))
         }
         self._in_float = {node: why for node, why in needing_float(graph).items() if node in self._able}
         self._heavy = {node for node in self._able - self._in_float.keys() if is_op(node, *CONVOLUTIONS, *PRODUCTS)}
@@ -70,7 +70,7 @@ class Placement:
     def is_hidden_activation(self, node: ir.Node) -> bool:
         """Whether a sigmoid or a tanh feeds weights or gates features, rather than finishing a prediction."""
         products = [user for user in self._users(node.outputs[0]) if user in self.chosen and is_op(user, "Mul")]
-        factors = [self._maker(value) for product in products for value in computed_inputs(product)]
+        factors = [self._maker(value) for product in products for value in computed_operands(product)]
         gates = any(not is_op(factor, *FINAL_ACTIVATION.ops) for factor in factors)
         return gates or _Leads.TO_WEIGHTS in self._leads_of(node.outputs[0])
 
@@ -83,7 +83,7 @@ class Placement:
         return self._origins.get(value, _Origin.CPU)
 
     def _trace_origin(self, node: ir.Node, may_move: bool) -> None:
-        origins = {self._origin(value) for value in computed_inputs(node)}
+        origins = {self._origin(value) for value in computed_operands(node)}
         origin = _Origin.CPU
         if node in self._heavy or is_op(node, FIX_POINT):
             origin = _Origin.DPU
@@ -96,7 +96,7 @@ class Placement:
 
     def _may_take_from_cpu(self, node: ir.Node) -> bool:
         """Whether the node, on the DPU, would replace a crossing and not add one."""
-        inputs = computed_inputs(node)
+        inputs = computed_operands(node)
         from_dpu = [value for value in inputs if self._origin(value) is _Origin.DPU]
         if not from_dpu:
             return is_op(node, *_WITHOUT_ROUNDING)
@@ -136,13 +136,13 @@ class Placement:
         if _Leads.TO_DPU in leads:
             return True
         if origin is _Origin.DPU or (origin is _Origin.INPUT and not self._heavy):
-            from_cpu = any(self._origin(value) is _Origin.CPU for value in computed_inputs(node))
+            from_cpu = any(self._origin(value) is _Origin.CPU for value in computed_operands(node))
             return not from_cpu and (_Leads.TO_OUTPUT in leads or is_op(node, *WINDOW_POOLS))
         return False
 
     def _continues_for_free(self, node: ir.Node) -> bool:
         """Whether a node on the way to the CPU can stay behind: it fuses, or it shrinks what crosses."""
-        inputs = computed_inputs(node)
+        inputs = computed_operands(node)
         for value in inputs:
             maker = self._maker(value)
             if maker is None or maker not in self.chosen:
@@ -161,9 +161,9 @@ class Placement:
         while (maker := self._maker(value)) is not None and len(self._users(maker.outputs[0])) == 1:
             if maker in self._heavy:
                 return True
-            if not is_op(maker, *_AFFINE) or len(computed_inputs(maker)) > 1:
+            if not is_op(maker, *_AFFINE) or len(computed_operands(maker)) > 1:
                 break
-            value = computed_inputs(maker)[0]
+            value = computed_operands(maker)[0]
         return False
 
     def _maker(self, value: ir.Value) -> ir.Node | None:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs, is_op, operand
+from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.holds import Hold
 from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, REDUCTIONS, VIEWS, WINDOW_POOLS
@@ -51,7 +51,7 @@ def _is_uneven(gain: np.ndarray | None) -> bool:
 
 
 def _step_before(node: ir.Node) -> ir.Node | None:
-    return next((value.producer() for value in computed_inputs(node)), None)
+    return next((value.producer() for value in computed_operands(node)), None)
 
 
 def _normalizing_inputs(graph: ir.Graph) -> list[ir.Node]:
@@ -60,7 +60,7 @@ def _normalizing_inputs(graph: ir.Graph) -> list[ir.Node]:
     for node in graph:
         if not is_op(node, *_MOVING, "Add", "Sub", "Mul", "Div", "BatchNormalization"):
             continue
-        if not raw.issuperset(computed_inputs(node)):
+        if not raw.issuperset(computed_operands(node)):
             continue
         gain, mean = _gain(node), _offset(_step_before(node))
         if is_op(node, "BatchNormalization") and (variance := parameter(node, 4)) is not None:
@@ -80,7 +80,7 @@ def _decoding_outputs(graph: ir.Graph) -> list[ir.Node]:
     features: set[ir.Value] = set()
     for node in reversed(graph):
         if is_op(node, *_READING_FEATURES) or not features.isdisjoint(node.outputs):
-            features.update(computed_inputs(node))
+            features.update(computed_operands(node))
     after_weights: set[ir.Value] = set()
     found = []
     for node in graph:
@@ -111,14 +111,14 @@ def _before_logarithms(graph: ir.Graph) -> list[ir.Node]:
             magnitudes.add(operand(node))
         elif not magnitudes.isdisjoint(node.outputs) or (is_op(node, "Sqrt") and node.outputs[0] in signals):
             if is_op(node, *_TAKING_MAGNITUDES) or (is_op(node, "Mul") and node.inputs[0] is node.inputs[1]):
-                signals.update(computed_inputs(node))
+                signals.update(computed_operands(node))
             elif is_op(node, *_MOVING, *_KEEPING_MAGNITUDES) or _is_filter_bank(node):
-                magnitudes.update(computed_inputs(node))
+                magnitudes.update(computed_operands(node))
             else:
                 continue
             found.append(node)
         elif not signals.isdisjoint(node.outputs) and (is_op(node, *_MOVING, "Neg", "Mul") or _is_filter(node)):
-            signals.update(computed_inputs(node))
+            signals.update(computed_operands(node))
             found.append(node)
     return found
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs, is_op, operand
+from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.cpu_operators import EXACT_ACTIVATION
 from vaikit.constraints.holds import Hold, hold, hold_of
 from vaikit.constraints.standard import ACTIVATIONS
@@ -24,7 +24,7 @@ _SUNK = "vaikit.sunk"
 @rule(FIX_POINT, *ELEMENTWISE)
 def sink_transpose(node: ir.Node, edit: Edit) -> ir.Value | None:
     """An element-wise CPU operator works in the layout that the DPU left, so the transposes around it cancel."""
-    shape, inputs = static_shape(node.outputs[0]), computed_inputs(node)
+    shape, inputs = static_shape(node.outputs[0]), computed_operands(node)
     if not shape or not inputs or any(static_shape(value) != shape for value in inputs):
         return None
     views = [view_of(value) for value in inputs]
@@ -58,7 +58,7 @@ def sink_transpose(node: ir.Node, edit: Edit) -> ir.Value | None:
 def sink_through_batch_norm(node: ir.Node, edit: Edit) -> ir.Value | None:
     """BatchNorm on the CPU becomes a Mul and an Add, which need no channels-first copy of what the DPU left."""
     value = operand(node)
-    if computed_inputs(node) != [value] or hold_of(node) is not Hold.BESIDE_CPU:
+    if computed_operands(node) != [value] or hold_of(node) is not Hold.BESIDE_CPU:
         return None
     view = view_of(value)
     if view.layout.is_plain or not left_by_dpu(view.source):
@@ -72,7 +72,7 @@ def sink_through_batch_norm(node: ir.Node, edit: Edit) -> ir.Value | None:
 @rule("Concat")
 def sink_through_concat(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A concatenation on the CPU joins its parts in the layout that the DPU left."""
-    parts, shape = computed_inputs(node), static_shape(node.outputs[0])
+    parts, shape = computed_operands(node), static_shape(node.outputs[0])
     if not shape or len(parts) < len(node.inputs) or not all(is_view(part.producer()) for part in parts):
         return None
     views = [view_of(part) for part in parts]

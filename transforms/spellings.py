@@ -8,7 +8,7 @@ from functools import cache, reduce
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs, is_op
+from vaikit.constraints.checks import computed_operands, is_op
 from vaikit.constraints.holds import is_reserved
 from vaikit.ir.nodes import constant_of
 from vaikit.transforms.driver import Edit, rule
@@ -105,7 +105,7 @@ def regions_ending_at(last: ir.Node) -> Iterator[Region]:
         if value is None or (node := value.producer()) is None:
             return
         nodes.insert(0, node)
-        frontier = list(dict.fromkeys([*(other for other in frontier if other is not value), *computed_inputs(node)]))
+        frontier = list(dict.fromkeys([*(other for other in frontier if other is not value), *computed_operands(node)]))
         if len(frontier) == 1 and _alike(frontier[0], last.outputs[0]):
             yield Region(frontier[0], tuple(nodes))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs
+from vaikit.constraints.checks import computed_operands
 from vaikit.ir.nodes import known_shape
 from vaikit.ir.ops import Shape
 from vaikit.transforms.building.layout import Layout, inverse_order, permuted, with_axis_last
@@ -63,7 +63,9 @@ def calls_for(edit: Edit, value: ir.Value) -> int:
 
 def leading_input(node: ir.Node) -> ir.Value:
     """The computed input whose layout the others follow: the largest, and one from the DPU if there is one."""
-    return max(computed_inputs(node), key=lambda value: (math.prod(known_shape(value)), on_dpu(view_of(value).source)))
+    return max(
+        computed_operands(node), key=lambda value: (math.prod(known_shape(value)), on_dpu(view_of(value).source))
+    )
 
 
 def axis_order(edit: Edit, value: ir.Value) -> Shape:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs, is_op
+from vaikit.constraints.checks import computed_operands, is_op
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, WINDOW_POOLS
 from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
 from vaikit.transforms.building.views import is_view, transpose_order
@@ -35,7 +35,7 @@ def mark_preferences(graph: ir.Graph, chosen: Collection[ir.Node]) -> None:
             wish = next((wishes[value] for value in node.outputs if value in wishes), Preference())
             wish = node.meta[_PREFERENCE] = _wish_for_inputs(node, wish)
             if wish != Preference():
-                wishes.update(dict.fromkeys(computed_inputs(node), wish))
+                wishes.update(dict.fromkeys(computed_operands(node), wish))
 
 
 def _wish_for_inputs(node: ir.Node, wish: Preference) -> Preference:

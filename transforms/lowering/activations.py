@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs, operand
+from vaikit.constraints.checks import computed_operands, operand
 from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import clip_bounds
 from vaikit.ir import ops
@@ -60,7 +60,7 @@ def leaky_slope(node: ir.Node, edit: Edit) -> ir.Value:
     """Any leaky slope, PReLU and abs become x + relu((slope - 1) * x). 26/256 is the Conv's own slope."""
     default = -1.0 if node.op_type == "Abs" else node.attributes.get_float("alpha", 0.01)
     slope = np.asarray(parameter(node, 1) if node.op_type == "PRelu" else default)
-    value = computed_inputs(node)[0]
+    value = computed_operands(node)[0]
     canvas = Canvas.for_constants(edit, value, slope)
     image = canvas.enter(edit, value)
     if not slope.any():

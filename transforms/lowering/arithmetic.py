@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_inputs, operand
+from vaikit.constraints.checks import computed_operands, operand
 from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
 from vaikit.ir.nodes import constant_of, known_shape
@@ -28,7 +28,7 @@ def common_images(node: ir.Node, edit: Edit) -> tuple[Canvas, list[ir.Value]]:
     """The node's computed inputs as images of one shape and layout."""
     shape, leader = known_shape(node.outputs[0]), leading_input(node)
     like = broadcast(edit, leader, shape)
-    whole = [like if value is leader else broadcast(edit, value, shape, like) for value in computed_inputs(node)]
+    whole = [like if value is leader else broadcast(edit, value, shape, like) for value in computed_operands(node)]
     canvas = Canvas.of(edit, like)
     return canvas, [canvas.enter(edit, value) for value in whole]
 
@@ -50,11 +50,11 @@ def batch_norm(node: ir.Node, edit: Edit) -> ir.Value:
 @rule("Mul", "Div", "Neg")
 def constant_factor(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Multiplying or dividing by a constant becomes a 1x1 DepthwiseConv, or a Mul where it varies by pixel."""
-    if len(computed_inputs(node)) > 1:
+    if len(computed_operands(node)) > 1:
         return None
     factor = next((array for value in node.inputs if (array := constant_of(value)) is not None), np.array(-1))
     scale = 1 / factor.astype(np.float64) if node.op_type == "Div" else factor
-    return scale_and_shift(edit, computed_inputs(node)[0], scale, np.array(0))
+    return scale_and_shift(edit, computed_operands(node)[0], scale, np.array(0))
 
 
 @rule("Add", "Sub", "Sum", "Mean")
@@ -66,7 +66,7 @@ def sum_of_terms(node: ir.Node, edit: Edit) -> ir.Value:
     factors = [sign for sign, array in terms if array is None]
     scale = 1 / len(terms) if node.op_type == "Mean" else 1
     if len(factors) == 1:
-        return scale_and_shift(edit, computed_inputs(node)[0], np.array(factors[0] * scale), shift * scale)
+        return scale_and_shift(edit, computed_operands(node)[0], np.array(factors[0] * scale), shift * scale)
     canvas, images = common_images(node, edit)
     edit.adds_rounding = len(terms) > 2 or scale != 1
     total = add_all(edit, [affine(edit, image, factor) for image, factor in zip(images, factors, strict=True)])

@@ -28,7 +28,8 @@ def is_kind(op_class: type[DpuOp], kinds: Iterable[OpKind]) -> bool:
     return any(isinstance(kind, type) and issubclass(op_class, kind) for kind in kinds)
 
 
-def computed_inputs(node: ir.Node) -> list[ir.Value]:
+def computed_operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are not constants, with repeats: x * x has two."""
     return [value for value in node.inputs if value is not None and value.const_value is None]
 
 

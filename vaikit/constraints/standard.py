@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import ConstraintSet, computed_inputs, is_op, operand, shape_text
+from vaikit.constraints.checks import ConstraintSet, computed_operands, is_op, operand, shape_text
 from vaikit.constraints.contraction import contraction_of
 from vaikit.constraints.sampling import (
     MAX_RUNS,
@@ -67,7 +67,7 @@ def _data(node: ir.Node) -> list[ir.Value]:
 def _is_fixed(node: ir.Node) -> bool:
     """Whether the node's shapes and parameters are known, so that its form can be judged."""
     known = all(static_shape(value) and math.prod(known_shape(value)) for value in (operand(node), *node.outputs))
-    return known and computed_inputs(node) == [operand(node)]
+    return known and computed_operands(node) == [operand(node)]
 
 
 def _shape_remedy(node: ir.Node) -> str:
