@@ -71,6 +71,10 @@ class OutputNoise:
     def sqnr_db(self) -> dict[str, float]:
         return {name: noise.sqnr_db for name, noise in self.noise.items()}
 
+    @property
+    def has_collapsed(self) -> bool:
+        return any(sqnr < COLLAPSE_DB for sqnr in self.sqnr_db.values())
+
 
 @dataclass
 class _Tally:

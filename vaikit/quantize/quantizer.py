@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import DataError, VaikitError
-from vaikit.quantize.comparison import COLLAPSE_DB, LayerComparison, collapse_notes
+from vaikit.quantize.comparison import LayerComparison, collapse_notes
 from vaikit.quantize.data import Samples
 from vaikit.quantize.effort import EFFORTS, Effort
 from vaikit.quantize.equalize import RELU6_POSITION, equalize
@@ -34,8 +34,6 @@ from vaikit.reference.executors import Feeds
 # Samples of a small model cost next to nothing, and its Dense layers get only one row from each.
 _FREE_VALUES, _MOST_FREE_SAMPLES = 1 << 20, 2048
 _FEW_SAMPLES = 8
-# After a softmax, one sample near a tie can pass for a collapse, so the error is measured on more where that is cheap.
-_MEASURING_MACS, _MOST_MEASURED = 2e9, 64
 _SUSPECTS_OF_A_COLLAPSE = 12
 
 SYNTHETIC_WARNING = Note(
@@ -90,8 +88,7 @@ def quantize(
         ranges = {}
     elif needs_data:
         set_calibrated_ranges(model, ranges)
-    measured = max(apart, int(np.clip(_MEASURING_MACS / (network.macs + 1), 1, _MOST_MEASURED)))
-    comparison = _compare(original, model, held[:measured], progress)
+    comparison = _compare(original, model, held, apart or len(held), progress)
     accuracy = Accuracy(
         calibration.samples, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges
     )
@@ -133,11 +130,16 @@ def _calibrate(
     return calibration, reservoir.shuffled(), ranges
 
 
-def _compare(original: ir.Model, model: ir.Model, samples: list[Feeds], progress: Progress) -> LayerComparison:
+def _compare(
+    original: ir.Model, model: ir.Model, samples: list[Feeds], count: int, progress: Progress
+) -> LayerComparison:
     progress("Measuring the error", 0, 1)
     comparison = LayerComparison(FloatExecutor(original), QuantizedExecutor(model))
-    comparison.measure(samples)
-    if min(comparison.outputs.sqnr_db.values(), default=COLLAPSE_DB) < COLLAPSE_DB:
+    comparison.measure(samples[:count])
+    if comparison.outputs.has_collapsed:
+        # After a softmax, one sample near a tie can pass for a collapse.
+        comparison.measure(samples[count : 4 * count])
+    if comparison.outputs.has_collapsed:
         comparison.measure_harm(samples[:2], _SUSPECTS_OF_A_COLLAPSE)
     progress("Measuring the error", 1, 1)
     return comparison
