@@ -48,6 +48,15 @@ def test_the_name_of_a_file_does_not_matter(name, h5, archive, tmp_path):
         assert_doubles(path.replace(tmp_path / "moved" / name))
 
 
+def test_an_archive_whose_weights_start_where_hdf5_looks_for_a_header(archive):
+    config = dense_model()[0]
+    config["padding"] = ""
+    arrays = {"layers/dense/vars/0": 2 * np.eye(3)}
+    config["padding"] = " " * (4096 - write_archive(archive, config, arrays).read_bytes().index(b"\x89HDF"))
+    assert h5py.is_hdf5(write_archive(archive, config, arrays))
+    assert_doubles(archive)
+
+
 def test_an_unzipped_archive(archive, tmp_path):
     with zipfile.ZipFile(archive) as packed:
         packed.extractall(tmp_path / "folder")

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import h5py
-
 from vaikit.errors import ModelError
 from vaikit.frontends.formats import detect_format
 from vaikit.frontends.keras import hdf5
@@ -46,13 +44,20 @@ def open_model(path: Path) -> Iterator[Layer]:
     detect_format(path)
     with contextlib.ExitStack() as files:
         try:
-            is_h5 = path.is_file() and h5py.is_hdf5(path)
-            model = _read_h5(path, files) if is_h5 else _read_archive(path, files)
+            model = _read_archive(path, files) if _is_archive(path) else _read_h5(path, files)
         except MALFORMED as error:
             raise ModelError(
                 f"{path} is cut short or damaged ({type(error).__name__}: {error}). Copy, download or save it again."
             ) from error
         yield model
+
+
+def _is_archive(path: Path) -> bool:
+    """HDF5 would take an archive for its own whenever the weights inside happen to start at a power of two."""
+    if path.is_dir():
+        return True
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
 
 
 def _read_h5(path: Path, files: contextlib.ExitStack) -> Layer:
