@@ -33,11 +33,33 @@ def absorb_fix_points(model: ir.Model) -> list[Rewrite]:
     if not fix_points:
         return []
     layers = tuple(dict.fromkeys(layer for node in fix_points for layer in layers_of(node)))
+    for source in dict.fromkeys(map(operand, fix_points)):
+        _compute_once_for_each_rounding(source, graph)
     for node in fix_points:
         _absorb(node, graph)
     _spread_positions(graph)
     make_names_unique(graph)
     return [Rewrite("absorb_fix_points", "The source's own quantization positions are kept.", layers)]
+
+
+def _compute_once_for_each_rounding(result: ir.Value, graph: ir.Graph) -> None:
+    """Equal layers have been merged by now, though the source may round each to a position of its own."""
+    maker = result.producer()
+    op = dpu_op(maker)
+    if maker is None or op is None or isinstance(op, _COMMUTING):
+        return
+    readers: dict[int, list[tuple[ir.Node, int]]] = {}
+    for use in result.uses():
+        users = use.node.outputs[0].consumers() if is_op(use.node, ops.Concat) else [use.node]
+        if len(users) == 1 and is_op(users[0], FIX_POINT):
+            readers.setdefault(_position(users[0]), []).append(use)
+    for position, uses in list(readers.items())[1:]:
+        twin = dpu_node(op, [value for value in maker.inputs if value is not None], f"{maker.name}/{position}")
+        twin.outputs[0].name = twin.name
+        set_layers(twin, layers_of(maker))
+        graph.insert_after(maker, twin)
+        for reader, index in uses:
+            reader.replace_input_with(index, twin.outputs[0])
 
 
 def _absorb(node: ir.Node, graph: ir.Graph) -> None:

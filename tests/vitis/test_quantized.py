@@ -128,6 +128,18 @@ def test_a_tensor_that_is_rounded_twice_is_copied(tmp_path):
     assert_computes_as_the_source(source, placed)
 
 
+def test_equal_layers_keep_their_own_roundings(tmp_path):
+    file = QuantizedFile()
+    image = file.fix(file.data(x.shape), 5)
+    other = file.fix(file.conv(image, 8), 5)
+    fine, coarse, joined = (file.op("mul", x.shape, image, other) for _ in range(3))
+    file.fix(file.conv(file.fix(fine, 6)), 3)
+    file.fix(file.conv(file.fix(coarse, 2)), 3)
+    file.fix(file.conv(file.fix(file.op("concat", (1, 4, 6, 16), joined, other, axis=3), 4)), 3)
+    source = imported(file.save(tmp_path))
+    assert_computes_as_the_source(source, without_calibration(source))
+
+
 def test_the_cpu_rounds_where_the_source_does(tmp_path):
     file = QuantizedFile()
     value = file.fix(file.conv(file.fix(file.data(x.shape), 5)), 4)
