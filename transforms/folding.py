@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import is_op, operand
-from vaikit.constraints.hardware import ALU_ENGINE, MAX_ALU_PAD, TRANSPOSED, window_of
+from vaikit.constraints.hardware import ALU_ENGINE, MAX_ALU_PAD, window_of
 from vaikit.ir import ops
 from vaikit.ir.nodes import FIX_POINT, dpu_op, known_shape
 from vaikit.transforms.building.images import WeightLayer, crop, four_pads, sole_producer, weight_layer
@@ -168,7 +168,7 @@ def fold_into_next(node: ir.Node, edit: Edit) -> ir.Value | None:
             return None
         weights = layer.weights[..., np.argsort(indices)]
         return replace(layer, image=reshaped(edit, step.image, shape), weights=weights).build(edit)
-    if remainder or (step.bias.any() and (any(layer.op.pads) or isinstance(layer.op, TRANSPOSED))):
+    if remainder or (step.bias.any() and (any(layer.op.pads) or isinstance(layer.op, ops.TRANSPOSED))):
         return None
     shifted = (layer.weights * np.tile(step.bias, repeats)).sum(axis=(1, 2), dtype=np.float64)
     bias = layer.bias + (shifted[0] if layer.is_depthwise else shifted.sum(axis=1))

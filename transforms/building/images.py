@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import operand
-from vaikit.constraints.hardware import DEPTHWISE
 from vaikit.ir import ops
 from vaikit.ir.nodes import constant_of, dpu_op, known_shape
 from vaikit.transforms.driver import Edit
@@ -32,7 +31,7 @@ class WeightLayer:
 
     @property
     def is_depthwise(self) -> bool:
-        return isinstance(self.op, DEPTHWISE)
+        return isinstance(self.op, ops.DEPTHWISE)
 
     @property
     def is_pointwise(self) -> bool:

@@ -8,15 +8,10 @@ bank of a group, a block holds `pixel_parallel * rows_per_bank` rows. A window r
 from vaikit.arch import Target
 from vaikit.codegen.layers import Kind, Layer
 from vaikit.codegen.views import View, ceil_div
-from vaikit.isa import STARTUP_CYCLES
+from vaikit.constraints.hardware import MAX_BANK_LAPS
+from vaikit.isa import DDR_GAP_CYCLES, STARTUP_CYCLES
 
-MAX_LAPS = 4
 MAX_LENGTH = 1024
-MAX_GROUPS = 256
-MAX_CONV_KERNEL = 16
-MAX_CONV_STRIDE = 8
-MAX_ALU_STRIDE = 256
-DDR_GAP_CYCLES = 2
 
 
 def groups(view: View, target: Target) -> int:
@@ -68,7 +63,7 @@ def rows_at_once(layer: Layer, target: Target) -> int:
     stripe = stripe_rows(layer, 0, target)
     most = target.alu_parallel if layer.kind in (Kind.ALU, Kind.ELEW) else target.pixel_parallel
     for count in range(most, 0, -1):
-        if all(laps(layer, rows, target) <= MAX_LAPS for rows in pieces(stripe, count)):
+        if all(laps(layer, rows, target) <= MAX_BANK_LAPS for rows in pieces(stripe, count)):
             return count
     return 0
 

@@ -9,6 +9,7 @@ from vaikit.arch import Target
 from vaikit.constraints.checks import ConstraintSet
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, known_shape
+from vaikit.ir.ops import DEPTHWISE, TRANSPOSED
 
 MAX_CONV_KERNEL = 16
 MAX_CONV_STRIDE = 8
@@ -16,10 +17,12 @@ MAX_CHANNEL_GROUPS = 256
 MAX_ALU_WINDOW = 256
 MAX_ALU_PAD = 15
 MAX_BANK_LAPS = 4
+# The largest right shift of a convolution's sums, and the largest left shift of its bias, in AMD's own programs.
+MAX_CONV_CUT = 16
+MAX_BIAS_SHIFT = 16
+MAX_ELEMENTWISE_SHIFT = 15
 
 CONV_ENGINE = (ops.Conv, ops.ConvTranspose)
-DEPTHWISE = (ops.DepthwiseConv, ops.DepthwiseConvTranspose)
-TRANSPOSED = (ops.ConvTranspose, ops.DepthwiseConvTranspose)
 ALU_ENGINE = (*DEPTHWISE, ops.MaxPool, ops.AveragePool)
 
 HARDWARE = ConstraintSet()

@@ -75,9 +75,9 @@ def expand_quantized(
         total = emit("Round", emit("Mul", expand(op, inputs, shapes, emit), _float(size * scale)))
         return emit("Mul", total, _float(multiplier / 2**shift / scale))
     if isinstance(op, ops.HardSigmoid):
-        return emit("Mul", emit("Relu", emit("Add", inputs[0], _float(3))), _float(2731 / 2**14))
+        return emit("Mul", emit("Relu", emit("Add", inputs[0], _float(3))), _float(ops.HARD_SIGMOID_SLOPE))
     if isinstance(op, ops.Add):
-        kept = min(positions) + 2
+        kept = min(positions) + ops.ADD_EXTRA_BITS
         inputs = [
             emit("Mul", emit("Floor", emit("Mul", operand, _float(2.0**kept))), _float(2.0**-kept))
             if position > kept
@@ -118,7 +118,7 @@ def _activated(name: str, activation: str, emit: Emit) -> str:
 
 def _convolution(op: ops.Convolution, inputs: Sequence[Operand], shapes: Sequence[ops.Shape], emit: Emit) -> str:
     image, weights, bias = inputs
-    depthwise = isinstance(op, ops.DepthwiseConv | ops.DepthwiseConvTranspose)
+    depthwise = isinstance(op, ops.DEPTHWISE)
     order = (0, 3, 1, 2) if isinstance(op, ops.Conv) else (3, 0, 1, 2)
     weights = emit("Transpose", weights, perm=order) if isinstance(weights, str) else weights.transpose(order)
     common = {"strides": op.strides, "group": shapes[2][0] if depthwise else 1, "kernel_shape": shapes[1][1:3]}

@@ -21,7 +21,10 @@ LEAKY_SLOPE = 26 / 256
 # The DPU's ReLU6 clips at the integer 96, which is 6 at this position. At any finer one, int8 saturates first.
 RELU6_POSITION = 4
 # What the DPU's hard sigmoid takes for 1/6.
-HARD_SIGMOID_SLOPE = 2731 / 2**14
+HARD_SIGMOID_SHIFT = 14
+HARD_SIGMOID_SLOPE = 2731 / 2**HARD_SIGMOID_SHIFT
+# How far below its coarser operand's position an Add still keeps bits.
+ADD_EXTRA_BITS = 2
 NO_PADS: Pads = (0, 0, 0, 0)
 
 
@@ -264,6 +267,9 @@ class SwapRowsAndColumns(DpuOp):
         batch, rows, columns, channels = inputs[0]
         return (batch, columns, rows, channels)
 
+
+DEPTHWISE = (DepthwiseConv, DepthwiseConvTranspose)
+TRANSPOSED = (ConvTranspose, DepthwiseConvTranspose)
 
 # These only move values, and rescale them where the positions differ.
 MOVEMENT_OPS = (Identity, Reshape, Concat, Slice, Pad, Tile, Upsample, DepthToSpace, SpaceToDepth, SwapRowsAndColumns)

@@ -13,6 +13,9 @@ from vaikit.isa.tokens import awaited_instructions
 STARTUP_CYCLES = 16
 """What every instruction but INIT and END costs before its first line."""
 
+DDR_GAP_CYCLES = 2
+"""What a LOAD or a SAVE pays for each gap between its pixels in DDR."""
+
 FETCH_DEPTH = 32
 """How many instructions can queue for one engine."""
 
@@ -63,7 +66,7 @@ def _durations(listing: Listing, target: Target) -> np.ndarray:
         kind = listing.columns[name]
         lines = kind["length"] * -(-kind["channel"] // target.channel_parallel)
         gaps = (kind["length"] - 1) * (kind[ddr_jump] > kind["channel"])
-        cycles[kind["index"]] = STARTUP_CYCLES + lines + 2 * gaps
+        cycles[kind["index"]] = STARTUP_CYCLES + lines + DDR_GAP_CYCLES * gaps
     for kind in (listing.configured("CONV"), listing.configured("ALU")):
         taps = kind["kernel_h"] * kind["kernel_w"]
         cycles[kind["index"]] = STARTUP_CYCLES + kind["length"] * taps * kind["channel_group"]

@@ -1,4 +1,8 @@
-"""Running and checking DPU machine code. Nothing here sees the graph or the code generator."""
+"""Running and checking DPU machine code.
+
+Nothing here sees the graph or the code generator. It states the DPU's limits and arithmetic again on purpose, so that
+a mistake in `constraints` or `ir` cannot pass its own check.
+"""
 
 from vaikit.sim.checks import check_program
 from vaikit.sim.forms import find_unproven_forms

@@ -1,21 +1,19 @@
 """The instruction fields that turn tensors' positions into shifts."""
 
 from vaikit.arch import Target
+from vaikit.constraints.hardware import MAX_BIAS_SHIFT, MAX_CONV_CUT, MAX_ELEMENTWISE_SHIFT
 from vaikit.errors import MachineCodeError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Step, Tensor
 from vaikit.isa import Activation, AluMode
-
-_RELU6_POSITION = 4
-_HARD_SIGMOID_SLOPE_BITS = 14
 
 
 def convolution(step: Step, op: ops.Convolution, target: Target, *, on_alu: bool) -> dict[str, int]:
     image, weights, bias = (tensor.position for tensor in step.inputs)
     fields = {
         "act_type": _activation(step, op.activation, target.conv_leaky_relu and not on_alu),
-        "shift_cut": _within(step, "output", image + weights - step.output.position, 0, 16),
-        "shift_bias": _within(step, "bias", image + weights - bias + 1, 0, 17),
+        "shift_cut": _within(step, "output", image + weights - step.output.position, 0, MAX_CONV_CUT),
+        "shift_bias": _within(step, "bias", image + weights - bias + 1, 0, MAX_BIAS_SHIFT + 1),
     }
     return fields | {"exec_mode": AluMode.DEPTHWISE} if on_alu else fields
 
@@ -35,7 +33,7 @@ def max_pool(exponent: int) -> dict[str, int]:
 
 def channel_product(step: Step) -> dict[str, int]:
     shift = sum(tensor.position for tensor in step.inputs) - step.output.position
-    return {"exec_mode": AluMode.DEPTHWISE_NO_BIAS, "shift_cut": _within(step, "output", shift, 0, 16)}
+    return {"exec_mode": AluMode.DEPTHWISE_NO_BIAS, "shift_cut": _within(step, "output", shift, 0, MAX_CONV_CUT)}
 
 
 def hard_sigmoid(step: Step) -> dict[str, int]:
@@ -43,7 +41,7 @@ def hard_sigmoid(step: Step) -> dict[str, int]:
     return {
         "exec_mode": AluMode.HARD_SIGMOID,
         "shift_bias": _within(step, "input", position, 0, 20),
-        "shift_cut": _within(step, "output", _HARD_SIGMOID_SLOPE_BITS + position - step.output.position, 0, 31),
+        "shift_cut": _within(step, "output", ops.HARD_SIGMOID_SHIFT + position - step.output.position, 0, 31),
     }
 
 
@@ -52,11 +50,12 @@ def elementwise(step: Step, operands: tuple[Tensor, ...]) -> tuple[dict[str, int
     positions = [tensor.position for tensor in operands]
     is_product = isinstance(step.op, ops.Mul)
     common = sum(positions) if is_product else min(positions)
-    reads = tuple(0 if is_product else _within(step, "input", position - common, 0, 15) for position in positions)
+    most = MAX_ELEMENTWISE_SHIFT
+    reads = tuple(0 if is_product else _within(step, "input", position - common, 0, most) for position in positions)
     fields = {
         "elew_type": int(is_product),
         "act_type": _activation(step, getattr(step.op, "activation", "none"), has_leaky_relu=False),
-        "shift_write": _signed(_within(step, "output", step.output.position - common, -15, 15), 16),
+        "shift_write": _signed(_within(step, "output", step.output.position - common, -most, most), 16),
     }
     return fields, reads
 
@@ -66,17 +65,17 @@ def _signed(exponent: int, sign: int) -> int:
 
 
 def _activation(step: Step, name: str, has_leaky_relu: bool) -> Activation:
-    if name == "relu6" and step.output.position < _RELU6_POSITION:
+    if name == "relu6" and step.output.position < ops.RELU6_POSITION:
         raise MachineCodeError(
             f"{step.name!r} has a ReLU6 with output position {step.output.position}, and the DPU's needs at least "
-            f"{_RELU6_POSITION}. Compile from the float model."
+            f"{ops.RELU6_POSITION}. Compile from the float model."
         )
     if name == "leaky_relu" and not has_leaky_relu:
         raise MachineCodeError(
             f"{step.name!r} has a leaky ReLU, which this DPU cannot apply there. Compile from the float model."
         )
     # From position 5 up, int8 saturates below 6.
-    saturates = name == "relu6" and step.output.position > _RELU6_POSITION
+    saturates = name == "relu6" and step.output.position > ops.RELU6_POSITION
     return Activation.RELU if saturates else Activation[name.upper()]
 
 

@@ -11,9 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import MAX_GROUPS, MAX_LENGTH, compute_cycles, groups, transfer_cycles
+from vaikit.codegen.geometry import MAX_LENGTH, compute_cycles, groups, transfer_cycles
 from vaikit.codegen.layers import POINT, Kind, Layer, Parameters, Window, producers_of
 from vaikit.codegen.views import View, ceil_div
+from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.isa import AluMode
 
 # A row of this many lines is long enough to hide an instruction's start-up, and leaves the banks room for several.
@@ -78,7 +79,7 @@ def _layouts(family: list[Layer], target: Target) -> Iterator[dict[Layer, Layer]
     thin = can_pack and any(view.channels % target.channel_parallel for view in views)
     for packed in range(1, target.channel_parallel + 1 if thin else 2):
         lines = groups(widest._replace(channels=widest.channels * packed), target)
-        if packed > 1 and (pixels % packed or lines > MAX_GROUPS // 8):
+        if packed > 1 and (pixels % packed or lines > MAX_CHANNEL_GROUPS // 8):
             continue
         count = pixels // packed
         stride = max(math.prod(layer.window.strides) for layer in family)

@@ -100,7 +100,7 @@ def _convolution(
     weights, bias = step.inputs[1].data, step.inputs[2].data
     if weights is None or bias is None:
         raise MachineCodeError(f"The weights and bias of {step.name!r} must be constants.")
-    depthwise = isinstance(op, ops.DepthwiseConv | ops.DepthwiseConvTranspose)
+    depthwise = isinstance(op, ops.DEPTHWISE)
     fields = arithmetic.convolution(step, op, target, on_alu=depthwise)
     layer = Layer(index, Kind.ALU if depthwise else Kind.CONV, (image,), output, fields)
 

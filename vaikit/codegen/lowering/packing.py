@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import MAX_CONV_KERNEL, MAX_CONV_STRIDE, compute_cycles, transfer_cycles, weight_lines
+from vaikit.codegen.geometry import compute_cycles, transfer_cycles, weight_lines
 from vaikit.codegen.layers import Kind, Layer, Parameters, Window, producers_of
 from vaikit.codegen.views import ceil_div
+from vaikit.constraints.hardware import MAX_CONV_KERNEL, MAX_CONV_STRIDE
 
 
 def pack_thin_channels(layers: Sequence[Layer], target: Target) -> list[Layer]:

@@ -4,19 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import (
-    MAX_CONV_KERNEL,
-    MAX_CONV_STRIDE,
-    MAX_GROUPS,
-    clipped,
-    even_pieces,
-    groups,
-    rows_at_once,
-    weight_lines,
-    window_fits,
-)
+from vaikit.codegen.geometry import clipped, even_pieces, groups, rows_at_once, weight_lines, window_fits
 from vaikit.codegen.layers import Kind, Layer
 from vaikit.codegen.views import ceil_div
+from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS, MAX_CONV_KERNEL, MAX_CONV_STRIDE
 from vaikit.errors import MachineCodeError
 
 
@@ -32,7 +23,7 @@ def _split(layer: Layer, target: Target) -> Iterator[Layer]:
     # Half of the ALU's weight bank, so that the next weights can be fetched meanwhile.
     alu_weights = layer.window.taps * count if layer.kind == Kind.ALU and layer.parameters else 0
     too_deep = layer.kind != Kind.CONV and (alu_weights > target.bank_depth // 2 or not window_fits(layer, target))
-    if count > MAX_GROUPS or (count > 1 and too_deep):
+    if count > MAX_CHANNEL_GROUPS or (count > 1 and too_deep):
         for half in even_pieces(range(count), 2):
             channels = range(half.start * target.channel_parallel, half.stop * target.channel_parallel)
             yield from _split(_with_channels(layer, clipped(channels, layer.output.channels)), target)
@@ -53,7 +44,7 @@ def _require_legal(layer: Layer, target: Target) -> None:
         legal = (
             max(layer.window.kernel) <= MAX_CONV_KERNEL
             and max(layer.window.strides) <= MAX_CONV_STRIDE
-            and groups(layer.inputs[0], target) <= MAX_GROUPS
+            and groups(layer.inputs[0], target) <= MAX_CHANNEL_GROUPS
             and weight_lines(layer, target) <= target.bank_depth
         )
     else:

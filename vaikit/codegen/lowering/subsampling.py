@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vaikit.codegen.geometry import MAX_CONV_STRIDE
 from vaikit.codegen.layers import Layer, Window
 from vaikit.codegen.views import Buffer, View
+from vaikit.constraints.hardware import MAX_CONV_STRIDE
 from vaikit.ir.dpu_graph import WORKSPACE_REGION
 
 

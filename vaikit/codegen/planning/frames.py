@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import MAX_GROUPS, blocks_under_stripe, groups, rows_at_once
+from vaikit.codegen.geometry import blocks_under_stripe, groups, rows_at_once
 from vaikit.codegen.layers import Kind, Layer, producers_of
 from vaikit.codegen.views import View, ceil_div
+from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.ir.dpu_graph import OUTPUT_REGION
 
 
@@ -96,7 +97,7 @@ class Layout:
     def _widened(self, view: View) -> View | None:
         """The view with all of its buffer's channels, if its own are whole lines of that."""
         channels, lanes, pitch = view.channel_range(), self.target.channel_parallel, view.buffer.shape[2]
-        if channels is None or view.row_bounds or ceil_div(pitch, lanes) > MAX_GROUPS:
+        if channels is None or view.row_bounds or ceil_div(pitch, lanes) > MAX_CHANNEL_GROUPS:
             return None
         if channels.start % lanes or (channels.stop % lanes and channels.stop != pitch):
             return None

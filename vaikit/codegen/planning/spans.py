@@ -6,18 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import (
-    MAX_CONV_KERNEL,
-    MAX_CONV_STRIDE,
-    compute_cycles,
-    groups,
-    stripes,
-    transfer_cycles,
-    weight_lines,
-)
+from vaikit.codegen.geometry import compute_cycles, groups, stripes, transfer_cycles, weight_lines
 from vaikit.codegen.layers import Kind, Layer
 from vaikit.codegen.planning.frames import Frame, Layout, can_stack_rows
 from vaikit.codegen.views import View, ceil_div
+from vaikit.constraints.hardware import MAX_CONV_KERNEL, MAX_CONV_STRIDE
 from vaikit.isa import STARTUP_CYCLES, Engine
 
 _MAX_LAYERS = 20
