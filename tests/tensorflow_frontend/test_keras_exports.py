@@ -63,6 +63,7 @@ def test_export(tmp_path, framework, network, x, most_subgraphs):
     (model.export if framework is keras else model.save)(str(tmp_path / "model"))
     report = vaikit.compile(tmp_path / "model", "ZCU104", output=tmp_path / "out").report
     assert_close(vaikit.load(tmp_path / "out", on="float").run(x).values(), np.asarray(model(x)))
+    assert "unchecked" not in str(report["notes"])
     on_dpu = [part for part in report["subgraphs"] if part["device"] == "DPU"]
     assert len(on_dpu) <= most_subgraphs
     assert "head" in [layer for part in on_dpu for node in part["nodes"] for layer in node["layers"]]

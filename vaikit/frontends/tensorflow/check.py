@@ -47,7 +47,8 @@ def check(converted: Converted, original: Original, trial: Trial, tolerance: flo
 def _run(executor: FloatExecutor, converted: Converted, feeds: Arrays, calls: int) -> list[np.ndarray]:
     fed = {name: _as_fed(array) for name, array in feeds.items()}
     for value in converted.model.graph.inputs[len(feeds) :]:
-        fed[str(value.name)] = np.zeros(known_shape(value), value.dtype and value.dtype.numpy())
+        assert value.dtype is not None
+        fed[str(value.name)] = np.zeros(known_shape(value), value.dtype.numpy())
     for _ in range(calls):
         results = executor.run(fed)
         fed |= {state.input: results[state.output] for state in converted.states}

@@ -17,6 +17,7 @@ from vaikit.frontends.tensorflow.failures import first_line, is_known
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef
 from vaikit.frontends.tensorflow.inputs import Input
 from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.program import CALLS
 from vaikit.frontends.tensorflow.source import Source
 
 Arrays = dict[str, np.ndarray]
@@ -54,10 +55,7 @@ class Original:
             except (ValueError, TypeError, tf.errors.OpError) as error:
                 raise InvalidGraphError(first_line(error)) from error
             self._loaders = {name: self._loader(name) for name in source.variables}
-        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
-        self._session = tf.compat.v1.Session(graph=self._graph, config=config)
+        self._session = tf.compat.v1.Session(graph=self._graph, config=_plain_config())
 
     def close(self) -> None:
         self._session.close()
@@ -86,6 +84,14 @@ class Original:
         return {name: np.asarray(array) for name, array in outputs.items()}
 
 
+def _plain_config() -> Any:
+    """No optimizer: it takes longer than the trials, and fuses operators into forms that the CPU cannot run."""
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return config
+
+
 def _fed(port: Input, array: np.ndarray) -> Any:
     if port.sample_rate is None:
         return array
@@ -103,7 +109,7 @@ def _made_safe(source: Source, bindings: Mapping[Node, Call]) -> GraphDef:
     bound = {node.definition.SerializeToString(deterministic=True): call for node, call in bindings.items()}
     names = {node.definition.name for node in bindings}
     functions = {function.signature.name for function in graph.library.function}
-    for nodes, returns in [(graph.node, {}), *((each.node_def, each.ret) for each in graph.library.function)]:
+    for nodes, returns in [(graph.node, None), *((each.node_def, each.ret) for each in graph.library.function)]:
         for node in nodes:
             before = node.op
             if node.name in names and (found := bound.get(node.SerializeToString(deterministic=True))):
@@ -114,6 +120,8 @@ def _made_safe(source: Source, bindings: Mapping[Node, Call]) -> GraphDef:
                 node.attr["T"].type = dtype
             elif node.op in ("Assert", "PrintV2"):
                 _replace(node, "NoOp", [f"^{graph_def.node_name(node.input[0])}"])
+            elif node.op in CALLS:
+                node.attr["config_proto"].s = _plain_config().SerializeToString()
             elif node.op == "VarHandleOp":
                 node.attr["shared_name"].s = node.name.encode()
             elif not (node.op in functions or _is_safe(node)):

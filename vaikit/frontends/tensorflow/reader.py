@@ -46,7 +46,7 @@ class _Attempt:
     """A conversion, with what TensorFlow gives for the same shapes."""
 
     converted: Converted
-    trial: Trial | None = None
+    trial: Trial | None
     batching: Batching = field(default_factory=Batching)
     obstacle: str = ""
     """Why there is no trial."""
@@ -67,7 +67,7 @@ class _Reader:
                     return _Attempt(converted, trial)
                 return _Attempt(converted, trial, find_batching(original, inputs, trial, is_random=converted.is_random))
         except NoAnswerError as error:
-            return _Attempt(converted, obstacle=str(error))
+            return _Attempt(converted, None, _single_samples(converted), str(error))
         except InvalidGraphError as error:
             raise ModelError(
                 f"TensorFlow itself refuses this graph: {error}. Freezing often breaks loops and conditionals that "
@@ -94,10 +94,12 @@ class _Reader:
 
     def _is_batch(self, attempt: _Attempt, free: list[Input]) -> bool:
         """A size that stays unknown costs nothing where the DPU has nothing to do. A lone axis is a signal's length."""
+        if attempt.trial is None:
+            return False
         if not attempt.converted.has_work_for_dpu:
             return attempt.batching.independent and not self._bindings
         has_other_axes = any(len(each.shape) > 1 for each in free if each.shape[:1] == (None,))
-        return attempt.batching.independent or (attempt.trial is not None and has_other_axes)
+        return attempt.batching.independent or has_other_axes
 
     def _tolerance(self) -> float:
         def rounds(node: Node) -> bool:
@@ -108,6 +110,16 @@ class _Reader:
 
         computed = [node for node in self._program.live_nodes() if node.inputs]
         return _COARSE_TOLERANCE if any(map(rounds, computed)) else TOLERANCE
+
+
+def _single_samples(converted: Converted) -> Batching:
+    """Where TensorFlow cannot be asked, a model that takes and gives one row is taken to work on one sample."""
+    graph, states = converted.model.graph, len(converted.states)
+    inputs, outputs = (
+        frozenset(str(value.name) for value in values[: len(values) - states] if value.shape and value.shape[0] == 1)
+        for values in (graph.inputs, graph.outputs)
+    )
+    return Batching(inputs, outputs, bool(inputs) and len(outputs) + states == len(graph.outputs))
 
 
 def read_file(path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:

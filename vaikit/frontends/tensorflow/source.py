@@ -77,8 +77,9 @@ def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str
     wanted = {name.removesuffix(":0"): inputs.get(name, name) for name in cuts}
     wanted |= {name: tensor for name, tensor in inputs.items() if name not in wanted}
     ports = {name: graph_def.cut(graph, *locate(tensor, "--inputs")).name for name, tensor in wanted.items()}
+    placeholders = {node.name for node in graph.node if node.op == "Placeholder"}
     for node in list(graph.node):
-        if node.op == "DecodeWav" and node.input and nodes.get(node_name(node.input[0]), node).op != "Placeholder":
+        if node.op == "DecodeWav" and node.input and node_name(node.input[0]) not in placeholders:
             graph_def.cut(graph, node, 0)
     graph = graph_def.pruned(graph, outputs.values())
     reached = [node.name for node in graph.node if node.op == "Placeholder"]

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class Recipe:
         random, shapes = np.random.default_rng(seed), self.shapes(inputs)
         length = next((shape[1] for shape in shapes if len(shape) > 1), self.size)
         arrays = {}
+        array: Any
         for each, shape in zip(inputs, shapes, strict=True):
             if each.sample_rate is not None:
                 array = random.integers(-WAV_STEPS // 2, WAV_STEPS // 2, shape) / WAV_STEPS
@@ -94,7 +96,8 @@ def find_trial(original: Original, inputs: Sequence[Input]) -> Trial:
         feeds = recipe.draw(inputs, 0)
         return Trial(recipe, feeds, original.run(feeds))
 
-    deadline, empty, refusals = time.monotonic() + _SEARCH_SECONDS, None, []
+    deadline, empty = time.monotonic() + _SEARCH_SECONDS, None
+    refusals: list[NoAnswerError] = []
     for recipe in _recipes(inputs):
         try:
             trial = tried(recipe)

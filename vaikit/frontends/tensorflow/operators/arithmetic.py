@@ -30,12 +30,16 @@ def _expm1(x: Tensor) -> Tensor:
     return tf.where(tf.abs(x) < 1e-2, x * (1 + x * (1 / 2 + x * (1 / 6))), tf.exp(x) - 1)
 
 
+def _total(*terms: Tensor) -> Tensor:
+    return functools.reduce(tf.add, terms)
+
+
 def _zero_where_zero(test: Tensor, otherwise: Tensor) -> Tensor:
     return tf.where(tf.equal(test, 0), tf.zeros([], otherwise.dtype), otherwise)
 
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
-    "AddN": lambda *terms: functools.reduce(tf.add, terms),
+    "AddN": _total,
     "Atan2": angle,
     "DivNoNan": lambda x, y: _zero_where_zero(y, x / y),
     "Erfc": lambda x: 1 - tf.math.erf(x),

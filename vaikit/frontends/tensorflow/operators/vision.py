@@ -24,7 +24,7 @@ def to_hsv(conversion: Conversion, node: Node, image: Value) -> Tensor:
 @lowers("HSVToRGB")
 def to_rgb(conversion: Conversion, node: Node, image: Value) -> Tensor:
     hue, saturation, value = tf.split(image, 3, -1)
-    ramps = tf.abs(6 * hue - np.float32([3, 2, 4])) * np.float32([1, -1, -1]) + np.float32([-1, 2, 2])
+    ramps = tf.abs(6 * hue - [3.0, 2.0, 4.0]) * [1.0, -1.0, -1.0] + [-1.0, 2.0, 2.0]
     return (1 - saturation + saturation * tf.minimum(tf.maximum(ramps, 0), 1)) * value
 
 
