@@ -1,6 +1,5 @@
 """Cheaper and closer ways to compute average pools."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -22,8 +21,7 @@ def average_by_weights(node: ir.Node, edit: Edit) -> ir.Value | None:
     op = dpu_op(node)
     if not isinstance(op, ops.AveragePool):
         return None
-    multiplier, shift = op.factor
-    if abs(multiplier / 2**shift * math.prod(op.kernel) - 1) <= _MAX_FACTOR_ERROR:
+    if abs(op.gain - 1) <= _MAX_FACTOR_ERROR:
         return None
     weights, bias = averaging_weights(op.kernel, known_shape(operand(node))[3])
     return edit.dpu(ops.DepthwiseConv(op.strides, op.pads), operand(node), weights, bias)

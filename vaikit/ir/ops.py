@@ -139,6 +139,12 @@ class AveragePool(Pool):
         fitting = [(multiplier, shift) for multiplier, shift in candidates if multiplier <= 127]
         return min(fitting, key=lambda factor: abs(factor[0] / 2 ** factor[1] - 1 / size))
 
+    @property
+    def gain(self) -> float:
+        """The DPU's average over the true one."""
+        multiplier, shift = self.factor
+        return multiplier * math.prod(self.kernel) / 2**shift
+
 
 @dataclass(frozen=True)
 class Add(DpuOp):

@@ -9,7 +9,7 @@ from typing import Any
 from vaikit import xmodel
 from vaikit.arch import Target
 from vaikit.ir.dpu_graph import CONSTANT_REGION, WORKSPACE_REGION, Address, DpuGraph, MachineCode, Step, Tensor
-from vaikit.vitis.conventions import dense_strides, fix_attributes
+from vaikit.vitis.conventions import fix_attributes
 from vaikit.vitis.names import Names, safe_name
 from vaikit.vitis.operations import operations
 from vaikit.xmodel import Attribute, AttrType, DataType, RegionKind, infer_attributes
@@ -176,7 +176,7 @@ def _fixed_tensor(name: str, tensor: Tensor, **placement: int) -> xmodel.Tensor:
 
 def _place(tensor: xmodel.Tensor, address: Address) -> None:
     tensor.attributes |= infer_attributes(
-        location=1, reg_id=address.region, ddr_addr=address.offset, stride=dense_strides(tensor.shape)
+        location=1, reg_id=address.region, ddr_addr=address.offset, stride=xmodel.dense_strides(tensor.shape)
     )
 
 

@@ -1,7 +1,6 @@
 """How XIR spells what vaikit's operators spell differently. XIR puts width first, and flips transposed weights."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +23,6 @@ PAD_MODES = {"CONSTANT": "zero", "REFLECT": "reflect", "SYMMETRIC": "symmetric"}
 _LARGEST_POSITION = 48
 _MOST_VALUES = 2**29
 
-# XIR's `shift_hsigmoid` is this, plus the input's position, less the output's.
-HARD_SIGMOID_SHIFT = 14
 HARD_SIGMOID_GAIN = 6 * ops.HARD_SIGMOID_SLOPE
 
 # What a malformed operator raises when its attributes are used.
@@ -80,12 +77,6 @@ def flipped(weights: np.ndarray) -> np.ndarray:
     return weights[:, ::-1, ::-1]
 
 
-def average_gain(kernel: Pair) -> float:
-    """The DPU's average over the true one."""
-    multiplier, shift = ops.AveragePool(kernel).factor
-    return multiplier * math.prod(kernel) / 2**shift
-
-
 def slice_ranges(op: xmodel.Op, shape: Shape) -> list[range]:
     """The indices that a strided slice keeps of each axis, by TensorFlow's rules."""
     if op.get("ellipsis_mask") or op.get("new_axis_mask"):
@@ -100,10 +91,6 @@ def slice_ranges(op: xmodel.Op, shape: Shape) -> list[range]:
         else:
             ranges[axis] = ranges[axis][None if open_begin else begin : None if open_end else end : step]
     return ranges
-
-
-def dense_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def fix_attributes(position: int) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class _Writer:
             result = self._add(f"{step.name}_{activation}", activation, shape, {"input": [result]}, **slope)
         # AMD's quantizer writes the DPU's own gain into the graph, and its compiler looks for it there.
         gain = conventions.HARD_SIGMOID_GAIN if isinstance(step.op, ops.HardSigmoid) else 1
-        gain = conventions.average_gain(step.op.kernel) if isinstance(step.op, ops.AveragePool) else gain
+        gain = step.op.gain if isinstance(step.op, ops.AveragePool) else gain
         if gain != 1:
             factor = self._constant(f"{step.name}_gain", np.array([gain], np.float32))
             result = self._add(f"{step.name}_scaled", "mul", shape, {"input": [result, factor]})

@@ -1,26 +1,18 @@
 """Names for an xmodel's operators and tensors. AMD's tools print them, match them and make file names of them."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+from vaikit.ir.names import UniqueNames
 
 _LONGEST = 160
 
 
-class Names:
+class Names(UniqueNames):
     """Hands out names that are safe and that no earlier one has taken."""
 
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(taken)
-        self._repeats: Counter[str] = Counter()
-
     def new(self, wanted: str) -> str:
-        name = stem = safe_name(wanted)
-        while name in self._taken:
-            self._repeats[stem] += 1
-            name = f"{stem}_{self._repeats[stem]}"
-        self._taken.add(name)
-        return name
+        return self.claim(safe_name(wanted))
 
     def for_ports(self, wanted: Sequence[str]) -> list[str]:
         """Names of which none lies inside another, since the runtime finds a buffer by a part of its name."""

@@ -103,7 +103,7 @@ def _type_and_attributes(step: Step) -> tuple[str, dict[str, Any]]:
             return "depthwise-fix", {"type": "MUL"}
         case ops.HardSigmoid():
             position = step.inputs[0].position
-            shift = conventions.HARD_SIGMOID_SHIFT + position - step.output.position
+            shift = ops.HARD_SIGMOID_SHIFT + position - step.output.position
             return "hard-sigmoid-fix", {"hsigmoid_in": position, "shift_hsigmoid": shift}
         case ops.Reshape():
             return "reshape-fix", {"shape": step.output.shape}

@@ -3,7 +3,7 @@
 from vaikit.xmodel.attributes import Attribute, Attributes, AttrType, infer_attributes
 from vaikit.xmodel.demands import check_runtime_demands
 from vaikit.xmodel.graph import DataType, Graph, Op, Subgraph, Tensor
-from vaikit.xmodel.program import DpuProgram, Port, Region, RegionKind, dpu_subgraphs, program_attributes
+from vaikit.xmodel.program import DpuProgram, Port, Region, RegionKind, dense_strides, dpu_subgraphs, program_attributes
 from vaikit.xmodel.serialize import read_xmodel, write_xmodel
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Subgraph",
     "Tensor",
     "check_runtime_demands",
+    "dense_strides",
     "dpu_subgraphs",
     "infer_attributes",
     "program_attributes",

@@ -198,12 +198,11 @@ def _port(named: Tensor, stored: Tensor, regions: dict[int, Region]) -> Port:
     if not 0 <= port.address <= region.size - port.size:
         raise RuntimeDemandError(f"{subject} does not fit in the {region.size} bytes of region {port.region}")
     for tensor in (named, stored):
-        if "stride" in tensor.attributes and not _is_dense(
-            tensor.shape, require(tensor, "stride", AttrType.INT32_LIST)
-        ):
+        dense = dense_strides(tensor.shape)
+        if "stride" in tensor.attributes and require(tensor, "stride", AttrType.INT32_LIST) != dense:
             raise RuntimeDemandError(f"{subject} is not dense in DDR: its strides are {tensor.get('stride')}")
     return port
 
 
-def _is_dense(shape: tuple[int, ...], strides: list[int]) -> bool:
-    return strides == [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+def dense_strides(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from vaikit import xmodel
-from vaikit.constraints.hardware import DEPTHWISE
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Tensor
 from vaikit.ir.ops import Pads
@@ -17,7 +16,6 @@ from vaikit.vitis.conventions import UnsupportedFormError, pair
 from vaikit.vitis.to_dpu.call import Call, Reader
 from vaikit.vitis.to_dpu.movement import displaced, stereo_pair
 
-_EXACT_ADD_BITS = 2
 _LARGEST = 127
 
 
@@ -62,7 +60,7 @@ def _convolution(call: Call) -> Tensor:
         grouped = np.moveaxis(weights.data, -1, 0).reshape(-1, *weights.shape[1:3], 1) if depthwise else weights.data
         weights = call.steps.constant(_ungrouped(grouped, channels), weights.position)
         kind = ops.ConvTranspose if op.type.startswith("transposed") else ops.Conv
-    outputs = weights.shape[3 if issubclass(kind, DEPTHWISE) else 0]
+    outputs = weights.shape[3 if issubclass(kind, ops.DEPTHWISE) else 0]
     if weights.data is None or (*weights.shape[3:], outputs) != (channels, call.shape[3]):
         raise UnsupportedFormError("its weights do not fit its input and its result")
     if op.type.startswith("transposed"):
@@ -102,7 +100,7 @@ def _ungrouped(weights: np.ndarray, channels: int) -> np.ndarray:
 
 
 def _fused_hard_activation(call: Call, image: Tensor) -> Tensor:
-    gate_position = conventions.HARD_SIGMOID_SHIFT + image.position - call.op.get("shift_hsigmoid")
+    gate_position = ops.HARD_SIGMOID_SHIFT + image.position - call.op.get("shift_hsigmoid")
     gate = call.steps.add(ops.HardSigmoid(), [image], gate_position)
     if call.op.get("nonlinear") == "HSWISH":
         gate = call.steps.add(ops.Mul(), [image, gate], image.position + gate_position - call.op.get("shift_hswish"))
@@ -165,7 +163,7 @@ def _elementwise(call: Call) -> Tensor:
     if len(images) == 2:
         return call.add(ops.Mul(activation) if kind == "MUL" else ops.Add(activation), *images)
     finest, coarsest = max(image.position for image in images), min(image.position for image in images)
-    if kind != "ADD" or finest - coarsest > _EXACT_ADD_BITS or images[-1].data is not None:
+    if kind != "ADD" or finest - coarsest > ops.ADD_EXTRA_BITS or images[-1].data is not None:
         raise UnsupportedFormError(f"it combines {len(images)} operands with a rounding that two at a time cannot give")
     # A convolution over the joined operands rounds only once, as the sum does.
     joined = call.steps.add(ops.Concat(), [call.steps.relabelled(image, finest) for image in images])

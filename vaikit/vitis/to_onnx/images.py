@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir.ops import AveragePool
 from vaikit.vitis import conventions
 from vaikit.vitis.conventions import UnsupportedFormError
 from vaikit.vitis.to_onnx.call import OnnxCall, integers
@@ -107,7 +108,7 @@ def _pool(call: OnnxCall) -> ir.Value:
     average = call.channels_first("AveragePool", pads=pads, count_include_pad=int(counts_pads), **window)
     if op.type != "pool-fix":
         return average
-    return call.emit("Mul", average, conventions.average_gain((kernel[0], kernel[1])))
+    return call.emit("Mul", average, AveragePool((kernel[0], kernel[1])).gain)
 
 
 def _resize(call: OnnxCall) -> ir.Value:
