@@ -3,7 +3,8 @@
 from vaikit.compiler.options import Options
 from vaikit.errors import ModelError
 from vaikit.records import PlacedSubgraph, Placement
-from vaikit.report.terminal import count, cpu_causes, describe_share
+from vaikit.report.causes import cpu_causes
+from vaikit.report.figures import count, describe_share
 from vaikit.runner import printable
 
 _MOST_CAUSES, _MOST_LAYERS = 8, 4

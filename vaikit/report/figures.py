@@ -35,6 +35,15 @@ def decibels(sqnr_db: float) -> str:
     return "exact" if sqnr_db >= _EXACT_DB else f"{sqnr_db:.1f} dB"
 
 
+def describe_share(share: float) -> str:
+    """Never rounded up to everything, or down to nothing."""
+    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def fine_share(share: float) -> str:
     """For shares that matter even when tiny."""
     return "<0.01%" if 0 < share < 0.0001 else f"{share:.2%}" if share else "0%"

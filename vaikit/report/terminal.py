@@ -1,9 +1,7 @@
 """Reports, evaluations and checks as summaries that fit on a screen."""
 
 import shlex
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
@@ -15,44 +13,17 @@ from vaikit.records import (
     Evaluation,
     LayerError,
     Note,
-    PlacedNode,
     PlacedSubgraph,
     Placement,
-    Reason,
     Report,
     TensorInfo,
 )
-from vaikit.report.figures import byte_size, decibels, duration, some
+from vaikit.report.causes import Cause, cpu_causes
+from vaikit.report.figures import byte_size, count, decibels, describe_share, duration, some
 from vaikit.runner import printable
 
 _MOST_CAUSES, _MOST_NOTES, _MOST_LAYERS, _MOST_SUBGRAPHS = 3, 2, 5, 6
 _LONGEST_NAME = 40
-
-
-@dataclass(frozen=True)
-class Cause:
-    """The CPU nodes that share a cause. `reason` is that of the costliest."""
-
-    reason: Reason
-    nodes: tuple[PlacedNode, ...]
-
-    @property
-    def macs(self) -> int:
-        return sum(node.macs for node in self.nodes)
-
-    @property
-    def layers(self) -> list[str]:
-        return list(dict.fromkeys(layer for node in self.nodes for layer in node.layers or (node.name,)))
-
-
-def cpu_causes(subgraphs: Sequence[PlacedSubgraph]) -> list[Cause]:
-    """Why nodes are on the CPU, the costliest cause first."""
-    groups: dict[str, list[tuple[Reason, PlacedNode]]] = defaultdict(list)
-    for node in sorted((node for subgraph in subgraphs for node in subgraph.nodes), key=lambda node: -node.macs):
-        for reason in {reason.cause: reason for reason in node.reasons}.values():
-            groups[reason.cause].append((reason, node))
-    causes = [Cause(group[0][0], tuple(node for _, node in group)) for group in groups.values()]
-    return sorted(causes, key=lambda cause: (-cause.macs, cause.reason.is_benign, -len(cause.nodes)))
 
 
 def print_summary(
@@ -135,15 +106,6 @@ def describe_sqnr(sqnr_db: dict[str, float]) -> str:
     worst = sorted(sqnr_db.items(), key=lambda item: item[1])
     parts = [f"{_short(name)} {decibels(value)}" for name, value in worst]
     return some(parts)
-
-
-def describe_share(share: float) -> str:
-    """Never rounded up to everything, or down to nothing."""
-    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _as_text(body: RenderableType) -> RenderableType:

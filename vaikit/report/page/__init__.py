@@ -14,7 +14,6 @@ from vaikit.report import figures
 from vaikit.report.page import advice, charts
 from vaikit.report.page.facts import CALL_MILLISECONDS, CALL_WORTH_MACS, Facts
 from vaikit.report.page.map_data import MapData
-from vaikit.report.terminal import count, describe_share
 from vaikit.runner import printable
 
 # dist/dagre.min.js of the npm package @dagrejs/dagre, unchanged. It includes @dagrejs/graphlib, under the same licence.
@@ -82,13 +81,13 @@ def _template() -> jinja2.Template:
     environment.filters.update(
         bytes=figures.byte_size,
         compact=figures.compact,
-        counted=count,
+        counted=figures.count,
         decibels=figures.decibels,
         duration=figures.duration,
         fine_share=figures.fine_share,
         prose=_prose,
         shape=figures.shape_text,
-        share=describe_share,
+        share=figures.describe_share,
         some=figures.some,
     )
     environment.globals.update(

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vaikit.records import main_layer
-from vaikit.report.figures import decibels, some
+from vaikit.report.figures import count, decibels, describe_share, some
 from vaikit.report.page.facts import Facts, Part
-from vaikit.report.terminal import count, describe_share
 
 # Below this, the error at an output is more than a tenth of its signal.
 LOW_SQNR_DB = 20

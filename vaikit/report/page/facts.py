@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vaikit.records import LayerError, PlacedNode, PlacedSubgraph, ProgramCost, Reason, Report, StepCost
+from vaikit.report.causes import Cause, cpu_causes
 from vaikit.report.figures import int8_bytes
-from vaikit.report.terminal import Cause, cpu_causes
 
 # A tiny network is reported at about 4,000 calls a second from Python. A board's core does about 2 G MACs a second.
 CALL_MILLISECONDS = 0.25

@@ -7,10 +7,21 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from vaikit.records import PlacedNode, Reason, TensorInfo, main_layer
-from vaikit.report.figures import byte_size, compact, decibels, duration, fine_share, int8_bytes, shape_text, some
+from vaikit.report.causes import cpu_causes
+from vaikit.report.figures import (
+    byte_size,
+    compact,
+    count,
+    decibels,
+    describe_share,
+    duration,
+    fine_share,
+    int8_bytes,
+    shape_text,
+    some,
+)
 from vaikit.report.page.facts import Facts, Part
 from vaikit.report.page.outline import MOST_SUBGRAPHS, Box, outline
-from vaikit.report.terminal import count, cpu_causes, describe_share
 from vaikit.runner import printable
 
 Json = dict[str, Any]
