@@ -11,7 +11,7 @@ _KEY = "vaikit.hold"
 
 class Hold(Enum):
     REQUESTED = Reason(
-        "Kept in float by request",
+        "Kept in float",
         "A layer named by --cpu stays on the CPU.",
         "",
         "Drop that --cpu option to move it.",

@@ -1,11 +1,13 @@
 """Decides what runs on the DPU, from the model and the target alone, and says why the rest does not."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints import cpu_reasons
+from vaikit.constraints.holds import Hold
 from vaikit.errors import ModelError
 from vaikit.ir.names import suggestion
 from vaikit.ir.nodes import (
@@ -128,11 +130,10 @@ _LEFT_ON_CPU = Reason(
 
 
 def _requested_reason(layer: str) -> Reason:
-    return Reason(
-        "Kept in float",
-        "Layers named by --cpu stay on the CPU.",
-        f"This node is part of {layer!r}.",
-        f"Leave out --cpu {layer} to let it move.",
+    return replace(
+        Hold.REQUESTED.value,
+        found=f"This node is part of {layer!r}.",
+        remedy=f"Leave out --cpu {layer} to let it move.",
     )
 
 
