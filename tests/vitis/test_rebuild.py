@@ -118,7 +118,7 @@ def test_a_layer_is_fitted_to_a_smaller_dpu_with_the_same_bytes(graph, rule):
 @pytest.mark.parametrize(
     ("graph", "arch", "cause"),
     [
-        (convolution(ops.Conv(), (1, 7, 7, 512), (2, 7, 7, 512)), B512, "too large for a B512"),
+        (convolution(ops.Conv(), (1, 7, 7, 512), (2, 7, 7, 512)), B512, r"code for '\w+'.*too large for a B512"),
         (convolution(ops.Conv(activation="leaky_relu"), (1, 4, 4, 4), (2, 1, 1, 4)), NO_LEAKY_RELU, "leaky ReLU"),
     ],
 )

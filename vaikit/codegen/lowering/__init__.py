@@ -20,4 +20,4 @@ def lower(graph: DpuGraph, target: Target) -> tuple[list[Layer], dict[str, Buffe
     layers = fold_sequences(layers, target)
     layers = pack_thin_channels(layers, target)
     layers = turn_flat_maps(layers, target)
-    return without_unread(split_oversized(layers, target)), ports
+    return without_unread(split_oversized(layers, graph.steps, target)), ports

@@ -9,10 +9,17 @@ from vaikit.codegen.layers import Kind, Layer
 from vaikit.codegen.views import ceil_div
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS, MAX_CONV_KERNEL, MAX_CONV_STRIDE
 from vaikit.errors import MachineCodeError
+from vaikit.ir.dpu_graph import Step
 
 
-def split_oversized(layers: Sequence[Layer], target: Target) -> list[Layer]:
-    return [part for layer in layers for part in _split(layer, target)]
+def split_oversized(layers: Sequence[Layer], steps: Sequence[Step], target: Target) -> list[Layer]:
+    parts: list[Layer] = []
+    for layer in layers:
+        try:
+            parts += _split(layer, target)
+        except MachineCodeError as error:
+            raise MachineCodeError(f"Cannot generate code for {steps[layer.step].name!r}. {error}") from None
+    return parts
 
 
 def _split(layer: Layer, target: Target) -> Iterator[Layer]:
