@@ -73,6 +73,18 @@ def test_a_sequential_from_before_keras_2_2_3(tmp_path):
     assert_doubles(write_h5(tmp_path / "m.h5", {"class_name": "Sequential", "config": [dense]}, dense_model()[1]))
 
 
+@pytest.mark.parametrize(("version", "mean"), [("2.15.0", 4), ("3.3.3", 2), ("3.4.1", 4)])
+def test_a_sum_treats_masks_as_the_keras_that_saved_it(version, mean, tmp_path):
+    config = functional(
+        image_input(2, 1),
+        layer("Masking", "masked", "x", mask_value=0),
+        layer("Add", "sum") | {"inbound_nodes": [[["masked", 0, 0, {}], ["masked", 0, 0, {}]]]},
+        layer("GlobalAveragePooling1D", "mean", "sum"),
+    )
+    model, _ = read_model(write_h5(tmp_path / "m.h5", config, {}, version))
+    assert run(model, [np.array([[[2], [0]]])])[0] == mean
+
+
 def test_a_long_list_of_names_in_several_attributes(h5):
     with h5py.File(h5, "r+") as file:
         del file["model_weights"].attrs["layer_names"]

@@ -77,8 +77,9 @@ def _read_h5(path: Path, files: contextlib.ExitStack) -> Layer:
             f"{path} was saved with Theano or CNTK, whose convolutions differ. Load it in Keras 2.2 with the "
             "TensorFlow backend, which converts them, and save it again."
         )
-    generation = _generation(path, hdf5.text(attributes.get("keras_version", "1")))
-    model = parse_layer(json.loads(hdf5.text(file.attrs["model_config"])), generation)
+    model = _parse(
+        path, json.loads(hdf5.text(file.attrs["model_config"])), hdf5.text(attributes.get("keras_version", "1"))
+    )
     attach_h5_weights(model, weights)
     return model
 
@@ -93,7 +94,7 @@ def _read_archive(path: Path, files: contextlib.ExitStack) -> Layer:
             f"{path} has no {_WEIGHTS}, so it holds no weights that vaikit reads. Save it with model.save."
         )
     version = _json(folder / _METADATA)["keras_version"] if (folder / _METADATA).exists() else "3"
-    model = parse_layer(_json(folder / _CONFIG), _generation(path, version))
+    model = _parse(path, _json(folder / _CONFIG), version)
     attach_archive_weights(model, files.enter_context(hdf5.open_file(folder / _WEIGHTS)))
     return model
 
@@ -116,11 +117,14 @@ def _json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def _generation(path: Path, version: str) -> int:
+def _parse(path: Path, description: Any, version: str) -> Layer:
     major = int(version.partition(".")[0])
     if major not in (2, 3):
         raise ModelError(
             f"{path} was written by Keras {version}, and vaikit reads Keras 2 and 3. Load it in one of those, and "
             "save it again."
         )
-    return major
+    model = parse_layer(description, major)
+    for layer in model.walk():
+        layer.before_3_4 = version.startswith(("3.0.", "3.1.", "3.2.", "3.3."))
+    return model

@@ -31,6 +31,8 @@ class Layer:
     """Its whole entry in the file."""
     custom: bool = False
     """The class is known not to be Keras's own, whatever its name."""
+    before_3_4: bool = False
+    """Keras 3.0 to 3.3 wrote it."""
     weights: list[Weight] = field(default_factory=list)
     inner: "Layer | None" = None
     """What a wrapper wraps."""

@@ -24,7 +24,13 @@ def _inputs(call: Call) -> tuple[list[ir.Value], list[ir.Value | None]]:
     call.ignore("mask")
     given = call.argument(0, "inputs")
     parts = given if isinstance(given, list) else leaves(given)
-    return common_type(call.graph, [call.graph.value(part) for part in parts]), [mask_of(part) for part in parts]
+    masks = [None if call.layer.before_3_4 else mask_of(part) for part in parts]  # Those versions lose them here.
+    return common_type(call.graph, [call.graph.value(part) for part in parts]), masks
+
+
+def _join_masks(call: Call, masks: list[ir.Value]) -> ir.Value:
+    op_type = "Or" if call.keras3 else "And"
+    return functools.reduce(lambda first, second: call.graph.op(op_type, first, second), masks)
 
 
 @handles(*_OPERATORS, mask="own")
@@ -47,8 +53,7 @@ def elementwise(call: Call) -> ir.Value:
         y = graph.op("Mul", graph.cast(y, FLOAT), 1 / len(values))
     if not present or (call.keras3 and len(present) < len(masks)):
         return with_mask(graph, y, None)
-    joined = functools.reduce(lambda first, second: graph.op("Or" if call.keras3 else "And", first, second), present)
-    return with_mask(graph, y, joined)
+    return with_mask(graph, y, _join_masks(call, present))
 
 
 @handles("Concatenate", mask="own")
@@ -65,8 +70,7 @@ def concatenate(call: Call) -> ir.Value:
     ]
     if axis < rank(y) - 1:
         return with_mask(graph, y, graph.op("Concat", *filled, axis=axis))
-    joined = functools.reduce(lambda first, second: graph.op("Or" if call.keras3 else "And", first, second), filled)
-    return with_mask(graph, y, joined)
+    return with_mask(graph, y, _join_masks(call, filled))
 
 
 @handles("Dot")
