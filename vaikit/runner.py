@@ -650,10 +650,14 @@ class Runner:
         if len(set(counts.values())) > 1:
             raise InputError(f"The inputs hold different numbers of samples: {counts}.")
         samples, size = max(counts.values()), max(size or 1 for size in sizes.values())
-        if not (self.manifest["independent_samples"] and all(port["batched"] for port in variant["outputs"])):
+        unbatched = [port["name"] for port in variant["outputs"] if not port["batched"]]
+        if unbatched or not self.manifest["independent_samples"]:
+            cause = "it does not treat each on its own"
+            if unbatched:
+                cause = f"axis 0 of its output '{unbatched[0]}' does not count samples"
             raise InputError(
                 f"The model was compiled for a batch of {size}, and {samples} samples cannot be run in pieces, because "
-                f"it does not treat each on its own. Give {size} at a time, or compile with that batch in --shape."
+                f"{cause}. Give {size} at a time, or compile with that batch in --shape."
             )
         # The last piece is filled with copies of the last sample.
         rows = [

@@ -46,6 +46,13 @@ def test_samples_that_depend_on_each_other_are_not_run_in_pieces(tmp_path):
     assert (deployment.run(np.ones((2, 4)))["y"] == 0.5).all()
 
 
+def test_an_output_without_a_batch_axis_is_named(tmp_path):
+    model = models.write(tmp_path / "m.onnx", "net (float[N,4] x) => (float[4,N] y) { y = Transpose(x) }")
+    deployment = vaikit.compile(model, "ZCU104", allow_cpu_only=True, output=tmp_path / "out")
+    with pytest.raises(DataError, match="axis 0 of its output 'y'"):
+        deployment.run(np.ones((3, 4)))
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
