@@ -82,6 +82,7 @@ def test_a_whole_decoder_gives_tensorflows_tokens(tmp_path, form):
     else:
         path = freeze(tmp_path / "model.pb", decoder, spec, lowered=True)
     report = vaikit.compile(path, "ZCU104", output=tmp_path / "out", shape=(2, 9, 5)).report
+    assert "unchecked" not in str(report["notes"])
     deployment = vaikit.load(tmp_path / "out", on="float")
     for seed in range(4):
         features = floats(2, 9, 5, seed=seed)

@@ -51,7 +51,7 @@ def assert_simulator_equals_reference(folder, inputs):
     [
         pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
         for name in MANIFEST
-        if "badfreeze" not in name and name not in ("k2_qat", "k2_pruned")
+        if name not in ("conformer_badfreeze", "k2_qat", "k2_pruned")
     ],
 )
 def test_case(tmp_path, name):
@@ -62,10 +62,9 @@ def test_case(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in MANIFEST if "badfreeze" in name])
-def test_a_graph_that_freezing_broke_is_refused(name):
+def test_a_graph_that_freezing_broke_is_refused():
     with pytest.raises(ModelError, match=r"TensorFlow itself refuses.*Give the SavedModel"):
-        vaikit.inspect(CASES / MANIFEST[name]["path"], "ZCU104", shape={"xs": (2, 20, 8)})
+        vaikit.inspect(CASES / "conformer_badfreeze.pb", "ZCU104", shape={"xs": (2, 20, 8)})
 
 
 @pytest.mark.slow

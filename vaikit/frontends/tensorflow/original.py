@@ -106,6 +106,7 @@ def _made_safe(source: Source, bindings: Mapping[Node, Call]) -> GraphDef:
     """Without assertions, which trial inputs may break, and with the bound functions in place."""
     graph = tf.compat.v1.GraphDef()
     graph.CopyFrom(source.graph)
+    _put_axes_in_their_frames(graph)
     bound = {node.definition.SerializeToString(deterministic=True): call for node, call in bindings.items()}
     names = {node.definition.name for node in bindings}
     functions = {function.signature.name for function in graph.library.function}
@@ -129,6 +130,15 @@ def _made_safe(source: Source, bindings: Mapping[Node, Call]) -> GraphDef:
             if node.op != before and returns:
                 _rename_outputs(node.name, before, nodes, returns)
     return graph
+
+
+def _put_axes_in_their_frames(graph: GraphDef) -> None:
+    """Freezing a look-up in a lowered loop leaves its new axis constant outside the loop, where it cannot be read."""
+    nodes = {node.name: node for node in graph.node}
+    for node in graph.node:
+        axis = nodes.get(f"{node.name}/axis")
+        if node.op == "GatherV2" and axis is not None and axis.op == "Const" and not axis.input:
+            axis.input.append(f"^{graph_def.node_name(node.input[1])}")
 
 
 def _is_safe(node: NodeDef) -> bool:

@@ -30,16 +30,11 @@ def _expm1(x: Tensor) -> Tensor:
     return tf.where(tf.abs(x) < 1e-2, x * (1 + x * (1 / 2 + x * (1 / 6))), tf.exp(x) - 1)
 
 
-def _total(*terms: Tensor) -> Tensor:
-    return functools.reduce(tf.add, terms)
-
-
 def _zero_where_zero(test: Tensor, otherwise: Tensor) -> Tensor:
     return tf.where(tf.equal(test, 0), tf.zeros([], otherwise.dtype), otherwise)
 
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
-    "AddN": _total,
     "Atan2": angle,
     "DivNoNan": lambda x, y: _zero_where_zero(y, x / y),
     "Erfc": lambda x: 1 - tf.math.erf(x),
@@ -64,6 +59,11 @@ def _turned(vectors: Tensor) -> Tensor:
 @lowers(*_FORMULAS)
 def formula(conversion: Conversion, node: Node, *operands: Value) -> Tensor:
     return _FORMULAS[node.op](*conversion.tensors(*operands))
+
+
+@lowers("AddN")
+def total(conversion: Conversion, node: Node, *terms: Value) -> Tensor:
+    return functools.reduce(tf.add, conversion.tensors(*terms))
 
 
 @lowers("ApproximateEqual")
