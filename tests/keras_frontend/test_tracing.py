@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from keras import ops
 
+import vaikit
 from tests.keras_frontend.building import Case, assert_matches, build, keras_of, randomize, samples, save
 from tests.keras_frontend.layer_cases import IMAGE, K2, K3, STEPS, WORDS, embed, summarize
 from tests.keras_frontend.running import assert_close, run
@@ -210,6 +211,20 @@ def test_a_subclassed_model_keeps_its_layers_names(generation, form, tmp_path):
     model(inputs[0])
     imported = assert_matches(randomize(model), save(model, form, tmp_path), inputs, custom_layers=path)
     assert {"first", "second"} < {layer for node in imported.graph for layer in layers_of(node)}
+
+
+def test_a_model_of_unknown_shape_names_an_argument_that_works():
+    keras = keras_of(3)
+
+    class Doubling(keras.Model):
+        def call(self, x):
+            return x * 2
+
+    model = Doubling()
+    model.built = True
+    with pytest.raises(ModelError, match=r"as in shape=\{'x': \(1, 8\)\}"):
+        vaikit.inspect(model, "ZCU104")
+    assert vaikit.inspect(model, "ZCU104", shape={"x": (1, 8)})["inputs"][0]["shape"] == [1, 8]
 
 
 def with_lambdas(generation):

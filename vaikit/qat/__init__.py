@@ -1,6 +1,8 @@
 """Quantization-aware training with the DPU's arithmetic, built on tensorflow-model-optimization.
 
-trainable = vaikit.qat.prepare(model, calib=images)
+from vaikit import qat
+
+trainable = qat.prepare(model, calib=images)
 trainable.compile(tf_keras.optimizers.Adam(1e-4), loss)
 trainable.fit(...)
 vaikit.compile(trainable, arch="ZCU104")

@@ -1,6 +1,5 @@
 """Builds a Keras 2 model from a plan: in float, or with a rounding wherever the DPU has one."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from vaikit.qat.libraries import keras
 from vaikit.qat.plan import Node, Plan, Tensor
 from vaikit.qat.units import AFFINE, CONVOLUTIONS, Unit
 
-_RELU6_POSITION = 4
 _AVERAGES = ("AveragePooling1D", "AveragePooling2D", "GlobalAveragePooling1D", "GlobalAveragePooling2D")
 _MERGES = ("Add", "Multiply", "Concatenate")
 
@@ -114,7 +112,7 @@ class _RoundingAssembly(_Assembly):
         inner_name = f"{name}_float"
         if unit.kind in CONVOLUTIONS:
             kernel = "depthwise_kernel" if unit.kind.startswith("Depthwise") else "kernel"
-            limits = {"lowest": _RELU6_POSITION} if unit.activation == "relu6" else {}
+            limits = {"lowest": ops.RELU6_POSITION} if unit.activation == "relu6" else {}
             return rounding.wrapped(_convolution(unit, inner_name), name, kernel, start=unit.position, **limits)
         if unit.kind in _AVERAGES:
             return rounding.wrapped(unit.new_layer(inner_name), name, gain=_average_gain(unit, args[0].shape))
@@ -152,5 +150,4 @@ def _average_gain(unit: Unit, shape: Any) -> float:
     if None in window:
         return 1.0
     rows, columns = [1, *window][-2:]
-    multiplier, shift = ops.AveragePool((rows, columns)).factor
-    return multiplier * math.prod(window) / 2**shift
+    return ops.AveragePool((rows, columns)).gain

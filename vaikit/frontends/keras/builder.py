@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from vaikit.frontends import limits
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import DOMAIN, IR_VERSION, OPSET, constant_of, fix_point_node, set_layers
+from vaikit.ir.nodes import DOMAIN, IR_VERSION, OPSET, bodies_of, constant_of, fix_point_node, set_layers
 from vaikit.records import Note
 
 FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
@@ -172,8 +172,6 @@ class Builder:
 
     def finish(self, name: str, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
         """The model, with only the nodes that its outputs need."""
-        from onnx_ir.traversal import RecursiveGraphIterator
-
         needed = dict.fromkeys(outputs)
         kept = []
         for node in reversed(self._nodes):
@@ -182,8 +180,7 @@ class Builder:
                     node.replace_input_with(index, None)
                 continue
             kept.append(node)
-            bodies = [item.as_graph() for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH]
-            for user in (node, *(inner for body in bodies for inner in RecursiveGraphIterator(body))):
+            for user in (node, *(inner for body in bodies_of(node) for inner in body.all_nodes())):
                 needed.update((value, None) for value in user.inputs if value is not None)
         constants = [value for value in needed if value.const_value is not None and value.graph is None]
         opsets = {"": OPSET, DOMAIN: 1} if any(node.domain == DOMAIN for node in kept) else {"": OPSET}

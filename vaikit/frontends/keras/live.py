@@ -60,7 +60,7 @@ def _input_shapes(model: Any, options: ReadOptions) -> dict[str, Any]:
     if shape is None and (spec := getattr(model, "_saved_model_inputs_spec", None)) is not None:
         shape = map_leaves(lambda part: part.shape, spec)
     if shape is None:
-        raise ModelError("This model does not record its input shapes. Give them by name, as in shapes={'x': (1, 8)}.")
+        raise ModelError("This model does not record its input shapes. Give them by name, as in shape={'x': (1, 8)}.")
     if isinstance(shape, dict):
         raise ModelError("This subclassed model takes a dict. Wrap it: keras.Model(inputs, model(inputs)).")
     if isinstance(shape[0], int | None):
