@@ -17,6 +17,24 @@ CASES = {
     "dilated long kernel": ((1, 2, 90), lambda n, x: n.conv(x, 4, 19, dilations=[3]), "taps_into_channels", False),
     "patches": ((1, 3, 64, 32), lambda n, x: n.conv(x, 8, 16, strides=[16, 16]), "stride_into_channels", False),
     "audio frames": ((1, 1, 2000), lambda n, x: n.conv(x, 8, 400, strides=[160]), "stride_into_channels", False),
+    "wide causal dilation": (
+        (1, 3, 96),
+        lambda n, x: n.conv(x, 4, 3, dilations=[32], pads=[64, 0]),
+        "dilation_into_rows",
+        False,
+    ),
+    "wide dilation, ragged rows": (
+        (1, 4, 1, 101),
+        lambda n, x: n.conv(x, 4, [1, 4], 4, dilations=[1, 15], pads=[0, 22, 0, 23]),
+        "dilation_into_rows",
+        False,
+    ),
+    "dilation beyond the sequence": (
+        (1, 2, 20),
+        lambda n, x: n.conv(x, 3, 3, dilations=[64], pads=[64, 64]),
+        "dilation_into_rows",
+        False,
+    ),
     "dilation and stride": (
         (1, 2, 20, 20),
         lambda n, x: n.conv(x, 4, 3, dilations=[2, 2], strides=[2, 2]),

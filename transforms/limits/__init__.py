@@ -7,6 +7,7 @@ POOL_RULES = (pools.pool_columns_then_rows, pools.pool_in_blocks, windows.turn_t
 RULES = (
     channels.split_groups,
     windows.separate_dilation_and_stride,
+    windows.dilation_into_rows,
     windows.turn_tall_window,
     kernels.stride_into_channels,
     kernels.transposed_as_forward,

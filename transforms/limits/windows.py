@@ -1,5 +1,6 @@
 """Dilations, pads, strides and tall windows that become operators of their own."""
 
+import math
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -15,7 +16,9 @@ from vaikit.transforms.building.images import (
     pad_or_crop,
     pair,
     weight_layer,
+    with_item,
 )
+from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.limits.parts import breaks, swap_rows_and_columns, with_padding_outside
 from vaikit.transforms.lowering.convolutions import spread_taps
@@ -36,6 +39,27 @@ def separate_dilation_and_stride(node: ir.Node, edit: Edit) -> ir.Value | None:
 
 def _subsample(edit: Edit, image: ir.Value, strides: ops.Pair) -> ir.Value:
     return crop(edit, image, {axis: range(0, known_shape(image)[axis], strides[axis - 1]) for axis in (1, 2)})
+
+
+@rule(ops.Conv, ops.DepthwiseConv)
+def dilation_into_rows(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A sequence is cut into rows as long as its dilation: one dense pass then replaces a thin one for each phase."""
+    window, shape = window_of(node), known_shape(node.outputs[0])
+    axis = int(window.image[2] > 1 or shape[2] > 1)
+    dilation, taps = window.dilations[axis], window.kernel[axis]
+    is_sequence = window.image[2 - axis] == shape[2 - axis] == window.kernel[1 - axis] == 1
+    if not is_sequence or 1 in (dilation, taps) or window.strides != (1, 1):
+        return None
+    layer = weight_layer(node)
+    calls, length, channels = window.image[0], window.image[axis + 1], window.image[3]
+    top, before = divmod(window.pads[axis], dilation)
+    rows, output_rows = math.ceil((before + length) / dilation), math.ceil(shape[axis + 1] / dilation)
+    pads = with_item(with_item(ops.NO_PADS, axis, before), axis + 2, rows * dilation - before - length)
+    image = reshaped(edit, pad_or_crop(edit, layer.image, pads), (calls, rows, dilation, channels))
+    layer = layer.with_op(dilations=(1, 1), pads=(top, 0, output_rows + taps - 1 - top - rows, 0))
+    result = replace(layer, image=image, weights=layer.weights.swapaxes(1, axis + 1)).build(edit)
+    result = reshaped(edit, result, with_item(shape, axis + 1, output_rows * dilation))
+    return crop(edit, result, {axis + 1: range(shape[axis + 1])})
 
 
 @rule(ops.DepthwiseConv, ops.Pool)
