@@ -64,6 +64,13 @@ def test_a_concat_copies_nothing():
     assert cost.ddr_bytes < 3 * 16 * 16 * 16
 
 
+def test_a_sum_reaches_a_strided_reader_in_the_banks():
+    build = GraphBuilder()
+    total = build.apply(ops.Add(), build.input(40, 40, 32), build.input(40, 40, 32), position=3)
+    build.conv(total, 16, (3, 3), ops.Conv((2, 2), (1, 1, 1, 1)))
+    assert timing(build).ddr_bytes < 2.5 * 40 * 40 * 32
+
+
 def test_pixels_that_a_stride_skips_are_not_computed():
     build = GraphBuilder()
     build.conv(build.conv(build.input(32, 32, 64), 64, (3, 3)), 16, (1, 1), ops.Conv((2, 2)))
