@@ -1,5 +1,7 @@
 """Finds, from the constants alone, the work that int8 would ruin although the DPU could do it."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -7,10 +9,11 @@ from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.holds import Hold
 from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, REDUCTIONS, VIEWS, WINDOW_POOLS
-from vaikit.ir.nodes import FIX_POINT, constant_of
+from vaikit.ir.nodes import FIX_POINT, constant_of, static_shape
 
 # Of int8's seven bits, a feature keeps three beside one that is this much larger.
 _MAX_RATIO = 16
+_MAX_TRANSFORM_SIZE = 4 * 4
 
 _WEIGHT_LAYERS = (*CONVOLUTIONS, *PRODUCTS)
 _READING_FEATURES = (*_WEIGHT_LAYERS, *WINDOW_POOLS, *REDUCTIONS, "Relu", FIX_POINT)
@@ -24,6 +27,7 @@ def needing_float(graph: ir.Graph) -> dict[ir.Node, Hold]:
         dict.fromkeys(_normalizing_inputs(graph), Hold.UNEVEN_INPUT)
         | dict.fromkeys(_decoding_outputs(graph), Hold.DECODED_OUTPUT)
         | dict.fromkeys(_before_logarithms(graph), Hold.BEFORE_LOGARITHM)
+        | dict.fromkeys(_making_coordinates(graph), Hold.COORDINATES)
     )
 
 
@@ -97,8 +101,43 @@ def _adds_far_offset(node: ir.Node) -> bool:
         return False
     if (gain := _gain(_step_before(node))) is not None:
         return bool((offset > _MAX_RATIO * gain).any())
-    is_grid = sum(size > 1 for size in offset.shape) > 1
-    return is_grid and bool(offset.max() > _MAX_RATIO / 2)
+    return _is_grid(offset) and bool(offset.max() > _MAX_RATIO / 2)
+
+
+def _is_grid(constant: np.ndarray) -> bool:
+    return sum(size > 1 for size in constant.shape) > 1
+
+
+def _making_coordinates(graph: ir.Graph) -> list[ir.Node]:
+    """Where a flow or a transform meets the fixed grid, on the way to GridSample or to a sampler's whole pixels."""
+    coordinates: set[ir.Value | None] = set()
+    found = []
+    for node in reversed(graph):
+        if is_op(node, "GridSample"):
+            coordinates.add(node.inputs[1])
+        elif is_op(node, "Floor", "Round"):
+            coordinates.add(operand(node))
+        elif not coordinates.isdisjoint(node.outputs):
+            if _moves_grid(node):
+                found.append(node)
+            elif is_op(node, *_MOVING, "Add", "Sub", "Mul", "Div", "Clip", "Max", "Min"):
+                coordinates.update(computed_operands(node))
+    return found
+
+
+def _moves_grid(node: ir.Node) -> bool:
+    if (offset := _offset(node)) is not None:
+        return _is_grid(offset) or bool(offset.max(initial=0) > _MAX_RATIO / 2)
+    if _constant_operand(node, *PRODUCTS) is None:
+        return False
+    size = _sample_size(node.outputs[0])
+    return all(_sample_size(value) <= _MAX_TRANSFORM_SIZE < size for value in computed_operands(node))
+
+
+def _sample_size(value: ir.Value) -> int:
+    """0 if it is unknown."""
+    shape = static_shape(value)
+    return 0 if shape is None else math.prod(shape[1:])
 
 
 def _before_logarithms(graph: ir.Graph) -> list[ir.Node]:

@@ -170,6 +170,30 @@ def test_targets_of_unlike_spreads_are_scaled_in_float_but_features_are_not():
     assert cpu_ops(lambda n, x: n.ReduceMean(x, axes=[1])) == []
 
 
+def test_flow_is_added_to_its_grid_in_float():
+    net = Net()
+    x = net.input(1, 3, 6, 6)
+    grid = np.stack(np.meshgrid(np.arange(6.0), np.arange(6.0)))[None]
+    moved = net.Sub(net.Div(net.Add(net.conv(x, 2), grid), 2.5), 1)
+    outcome = rewritten(net, net.conv(net.GridSample(x, net.channels_last(moved))))
+    assert outcome.dpu_ops == ["Conv", "Conv"]
+    assert outcome.reasons("Add")[0].cause == "Sampling coordinates"
+
+
+def test_affine_transform_is_applied_to_its_grid_in_float():
+    net = Net()
+    transform = net.Reshape(net.dense(net.input(1, 8), 6), [1, 2, 3])
+    outcome = rewritten(net, net.Floor(net.MatMul(transform, net.array(3, 36))))
+    assert outcome.dpu_ops == ["Conv"]
+    assert outcome.reasons("MatMul")[0].cause == "Sampling coordinates"
+
+
+def test_layers_before_a_rounded_code_still_go_to_the_dpu():
+    net = Net()
+    outcome = rewritten(net, net.Round(net.dense(net.Relu(net.dense(net.input(1, 8), 32)), 4)))
+    assert outcome.dpu_ops == ["Conv", "Conv"]
+
+
 def test_log_mel_front_end_stays_in_float():
     net = Net()
     x = net.input(1, 1, 200)

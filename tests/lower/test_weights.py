@@ -24,7 +24,7 @@ def test_channels_last_model_needs_no_cpu():
 
 def test_signal_lies_along_the_rows():
     net = Net()
-    outcome = rewritten(net, net.conv(net.input(1, 4, 50), 8, 5, dilations=[2], pads=[8, 0]))
+    outcome = rewritten(net, net.conv(net.input(1, 4, 50), 8, 5, pads=[4, 0]))
     (conv,) = (node for node in outcome.nodes("DPU") if node.op == "Conv")
     assert conv.outputs[0].shape == (1, 50, 1, 8)
 

@@ -46,6 +46,12 @@ class Hold(Enum):
         "In int8, quiet values would round to zero, and the logarithm would magnify that error.",
         "Nothing is needed. The layers after the logarithm still go to the DPU.",
     )
+    COORDINATES = Reason(
+        "Sampling coordinates",
+        "A grid of coordinates for warping an image is moved or transformed in float.",
+        "In int8, the coordinates would lose their fractions of a pixel.",
+        "Nothing is needed. The layers that predict the flow or the transform still go to the DPU.",
+    )
     SOURCE_ROUNDING = Reason(
         "Keeps the source's rounding",
         "A quantized source rounds a resize with aligned corners once.",
