@@ -8,6 +8,7 @@ import tensorflow as tf
 import tf_keras
 
 import vaikit
+from tests.keras_frontend.test_shared import speech_by_keras
 from tests.shared_data import SHARED, needs_shared
 from tests.tensorflow_frontend.running import assert_close, floats, ints
 from vaikit.errors import ModelError
@@ -128,6 +129,15 @@ def test_public_onnx_model(tmp_path):
     session, audio = plain_session((PUBLIC / "basic_pitch.onnx").read_bytes()), floats(1, 43844, 1) / 10
     expected = session.run(None, {session.get_inputs()[0].name: audio})
     assert_close(compiled(PUBLIC / "basic_pitch.onnx", tmp_path / "out").run(audio).values(), expected, TOLERANCE)
+
+
+@pytest.mark.slow
+def test_a_model_with_foreign_lambdas_compiles_once_they_are_bound(tmp_path):
+    path, code, sound = PUBLIC / "speech_attention_rnn.h5", tmp_path / "lambdas.py", floats(1, 16000) / 10
+    code.write_text("def squeeze(x): return x[..., 0]\ndef last(x): return x[:, -1]\n")
+    bindings = {"squeeze_last_dim": f"{code}:squeeze", "lambda": f"{code}:last"}
+    deployment = compiled(path, tmp_path / "out", bind=bindings, shape=sound.shape)
+    assert_close(deployment.run(sound).values(), speech_by_keras(path, sound), TOLERANCE)
 
 
 def test_weights_alone_are_refused():
