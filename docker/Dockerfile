@@ -1,5 +1,5 @@
 # Any base with Debian 12's packages will do.
-ARG BASE=docker.io/library/debian:12.11-slim
+ARG BASE=debian:12.11-slim
 
 FROM ${BASE} AS python
 RUN apt-get update \

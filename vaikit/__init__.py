@@ -2,6 +2,9 @@
 
 deployment = vaikit.compile("model.h5", arch="ZCU104", calib=images, output="build/net")
 outputs = vaikit.load("build/net").run({"image": batch})
+
+Public are the names in `__all__`, the exceptions in `vaikit.errors`, and `prepare` and `load` in `vaikit.qat`.
+Every other module and name is private, and may change in any release.
 """
 
 import importlib

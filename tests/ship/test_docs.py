@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import vaikit
 from vaikit.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +31,13 @@ def test_every_command_and_flag_is_documented():
     page = (ROOT / "docs/cli.md").read_text()
     assert FLAGS - set(re.findall(r"--[a-z-]+", page)) == set()
     assert all(f"`vaikit {name}" in page for name in main.commands)
+
+
+def test_the_public_names_are_the_documented_ones():
+    table = "".join(re.findall(r"^\| `(?:vaikit|Deployment)\..*", (ROOT / "docs/cli.md").read_text(), re.MULTILINE))
+    members = {name for name in vars(vaikit.Deployment) if not name.startswith("_")}
+    assert set(re.findall(r"`vaikit\.(\w+)", table)) | {"Deployment"} == {*vaikit.__all__, "errors"}
+    assert set(re.findall(r"`Deployment\.(\w+)", table)) == {*members, "folder"}
 
 
 @pytest.mark.slow
