@@ -13,7 +13,7 @@ import numpy as np
 from vaikit import runner
 from vaikit.arch import resolve_target
 from vaikit.compiler import gates, jobs
-from vaikit.compiler.options import Options, image_preprocessing, listed_shapes
+from vaikit.compiler.options import Options, listed_shapes, named_or_given_preprocessing
 from vaikit.deployment import verify
 from vaikit.deployment.contents import PARTITION
 from vaikit.deployment.errors import as_vaikit_errors
@@ -111,12 +111,11 @@ def compile(
 
     Raises a VaikitError that names the cause. What the command prints as a warning is a Python warning here.
     """
-    preset, changes = (preprocess, {}) if isinstance(preprocess, str) else (None, preprocess or {})
     options = _options(
         arguments,
         calib=calib,
         calib_limit=calib_limit,
-        preprocess=image_preprocessing(preset, changes),
+        preprocess=named_or_given_preprocessing(preprocess),
         effort=effort,
         allow_cpu_only=allow_cpu_only,
         pad=pad,

@@ -6,7 +6,7 @@ import pytest
 import vaikit
 from tests.keras_frontend.building import Case, build, keras_of, predict, samples
 from vaikit import qat
-from vaikit.errors import ModelError
+from vaikit.errors import DataError, ModelError
 
 SLOW = pytest.mark.slow
 
@@ -143,3 +143,10 @@ def test_what_is_not_a_float_model_is_refused(tmp_path):
         qat.prepare("model.h5", np.ones((2, 4)))
     with pytest.raises(ModelError, match="cannot load"):
         qat.load(tmp_path / "missing.h5")
+
+
+@pytest.mark.parametrize(("preprocess", "problem"), [("cafe", "'cafe' is unknown"), ({"men": 1}, "no setting 'men'")])
+def test_preprocessing_is_checked_as_a_compile_checks_it(preprocess, problem):
+    keras = keras_of(2)
+    with pytest.raises(DataError, match=problem):
+        qat.prepare(keras.Sequential([keras.layers.Dense(2, input_shape=(4,))]), np.ones((2, 4)), preprocess=preprocess)

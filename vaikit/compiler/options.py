@@ -120,6 +120,12 @@ def image_preprocessing(preset: str | None, changes: Mapping[str, Any]) -> dict[
     return settings
 
 
+def named_or_given_preprocessing(preprocess: str | Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """The `preprocess` argument of the Python API: a preset's name, or settings."""
+    preset, changes = (preprocess, {}) if isinstance(preprocess, str) else (None, preprocess or {})
+    return image_preprocessing(preset, changes)
+
+
 def default_name(source: Any) -> str:
     """After the model's file or folder, or the name of a live model."""
     if not isinstance(source, str | os.PathLike):

@@ -1,5 +1,6 @@
 """Quantization-aware training with the DPU's arithmetic, built on tensorflow-model-optimization.
 
+from vaikit.compiler.options import named_or_given_preprocessing
 from vaikit import qat
 
 trainable = qat.prepare(model, calib=images)
@@ -40,12 +41,13 @@ def prepare(model: Any, calib: Any, *, preprocess: Any = None) -> Any:
     Training starts from what calibration on the first samples of `calib` gives. `calib` and `preprocess` are as for
     `vaikit.compile`.
     """
+    preprocessing = named_or_given_preprocessing(preprocess)
     plan = plan_of(model)
     fuse(plan)
     folded, units = float_model(plan)
     imported, _ = read_model(folded)
     interface = interface_of(imported)
-    samples = open_samples(calib, interface, preprocessing=preprocess, limit=_CALIBRATION_SAMPLES)
+    samples = open_samples(calib, interface, preprocessing=preprocessing, limit=_CALIBRATION_SAMPLES)
     calls = list(itertools.islice(samples, _BATCH))
     batch = [np.concatenate([feeds[port.name] for feeds in calls]) for port in interface.inputs]
     _check_same(model, folded, plan.as_inputs(batch))
