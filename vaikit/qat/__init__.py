@@ -1,6 +1,5 @@
 """Quantization-aware training with the DPU's arithmetic, built on tensorflow-model-optimization.
 
-from vaikit.compiler.options import named_or_given_preprocessing
 from vaikit import qat
 
 trainable = qat.prepare(model, calib=images)
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from vaikit.compiler.options import named_or_given_preprocessing
 from vaikit.errors import ModelError
 from vaikit.frontends import read_model
 from vaikit.frontends.keras.frameworks import first_line
