@@ -1,6 +1,7 @@
-"""Keeping names apart, and helping with mistyped ones."""
+"""Keeping names apart, sorting them, and helping with mistyped ones."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -19,6 +20,11 @@ class UniqueNames:
             name = f"{wanted}_{self._repeats[wanted]}"
         self._repeats[name] = 0
         return name
+
+
+def natural_key(name: str) -> str:
+    """Sorts output_10 after output_9."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
 """Translates an xmodel's float and CPU operators into a model, for quantized and for compiled files alike."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import onnx_ir as ir
 from vaikit import xmodel
 from vaikit.errors import ModelError
 from vaikit.ir.interface import Interface, Port, set_interface
-from vaikit.ir.names import suggestion
+from vaikit.ir.names import natural_key, suggestion
 from vaikit.ir.nodes import IR_VERSION, constant_of, known_shape, static_shape
 from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, checked_shape, stated_position, unreadable
 from vaikit.vitis.to_onnx import GraphBuilder, OnnxCall, translator_of, with_activation
@@ -94,7 +93,7 @@ class ModelReader:
     def finish(self, results: Sequence[xmodel.Op]) -> ir.Model:
         graph = self.builder.graph
         # The file's own order is arbitrary, but the quantizer numbers the arguments of `forward`.
-        inputs = sorted(graph.inputs, key=lambda value: re.sub(r"\d+", lambda n: n[0].zfill(9), value.name or ""))
+        inputs = sorted(graph.inputs, key=lambda value: natural_key(value.name or ""))
         graph.inputs.clear()
         graph.inputs.extend(inputs)
         outputs = dict.fromkeys(self.values[op.name] for op in self._in_returned_order(results))

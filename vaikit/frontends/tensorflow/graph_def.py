@@ -15,7 +15,6 @@ from vaikit.frontends.options import Dims
 
 GraphDef = Any
 NodeDef = Any
-FunctionDef = Any
 
 _TEXT_PROBE_BYTES = 256
 

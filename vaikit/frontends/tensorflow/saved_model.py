@@ -13,7 +13,8 @@ from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.nodes import Node, Ref
 from vaikit.frontends.tensorflow.program import VARIABLES, WRITES, build_program
-from vaikit.frontends.tensorflow.source import Source, listing, natural_key, select
+from vaikit.frontends.tensorflow.source import Source, listing, select
+from vaikit.ir.names import natural_key
 from vaikit.records import Note
 
 _DEFAULT_SIGNATURE = "serving_default"

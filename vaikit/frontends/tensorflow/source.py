@@ -15,7 +15,7 @@ from vaikit.frontends.tensorflow import graph_def, switches
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef, node_name
 from vaikit.frontends.tensorflow.nodes import Linker, Node, structure_checked
 from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES
-from vaikit.ir.names import suggestion
+from vaikit.ir.names import natural_key, suggestion
 from vaikit.records import Note
 
 _RESULT = re.compile(r"Identity(_\d+)?")
@@ -52,11 +52,6 @@ def read_frozen(path: Path, options: ReadOptions) -> Source:
 def listing(names: Sequence[str], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
-
-
-def natural_key(name: str) -> str:
-    """Sorts output_10 after output_9."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str], cuts: Sequence[str]) -> Source:
