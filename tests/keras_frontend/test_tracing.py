@@ -108,6 +108,13 @@ def test_keras_own_layers_are_traced(case, generation, form, tmp_path):
     assert interface_of(imported).independent_samples
 
 
+@pytest.mark.parametrize(("generation", "form"), [(2, "h5"), (3, "keras")])
+def test_a_layer_that_trains_by_default_is_traced_for_inference(generation, form, tmp_path):
+    keras = keras_of(generation)
+    model = keras.Sequential([keras.Input((12, 12, 2)), keras.layers.RandomCrop(6, 6)])
+    assert_matches(model, save(model, form, tmp_path), samples([(12, 12, 2)]))
+
+
 # As users write them: for Keras 2, with a name as add_weight's first argument, which Keras 3 refuses.
 OWN_LAYERS = {
     2: """

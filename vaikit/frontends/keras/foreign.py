@@ -135,7 +135,7 @@ class _Tracing:
             return given[leaf] if leaf in given else self.tf.constant(constant_of(leaf))
 
         args, kwargs = map_leaves(argument, self.arguments)
-        if "training" in kwargs:
+        if "training" in kwargs or _takes_training(self.function, len(args)):
             kwargs["training"] = False
         results = [result for result in leaves(self.function(*args, **kwargs)) if result is not None]
         self.results = [
@@ -179,6 +179,12 @@ class _Tracing:
             for y, masked in zip(values, has_mask, strict=False)
         ]
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _takes_training(function: Callable[..., Any], given: int) -> bool:
+    """Some layers, such as RandomCrop, train unless they are told not to."""
+    call = getattr(function, "call", None)
+    return callable(call) and "training" in list(inspect.signature(call).parameters)[given:]
 
 
 def _splice(graph: Builder, traced: ir.Model, inputs: list[ir.Value]) -> list[ir.Value]:
