@@ -17,7 +17,6 @@ ENVIRONMENT = CACHE / "quark-env"
 NAMES = ("fashion_plain", "fashion_residual", "fashion_mobile", "wake_words", "resnet18")
 WAKE_WORDS = SHARED / "models/public/mobilenet_wake_words.h5"
 
-_TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _IMAGENET_MEAN, _IMAGENET_STD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
 
 
@@ -92,9 +91,8 @@ def _install_quark() -> None:
         return
     subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
     pip = [ENVIRONMENT / "bin/pip", "install", "--quiet"]
-    # PyPI's own build brings gigabytes of CUDA. PyTorch's index is asked only where pip has no CPU build at hand.
-    if subprocess.run([*pip, "torch==2.13.0+cpu"], capture_output=True).returncode:
-        subprocess.run([*pip, "torch==2.13.0", "--index-url", _TORCH_CPU_INDEX], check=True)
+    # pip prefers the CPU build where its configuration offers one. The other brings gigabytes of CUDA.
+    subprocess.run([*pip, "torch==2.13.0"], check=True)
     subprocess.run([*pip, "amd-quark==0.13", "onnxruntime==1.32.0", "pillow"], check=True)
     subprocess.run([*pip, "--no-deps", "scikit-image==0.26.0", "scikit-learn==1.9.1"], check=True)
     installed.touch()
