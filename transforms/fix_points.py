@@ -23,7 +23,6 @@ from vaikit.records import Rewrite
 
 # Rounding before one of these gives the same as rounding after it.
 _COMMUTING = (*ops.MOVEMENT_OPS, ops.MaxPool)
-_HARD_SIGMOID_POSITIONS = (7, 8)
 
 
 def absorb_fix_points(model: ir.Model) -> list[Rewrite]:
@@ -105,7 +104,7 @@ def _nearest_possible(value: ir.Value, position: int) -> int:
     """The DPU's ReLU6 and hard sigmoid have the right upper bound only at some positions."""
     op = dpu_op(value.producer())
     if isinstance(op, ops.HardSigmoid):
-        return min(max(position, _HARD_SIGMOID_POSITIONS[0]), _HARD_SIGMOID_POSITIONS[-1])
+        return min(max(position, ops.HARD_SIGMOID_POSITIONS[0]), ops.HARD_SIGMOID_POSITIONS[-1])
     return max(position, ops.RELU6_POSITION) if getattr(op, "activation", None) == "relu6" else position
 
 

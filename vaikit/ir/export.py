@@ -19,6 +19,7 @@ from vaikit.ir.nodes import (
     known_shape,
     opset_of,
     position_of,
+    real_constant,
     subgraph_of,
 )
 from vaikit.ir.ops import DpuOp
@@ -127,7 +128,7 @@ class _Writer:
 
     def _operand(self, value: ir.Value, rounds: bool) -> Operand:
         if value.const_value is not None:
-            return _real_constant(value)
+            return real_constant(value)
         position = position_of(value)
         if position is None or not rounds:
             return self._name(value)
@@ -156,7 +157,7 @@ class _Writer:
         if value.const_value is None or value.producer() is not None:
             return self._name(value)
         if value not in self._stored:
-            data = value.const_value if position_of(value) is None else _real_constant(value)
+            data = value.const_value if position_of(value) is None else real_constant(value)
             self._stored[value] = self._store(data, value.name)
         return self._stored[value]
 
@@ -169,14 +170,6 @@ class _Writer:
 def _rounds(node: ir.Node) -> bool:
     """A DPU operator that was placed on the CPU computes in float."""
     return subgraph_of(node) is None or is_on_dpu(node)
-
-
-def _real_constant(value: ir.Value) -> np.ndarray:
-    assert value.const_value is not None
-    array, position = value.const_value.numpy(), position_of(value)
-    if position is None or array.dtype != np.int8:
-        return array
-    return np.asarray(array * np.float32(2.0**-position))
 
 
 def _describe(proto: onnx.ValueInfoProto, name: str, value: ir.Value) -> None:

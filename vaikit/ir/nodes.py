@@ -79,6 +79,13 @@ def constant_of(value: ir.Value | None) -> np.ndarray | None:
     return value.const_value.numpy()
 
 
+def real_constant(value: ir.Value) -> np.ndarray:
+    """A constant, with any quantization undone."""
+    array, position = constant_of(value), position_of(value)
+    assert array is not None
+    return array if position is None or array.dtype != np.int8 else np.asarray(array * np.float32(2.0**-position))
+
+
 def dpu_op(node: ir.Node | None) -> DpuOp | None:
     """The DPU operator that a node holds, if it holds one."""
     if node is None or node.domain != DOMAIN or node.op_type not in OPS_BY_NAME:

@@ -23,6 +23,8 @@ RELU6_POSITION = 4
 # What the DPU's hard sigmoid takes for 1/6.
 HARD_SIGMOID_SHIFT = 14
 HARD_SIGMOID_SLOPE = 2731 / 2**HARD_SIGMOID_SHIFT
+# At these output positions, saturation gives it the right upper bound.
+HARD_SIGMOID_POSITIONS = (7, 8)
 # How far below its coarser operand's position an Add still keeps bits.
 ADD_EXTRA_BITS = 2
 NO_PADS: Pads = (0, 0, 0, 0)

@@ -10,14 +10,14 @@ import onnx_ir as ir
 
 from vaikit.ir import ops
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import layers_of
+from vaikit.ir.nodes import layers_of, real_constant
 from vaikit.quantize.network import Layer, Network, scales_of
 from vaikit.quantize.runs import chunks
 from vaikit.quantize.saturation import felt
 from vaikit.records import LayerError, Note, Progress, main_layer, no_progress
 from vaikit.reference import kernels
 from vaikit.reference.executors import Feeds, FloatExecutor, QuantizedExecutor, integers_of, placed_position
-from vaikit.reference.stages import Stack, as_batch, real_constant
+from vaikit.reference.stages import Stack, as_batch
 from vaikit.runner import quantize
 
 # Reported for no error at all, since JSON has no infinity.

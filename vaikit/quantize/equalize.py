@@ -12,14 +12,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir.nodes import real_constant
 from vaikit.quantize.channels import FIXED, connected, scale_numbers
 from vaikit.quantize.network import Layer, Network, set_scales
 from vaikit.quantize.profile import Profile
 from vaikit.quantize.statistics import Calibration
-from vaikit.reference.stages import real_constant
 
-RELU6_POSITION = 5
-_RELU6_TOP = 127 / 2**RELU6_POSITION
+SATURATING_POSITION = 5
+_RELU6_TOP = 127 / 2**SATURATING_POSITION
 # A maximum is smoothed into a norm of this order.
 _ORDER = 16
 _ITERATIONS = 32
@@ -111,7 +111,7 @@ _Grid = _VectorGrid | _MatrixGrid
 
 
 def equalize(network: Network, calibration: Calibration, profile: Profile, weight_noise: float) -> set[ir.Value]:
-    """Records each tensor's scales, and returns the scaled ReLU6 outputs, which need RELU6_POSITION.
+    """Records each tensor's scales, and returns the scaled ReLU6 outputs, which need SATURATING_POSITION.
 
     `weight_noise` is the share of the weights' rounding noise that is expected to be left after fitting.
     """

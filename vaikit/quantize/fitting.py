@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import known_shape, position_of
+from vaikit.ir.nodes import known_shape, position_of, real_constant
 from vaikit.quantize.comparison import Noise
 from vaikit.quantize.effort import Effort
 from vaikit.quantize.network import (
@@ -32,7 +32,7 @@ from vaikit.reference.executors import (
     reals_of,
     run_quantized,
 )
-from vaikit.reference.stages import Stack, Stage, as_batch, real_constant
+from vaikit.reference.stages import Stack, Stage, as_batch
 
 Intervals = Mapping[ir.Value, tuple[int, int]]
 

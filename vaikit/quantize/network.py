@@ -10,10 +10,17 @@ import onnx_ir as ir
 from vaikit.errors import ModelError
 from vaikit.ir import ops
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import computed_inputs, constant_of, dpu_op, is_on_dpu, known_shape, position_of, set_position
+from vaikit.ir.nodes import (
+    computed_inputs,
+    constant_of,
+    dpu_op,
+    is_on_dpu,
+    known_shape,
+    position_of,
+    real_constant,
+    set_position,
+)
 from vaikit.quantize.shifts import HIGHEST, LOWEST
-from vaikit.reference.kernels import DEPTHWISE
-from vaikit.reference.stages import real_constant
 
 _SCALES = "vaikit.channel_scales"
 
@@ -33,7 +40,7 @@ class Layer:
 
     @property
     def is_depthwise(self) -> bool:
-        return isinstance(self.op, DEPTHWISE)
+        return isinstance(self.op, ops.DEPTHWISE)
 
     @property
     def selects(self) -> bool:

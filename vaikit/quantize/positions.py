@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import dpu_op, position_of, set_position
+from vaikit.ir.nodes import dpu_op, position_of, real_constant, set_position
 from vaikit.quantize.network import (
     Layer,
     Network,
@@ -20,11 +20,9 @@ from vaikit.quantize.network import (
 from vaikit.quantize.profile import Profile, headroom
 from vaikit.quantize.shifts import Solver, limits_of
 from vaikit.quantize.statistics import Calibration, ErrorAfterReader
-from vaikit.reference.stages import real_constant
 
 # Positions tried, from the finest that clips nothing.
 _CANDIDATES = 6
-_HARD_SIGMOID_POSITION = 7
 # For a tensor that calibration left at zero: -8..8.
 _DEAD_POSITION = 4
 
@@ -69,7 +67,7 @@ def given_positions(network: Network, ties: Ties) -> dict[ir.Value, int]:
     given = dict(ties.pinned)
     for layer in reversed(network.layers):
         if isinstance(layer.op, ops.HardSigmoid):
-            given.setdefault(layer.output, _HARD_SIGMOID_POSITION)
+            given.setdefault(layer.output, ops.HARD_SIGMOID_POSITIONS[0])
         elif isinstance(layer.op, ops.Concat) and layer.output in given:
             for part in map(ties.leader, layer.inputs):
                 if part.const_value is None and ties.only_arithmetic_reader(part) is layer.node:
@@ -99,7 +97,7 @@ def best_positions(
             # Add floors what lies more than two bits below its coarser input; rounding there has no bias.
             for part in free:
                 if ties.only_arithmetic_reader(part) is layer.node:
-                    wanted[part] = min(wanted[part], min(wanted[other] for other in parts) + 2)
+                    wanted[part] = min(wanted[part], min(wanted[other] for other in parts) + ops.ADD_EXTRA_BITS)
     for layer in network.layers:
         if layer.is_convolution and not layer.has_exact_weights:
             wanted[layer.inputs[1]] = _weight_position(layer, profile)

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
+from vaikit.ir.nodes import real_constant
 from vaikit.quantize.channels import channel_sources
 from vaikit.quantize.network import Layer, Network, channels_of
 from vaikit.quantize.statistics import Calibration
-from vaikit.reference.stages import real_constant
 
 # A channel that calibration never woke may still wake on other data.
 _LEAST_ACTIVE = 0.02

@@ -10,7 +10,7 @@ from vaikit.errors import DataError, VaikitError
 from vaikit.quantize.comparison import LayerComparison, collapse_notes
 from vaikit.quantize.data import Samples
 from vaikit.quantize.effort import EFFORTS, Effort
-from vaikit.quantize.equalize import RELU6_POSITION, equalize
+from vaikit.quantize.equalize import SATURATING_POSITION, equalize
 from vaikit.quantize.fitting import fit_constants, round_plainly
 from vaikit.quantize.network import Network, Snapshot, give_constants_one_reader
 from vaikit.quantize.positions import Ties, best_positions, given_positions, settle_positions
@@ -76,7 +76,9 @@ def quantize(
 
     def attempt(weight_noise: float | None) -> float:
         clipped = () if weight_noise is None else equalize(network, calibration, profile, weight_noise)
-        wanted = best_positions(network, ties, given | dict.fromkeys(clipped, RELU6_POSITION), calibration, profile)
+        wanted = best_positions(
+            network, ties, given | dict.fromkeys(clipped, SATURATING_POSITION), calibration, profile
+        )
         return fit_constants(network, executor, held, apart, settle_positions(network, ties, wanted), budget, progress)
 
     if samples.synthetic or not needs_data:

@@ -5,12 +5,14 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from vaikit.constraints.hardware import MAX_BIAS_SHIFT, MAX_CONV_CUT, MAX_ELEMENTWISE_SHIFT
 from vaikit.errors import ModelError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph
 
 # Far beyond any real tensor, and near enough that float32 holds the square of every value.
 LOWEST, HIGHEST = -48, 48
+_EITHER_WAY = (-MAX_ELEMENTWISE_SHIFT, MAX_ELEMENTWISE_SHIFT)
 
 
 @dataclass(frozen=True)
@@ -35,30 +37,30 @@ def limits_of(node: str, op: ops.DpuOp, inputs: Sequence[Hashable], output: Hash
         case ops.Convolution():
             sums = (sums_of(output),)
             yield Limit(node, "input + weights - sums", tuple(inputs[:2]), sums, 0, 0)
-            yield Limit(node, "input + weights - output", sums, out, 0, 16)
-            yield Limit(node, "input + weights - bias", sums, (inputs[2],), -1, 16)
+            yield Limit(node, "input + weights - output", sums, out, 0, MAX_CONV_CUT)
+            yield Limit(node, "input + weights - bias", sums, (inputs[2],), -1, MAX_BIAS_SHIFT)
             if op.activation == "relu6":
-                yield Limit(node, "the output of a ReLU6", out, (), 4, HIGHEST)
+                yield Limit(node, "the output of a ReLU6", out, (), ops.RELU6_POSITION, HIGHEST)
         case ops.Add():
-            yield Limit(node, "first input - second input", first, (inputs[1],), -15, 15)
+            yield Limit(node, "first input - second input", first, (inputs[1],), *_EITHER_WAY)
             for operand in inputs:
-                yield Limit(node, "output - input", out, (operand,), -15, 15)
+                yield Limit(node, "output - input", out, (operand,), *_EITHER_WAY)
         case ops.Mul():
-            yield Limit(node, "output - both inputs", out, tuple(inputs), -15, 15)
+            yield Limit(node, "output - both inputs", out, tuple(inputs), *_EITHER_WAY)
         case ops.ChannelMul():
-            yield Limit(node, "both inputs - output", tuple(inputs), out, 0, 16)
+            yield Limit(node, "both inputs - output", tuple(inputs), out, 0, MAX_CONV_CUT)
         case ops.MaxPool():
             yield Limit(node, "output - input", out, first, -15, 7)
         case ops.AveragePool():
             yield Limit(node, "output - input", out, first, op.factor[1] - 31, op.factor[1] + 7)
         case ops.HardSigmoid():
             yield Limit(node, "the input of a hard sigmoid", first, (), 0, 15)
-            yield Limit(node, "the output of a hard sigmoid", out, (), 7, 8)
+            yield Limit(node, "the output of a hard sigmoid", out, (), *ops.HARD_SIGMOID_POSITIONS)
         case ops.Reshape():
             yield Limit(node, "output - input", out, first, 0, 0)
         case _:
             for operand in inputs:
-                yield Limit(node, "output - input", out, (operand,), -15, 15)
+                yield Limit(node, "output - input", out, (operand,), *_EITHER_WAY)
 
 
 def sums_of(output: Hashable) -> Hashable:

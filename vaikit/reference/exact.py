@@ -17,7 +17,6 @@ from vaikit.reference import kernels
 Kernel = Callable[[Sequence[np.ndarray]], np.ndarray]
 
 _EXACT_LIMIT = 2**24
-_HARD_SIGMOID_FACTOR = 2731 / 2**14
 
 
 def _floor_and_clip(values: np.ndarray, low: float = -128, high: float = 127) -> np.ndarray:
@@ -74,13 +73,13 @@ class _Convolution:
 
 def _exact_parts(op: ops.Convolution, weights: np.ndarray) -> list[np.ndarray]:
     """Arrays that add up to the weights, each light enough that no int8 image can take a sum past 2**24."""
-    axes = (0, 1, 2) if isinstance(op, kernels.DEPTHWISE) else (1, 2, 3)
+    axes = (0, 1, 2) if isinstance(op, ops.DEPTHWISE) else (1, 2, 3)
     values = weights.astype(np.float32)
     if 128 * np.abs(values).sum(axes, dtype=np.float64).max() <= _EXACT_LIMIT:
         return [values]
     # Each channel's taps are dealt out in runs whose magnitudes add up to less than the limit.
     magnitudes = np.abs(weights.astype(np.int32))
-    if isinstance(op, kernels.DEPTHWISE):
+    if isinstance(op, ops.DEPTHWISE):
         running = magnitudes.reshape(-1, weights.shape[3]).cumsum(0)
     else:
         running = magnitudes.reshape(len(weights), -1).cumsum(1)
@@ -90,7 +89,7 @@ def _exact_parts(op: ops.Convolution, weights: np.ndarray) -> list[np.ndarray]:
 
 def _add(op: ops.Add, step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
     positions = [tensor.position for tensor in step.inputs]
-    common = min(max(positions), min(positions) + 2)
+    common = min(max(positions), min(positions) + ops.ADD_EXTRA_BITS)
     terms = []
     for values, position in zip(inputs, positions, strict=True):
         term = values if position == common else values * 2.0 ** (common - position)
@@ -113,7 +112,7 @@ def _compute(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return _rescale(inputs[0] * inputs[1], shift - step.inputs[1].position, getattr(op, "activation", "none"))
         case ops.HardSigmoid():
             lifted = np.maximum(inputs[0].astype(np.float64) + 3 * 2.0 ** step.inputs[0].position, 0)
-            return _floor_and_clip(lifted * _HARD_SIGMOID_FACTOR * 2.0**shift + 0.5)
+            return _floor_and_clip(lifted * ops.HARD_SIGMOID_SLOPE * 2.0**shift + 0.5)
     shifts = [step.output.position - tensor.position for tensor in step.inputs]
     return kernels.move(op, [_rescaled_copy(*pair) for pair in zip(inputs, shifts, strict=True)])
 

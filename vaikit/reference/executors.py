@@ -8,9 +8,9 @@ import onnx_ir as ir
 from vaikit.errors import DataError
 from vaikit.ir.dpu_graph import Step, Tensor
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import constant_of, dpu_op, is_on_dpu, known_shape, position_of
+from vaikit.ir.nodes import constant_of, dpu_op, is_on_dpu, known_shape, position_of, real_constant
 from vaikit.reference.exact import prepare
-from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stages, real_constant, stack
+from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stages, stack
 from vaikit.runner import quantize
 
 Feeds = Mapping[str, np.ndarray]

@@ -7,9 +7,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from vaikit.ir import ops
 
-DEPTHWISE = (ops.DepthwiseConv, ops.DepthwiseConvTranspose)
-TRANSPOSED = (ops.ConvTranspose, ops.DepthwiseConvTranspose)
-
 # Unfolded windows are multiplied in pieces of about this many values, so that memory does not follow the image's size.
 _PIECE_VALUES = 1 << 21
 
@@ -47,10 +44,10 @@ def convolution_windows(op: ops.Convolution, image: np.ndarray, kernel: Sequence
 
 def convolve(op: ops.Convolution, image: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The sums of products, without bias or activation, in a new array."""
-    if isinstance(op, TRANSPOSED):
+    if isinstance(op, ops.TRANSPOSED):
         return _scatter(op, image, weights)
     view = convolution_windows(op, image, weights.shape[1:3])
-    if isinstance(op, DEPTHWISE):
+    if isinstance(op, ops.DEPTHWISE):
         return np.einsum("nhwijc,ijc->nhwc", view, weights[0])
     matrix = weights.reshape(len(weights), -1).T
     batch, rows, columns = view.shape[:3]
@@ -69,7 +66,7 @@ def _scatter(op: ops.Convolution, image: np.ndarray, weights: np.ndarray) -> np.
     kernel_rows, kernel_columns = weights.shape[1:3]
     row_step, column_step = op.strides
     height, width = (rows - 1) * row_step + 1, (columns - 1) * column_step + 1
-    depthwise = isinstance(op, DEPTHWISE)
+    depthwise = isinstance(op, ops.DEPTHWISE)
     outputs = channels if depthwise else len(weights)
     full = np.zeros((batch, height + kernel_rows - 1, width + kernel_columns - 1, outputs), image.dtype)
     pixels = image.reshape(-1, channels)

@@ -19,7 +19,14 @@ import onnxruntime
 
 from vaikit.errors import ModelError
 from vaikit.ir.export import export_nodes
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, computed_inputs, constant_of, dpu_op, position_of
+from vaikit.ir.nodes import (
+    DOMAIN,
+    FIX_POINT,
+    bodies_of,
+    computed_inputs,
+    dpu_op,
+    real_constant,
+)
 from vaikit.ir.sessions import plain_session
 from vaikit.reference.kernels import compute_float
 from vaikit.runner import quantize
@@ -51,13 +58,6 @@ def as_batch(samples: Stack) -> np.ndarray:
 
 def as_stack(batch: np.ndarray, count: int) -> np.ndarray:
     return batch.reshape(count, -1, *batch.shape[1:])
-
-
-def real_constant(value: ir.Value) -> np.ndarray:
-    """A constant, with any quantization undone."""
-    array, position = constant_of(value), position_of(value)
-    assert array is not None
-    return array * np.float32(2.0**-position) if position is not None and array.dtype == np.int8 else array
 
 
 def plan_stages(model: ir.Model, seconds: float) -> list[Stage]:
