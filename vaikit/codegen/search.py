@@ -29,7 +29,7 @@ STRATEGIES = (
     Strategy(room=0.9, largest_kept=0.1, traffic_price=0.03),
 )
 # Strategies are tried until this many tasks have been scheduled, so a large graph gets fewer of them.
-_TASK_BUDGET = 60_000
+_TASK_BUDGET = 30_000
 _FEWEST_STRATEGIES = 2
 # Of two schedules that are nearly as fast, the one with less traffic suffers less from other users of the DDR.
 _TRAFFIC_PRICE = 0.08
