@@ -324,6 +324,13 @@ SEQUENCES = {
             L.RNN(L.GRUCell(3), return_sequences=True)(x),
         ],
     ),
+    "initial_state_and_mask": Case(
+        [WORDS, (3,), (3,)],
+        lambda L, x, h, c: [
+            with_states(L.LSTM(3, return_sequences=True), embed(L, x), h, c),
+            with_states(L.Bidirectional(L.GRU(3)), embed(L, x), h, c),
+        ],
+    ),
     "initial_state": Case(
         [STEPS, (3,), (3,)],
         lambda L, x, h, c: [

@@ -87,11 +87,13 @@ def _pack(graph: Builder, x: ir.Value, counted: ir.Value) -> ir.Value:
     return _take_steps(graph, x, graph.with_sizes(order, graph.sizes(counted)))
 
 
-def _given_inputs(call: Call) -> tuple[ir.Value, list[ir.Value]]:
-    """The sequence, and the initial state, which Keras 2 appends to the inputs."""
+def _given_inputs(call: Call) -> tuple[ir.Value, list[ir.Value], ir.Value | None]:
+    """The sequence, the initial state, which Keras 2 appends to the inputs, and the mask."""
     x, *state = leaves(call.argument(0, "inputs", "sequences"))
     state += [part for part in leaves(call.argument(1, "initial_state", default=None)) if part is not None]
-    return call.graph.cast(x, FLOAT), state
+    # Keras 3 hands a layer its input's mask only if the call has no other tensor, and the model was trained that way.
+    is_unmasked = call.keras3 and state and all(part is None for part in leaves(call.keyword("mask")))
+    return call.graph.cast(x, FLOAT), state, None if is_unmasked else call.mask
 
 
 def _mask_passed_on(call: Call, mask: ir.Value | None) -> ir.Value | None:
@@ -116,7 +118,7 @@ def recurrent(call: Call) -> ir.Value | list[ir.Value]:
     graph, op_type = call.graph, _CELLS[call.layer.kind][0]
     call.ignore("unroll", "implementation", "unit_forget_bias", "use_cudnn", "enable_caching_device")
     call.choice("time_major", (False,), False)
-    (x, initial), mask = _given_inputs(call), call.mask
+    x, initial, mask = _given_inputs(call)
     batch, _, features = dims(x)
     (units,) = call.sizes("units", 1)
     attributes = _activation_attributes(call)
@@ -234,11 +236,11 @@ def _directions(call: Call) -> list[Layer]:
 @handles("Bidirectional", mask="own")
 def bidirectional(call: Call) -> ir.Value | list[ir.Value]:
     graph = call.graph
-    (x, initial), mask = _given_inputs(call), call.mask
+    x, initial, mask = _given_inputs(call)
     layers = _directions(call)
     halves = (initial[: len(initial) // 2], initial[len(initial) // 2 :])
     (forward, *forward_state), (backward, *backward_state) = (
-        leaves(call.converter.apply(layer, [with_mask(graph, x, mask)], {"initial_state": half or None}))
+        leaves(call.converter.apply(layer, [with_mask(graph, x, mask)], {"initial_state": half or None, "mask": mask}))
         for layer, half in zip(layers, halves, strict=True)
     )
     sequences = layers[0].config.get("return_sequences", False)
