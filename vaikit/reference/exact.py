@@ -142,17 +142,16 @@ class ReferenceExecutor:
         self._kernels = [prepare(step) for step in graph.steps]
         self._last_reader = {tensor: step for step in graph.steps for tensor in step.inputs}
 
-    def run(self, inputs: Mapping[str, np.ndarray], *, keep_all: bool = False) -> dict[str, np.ndarray]:
-        """int8 in and out, by tensor name, with any size on axis 0. `keep_all` returns every step's output."""
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """int8 in and out, by tensor name, with any size on axis 0."""
         values = {tensor: self._input(tensor, inputs) for tensor in self.graph.inputs}
-        wanted = [*self.graph.outputs, *(step.output for step in self.graph.steps if keep_all)]
-        kept = set(wanted)
+        kept = set(self.graph.outputs)
         for step, kernel in zip(self.graph.steps, self._kernels, strict=True):
             values[step.output] = kernel([values.get(tensor) for tensor in step.inputs])
             for tensor in step.inputs:
                 if self._last_reader[tensor] is step and tensor not in kept:
                     values.pop(tensor, None)
-        return {tensor.name: values[tensor].astype(np.int8, order="C") for tensor in wanted}
+        return {tensor.name: values[tensor].astype(np.int8, order="C") for tensor in self.graph.outputs}
 
     def _input(self, tensor: Tensor, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
         if tensor.name not in inputs:
@@ -163,6 +162,6 @@ class ReferenceExecutor:
         return array.astype(np.float32)
 
 
-def execute(graph: DpuGraph, inputs: Mapping[str, np.ndarray], *, keep_all: bool = False) -> dict[str, np.ndarray]:
+def execute(graph: DpuGraph, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """One run of a ReferenceExecutor."""
-    return ReferenceExecutor(graph).run(inputs, keep_all=keep_all)
+    return ReferenceExecutor(graph).run(inputs)
