@@ -64,6 +64,18 @@ CASES = {
         False,
     ),
     "long transposed": ((1, 2, 9), lambda n, x: transposed(n, x, [40], strides=[2]), "transposed_as_forward", False),
+    "overlap and add": (
+        (1, 3, 7),
+        lambda n, x: transposed(n, x, [50], strides=[20], pads=[25, 3]),
+        "stride_out_of_channels",
+        False,
+    ),
+    "long transposed stride": (
+        (1, 2, 3, 4),
+        lambda n, x: transposed(n, x, [32, 7], strides=[16, 12], pads=[8, 1, 8, 0], output_padding=[0, 9]),
+        "stride_out_of_channels",
+        False,
+    ),
     "wide dense": ((1, 6000), lambda n, x: n.dense(x, 4), "channels_into_columns", False),
     "dense of prime width": ((1, 4099), lambda n, x: n.Relu(n.dense(x, 4)), "split_channels", True),
     "deep kernel": ((1, 1400, 5, 5), lambda n, x: n.Clip(n.conv(x, 2, 5), 0, 6), "split_channels", True),

@@ -10,6 +10,7 @@ RULES = (
     windows.dilation_into_rows,
     windows.turn_tall_window,
     kernels.stride_into_channels,
+    kernels.stride_out_of_channels,
     kernels.transposed_as_forward,
     kernels.neighbours_into_channels,
     kernels.taps_into_channels,

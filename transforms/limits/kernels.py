@@ -73,6 +73,28 @@ def _columns_into_channels(edit: Edit, layer: WeightLayer, count: int) -> Weight
     )
 
 
+@rule(ops.ConvTranspose)
+def stride_out_of_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A transposed convolution with a long stride, as in a vocoder, computes the pixels of one step as channels."""
+    window, shape = window_of(node), known_shape(node.outputs[0])
+    axis = int(window.image[2] > 1 or shape[2] > 1)
+    stride, length = window.strides[axis], shape[axis + 1]
+    if stride <= hardware.MAX_CONV_STRIDE:
+        return None
+    layer, taps = weight_layer(node), window.taps[axis]
+    spare = taps * stride - window.kernel[axis]
+    weights = np.pad(layer.weights, [(0, spare if index == axis + 1 else 0) for index in range(4)])
+    phases = [weights.take(range(phase, taps * stride, stride), axis + 1) for phase in range(stride)]
+    skipped, start = divmod(window.pads[axis], stride)
+    count = math.ceil((start + length) / stride)
+    after = window.image[axis + 1] + taps - 1 - skipped - count
+    pads = four_pads(with_item(with_item(window.pads, axis, skipped), axis + 2, after))
+    op = replace(layer.op, strides=pair(with_item(window.strides, axis, 1)), pads=pads)
+    wide = edit.dpu(op, layer.image, np.concatenate(phases), np.tile(layer.bias, stride))
+    result = reshaped(edit, wide, with_item(shape, axis + 1, count * stride))
+    return crop(edit, result, {axis + 1: range(start, start + length)})
+
+
 @rule(ops.ConvTranspose, ops.DepthwiseConvTranspose)
 def transposed_as_forward(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A transposed convolution with too many taps becomes zeros between the pixels and an ordinary convolution."""
