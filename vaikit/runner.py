@@ -300,8 +300,10 @@ def _onnx_step(step: Json, folder: Path) -> Callable[[Arrays], Arrays]:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # Fusing those would change the results.
     arguments = (folder / step["file"]).read_bytes(), options, ["CPUExecutionProvider"]
+    # This pass moves a Resize to channels last, where a bicubic one fails once it runs.
+    skipped = ["TransposeOptimizer_CPUExecutionProvider"]
     try:
-        session = runtime.InferenceSession(*arguments, enable_fallback=False)
+        session = runtime.InferenceSession(*arguments, enable_fallback=False, disabled_optimizers=skipped)
     except Exception:  # The optimizer breaks some valid graphs, such as a Transpose before a linear Resize.
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = runtime.InferenceSession(*arguments, enable_fallback=False)

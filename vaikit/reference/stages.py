@@ -144,8 +144,12 @@ def _session(content: bytes) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # The optimizer changes the results of QuantizeLinear and DequantizeLinear.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
+    # This pass moves a Resize to channels last, where a bicubic one fails once it runs.
+    skipped = ["TransposeOptimizer_CPUExecutionProvider"]
     try:
-        return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=False)
+        return onnxruntime.InferenceSession(
+            content, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=skipped
+        )
     except Exception:  # The optimizer breaks some valid graphs, such as a Transpose before a linear Resize.
         return plain_session(content)
 
