@@ -64,6 +64,32 @@ def test_a_batch_that_mixes_is_not_run_in_pieces(tmp_path):
     assert ops_on(deployed(path, tmp_path, feeds, run(proto, **feeds), shape=(3, 4)), "DPU")
 
 
+def test_a_bicubic_shrink_of_a_channels_last_image(tmp_path):
+    text = """g (float[N,9,9,4] x) => (float[] y) {
+        a = MatMul(x, w)
+        b = Transpose<perm=[0, 3, 1, 2]>(a)
+        c = Resize<mode="cubic">(b, , scales)
+        y = Transpose<perm=[0, 2, 3, 1]>(c)
+    }"""
+    proto, feeds = parse(text, w=random(4, 3), scales=np.float32([1, 1, 0.6, 0.6])), {"x": random(2, 9, 9, 4)}
+    assert ops_on(deployed(saved(proto, tmp_path), tmp_path, feeds, run(proto, **feeds)), "DPU")
+
+
+def test_without_data_the_tokens_are_not_all_padding(tmp_path):
+    text = "g (int64[N,4] x) => (float[] y) { mask = Cast<to=1>(x) a = Div(mask, mask) y = MatMul(a, w) }"
+    report = vaikit.compile(saved(parse(text, w=random(4, 8)), tmp_path), "ZCU104", output=tmp_path / "out").report
+    assert report["accuracy"]["output_sqnr_db"]["y"] > 25
+
+
+def test_without_data_the_noise_suits_the_models_own_rescaling(tmp_path):
+    text = "g (float[N,16] x) => (float[] y) { a = Div(x, half) b = Sub(a, one) y = MatMul(b, w) }"
+    proto = parse(text, half=np.float32([127.5]), one=np.float32([1]), w=random(16, 8))
+    pixels = np.random.default_rng(0).uniform(0, 255, (4, 16)).astype(np.float32)
+    result = vaikit.compile(saved(proto, tmp_path), "ZCU104", output=tmp_path / "out").run(pixels)["y"]
+    (expected,) = run(proto, x=pixels)
+    np.testing.assert_allclose(result, expected, atol=0.1 * np.abs(expected).max())
+
+
 def test_half_precision_goes_in_and_comes_out(tmp_path):
     proto = parse("g (float16[N,4] x) => (float16[] y) { y = MatMul(x, w) }", w=random(4, 8).astype(np.float16))
     feeds = {"x": random(3, 4).astype(np.float16)}

@@ -95,7 +95,7 @@ def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
     """Each variant's calibration data. With several lengths, the samples are cropped or padded to each."""
     interfaces = [interface_of(variant.model) for variant in variants]
     if options.calib is None or all(variant.is_finished for variant in variants):
-        return [*map(quantize.synthetic_samples, interfaces)]
+        return [quantize.synthetic_samples(interface_of(each.model), imported=each.imported) for each in variants]
     source, opened = options.calib, []
     for interface in reversed(interfaces):
         opened.append(

@@ -4,31 +4,60 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+import onnx_ir as ir
 
 from vaikit.ir.interface import Interface
+from vaikit.ir.nodes import constant_of
 from vaikit.quantize.data import Row, Samples
 from vaikit.quantize.ports import sample_shape
 
 _UNKNOWN_SIZE = 16
 
 
-def synthetic_samples(interface: Interface, *, positive: bool = False) -> Samples:
+def synthetic_samples(interface: Interface, *, positive: bool = False, imported: ir.Model | None = None) -> Samples:
     """Seeded noise, which lets a model be compiled but says little about its real ranges.
 
-    `positive` keeps real values inside 0..1, for a model that takes their logarithm or root.
+    `positive` keeps real values inside 0..1, for a model that takes their logarithm or root, and indices above 0,
+    for one that masks those and would have nothing left to average. `imported` is the float model, whose own
+    rescaling of an input, such as by 1/255, tells the range that it expects.
     """
     shapes = {port.name: [size or _UNKNOWN_SIZE for size in sample_shape(port) or ()] for port in interface.inputs}
     count = 8 if sum(map(math.prod, shapes.values())) > 20_000 else 64
+    sources = {value.name: value for value in imported.graph.inputs} if imported is not None else {}
 
     def rows() -> Iterator[Row]:
         random = np.random.default_rng(0)
         for _ in range(count):
-            ports = interface.inputs
-            yield {port.name: _noise(random, np.dtype(port.dtype), shapes[port.name], positive) for port in ports}, None
+            row = {}
+            for port in interface.inputs:
+                row[port.name] = _noise(random, np.dtype(port.dtype), shapes[port.name], positive)
+                if np.dtype(port.dtype).kind == "f" and port.name in sources:
+                    row[port.name] = _before_rescaling(row[port.name], sources[port.name])
+            yield row, None
 
     samples = Samples(interface, rows, synthetic=True)
     samples.expected = count
     return samples
+
+
+def _before_rescaling(noise: np.ndarray, value: ir.Value) -> np.ndarray:
+    """Centres and widens the noise so as to undo the arithmetic with constants that an input first goes through."""
+    centre, spread = np.zeros(()), np.ones(())
+    while len(uses := value.uses()) == 1 and (node := uses[0].node).op_type in ("Add", "Sub", "Mul", "Div"):
+        constant = constant_of(node.inputs[1 - uses[0].idx])
+        if constant is None or (uses[0].idx and node.op_type in ("Sub", "Div")) or not np.isfinite(constant).all():
+            break
+        if constant.ndim > noise.ndim and constant.shape[0] == 1:
+            constant = constant[0]
+        fits = all(size in (1, whole) for size, whole in zip(constant.shape[::-1], noise.shape[::-1], strict=False))
+        if constant.ndim > noise.ndim or not fits or (node.op_type in ("Mul", "Div") and not constant.all()):
+            break
+        if node.op_type in ("Add", "Sub"):
+            centre = centre + spread * (constant if node.op_type == "Sub" else -constant)
+        else:
+            spread = spread * (constant if node.op_type == "Div" else 1 / constant)
+        value = node.outputs[0]
+    return np.asarray(centre + noise * np.maximum(np.abs(spread), 1), np.float32)
 
 
 def _noise(random: np.random.Generator, dtype: np.dtype, shape: list[int], positive: bool) -> np.ndarray:
@@ -40,4 +69,4 @@ def _noise(random: np.random.Generator, dtype: np.dtype, shape: list[int], posit
     if dtype.kind in "iu" and dtype.itemsize <= 2:
         return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
     # Wider integers are taken for indices or lengths, of which only the smallest are sure to be valid.
-    return random.integers(0 if shape else 1, 2, shape).astype(dtype)
+    return random.integers(0 if shape and not positive else 1, 2, shape).astype(dtype)
