@@ -43,9 +43,10 @@ def synthetic_samples(interface: Interface, *, positive: bool = False, imported:
 def _before_rescaling(noise: np.ndarray, value: ir.Value) -> np.ndarray:
     """Centres and widens the noise so as to undo the arithmetic with constants that an input first goes through."""
     centre, spread = np.zeros(()), np.ones(())
-    while len(uses := value.uses()) == 1 and (node := uses[0].node).op_type in ("Add", "Sub", "Mul", "Div"):
-        constant = constant_of(node.inputs[1 - uses[0].idx])
-        if constant is None or (uses[0].idx and node.op_type in ("Sub", "Div")) or not np.isfinite(constant).all():
+    while len(value.uses()) == 1 and value.consumers()[0].op_type in ("Add", "Sub", "Mul", "Div"):
+        ((node, index),) = value.uses()
+        constant = constant_of(node.inputs[1 - index])
+        if constant is None or (index and node.op_type in ("Sub", "Div")) or not np.isfinite(constant).all():
             break
         if constant.ndim > noise.ndim and constant.shape[0] == 1:
             constant = constant[0]
