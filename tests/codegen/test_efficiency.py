@@ -43,6 +43,13 @@ def test_a_sequence_fills_the_rows():
     assert timing(build).busy[Engine.CONV] < 1.2 * build.steps[0].macs / 2048
 
 
+def test_a_sequence_is_not_loaded_pixel_by_pixel_after_a_packed_layer():
+    build = GraphBuilder()
+    filtered = build.conv(build.conv(build.input(4000, 1, 1), 1, (1, 1)), 8, (9, 1))
+    build.apply(ops.MaxPool((4, 1), (4, 1)), filtered)
+    assert timing(build).cycles < 4 * 4000
+
+
 def test_a_flat_map_fills_the_rows():
     build = GraphBuilder()
     build.conv(build.conv(build.input(3, 96, 64), 64, (3, 5)), 64, (2, 3))

@@ -32,9 +32,9 @@ def fold_sequences(layers: Sequence[Layer], target: Target) -> list[Layer]:
     folded: dict[Layer, Layer] = {}
     for family in _families(layers, producers):
         natural = {layer: layer for layer in family}
-        cheapest = _WORTHWHILE * _cost(natural, producers, readers, target)
+        cheapest = _WORTHWHILE * _cost(natural, folded, producers, readers, target)
         for layout in _layouts(family, target):
-            if (cost := _cost(layout, producers, readers, target)) < cheapest:
+            if (cost := _cost(layout, folded, producers, readers, target)) < cheapest:
                 cheapest = cost
                 folded |= layout
     return [folded.get(layer, layer) for layer in layers]
@@ -142,22 +142,24 @@ def _across_rows(view: View, rows: int, first_row: range, row_step: int) -> View
 
 def _cost(
     layout: dict[Layer, Layer],
+    folded: dict[Layer, Layer],
     producers: dict[Layer, list[list[Layer]]],
     readers: dict[Layer, list[Layer]],
     target: Target,
 ) -> int:
-    """Compute, and the traffic of whatever cannot be handed over in the banks."""
+    """Compute, and the traffic of whatever cannot be handed over in the banks. `folded` has the choices so far."""
     cycles = 0
     for layer, laid in layout.items():
         moved = laid is not layer
-        cycles += compute_cycles(laid, target) + (
-            laid.parameters.weights.size // target.channel_parallel if laid.parameters else 0
-        )
+        cycles += compute_cycles(laid, target)
+        cycles += laid.parameters.weights.size // target.channel_parallel if laid.parameters else 0
         for view, sources in zip(laid.inputs, producers[layer], strict=False):
-            if not sources or (moved and not (layer.is_pointwise and all(source in layout for source in sources))):
-                cycles += transfer_cycles(view, target) + sum(
-                    transfer_cycles(source.output, target) for source in sources if not _is_foldable(source)
-                )
+            others = [source for source in sources if source not in layout]
+            if not sources or (others and (moved or any(source in folded for source in others))):
+                cycles += transfer_cycles(view, target)
+                cycles += sum(transfer_cycles(source.output, target) for source in others if source not in folded)
+            elif moved and not layer.is_pointwise:
+                cycles += transfer_cycles(view, target)
         outside = [reader for reader in readers[layer] if reader not in layout]
         if not readers[layer] or (moved and outside):
             cycles += transfer_cycles(laid.output, target) * (1 + any(not _is_foldable(reader) for reader in outside))
