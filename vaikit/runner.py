@@ -562,13 +562,16 @@ class Runner:
             return {}
         stored, wrong = read_arrays(self.folder / SELFTEST), {}
         for step in self.dpu_steps():
-            inputs, expected = (
-                {
-                    tensor["name"]: stored[selftest_key(step["name"], side, index)]
-                    for index, tensor in enumerate(step[side])
-                }
-                for side in ("tensors_in", "tensors_out")
-            )
+            try:
+                inputs, expected = (
+                    {
+                        tensor["name"]: stored[selftest_key(step["name"], side, index)]
+                        for index, tensor in enumerate(step[side])
+                    }
+                    for side in ("tensors_in", "tensors_out")
+                )
+            except KeyError as error:
+                raise RunError(f"{SELFTEST} lacks {error}, which the manifest names. Compile again.") from None
             results = self._dpu.run(step["subgraph"], {name: x.repeat(self.cores, 0) for name, x in inputs.items()})
             wrong[step["name"]] = sum(
                 int((results[name].reshape(self.cores, -1) != want.ravel()).sum()) for name, want in expected.items()
