@@ -25,8 +25,8 @@ def lower_bound(graph: DpuGraph, target: Target) -> float:
     # Weights that are needed after a layer's last pixel can be fetched before it only as far as the banks hold them.
     banks = target.bank_count * target.bank_depth * lanes
     weights = [layer.parameters.weights.size if layer.parameters else 0 for layer in layers]
-    later = [sum(weights) - done for done in accumulate(weights)]
-    prefetching = (computing[cut] + (later[cut] - banks) / lanes for cut in _bottlenecks(layers))
+    fetched = list(accumulate(weights))
+    prefetching = (computing[cut] + (fetched[-1] - fetched[cut] - banks) / lanes for cut in _bottlenecks(layers))
     return max(computing[-1], loaded / lanes, saved / lanes, *prefetching)
 
 

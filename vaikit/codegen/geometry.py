@@ -40,11 +40,15 @@ def even_pieces(whole: range, count: int) -> list[range]:
     return [whole[len(whole) * index // count : len(whole) * (index + 1) // count] for index in range(count)]
 
 
+def block_numbers(rows: range, rows_per_bank: int, target: Target) -> range:
+    """The blocks that hold some rows of an image."""
+    block_rows = target.pixel_parallel * rows_per_bank
+    return range(rows[0] // block_rows, rows[-1] // block_rows + 1)
+
+
 def laps(layer: Layer, rows: range, target: Target) -> int:
     """How many blocks lie under some output rows, padding included."""
-    reach = layer.window.reach(0, rows)
-    block_rows = target.pixel_parallel * layer.window.strides[0]
-    return reach[-1] // block_rows - reach.start // block_rows + 1
+    return len(block_numbers(layer.window.reach(0, rows), layer.window.strides[0], target))
 
 
 def blocks_under_stripe(layer: Layer, target: Target) -> int:

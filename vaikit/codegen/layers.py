@@ -51,6 +51,10 @@ class Parameters:
     weights: np.ndarray
     bias: np.ndarray
 
+    def swapped(self) -> Parameters:
+        """With the kernel's rows and columns exchanged."""
+        return Parameters(self.weights.swapaxes(-3, -2), self.bias)
+
     def for_channels(self, channels: range) -> Parameters:
         which = slice(channels.start, channels.stop)
         return Parameters(self.weights[which] if self.weights.ndim == 4 else self.weights[..., which], self.bias[which])
@@ -96,6 +100,12 @@ class Layer:
         return replace(self, output=output, mirrors=tuple(mirrors))
 
 
+class Reading(NamedTuple):
+    layer: Layer
+    operand: int
+    """An index into the layer's `reads`."""
+
+
 def producers_of(layers: Sequence[Layer]) -> dict[Layer, list[list[Layer]]]:
     """For each of each layer's `reads`, the earlier layers that may have written it."""
     writers: dict[Buffer, list[Layer]] = defaultdict(list)
@@ -107,3 +117,12 @@ def producers_of(layers: Sequence[Layer]) -> dict[Layer, list[list[Layer]]]:
         ]
         writers[layer.output.buffer].append(layer)
     return producers
+
+
+def readers_of(producers: dict[Layer, list[list[Layer]]]) -> dict[Layer, list[Reading]]:
+    readers: dict[Layer, list[Reading]] = {layer: [] for layer in producers}
+    for layer, found in producers.items():
+        for operand, sources in enumerate(found):
+            for source in sources:
+                readers[source].append(Reading(layer, operand))
+    return readers

@@ -12,7 +12,7 @@ import numpy as np
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import MAX_LENGTH, compute_cycles, groups, transfer_cycles
-from vaikit.codegen.layers import POINT, Kind, Layer, Parameters, Window, producers_of
+from vaikit.codegen.layers import POINT, Kind, Layer, Parameters, Reading, Window, producers_of, readers_of
 from vaikit.codegen.views import View, ceil_div
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.isa import AluMode
@@ -25,10 +25,7 @@ _MAX_POOL_PADDING = -128
 
 def fold_sequences(layers: Sequence[Layer], target: Target) -> list[Layer]:
     producers = producers_of(layers)
-    readers: dict[Layer, list[Layer]] = {layer: [] for layer in layers}
-    for layer, found in producers.items():
-        for source in {source for group in found for source in group}:
-            readers[source].append(layer)
+    readers = readers_of(producers)
     folded: dict[Layer, Layer] = {}
     for family in _families(layers, producers):
         natural = {layer: layer for layer in family}
@@ -123,7 +120,7 @@ def _folded(layer: Layer, columns: int) -> Layer:
         source = source._replace(fill=_MAX_POOL_PADDING if is_max_pool else 0)
     parameters = layer.parameters
     if parameters and axis == 0:
-        parameters = Parameters(parameters.weights.swapaxes(-3, -2), parameters.bias)
+        parameters = parameters.swapped()
     window = Window((1, kernel), (1, stride))
     return replace(layer, inputs=(source,), output=output, mirrors=tuple(mirrors), window=window, parameters=parameters)
 
@@ -144,7 +141,7 @@ def _cost(
     layout: dict[Layer, Layer],
     folded: dict[Layer, Layer],
     producers: dict[Layer, list[list[Layer]]],
-    readers: dict[Layer, list[Layer]],
+    readers: dict[Layer, list[Reading]],
     target: Target,
 ) -> int:
     """Compute, and the traffic of whatever cannot be handed over in the banks. `folded` has the choices so far."""
@@ -160,7 +157,7 @@ def _cost(
                 cycles += sum(transfer_cycles(source.output, target) for source in others if source not in folded)
             elif moved and not layer.is_pointwise:
                 cycles += transfer_cycles(view, target)
-        outside = [reader for reader in readers[layer] if reader not in layout]
+        outside = [reader for reader, _ in readers[layer] if reader not in layout]
         if not readers[layer] or (moved and outside):
             cycles += transfer_cycles(laid.output, target) * (1 + any(not _is_foldable(reader) for reader in outside))
     return cycles

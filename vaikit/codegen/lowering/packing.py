@@ -7,7 +7,7 @@ import numpy as np
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import compute_cycles, transfer_cycles, weight_lines
-from vaikit.codegen.layers import Kind, Layer, Parameters, Window, producers_of
+from vaikit.codegen.layers import Kind, Layer, Parameters, Window, producers_of, readers_of
 from vaikit.codegen.views import ceil_div
 from vaikit.constraints.hardware import MAX_CONV_KERNEL, MAX_CONV_STRIDE
 
@@ -15,12 +15,12 @@ from vaikit.constraints.hardware import MAX_CONV_KERNEL, MAX_CONV_STRIDE
 def pack_thin_channels(layers: Sequence[Layer], target: Target) -> list[Layer]:
     """Packed pixels do not suit a neighbour in the banks, so only what passes through DDR anyway is packed."""
     producers = producers_of(layers)
-    is_read = {source for found in producers.values() for group in found for source in group}
+    readers = readers_of(producers)
     packed = []
     for layer in layers:
         candidates = [layer]
         if layer.kind == Kind.CONV and layer.parameters:
-            if layer not in is_read:
+            if not readers[layer]:
                 candidates += _with_outputs_side_by_side(layer, layer.parameters, target)
             if all(source.output.shape[:2] != layer.inputs[0].shape[:2] for source in producers[layer][0]):
                 candidates += [

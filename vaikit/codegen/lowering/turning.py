@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import compute_cycles, rows_at_once, transfer_cycles, window_fits
-from vaikit.codegen.layers import Layer, Parameters, Window, producers_of
+from vaikit.codegen.layers import Layer, Parameters, Window, producers_of, readers_of
 from vaikit.codegen.views import View
 
 # Turned rows are scattered in DDR, so turning has to be clearly faster.
@@ -16,7 +16,7 @@ _HANDICAP = 1.15
 def turn_flat_maps(layers: Sequence[Layer], target: Target) -> list[Layer]:
     """Neighbours that lie differently meet in DDR, so runs of layers are turned together, by dynamic programming."""
     producers = producers_of(layers)
-    is_read = {source for found in producers.values() for group in found for source in group}
+    readers = readers_of(producers)
     turned_parameters: dict[Parameters, Parameters] = {}
     totals = [0.0, 0.0]
     steps: list[list[tuple[Layer, int]]] = []
@@ -28,7 +28,7 @@ def turn_flat_maps(layers: Sequence[Layer], target: Target) -> list[Layer]:
         for is_turned, form in enumerate(forms):
             outside = [view for view, sources in zip(form.inputs, producers[layer], strict=False) if not sources]
             transfers = sum(
-                transfer_cycles(view, target) for view in (*outside, *(() if layer in is_read else form.writes))
+                transfer_cycles(view, target) for view in (*outside, *(() if readers[layer] else form.writes))
             )
             cycles = (compute_cycles(form, target) + transfers) * (_HANDICAP if is_turned else 1)
             if is_turned and not _can_turn(layer, form, target):
@@ -64,7 +64,7 @@ def _is_plain(view: View) -> bool:
 def _turned(layer: Layer, known: dict[Parameters, Parameters]) -> Layer:
     window, parameters = layer.window, layer.parameters
     if parameters:
-        parameters = known.setdefault(parameters, Parameters(parameters.weights.swapaxes(-3, -2), parameters.bias))
+        parameters = known.setdefault(parameters, parameters.swapped())
     return replace(
         layer,
         inputs=tuple(view.swapped() for view in layer.inputs),

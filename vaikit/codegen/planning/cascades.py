@@ -70,7 +70,7 @@ class CascadeChooser:
             if strips:
                 fits = True
                 yield from self._costed(span, strips, batch, room, ())
-            if kept := self._kept(span, batch, room):
+            if kept := self._kept(span, batch, footprints[1], room):
                 yield from self._costed(span, 1, batch, room, kept)
         if not fits and span.stop - span.first == 1:
             strips = self._strips(span, span.footprints(1, spare=0), room) or span.columns
@@ -84,15 +84,15 @@ class CascadeChooser:
     def _may_stay(self, crossing: Crossing) -> bool:
         return crossing.can_stay and crossing.frame.lines <= self._strategy.largest_kept * self._capacity
 
-    def _kept(self, span: Span, batch: int, room: float) -> list[Crossing]:
+    def _kept(self, span: Span, batch: int, largest: Footprint, room: float) -> list[Crossing]:
         """The images that cross its ends and may stay in the banks, if there is room for them all."""
         kept = [crossing for crossing in span.crossings if self._may_stay(crossing)]
         if not kept:
             return []
         held = span.held(batch) | {crossing.frame: crossing.frame.blocks for crossing in kept}
-        lines = sum(blocks * frame.lines // frame.blocks for frame, blocks in held.items())
-        in_group = (span.usual_footprints if batch == 1 else span.footprints(batch))[1].divisible
-        return kept if lines <= room * self._capacity and in_group <= min(room, 1) * self._target.bank_depth else []
+        lines = sum(blocks * frame.block_lines for frame, blocks in held.items())
+        fits_a_group = largest.divisible <= min(room, 1) * self._target.bank_depth
+        return kept if lines <= room * self._capacity and fits_a_group else []
 
     def _costed(
         self, span: Span, strips: int, batch: int, room: float, kept: Sequence[Crossing]

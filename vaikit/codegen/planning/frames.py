@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import blocks_under_stripe, groups, rows_at_once
-from vaikit.codegen.layers import Kind, Layer, producers_of
+from vaikit.codegen.layers import Kind, Layer, Reading, producers_of, readers_of
 from vaikit.codegen.views import View, ceil_div
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.ir.dpu_graph import OUTPUT_REGION
@@ -26,8 +26,12 @@ class Frame:
         return self.pitch * self.rows_per_bank
 
     @property
+    def block_lines(self) -> int:
+        return self.columns * self.column_lines
+
+    @property
     def lines(self) -> int:
-        return self.blocks * self.columns * self.column_lines
+        return self.blocks * self.block_lines
 
 
 class Operand(NamedTuple):
@@ -35,12 +39,6 @@ class Operand(NamedTuple):
 
     frame: Frame
     first_group: int = 0
-
-
-class Reading(NamedTuple):
-    layer: Layer
-    operand: int
-    """An index into the layer's `reads`."""
 
 
 class Layout:
@@ -51,11 +49,7 @@ class Layout:
         self.target = target
         self.index = {layer: index for index, layer in enumerate(layers)}
         self.sources = producers_of(layers)
-        self.readers: dict[Layer, list[Reading]] = {layer: [] for layer in layers}
-        for layer, found in self.sources.items():
-            for operand, sources in enumerate(found):
-                for source in sources:
-                    self.readers[source].append(Reading(layer, operand))
+        self.readers = readers_of(self.sources)
         self._frames: dict[tuple[View, int], Frame] = {}
         self._shared = self._shared_views()
         self.inputs = {

@@ -21,9 +21,7 @@ def choose_stays(cascades: Sequence[Cascade], squeeze: Sequence[float], target: 
     free = []
     for index, cascade in enumerate(cascades):
         room = cascade.room * squeeze[cascade.span.first] * target.image_groups * target.bank_depth
-        free.append(
-            room - sum(blocks * frame.lines // frame.blocks for frame, blocks in held[index].items()) / cascade.strips
-        )
+        free.append(room - sum(blocks * frame.block_lines for frame, blocks in held[index].items()) / cascade.strips)
         for frame in held[index]:
             users[frame].append(index)
     links = [(frame, *pair) for frame, indices in users.items() for pair in pairwise(indices)]
@@ -34,10 +32,7 @@ def choose_stays(cascades: Sequence[Cascade], squeeze: Sequence[float], target: 
         is_straddled = any(cascades[index].span.frames[frame].blocks(frame) > 1 for index in (first, last))
         if is_straddled and frame.lines > target.bank_depth:
             continue
-        needs = {
-            index: frame.lines - held[index].get(frame, 0) * frame.lines // frame.blocks
-            for index in range(first, last + 1)
-        }
+        needs = {index: frame.lines - held[index].get(frame, 0) * frame.block_lines for index in range(first, last + 1)}
         if all(lines <= free[index] for index, lines in needs.items()):
             linked.add((frame, first))
             for index, lines in needs.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vaikit.codegen.geometry import (
+    block_numbers,
     clipped,
     compute_cycles,
     even_pieces,
@@ -192,8 +193,7 @@ class Tour:
         self._clock += len(visit.columns) * len(visit.groups) * (weight_lines(layer, target) or 2 * layer.window.taps)
         read = clipped(layer.window.reach(0, visit.rows), layer.inputs[0].rows)
         for (strip, _), rows in (*((operand, read) for operand in visit.inputs), (visit.output, visit.rows)):
-            block_rows = target.pixel_parallel * strip.frame.rows_per_bank
-            numbers = range(rows.start // block_rows, rows[-1] // block_rows + 1)
+            numbers = block_numbers(rows, strip.frame.rows_per_bank, target)
             strip.stay.is_straddled |= len(numbers) > 1
             for number in numbers:
                 if number not in strip.blocks:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import (
+    block_numbers,
     clipped,
     compute_cycles,
     cycles_per_line,
@@ -94,7 +95,7 @@ class TaskBuilder:
         """The blocks under some rows, with their part of those."""
         strip = held.strip
         size = self._target.pixel_parallel * strip.frame.rows_per_bank
-        for number in range(rows[0] // size, rows[-1] // size + 1):
+        for number in block_numbers(rows, strip.frame.rows_per_bank, self._target):
             block = strip.blocks[number]
             if block not in self._contents:
                 lease = self._bank_groups[block.bank_group].lease(block.address, strip.stay.block_lines)

@@ -1,7 +1,7 @@
 """The CONV, ALU and ELEW instructions for some rows and channel groups of a visit, each after its INIT."""
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import MAX_LENGTH, clipped, groups, pieces, rows_at_once, weight_lines
+from vaikit.codegen.geometry import MAX_LENGTH, block_numbers, clipped, groups, pieces, rows_at_once, weight_lines
 from vaikit.codegen.layers import Kind
 from vaikit.codegen.planning.visits import Visit
 from vaikit.codegen.scheduling.parameters import Loaded
@@ -121,7 +121,7 @@ def _window(visit: Visit, rows: range, columns: range, group: int, target: Targe
         "pad_bottom": window.kernel[0] - 1 - max(0, down.stop - source.rows),
         "pad_right": window.kernel[1] - 1 - max(0, across.stop - source.columns),
     }
-    for number in range(present.start // block_rows, present[-1] // block_rows + 1):
+    for number in block_numbers(present, window.strides[0], target):
         first_bank, line = place(held, number * block_rows, across.start, group, target)
         fields[_LAP_FIELDS[number - down.start // block_rows]] = line % target.bank_depth
         fields["bank_id_in"] = first_bank + down.start // window.strides[0] % target.pixel_parallel
