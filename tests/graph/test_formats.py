@@ -10,7 +10,8 @@ import pytest
 from tests.graph.building import parse, random
 from tests.shared_data import SHARED, needs_shared
 from vaikit.errors import ModelError
-from vaikit.frontends import Format, detect_format, limits, read_model
+from vaikit.frontends import Format, detect_format, read_model
+from vaikit.ir import limits
 
 ONNX = parse("g (float[1,80] x) => (float[] y) { y = MatMul(x, w) }", w=random(80, 40)).SerializeToString()
 GRAPH_DEF = b"\n\x10\n\x01x\x12\x0bPlaceholder"

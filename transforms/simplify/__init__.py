@@ -2,11 +2,12 @@
 
 import onnx_ir as ir
 
+from vaikit.ir.analysis.facts import state_fact, stated_fact
+from vaikit.ir.analysis.shapes import ShapeAnalysis, infer_node
 from vaikit.ir.names import make_names_unique
+from vaikit.ir.nodes import remove_dead_nodes
 from vaikit.records import Rewrite
-from vaikit.transforms.simplify.analysis import Analysis
-from vaikit.transforms.simplify.cleanup import Cleanup, remove_dead_nodes
-from vaikit.transforms.simplify.facts import state_fact, stated_fact
+from vaikit.transforms.simplify.cleanup import Cleanup
 from vaikit.transforms.simplify.loops import redirect, uncarry_invariants
 
 __all__ = ["infer_node", "remove_dead_nodes", "simplify"]
@@ -25,7 +26,7 @@ def simplify(model: ir.Model) -> list[Rewrite]:
             value.name = f"{value.name}/constant"
     uncarry_invariants(graph)
     remove_dead_nodes(graph)
-    facts = Analysis()
+    facts = ShapeAnalysis()
     facts.visit_graph(graph, [stated_fact(value) for value in graph.inputs])
     for value in graph.initializers.values():
         state_fact(value, facts[value])
@@ -34,11 +35,3 @@ def simplify(model: ir.Model) -> list[Rewrite]:
     remove_dead_nodes(graph)
     make_names_unique(graph)
     return cleanup.rewrites
-
-
-def infer_node(node: ir.Node) -> None:
-    """Gives one new node's outputs their types and shapes, from those of its inputs."""
-    facts = Analysis(largest_folded=-1)
-    facts.visit(node)
-    for value in node.outputs:
-        state_fact(value, facts[value])

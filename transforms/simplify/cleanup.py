@@ -5,6 +5,9 @@ from collections.abc import Hashable
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir.analysis.evaluate import RANDOM_OPS
+from vaikit.ir.analysis.facts import state_fact
+from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.names import UniqueNames
 from vaikit.ir.nodes import (
     bodies_of,
@@ -12,14 +15,11 @@ from vaikit.ir.nodes import (
     is_python,
     layers_of,
     position_of,
+    remove_dead_nodes,
     remove_node,
     set_layers,
-    values_read,
 )
 from vaikit.records import Rewrite
-from vaikit.transforms.simplify.analysis import Analysis
-from vaikit.transforms.simplify.evaluate import RANDOM_OPS
-from vaikit.transforms.simplify.facts import state_fact
 from vaikit.transforms.simplify.loops import hoist_invariants, redirect
 
 _IDLE_IF_SHAPE_IS_KEPT = frozenset({"Reshape", "Flatten", "Squeeze", "Expand", "Tile", "Split"})
@@ -27,7 +27,7 @@ _LARGEST_CONSTANT_COMPARED = 64
 
 
 class Cleanup:
-    def __init__(self, main: ir.Graph, facts: Analysis) -> None:
+    def __init__(self, main: ir.Graph, facts: ShapeAnalysis) -> None:
         self.rewrites: list[Rewrite] = []
         self._main = main
         self._facts = facts
@@ -198,15 +198,3 @@ class Cleanup:
 def _can_be_output(value: ir.Value, graph: ir.Graph | None) -> bool:
     producer = value.producer()
     return producer is not None and producer.graph is graph and not value.is_graph_output()
-
-
-def remove_dead_nodes(graph: ir.Graph) -> None:
-    live = set(graph.outputs)
-    for node in list(reversed(graph)):
-        if live.isdisjoint(node.outputs):
-            remove_node(node)
-        else:
-            live.update(values_read(node))
-    for name, value in list(graph.initializers.items()):
-        if value not in live:
-            del graph.initializers[name]

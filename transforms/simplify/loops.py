@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
+from vaikit.ir.analysis.evaluate import is_pure
+from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.nodes import bodies_of, remove_node, values_read
-from vaikit.transforms.simplify.analysis import Analysis
-from vaikit.transforms.simplify.evaluate import is_pure
 
 # These can fail on the content of their later inputs, so they must not run for a loop that never does.
 _MAY_FAIL = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "TopK", "Div", "Mod"})
@@ -73,7 +73,7 @@ def _source(value: ir.Value) -> ir.Value:
     return value
 
 
-def hoist_invariants(loop: ir.Node, facts: Analysis) -> list[ir.Node]:
+def hoist_invariants(loop: ir.Node, facts: ShapeAnalysis) -> list[ir.Node]:
     """Moves the body's nodes that read only outer values to just before the loop, and gives them."""
     assert loop.graph is not None
     (body,) = bodies_of(loop)
@@ -94,7 +94,7 @@ def hoist_invariants(loop: ir.Node, facts: Analysis) -> list[ir.Node]:
     return hoisted
 
 
-def _may_fail(node: ir.Node, facts: Analysis) -> bool:
+def _may_fail(node: ir.Node, facts: ShapeAnalysis) -> bool:
     if node.op_type not in _MAY_FAIL:
         return False
     setting = facts[node.inputs[1]]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from vaikit.errors import ModelError
-from vaikit.frontends.limits import check_file_size
+from vaikit.ir.limits import check_file_size
 
 
 class Format(enum.StrEnum):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vaikit.errors import ModelError
-from vaikit.frontends.limits import check_tensor_size
+from vaikit.ir.limits import check_tensor_size
 from vaikit.ir.names import suggestion
 
 Dims = tuple[int | None, ...]

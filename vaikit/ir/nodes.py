@@ -167,3 +167,16 @@ def remove_node(node: ir.Node) -> None:
             user.replace_input_with(index, None)
     if node.graph is not None:
         node.graph.remove(node)
+
+
+def remove_dead_nodes(graph: ir.Graph) -> None:
+    """Removes the nodes and initializers that no output depends on."""
+    live = set(graph.outputs)
+    for node in list(reversed(graph)):
+        if live.isdisjoint(node.outputs):
+            remove_node(node)
+        else:
+            live.update(values_read(node))
+    for name, value in list(graph.initializers.items()):
+        if value not in live:
+            del graph.initializers[name]

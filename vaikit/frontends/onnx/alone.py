@@ -4,14 +4,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from vaikit.ir.analysis.facts import LARGEST_SETTING, Fact, state_fact
+from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.export import export_nodes
 from vaikit.ir.nodes import constant_value
 from vaikit.ir.sessions import plain_session
-from vaikit.transforms.simplify.analysis import Analysis
-from vaikit.transforms.simplify.facts import LARGEST_SETTING, Fact, state_fact
 
 
-def session_alone(node: ir.Node, facts: Analysis, *, with_shapes: bool) -> Any:
+def session_alone(node: ir.Node, facts: ShapeAnalysis, *, with_shapes: bool) -> Any:
     """Without shapes, nothing but the operator itself can object to the inputs, which are named in0, in1 and so on."""
 
     def stand_in(name: str, fact: Fact) -> ir.Value:
@@ -28,7 +28,7 @@ def session_alone(node: ir.Node, facts: Analysis, *, with_shapes: bool) -> Any:
     return plain_session(export_nodes([alone], fed, [value for value in outputs if value.name]))
 
 
-def state_outputs(node: ir.Node, facts: Analysis) -> None:
+def state_outputs(node: ir.Node, facts: ShapeAnalysis) -> None:
     """Gives the outputs of one of onnxruntime's own operators their types and shapes."""
     try:
         found = session_alone(node, facts, with_shapes=True).get_outputs()

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.onnx.alone import state_outputs
+from vaikit.ir.analysis.facts import LARGEST_SETTING, Dims, Fact
+from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.names import UniqueNames
 from vaikit.ir.nodes import DOMAIN, OPSET, constant_value, set_layers
-from vaikit.transforms.simplify.analysis import Analysis
-from vaikit.transforms.simplify.facts import LARGEST_SETTING, Dims, Fact
 
 Operand = ir.Value | np.ndarray | None
 
@@ -24,7 +24,7 @@ class NoStandardForm(Exception):
 class Builder:
     def __init__(self) -> None:
         self.main = self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET})
-        self.facts = Analysis(largest_folded=LARGEST_SETTING)
+        self.facts = ShapeAnalysis(largest_folded=LARGEST_SETTING)
         self.layers: tuple[str, ...] = ()
         self._constant_names = UniqueNames()
 

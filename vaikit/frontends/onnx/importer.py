@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.bindings import python_node
-from vaikit.frontends.limits import check_nesting
 from vaikit.frontends.onnx import contrib, newer, older, sequences
 from vaikit.frontends.onnx.builder import Builder, Call, Converter, NoStandardForm, integers
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.schemas import definition_of, drop_foreign_attributes, needs_definition
+from vaikit.ir.analysis.facts import Fact, state_fact
+from vaikit.ir.limits import check_nesting
 from vaikit.ir.nodes import DOMAIN, tensor_of
-from vaikit.transforms.simplify.facts import Fact, state_fact
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "stash_type")

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.options import Dims, ReadOptions, resolve_shapes
-from vaikit.transforms.simplify.facts import Fact, static_only
+from vaikit.ir.analysis.facts import Fact, static_only
 
 BATCH = "batch"
 _NAMES_A_LENGTH = re.compile("seq|time|length|frame|token", re.IGNORECASE)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from vaikit.errors import ModelError
-from vaikit.frontends.limits import (
+from vaikit.ir.limits import (
     check_file_size,
     check_nesting,
     check_node_count,

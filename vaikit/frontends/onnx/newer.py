@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from vaikit.frontends.limits import check_tensor_size
 from vaikit.frontends.onnx.builder import Call, Converter, NoStandardForm, Operand, integers
+from vaikit.ir.limits import check_tensor_size
 from vaikit.ir.sessions import plain_session
 
 _BYTE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)

@@ -13,12 +13,12 @@ from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.runnable import check_runnable, check_shapes
 from vaikit.frontends.onnx.samples import Samples, Trial, fixed_batch, open_batch
 from vaikit.frontends.options import ReadOptions
+from vaikit.ir.analysis.facts import Fact, state_fact, stated_fact, static_only
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.ir.names import UniqueNames, make_names_unique, suggestion
 from vaikit.ir.nodes import DOMAIN, IR_VERSION, layers_of, opset_of
 from vaikit.records import Note
 from vaikit.transforms.simplify import remove_dead_nodes
-from vaikit.transforms.simplify.facts import Fact, state_fact, stated_fact, static_only
 
 _PORT_TYPES = frozenset(
     ["bool", "float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]

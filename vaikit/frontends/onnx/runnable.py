@@ -7,13 +7,13 @@ import onnx
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.limits import check_tensor_size
 from vaikit.frontends.onnx.alone import session_alone
+from vaikit.ir.analysis.shapes import ShapeAnalysis
+from vaikit.ir.limits import check_tensor_size
 from vaikit.ir.nodes import OPSET, bodies_of, is_python, known_shape, layers_of, static_shape
-from vaikit.transforms.simplify.analysis import Analysis
 
 
-def check_runnable(graph: ir.Graph, facts: Analysis, unsupported: Mapping[ir.Node, str]) -> None:
+def check_runnable(graph: ir.Graph, facts: ShapeAnalysis, unsupported: Mapping[ir.Node, str]) -> None:
     """onnxruntime is asked once about each kind of node."""
     verdicts: dict[Hashable, str | None] = {}
     layers: dict[str, dict[str, None]] = {}
@@ -32,7 +32,7 @@ def check_runnable(graph: ir.Graph, facts: Analysis, unsupported: Mapping[ir.Nod
         )
 
 
-def _refusal(node: ir.Node, facts: Analysis) -> str | None:
+def _refusal(node: ir.Node, facts: ShapeAnalysis) -> str | None:
     if is_python(node) or (bodies_of(node) and not node.domain):
         return None
     name = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
@@ -51,7 +51,7 @@ def _refusal(node: ir.Node, facts: Analysis) -> str | None:
     return None
 
 
-def _fails_alone(node: ir.Node, facts: Analysis) -> bool:
+def _fails_alone(node: ir.Node, facts: ShapeAnalysis) -> bool:
     """onnxruntime takes more than shape inference allows, so it has the last word."""
     feeds = {}
     for index, value in enumerate(node.inputs):
@@ -68,7 +68,7 @@ def _fails_alone(node: ir.Node, facts: Analysis) -> bool:
     return False
 
 
-def check_shapes(graph: ir.Graph, facts: Analysis, shapes_given: bool) -> None:
+def check_shapes(graph: ir.Graph, facts: ShapeAnalysis, shapes_given: bool) -> None:
     """The first misfit is the cause of any others."""
     for node in graph:
         for value in node.outputs:

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of
-from vaikit.transforms.simplify.counting import counted_trips
-from vaikit.transforms.simplify.evaluate import evaluate, evaluate_sizes, is_pure
-from vaikit.transforms.simplify.facts import (
+from vaikit.ir.analysis.counting import counted_trips
+from vaikit.ir.analysis.evaluate import evaluate, evaluate_sizes, is_pure
+from vaikit.ir.analysis.facts import (
     MADE_UP_PREFIX,
     UNKNOWN,
     Dims,
@@ -19,10 +18,12 @@ from vaikit.transforms.simplify.facts import (
     common_dims,
     constant_fact,
     filled_dims,
+    state_fact,
     stated_fact,
     static_only,
 )
-from vaikit.transforms.simplify.shapes import Misfit, infer_outputs, infer_types
+from vaikit.ir.analysis.operators import Misfit, infer_outputs, infer_types
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of
 
 # Folding may make a constant larger than its inputs by this many elements, and all constants by the total.
 _GROWTH_LIMIT = 2**20
@@ -35,7 +36,7 @@ _SIZED_BY_CONTENT = frozenset({"NonZero", "Unique", "Compress"})
 _DEEPEST_LOOP_TRIED = 4
 
 
-class Analysis:
+class ShapeAnalysis:
     def __init__(self, *, largest_folded: float = math.inf) -> None:
         self.misfits: dict[ir.Node, str] = {}
         """What shape inference has against a node."""
@@ -239,3 +240,12 @@ def _constant(node: ir.Node) -> Fact:
     if attribute.name in ("value_float", "value_floats"):
         return constant_fact(np.array(attribute.value, np.float32))
     return infer_outputs(node, [])[0]
+
+
+def infer_node(node: ir.Node) -> str | None:
+    """Gives one new node's outputs their types and shapes, and returns the reason if its inputs do not fit."""
+    facts = ShapeAnalysis(largest_folded=-1)
+    facts.visit(node)
+    for value in node.outputs:
+        state_fact(value, facts[value])
+    return facts.misfits.get(node)

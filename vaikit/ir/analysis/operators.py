@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import onnx
 import onnx_ir as ir
 
+from vaikit.ir.analysis.facts import LARGEST_SETTING, UNKNOWN, Dim, Dims, Fact, filled_dims
 from vaikit.ir.nodes import OPSET
-from vaikit.transforms.simplify.facts import LARGEST_SETTING, UNKNOWN, Dim, Dims, Fact, filled_dims
 
 _SAME_AS_INPUT = frozenset(
     "Abs Ceil Clip Cos Elu Erf Exp Floor HardSigmoid HardSwish Identity LeakyRelu Log LogSoftmax Neg PRelu "  # noqa: SIM905

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, Dim, Fact
 from vaikit.ir.export import export_nodes
 from vaikit.ir.nodes import bodies_of, constant_value
 from vaikit.ir.sessions import plain_session
-from vaikit.transforms.simplify.facts import SHAPE_LIKE_SIZE, Dim, Fact
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

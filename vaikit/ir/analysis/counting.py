@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir.analysis.evaluate import is_pure
+from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, Fact
 from vaikit.ir.export import export_nodes
 from vaikit.ir.nodes import bodies_of, constant_value
 from vaikit.ir.sessions import plain_session
-from vaikit.transforms.simplify.evaluate import is_pure
-from vaikit.transforms.simplify.facts import SHAPE_LIKE_SIZE, Fact
 
 _MOST_ITERATIONS = 2**14
 
