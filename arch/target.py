@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from vaikit.arch.costs import CostModel
 from vaikit.errors import TargetError
 
 FAMILY = "DPUCZDX8G"
@@ -33,7 +34,7 @@ NAMED_FINGERPRINTS = {
 
 @dataclass(frozen=True)
 class Target:
-    """One DPUCZDX8G configuration. The fingerprint fixes everything but the board, the cores and the clock."""
+    """One DPUCZDX8G configuration. The fingerprint fixes everything but the board, cores, clock and costs."""
 
     fingerprint: int
     pixel_parallel: int
@@ -51,6 +52,7 @@ class Target:
     board: str | None = None
     cores: int = 1
     clock_mhz: int = DEFAULT_CLOCK_MHZ
+    costs: CostModel = field(default_factory=CostModel, repr=False)
 
     @classmethod
     def from_fingerprint(

@@ -1,4 +1,4 @@
-"""How a layer's work divides among banks and instructions, and what it costs by the yardstick.
+"""How a layer's work divides among banks and instructions, and what it costs by the cost model.
 
 A stripe is `pixel_parallel` output rows. In the banks, an image lies in blocks: with `rows_per_bank` rows in each
 bank of a group, a block holds `pixel_parallel * rows_per_bank` rows. A window reads with its stride as
@@ -9,7 +9,7 @@ from vaikit.arch import Target
 from vaikit.codegen.layers import Kind, Layer
 from vaikit.codegen.views import View, ceil_div
 from vaikit.constraints.hardware import MAX_BANK_LAPS
-from vaikit.isa import DDR_GAP_CYCLES, STARTUP_CYCLES
+from vaikit.isa import Engine
 
 MAX_LENGTH = 1024
 
@@ -84,15 +84,23 @@ def cycles_per_line(layer: Layer, target: Target) -> int:
     return weight_lines(layer, target) or layer.window.taps * len(layer.inputs)
 
 
+def run_cycles(layer: Layer, columns: int, count: int, target: Target) -> int:
+    """Returns the time for `count` channel groups of one run of rows. The conv engine needs an instruction for each."""
+    costs, reads = target.costs.dpu, cycles_per_line(layer, target)
+    if layer.engine == Engine.CONV:
+        return count * costs.compute_cycles(columns, reads)
+    return costs.compute_cycles(columns * count, reads)
+
+
 def compute_cycles(layer: Layer, target: Target, strips: int = 1) -> int:
     full, rest = divmod(layer.output.rows, target.pixel_parallel)
     at_once = rows_at_once(layer, target) or 1
     runs = full * ceil_div(target.pixel_parallel, at_once) + ceil_div(rest, at_once)
     count = groups(layer.output, target)
-    instructions = strips * (count if weight_lines(layer, target) else 1)
-    return runs * (instructions * STARTUP_CYCLES + layer.output.columns * count * cycles_per_line(layer, target))
+    cuts = (strips - 1) * run_cycles(layer, 0, count, target)
+    return runs * (run_cycles(layer, layer.output.columns, count, target) + cuts)
 
 
 def transfer_cycles(view: View, target: Target) -> int:
     gaps = (view.columns - 1) * (view.column_stride > view.channels)
-    return view.rows * (STARTUP_CYCLES + view.columns * groups(view, target) + DDR_GAP_CYCLES * gaps)
+    return view.rows * target.costs.dpu.transfer_cycles(view.columns * groups(view, target), gaps)

@@ -1,16 +1,13 @@
-"""The DPUCZDX8G's instruction set: machine code, assembly text and the cycle yardstick."""
+"""The DPUCZDX8G's instruction set: machine code, assembly text and the timing of programs."""
 
 from vaikit.isa.codec import decode, decode_listing, disassemble, encode
 from vaikit.isa.columns import Columns, Listing, select
 from vaikit.isa.table import FORMS, Activation, AluMode, Engine, Field, Form, Instruction
-from vaikit.isa.timing import DDR_GAP_CYCLES, FETCH_DEPTH, STARTUP_CYCLES, Timing, estimate
+from vaikit.isa.timing import Timing, estimate
 from vaikit.isa.tokens import Channel, awaited_instructions, token_channels
 
 __all__ = [
-    "DDR_GAP_CYCLES",
-    "FETCH_DEPTH",
     "FORMS",
-    "STARTUP_CYCLES",
     "Activation",
     "AluMode",
     "Channel",

@@ -1,4 +1,4 @@
-"""The cycle yardstick: one simple timing model, applied alike to anyone's code. Its figures are estimates."""
+"""Times a program by its target's cost model, alike for anyone's code. The figures are estimates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,15 +9,6 @@ from vaikit.arch import Target
 from vaikit.isa.columns import Listing
 from vaikit.isa.table import Engine, Instruction
 from vaikit.isa.tokens import awaited_instructions
-
-STARTUP_CYCLES = 16
-"""What every instruction but INIT and END costs before its first line."""
-
-DDR_GAP_CYCLES = 2
-"""What a LOAD or a SAVE pays for each gap between its pixels in DDR."""
-
-FETCH_DEPTH = 32
-"""How many instructions can queue for one engine."""
 
 
 @dataclass(frozen=True)
@@ -32,17 +23,18 @@ class Timing:
 
 
 def estimate(instructions: Sequence[Instruction] | Listing, target: Target) -> Timing:
-    """Time a program by the yardstick."""
+    """Times a program by the target's cost model."""
     listing = Listing.of(instructions)
     durations = _durations(listing, target)
     awaited = awaited_instructions(listing)
     starts: list[int] = []
     ends: list[int] = []
     free = [0] * len(Engine)
-    queue_starts = [[0] * FETCH_DEPTH for _ in Engine]
+    depth = target.costs.dpu.fetch_depth
+    queue_starts = [[0] * depth for _ in Engine]
     fetched = 0
     for index, (engine, duration) in enumerate(zip(listing.engines.tolist(), durations.tolist(), strict=True)):
-        fetched = max(fetched, queue_starts[engine][-FETCH_DEPTH])
+        fetched = max(fetched, queue_starts[engine][-depth])
         start = max(fetched, free[engine])
         for poster in awaited.get(index, ()):
             start = max(start, ends[poster])
@@ -61,15 +53,16 @@ def estimate(instructions: Sequence[Instruction] | Listing, target: Target) -> T
 
 
 def _durations(listing: Listing, target: Target) -> np.ndarray:
+    costs = target.costs.dpu
     cycles = np.ones(listing.count, np.int64)
     for name, ddr_jump in (("LOAD", "jump_read"), ("SAVE", "jump_write")):
         kind = listing.columns[name]
         lines = kind["length"] * -(-kind["channel"] // target.channel_parallel)
         gaps = (kind["length"] - 1) * (kind[ddr_jump] > kind["channel"])
-        cycles[kind["index"]] = STARTUP_CYCLES + lines + DDR_GAP_CYCLES * gaps
+        cycles[kind["index"]] = costs.transfer_cycles(lines, gaps)
     for kind in (listing.configured("CONV"), listing.configured("ALU")):
         taps = kind["kernel_h"] * kind["kernel_w"]
-        cycles[kind["index"]] = STARTUP_CYCLES + kind["length"] * taps * kind["channel_group"]
+        cycles[kind["index"]] = costs.compute_cycles(kind["length"] * kind["channel_group"], taps)
     kind = listing.columns["ELEW"]
-    cycles[kind["index"]] = STARTUP_CYCLES + kind["length"] * kind["channel_group"] * kind["num"]
+    cycles[kind["index"]] = costs.compute_cycles(kind["length"] * kind["channel_group"], kind["num"])
     return cycles

@@ -11,7 +11,7 @@ from vaikit.codegen.layers import Kind, Layer
 from vaikit.codegen.planning.frames import Frame, Layout, can_stack_rows
 from vaikit.codegen.views import View, ceil_div
 from vaikit.constraints.hardware import MAX_CONV_KERNEL, MAX_CONV_STRIDE
-from vaikit.isa import STARTUP_CYCLES, Engine
+from vaikit.isa import Engine
 
 _MAX_LAYERS = 20
 _MAX_LAYERS_WITH_STREAMED_WEIGHTS = 4
@@ -162,7 +162,8 @@ class Spans:
                 return
             if layout.is_always_saved(layer) or len(inside) < len(layout.readers[layer]):
                 cycles = Cycles(
-                    len(layer.writes) * transfer_cycles(layer.output, target), layer.output.rows * STARTUP_CYCLES
+                    len(layer.writes) * transfer_cycles(layer.output, target),
+                    layer.output.rows * target.costs.dpu.transfer_startup,
                 )
                 saves.append(Crossing(frame, Engine.SAVE, cycles, not layout.is_always_saved(layer)))
             reach = _input_reach(layer, lead, halo, target)
@@ -171,7 +172,9 @@ class Spans:
             ):
                 frames[frame] = reach.joined(frames.get(frame))
                 whole = transfer_cycles(view, target)
-                cycles = Cycles(whole, view.rows * STARTUP_CYCLES + whole * reach.halo / view.columns)
+                cycles = Cycles(
+                    whole, view.rows * target.costs.dpu.transfer_startup + whole * reach.halo / view.columns
+                )
                 can_stay = bool(sources) and all(layout.output[source].frame is frame for source in sources)
                 loads[frame, view] = (Crossing(frame, Engine.LOAD, cycles, can_stay), sources)
             loads = {key: load for key, load in loads.items() if not load[1] or layout.index[load[1][0]] < first}
@@ -194,7 +197,9 @@ def _work(layer: Layer, target: Target) -> Work:
     if layer.engine == Engine.MISC:
         return Work(misc=cycles)
     lines = weight_lines(layer, target)
-    loading = lines * layer.output.channels + STARTUP_CYCLES * min(layer.output.channels, target.channel_parallel)
+    loading = lines * layer.output.channels + target.costs.dpu.transfer_startup * min(
+        layer.output.channels, target.channel_parallel
+    )
     return Work(cycles, Cycles(), lines * groups(layer.output, target), loading, ((stripes(layer, target), loading),))
 
 

@@ -14,6 +14,7 @@ from vaikit.codegen.geometry import (
     cycles_per_line,
     even_pieces,
     groups,
+    run_cycles,
     transfer_cycles,
 )
 from vaikit.codegen.layers import Kind, Layer
@@ -25,7 +26,7 @@ from vaikit.codegen.scheduling.parameters import ParameterBanks
 from vaikit.codegen.scheduling.tasks import Task, Tasks
 from vaikit.codegen.scheduling.transfers import image_loads, image_saves
 from vaikit.codegen.views import Buffer, View
-from vaikit.isa import STARTUP_CYCLES, Engine
+from vaikit.isa import Engine
 
 # A layer is cut by channels into about this many tasks, so that the next engine can start on the first of them,
 # but not into tasks so short that their start-up shows.
@@ -141,9 +142,7 @@ class TaskBuilder:
             read = range(groups(layer.inputs[0], target)) if layer.kind == Kind.CONV else which
             for rows, blocks in zip(runs, sources, strict=True):
                 after = [task for held, contents, span in blocks for task in contents.writers(span, _mask(held, read))]
-                cycles = (
-                    len(which) * per_group + STARTUP_CYCLES * (len(which) if layer.engine == Engine.CONV else 1) + 1
-                )
+                cycles = run_cycles(layer, len(visit.columns), len(which), target) + 1  # The INIT takes a cycle.
                 emit = partial(compute, visit, rows, which, loaded, target)
                 made.append((rows, which, tasks.add(layer.engine, cycles, before + after, emit, layer.step)))
                 for lease in (*leases, *(contents.lease for _, contents, _ in blocks)):

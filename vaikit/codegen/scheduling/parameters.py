@@ -15,7 +15,7 @@ from vaikit.codegen.scheduling.tasks import Tasks
 from vaikit.codegen.scheduling.transfers import dense_loads
 from vaikit.codegen.views import ceil_div
 from vaikit.ir.dpu_graph import Address
-from vaikit.isa import STARTUP_CYCLES, Engine, Instruction
+from vaikit.isa import Engine, Instruction
 
 
 class Loaded(NamedTuple):
@@ -71,9 +71,8 @@ class ParameterBanks:
         def emit() -> list[Instruction]:
             return dense_loads(source(), lease.size // pitch, size, bank, lease.address, pitch, self._target)
 
-        lease.written = [
-            self._tasks.add(Engine.LOAD, STARTUP_CYCLES + lease.size, lease.before_writing(), emit, layer.step)
-        ]
+        cycles = self._target.costs.dpu.transfer_cycles(lease.size, 0)
+        lease.written = [self._tasks.add(Engine.LOAD, cycles, lease.before_writing(), emit, layer.step)]
 
     def _fill_lanes(self, lease: Lease, layer: Layer, parameters: Parameters, chunk: range) -> None:
         target, lanes = self._target, self._target.channel_parallel
@@ -96,7 +95,7 @@ class ParameterBanks:
             for lane in range(lanes):
                 channels = range(chunk.start * lanes + lane, min(chunk.stop * lanes, layer.output.channels), lanes)
                 if taps := range(part.start, min(part.stop, len(channels) * layer.window.taps)):
-                    cycles = STARTUP_CYCLES + len(taps) * pitch
+                    cycles = target.costs.dpu.transfer_cycles(len(taps) * pitch, 0)
                     loads.append(self._tasks.add(Engine.LOAD, cycles, after, partial(emit, channels, taps), layer.step))
         lease.written = self._tasks.join(loads)
 

@@ -1,0 +1,45 @@
+"""The cost model: what a target's DPU and its host take for each piece of work. Every figure is an estimate.
+
+Lowering, the schedule search, placement and the reports all read it from `Target.costs`, so a model that is changed
+with `dataclasses.replace` changes them together.
+"""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+
+from vaikit.arch.host_costs import HostCosts
+
+# The formulas price one instruction for the code generator, and whole columns of them for `isa.estimate`.
+Count = TypeVar("Count", int, np.ndarray)
+
+
+@dataclass(frozen=True)
+class DpuCosts:
+    """The DPU's part of the cost model, in cycles of its clock."""
+
+    compute_startup: int = 16
+    """A CONV, ALU or ELEW takes this long before its first line."""
+    transfer_startup: int = 16
+    """A LOAD or a SAVE takes this long before its first line."""
+    ddr_gap: int = 2
+    """A LOAD or a SAVE pays this for each gap between its pixels in DDR."""
+    fetch_depth: int = 32
+    """This many instructions can queue for one engine."""
+
+    def compute_cycles(self, lines: Count, reads: Count) -> Count:
+        """Returns the time of a CONV, ALU or ELEW that writes `lines` lines in each row, each from `reads` lines."""
+        return self.compute_startup + lines * reads
+
+    def transfer_cycles(self, lines: Count, gaps: Count) -> Count:
+        """Returns the time of a LOAD or a SAVE that moves `lines` bank lines, with `gaps` jumps in DDR."""
+        return self.transfer_startup + lines + self.ddr_gap * gaps
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """What things cost on one target."""
+
+    dpu: DpuCosts = field(default_factory=DpuCosts)
+    host: HostCosts = field(default_factory=HostCosts)
