@@ -10,13 +10,12 @@ from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 
-from vaikit import runner
+from vaikit import runtime
 from vaikit.arch import resolve_target
 from vaikit.compiler import gates, jobs
 from vaikit.compiler.options import Options, listed_shapes, named_or_given_preprocessing
 from vaikit.deployment import verify
 from vaikit.deployment.contents import PARTITION
-from vaikit.deployment.errors import as_vaikit_errors
 from vaikit.deployment.host import open_runner
 from vaikit.deployment.manifest import read_manifest
 from vaikit.errors import DeploymentError
@@ -56,10 +55,9 @@ class Deployment:
         return f"<vaikit.Deployment {str(self.folder)!r} on {self._on}>"
 
     @cached_property
-    def _runner(self) -> runner.Runner:
-        with as_vaikit_errors():
-            opened = open_runner(self.folder, self._on)
-            opened.prepare()  # A later compile may replace the folder.
+    def _runner(self) -> runtime.Runner:
+        opened = open_runner(self.folder, self._on)
+        opened.prepare()  # A later compile may replace the folder.
         return opened
 
     @property
@@ -75,8 +73,7 @@ class Deployment:
 
         With `pad`, an input shorter than a compiled length gets zeros at its end.
         """
-        with as_vaikit_errors():
-            return self._runner.run(inputs, pad=pad)
+        return self._runner.run(inputs, pad=pad)
 
     def reset(self) -> None:
         """Forget the state that recurrent layers carry from one call to the next."""

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -66,8 +65,15 @@ def test_the_board_is_as_old_as_real_ones(board):
     assert versions.split() == ["3.9", "1.16"]
 
 
-def test_run_py_is_the_hosts_runner(classifier):
-    assert (classifier / "run.py").read_bytes() == resources.files("vaikit").joinpath("runner.py").read_bytes()
+def test_two_deployments_in_one_process_keep_their_own_runtimes(board, classifier, mixed):
+    board.install(classifier)
+    with open(shutil.copytree(mixed, board.home / "other") / "_vaikit_runtime/manifest.py", "a") as file:
+        file.write("SELFTEST = 'changed'")
+    program = """if True:
+        import deployed.run as first, other.run as second
+        print(first.SELFTEST, second.SELFTEST, first.load().manifest["name"], second.load().manifest["name"])
+    """
+    assert board.run("-c", program).split() == ["selftest.npz", "changed", "net", "mixed"]
 
 
 def test_a_classifier_needs_only_numpy_and_saturates_as_on_the_host(board, classifier):

@@ -22,7 +22,7 @@ from tests.ship import models
 from vaikit import xmodel
 from vaikit.cli import flags
 from vaikit.quantize import EFFORTS
-from vaikit.runner import PREPROCESSING
+from vaikit.runtime import PREPROCESSING
 
 
 def test_compile_writes_the_documented_folder(cli, files, tmp_path):
@@ -30,7 +30,7 @@ def test_compile_writes_the_documented_folder(cli, files, tmp_path):
     folder = tmp_path / "build/net"
     assert {path.name for path in folder.iterdir()} == {
         *("net.xmodel", "meta.json", "md5sum.txt", "manifest.json", "partition.json", "report.html"),
-        *("run.py", "selftest.npz", "cpu_0.onnx", "cpu_1.onnx", "host"),
+        *("run.py", "_vaikit_runtime", "selftest.npz", "cpu_0.onnx", "cpu_1.onnx", "host"),
     }
     assert (folder / "md5sum.txt").read_text().strip() == hashlib.md5((folder / "net.xmodel").read_bytes()).hexdigest()
     assert json.loads((folder / "meta.json").read_text())["kernel"] == ["dpu_0"]

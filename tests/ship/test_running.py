@@ -9,7 +9,7 @@ import vaikit
 from tests.graph.building import random
 from tests.ship import models
 from vaikit.errors import DataError, DeploymentError, ModelError
-from vaikit.runner import quantize
+from vaikit.runtime import quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore:Calibrated on SYNTHETIC")
 

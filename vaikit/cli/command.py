@@ -77,7 +77,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
 
 
 def _say(label: str, colour: str, text: str) -> None:
-    from vaikit.runner import printable
+    from vaikit.runtime import printable
 
     label = f"{label}:" if os.environ.get("NO_COLOR") else click.style(f"{label}:", fg=colour, bold=True)
     click.echo(f"{label} " + "\n".join(map(printable, text.split("\n"))), err=True)

@@ -18,20 +18,18 @@ def simulate(path: Path, inputs: Path, output: Path | None) -> None:
 
     IN.npz holds int8 arrays by tensor name, also for what CPU subgraphs would supply, since those are not run.
     """
-    from vaikit import runner, sim, xmodel
-    from vaikit.deployment.errors import as_vaikit_errors
+    from vaikit import runtime, sim, xmodel
 
     refuse_overwriting(output, path, inputs)
     graph = xmodel.read_xmodel(path)
-    with as_vaikit_errors():
-        arrays = runner.read_arrays(inputs)
-        names = {port.name for program in xmodel.dpu_subgraphs(graph) for port in program.inputs}
-        if len(names) == len(arrays) == 1:
-            arrays = dict(zip(names, arrays.values(), strict=True))
-        outputs = sim.simulate(graph, arrays)
-        if output:
-            runner.write_arrays(output, outputs)
-    click.echo("\n".join(runner.describe_outputs(outputs)))
+    arrays = runtime.read_arrays(inputs)
+    names = {port.name for program in xmodel.dpu_subgraphs(graph) for port in program.inputs}
+    if len(names) == len(arrays) == 1:
+        arrays = dict(zip(names, arrays.values(), strict=True))
+    outputs = sim.simulate(graph, arrays)
+    if output:
+        runtime.write_arrays(output, outputs)
+    click.echo("\n".join(runtime.describe_outputs(outputs)))
 
 
 @click.command(short_help="Print an xmodel's machine code, or what it costs.")
@@ -40,7 +38,7 @@ def simulate(path: Path, inputs: Path, output: Path | None) -> None:
 def disasm(path: Path, stats: bool) -> None:
     """Print the machine code of X.xmodel in AMD's assembly text."""
     from vaikit import isa, xmodel
-    from vaikit.runner import printable
+    from vaikit.runtime import printable
 
     programs = xmodel.dpu_subgraphs(xmodel.read_xmodel(path))
     if not programs:

@@ -26,12 +26,11 @@ def run(folder: Path, inputs: tuple[Path, ...], output: Path | None, on: str, pa
     IN.npz holds an array for each input, by name. For a model of one input, a .npy file or image files will do.
     """
     from vaikit.cli import display
-    from vaikit.deployment.errors import as_vaikit_errors
     from vaikit.deployment.host import open_runner
-    from vaikit.runner import describe_outputs, printable, write_arrays
+    from vaikit.runtime import describe_outputs, printable, write_arrays
 
     refuse_overwriting(output, *inputs)
-    with as_vaikit_errors(), display.shown_progress() as progress:
+    with display.shown_progress() as progress:
         runner = open_runner(folder, on)
         outputs = runner.run(runner.read_inputs(inputs), pad=pad, progress=lambda *step: progress("Running", *step))
         if output:

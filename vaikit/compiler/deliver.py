@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from vaikit import runner, vitis, xmodel
+from vaikit import runtime, vitis, xmodel
 from vaikit.arch import Target
 from vaikit.compiler.compiled import Compiled
 from vaikit.compiler.stages import suffix_of
@@ -21,7 +21,7 @@ from vaikit.records import Check, ProgramCost, Progress, Report
 from vaikit.reference import execute
 from vaikit.report import partition_json, render_html
 from vaikit.report.costs import program_cost
-from vaikit.runner import Arrays, Json
+from vaikit.runtime import Arrays, Json
 from vaikit.sim import Simulator
 
 
@@ -52,7 +52,7 @@ def write_xmodel(folder: Path, name: str, compiled: Compiled, progress: Progress
     (folder / _xmodel_name(name)).write_bytes(data)
     for filename, text in vitis.companion_files(graph, _xmodel_name(name), data).items():
         (folder / filename).write_text(text, encoding="utf-8")
-    runner.write_arrays(folder / runner.SELFTEST, selftest)
+    runtime.write_arrays(folder / runtime.SELFTEST, selftest)
     return results
 
 

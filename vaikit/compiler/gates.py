@@ -5,7 +5,7 @@ from vaikit.errors import ModelError
 from vaikit.records import PlacedSubgraph, Placement
 from vaikit.report.causes import cpu_causes
 from vaikit.report.figures import count, describe_share
-from vaikit.runner import printable
+from vaikit.runtime import printable
 
 _MOST_CAUSES, _MOST_LAYERS = 8, 4
 

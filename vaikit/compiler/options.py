@@ -12,7 +12,7 @@ from typing import Any
 from vaikit.deployment.manifest import preprocessing_problem
 from vaikit.errors import DataError, ModelError, VaikitError
 from vaikit.frontends.options import ReadOptions
-from vaikit.runner import PREPROCESSING
+from vaikit.runtime import PREPROCESSING
 
 Shape = tuple[int, ...]
 

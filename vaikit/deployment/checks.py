@@ -6,7 +6,7 @@ import numpy as np
 
 from vaikit import xmodel
 from vaikit.records import Check
-from vaikit.runner import Arrays
+from vaikit.runtime import Arrays
 from vaikit.sim import check_program
 
 _MOST_PROBLEMS = 3

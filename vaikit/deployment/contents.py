@@ -1,9 +1,7 @@
 """Writing the files of a deployment, and the manifest entries that describe them."""
 
 import dataclasses
-import os
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -11,33 +9,39 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from vaikit import runner
+from vaikit import errors, runtime
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
 from vaikit.ir.interface import Port, interface_of
 from vaikit.ir.nodes import constant_of, is_python, static_shape
 from vaikit.ir.subgraphs import Subgraph, cpu_model
-from vaikit.runner import Arrays, Json
+from vaikit.runtime import Arrays, Json
 
 REPORT = "report.html"
 PARTITION = "partition.json"
 HOST = "host"
+RUNTIME = "_vaikit_runtime"
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def write_runner(folder: Path) -> None:
-    """run.py is vaikit.runner itself."""
-    source = resources.files("vaikit").joinpath("runner.py").read_bytes()
-    with open(os.open(folder / "run.py", os.O_WRONLY | os.O_CREAT, 0o777), "wb") as file:
-        file.write(source)
+    """Writes run.py, and beside it a copy of `vaikit.runtime`."""
+    package = Path(runtime.__file__).parent
+    for source in package.rglob("*.py"):
+        copy = folder / RUNTIME / source.relative_to(package)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(source.read_bytes())
+    (folder / RUNTIME / "errors.py").write_bytes(Path(errors.__file__).read_bytes())
+    (folder / "run.py").touch(0o777)
+    (folder / "run.py").write_bytes((Path(__file__).parent / "templates/run.py").read_bytes())
 
 
 def selftest_arrays(graph: DpuGraph, inputs: Arrays, outputs: Arrays) -> Arrays:
     """One call's tensors, under the keys that the runner looks for."""
     sides = (("tensors_in", graph.inputs, inputs), ("tensors_out", graph.outputs, outputs))
     return {
-        runner.selftest_key(graph.name, side, index): arrays[tensor.name]
+        runtime.selftest_key(graph.name, side, index): arrays[tensor.name]
         for side, tensors, arrays in sides
         for index, tensor in enumerate(tensors)
     }
@@ -99,7 +103,7 @@ def _write_python_node(folder: Path, name: str, node: ir.Node) -> Json:
     arguments = [value for value in node.inputs if value is not None]
     constants = {str(value.name): array for value in arguments if (array := constant_of(value)) is not None}
     if constants:
-        runner.write_arrays(folder / f"{name}.npz", constants)
+        runtime.write_arrays(folder / f"{name}.npz", constants)
     return {
         "outputs": [value.name for value in node.outputs],
         "file": f"{name}.py",
@@ -120,7 +124,7 @@ def _numpy_nodes(graph: onnx.GraphProto, shapes: dict[Any, Any]) -> list[Json] |
         op, inputs, output = node.op_type, list(node.input), node.output[0]
         if op in _RESHAPES and shapes.get(output) is not None:
             op, inputs, attributes = "Reshape", inputs[:1], {"shape": shapes[output]}
-        elif op in runner.NUMPY_OPERATORS and op != "Reshape":
+        elif op in runtime.NUMPY_OPERATORS and op != "Reshape":
             attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
         else:
             return None

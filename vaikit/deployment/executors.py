@@ -4,7 +4,7 @@ import numpy as np
 
 from vaikit import xmodel
 from vaikit.reference import ReferenceExecutor
-from vaikit.runner import Arrays
+from vaikit.runtime import Arrays
 from vaikit.sim import Simulator
 from vaikit.vitis import dpu_graphs
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from vaikit.deployment.manifest import file_digest, listed_files
 from vaikit.errors import DeploymentError
-from vaikit.runner import MANIFEST
+from vaikit.runtime import MANIFEST
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _EDITED_SUFFIX = ".edited"
@@ -153,6 +153,8 @@ def _carry_over(old: Path, new: Path, ours: dict[str, str], folder: Path) -> Non
     for entry in sorted((old / folder).iterdir()):
         relative = folder / entry.name
         target = new / relative
+        if entry.name == "__pycache__" and any(Path(name).parent == folder for name in ours):
+            continue  # Python could take the earlier runtime's bytecode for the new one's.
         if entry.is_dir() and not entry.is_symlink():
             target.mkdir(exist_ok=True)
             _carry_over(old, new, ours, relative)

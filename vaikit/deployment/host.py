@@ -5,14 +5,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from vaikit import runner, xmodel
+from vaikit import runtime, xmodel
 from vaikit.deployment.contents import describe_interface
 from vaikit.deployment.executors import ReferenceDpu, SimulatedDpu
 from vaikit.deployment.manifest import read_manifest
 from vaikit.errors import DeploymentError
 from vaikit.ir.storage import load_model
 from vaikit.reference import FloatExecutor
-from vaikit.runner import Arrays, Json
+from vaikit.runtime import Arrays, Json
 
 EXECUTORS = ("sim", "reference", "float", "board")
 
@@ -30,7 +30,7 @@ def load_graph(folder: Path, variant: Json, kind: str) -> ir.Model:
     return load_model(folder / name)
 
 
-class _FloatRunner(runner.Runner):
+class _FloatRunner(runtime.Runner):
     """Runs the model as it was imported, with the runner's handling of batches, types and states."""
 
     def __init__(self, folder: Path, manifest: Json) -> None:
@@ -53,15 +53,15 @@ class _FloatRunner(runner.Runner):
         return self._executors[variant["float_graph"]]
 
 
-def open_runner(folder: Path, on: str) -> runner.Runner:
+def open_runner(folder: Path, on: str) -> runtime.Runner:
     if on not in EXECUTORS:
         raise DeploymentError(f"Cannot run on {on!r}. Choose one of: {', '.join(EXECUTORS)}.")
     manifest = read_manifest(folder)
     if on == "float":
         return _FloatRunner(folder, manifest)
     if on == "board":
-        return runner.load(folder)
+        return runtime.load(folder)
     executor = SimulatedDpu if on == "sim" else ReferenceDpu
-    return runner.Runner(
+    return runtime.Runner(
         folder, manifest, executor(xmodel.read_xmodel(folder / manifest["xmodel"])) if manifest["xmodel"] else None
     )

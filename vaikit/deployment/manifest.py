@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vaikit import runner
+from vaikit import runtime
 from vaikit.errors import DeploymentError
-from vaikit.runner import Json
+from vaikit.runtime import Json
 
 PRODUCER = "vaikit"
 _MAX_ELEMENTS = 2**31
@@ -74,7 +74,7 @@ _PORT = {
 }
 _TENSOR = {"name": _TEXT, "value": _TEXT, "shape": _SHAPE, "position": _whole(-120, 120)}
 _STEP = {"name": _TEXT, "inputs": [_TEXT], "outputs": [_TEXT]}
-_NUMPY_NODE = {"op": _one_of(*runner.NUMPY_OPERATORS), "inputs": [_TEXT], "output": _TEXT, "attributes": {}}
+_NUMPY_NODE = {"op": _one_of(*runtime.NUMPY_OPERATORS), "inputs": [_TEXT], "output": _TEXT, "attributes": {}}
 _STEPS = {
     "dpu": _STEP | {"subgraph": _TEXT, "cycles": _whole(0, 2**62), "tensors_in": [_TENSOR], "tensors_out": [_TENSOR]},
     "cpu": _STEP | {"file": _FILE, "numpy": _OrNull([_NUMPY_NODE])},
@@ -115,15 +115,12 @@ _MANIFEST = {
 
 def read_manifest(folder: Path) -> Json:
     """A folder's manifest, checked."""
-    path = folder / runner.MANIFEST
+    path = folder / runtime.MANIFEST
     if folder.is_file():
         raise DeploymentError(f"{folder} is a file. Name the folder that `vaikit compile` wrote.")
     if path.exists() and not (path.is_file() and path.stat().st_size <= _MAX_BYTES):
         raise DeploymentError(f"{path} is no manifest. Compile again.")
-    try:
-        manifest = runner.read_manifest(folder)
-    except runner.RunError as error:
-        raise DeploymentError(str(error)) from error
+    manifest = runtime.read_manifest(folder)
     if problem := next(_mismatches(manifest, _MANIFEST, "manifest"), None) or next(_loose_ends(manifest), None):
         raise DeploymentError(f"{path} is damaged: {problem}. Copy the folder again, or compile again.")
     return manifest
@@ -133,8 +130,8 @@ def write_manifest(folder: Path, contents: Json) -> None:
     """Write the manifest last: it lists every other file with its SHA-256."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     files = {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
-    manifest = {"format": runner.FORMAT, "producer": PRODUCER, **contents, "files": files}
-    (folder / runner.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    manifest = {"format": runtime.FORMAT, "producer": PRODUCER, **contents, "files": files}
+    (folder / runtime.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     read_manifest(folder)
 
 
@@ -145,7 +142,7 @@ def preprocessing_problem(preprocessing: Json) -> str | None:
 def listed_files(folder: Path) -> dict[str, str] | None:
     """The files that vaikit, of any version, wrote to a folder, with their digests; None if it is no deployment."""
     try:
-        manifest = json.loads((folder / runner.MANIFEST).read_bytes())
+        manifest = json.loads((folder / runtime.MANIFEST).read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
     schema = {"producer": _one_of(PRODUCER), "files": _MappingOf(_TEXT)}

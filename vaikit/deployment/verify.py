@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from vaikit import quantize, runner, xmodel
+from vaikit import quantize, runtime, xmodel
 from vaikit.deployment import checks
 from vaikit.deployment.contents import HOST
-from vaikit.deployment.errors import as_vaikit_errors
 from vaikit.deployment.executors import ReferenceDpu, SimulatedDpu
 from vaikit.deployment.host import load_graph, open_runner
 from vaikit.deployment.manifest import changed_files, read_manifest
@@ -17,7 +16,7 @@ from vaikit.errors import DeploymentError, VaikitError
 from vaikit.ir.interface import interface_of
 from vaikit.quantize.comparison import COLLAPSE_DB, Noise
 from vaikit.records import Check, Evaluation, Progress, no_progress
-from vaikit.runner import Arrays, Json
+from vaikit.runtime import Arrays, Json
 
 _FLOAT_TITLE = "Error against float"
 
@@ -49,8 +48,7 @@ def _machine_checks(folder: Path, manifest: Json, progress: Progress) -> Iterato
         noise = checks.noise_inputs(program, seed=1)
         problems += checks.differences(program.name, *(dpu.run(program.name, noise) for dpu in (simulator, reference)))
     yield checks.agreement_check(problems)
-    with as_vaikit_errors():
-        wrong = runner.Runner(folder, manifest, simulator).selftest()
+    wrong = runtime.Runner(folder, manifest, simulator).selftest()
     progress("Simulating", len(programs) + 1, len(programs) + 1)
     problems = [f"{name}: {count:,} bytes differ" for name, count in wrong.items() if count]
     yield checks.check_of("The board's self-test, simulated", problems, "The simulator gives the stored outputs.")
@@ -60,10 +58,9 @@ def _float_check(folder: Path, manifest: Json, inputs: Sequence[Path], has_host:
     if not (has_host and manifest["variants"][-1]["float_graph"]):
         return Check(_FLOAT_TITLE, None, "The folder holds no float model to compare with.")
     try:
-        with as_vaikit_errors():
-            quantized, exact = open_runner(folder, "reference"), open_runner(folder, "float")
-            data = quantized.read_inputs(inputs) if inputs else quantized.example_inputs()
-            sqnr = _sqnr_db(exact.run(data), quantized.run(data))
+        quantized, exact = open_runner(folder, "reference"), open_runner(folder, "float")
+        data = quantized.read_inputs(inputs) if inputs else quantized.example_inputs()
+        sqnr = _sqnr_db(exact.run(data), quantized.run(data))
     except VaikitError as error:
         if inputs:
             raise

@@ -18,7 +18,7 @@ from vaikit.records import LayerError, Note, Progress, main_layer, no_progress
 from vaikit.reference import kernels
 from vaikit.reference.executors import Feeds, FloatExecutor, QuantizedExecutor, integers_of, placed_position
 from vaikit.reference.stages import Stack, as_batch
-from vaikit.runner import quantize
+from vaikit.runtime import quantize
 
 # Reported for no error at all, since JSON has no infinity.
 LARGEST_DB = 150.0

@@ -19,7 +19,7 @@ from vaikit.quantize.files import LABEL_KEYS, StoredArray, stored_arrays
 from vaikit.quantize.folders import SoundReader, UnreadableImage, list_folder, read_image
 from vaikit.quantize.ports import as_array, sample_shape, split_samples, stacks_samples
 from vaikit.records import Note
-from vaikit.runner import IMAGE_SUFFIXES
+from vaikit.runtime import IMAGE_SUFFIXES
 
 Feeds = dict[str, np.ndarray]
 # One sample of each input, and its label if the data has one.

@@ -17,7 +17,7 @@ from vaikit.quantize.runs import Ranges, Reservoir, Stream, calibrated_ranges, c
 from vaikit.records import Accuracy, Evaluation, Note, Progress, no_progress
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 from vaikit.reference.executors import Feeds
-from vaikit.runner import range_warning
+from vaikit.runtime import range_warning
 
 # Every sample counts towards the outputs' figures. Layers are ranked on a draw, as large as this much work allows.
 _RANKING_MACS = 3e11

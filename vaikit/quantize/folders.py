@@ -14,7 +14,7 @@ from vaikit.ir.interface import Port
 from vaikit.quantize.files import find_files, read_wav
 from vaikit.quantize.ports import sample_shape, shape_text
 from vaikit.records import Note
-from vaikit.runner import IMAGE_SUFFIXES, PREPROCESSING, InputError, load_image
+from vaikit.runtime import IMAGE_SUFFIXES, PREPROCESSING, InputError, load_image
 
 ARRAY_SUFFIXES = {".npy", ".npz"}
 _KINDS = {"image": IMAGE_SUFFIXES, "WAV": {".wav"}, "array": ARRAY_SUFFIXES}

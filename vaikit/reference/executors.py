@@ -11,7 +11,7 @@ from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import constant_of, dpu_op, is_on_dpu, known_shape, position_of, real_constant
 from vaikit.reference.exact import prepare
 from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stages, stack
-from vaikit.runner import quantize
+from vaikit.runtime import quantize
 
 Feeds = Mapping[str, np.ndarray]
 Observer = Callable[[ir.Value, Stack], None]

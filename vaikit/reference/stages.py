@@ -29,7 +29,7 @@ from vaikit.ir.nodes import (
 )
 from vaikit.ir.sessions import plain_session
 from vaikit.reference.kernels import compute_float
-from vaikit.runner import quantize
+from vaikit.runtime import quantize
 
 Stack = np.ndarray | list[np.ndarray]
 

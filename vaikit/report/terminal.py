@@ -20,7 +20,7 @@ from vaikit.records import (
 )
 from vaikit.report.causes import Cause, cpu_causes
 from vaikit.report.figures import byte_size, count, decibels, describe_share, duration, some
-from vaikit.runner import printable
+from vaikit.runtime import printable
 
 _MOST_CAUSES, _MOST_NOTES, _MOST_LAYERS, _MOST_SUBGRAPHS = 3, 2, 5, 6
 _LONGEST_NAME = 40

@@ -14,7 +14,7 @@ from vaikit.report import figures
 from vaikit.report.page import advice, charts
 from vaikit.report.page.facts import CALL_MILLISECONDS, CALL_WORTH_MACS, Facts
 from vaikit.report.page.map_data import MapData
-from vaikit.runner import printable
+from vaikit.runtime import printable
 
 # dist/dagre.min.js of the npm package @dagrejs/dagre, unchanged. It includes @dagrejs/graphlib, under the same licence.
 _DAGRE = "dagre-3.1.5.min.js"

@@ -22,7 +22,7 @@ from vaikit.report.figures import (
 )
 from vaikit.report.page.facts import Facts, Part
 from vaikit.report.page.outline import MOST_SUBGRAPHS, Box, outline
-from vaikit.runner import printable
+from vaikit.runtime import printable
 
 Json = dict[str, Any]
 T = TypeVar("T", bound=Hashable)

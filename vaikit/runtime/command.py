@@ -1,0 +1,88 @@
+"""The command line of run.py."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from .data.arrays import write_arrays
+from .errors import VaikitError
+from .manifest import Arrays
+from .messages import printable, shape_text
+from .runner import Runner, load
+
+
+def describe_outputs(outputs: Arrays) -> list[str]:
+    lines = []
+    for name, array in outputs.items():
+        line = f"{printable(name)}: {array.dtype} {shape_text(array.shape)}"
+        if array.ndim == 2 and array.dtype.kind == "f" and array.shape[1] > 1:
+            line += f", largest at {array.argmax(1)[:16].tolist()}" + (" ..." if len(array) > 16 else "")
+        lines.append(line)
+    return lines
+
+
+def _print_selftest(runner: Runner) -> bool:
+    wrong = runner.selftest()
+    for name, count in wrong.items():
+        print(f"{name}: {f'{count} bytes differ from the stored outputs' if count else 'every byte is right'}")
+    failed = any(wrong.values())
+    print("Self-test FAILED. Copy the folder again; if it still fails, report it." if failed else "Self-test passed.")
+    return not failed
+
+
+def _print_benchmark(runner: Runner, inputs: Any, repeats: int) -> None:
+    seconds = runner.profile(inputs, repeats)
+    cycles_a_ms = runner.manifest["target"]["clock_mhz"] * 1000
+    estimates = {step["name"]: f"{step['cycles'] / cycles_a_ms:.3f}" for step in runner.dpu_steps()}
+    print(f"{'subgraph':<20}{'measured ms':>14}{'estimated ms':>14}")
+    for name, measured in seconds.items():
+        print(f"{name:<20}{measured * 1000:>14.3f}{estimates.get(name, '-'):>14}")
+    print(f"{'total':<20}{sum(seconds.values()) * 1000:>14.3f}")
+    print("A measured DPU time includes rounding and copying its tensors; an estimate is the DPU's work alone.")
+    if not runner.manifest["variants"][0]["states"]:
+        start, calls = time.perf_counter(), repeats * runner.cores
+        with ThreadPoolExecutor(runner.cores + 1) as threads:
+            list(threads.map(lambda _: runner.run(inputs), range(calls)))
+        print(f"{calls / (time.perf_counter() - start):.1f} calls a second on {runner.cores} DPU core(s)")
+
+
+def main(folder: Path, usage: str | None, arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "inputs", nargs="*", help="a .npz or .npy file, or image files; without any, the self-test runs"
+    )
+    parser.add_argument("-o", "--output", help="the .npz file to write the outputs to")
+    parser.add_argument("--selftest", action="store_true", help="check each DPU subgraph against stored outputs")
+    parser.add_argument("--benchmark", action="store_true", help="print measured times beside the estimates")
+    parser.add_argument("--repeats", type=int, default=20, help="how many runs --benchmark times (default 20)")
+    parser.add_argument("--pad", action="store_true", help="fill a short input with zeros up to a compiled length")
+    options = parser.parse_args(arguments)
+    if options.repeats < 1 or (options.output and not options.inputs):
+        parser.error("--repeats must be at least 1" if options.repeats < 1 else "-o needs an input file")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        runner = load(folder)
+        if (options.selftest or not (options.inputs or options.benchmark)) and not _print_selftest(runner):
+            return 1
+        inputs = runner.read_inputs(options.inputs) if options.inputs else None
+        if inputs is not None:
+            outputs = runner.run(inputs, pad=options.pad)
+            print("\n".join(describe_outputs(outputs)))
+            if options.output:
+                write_arrays(options.output, outputs)
+        if options.benchmark:
+            _print_benchmark(runner, runner.example_inputs() if inputs is None else inputs, options.repeats)
+    except VaikitError as error:
+        print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 1
+    except (LookupError, TypeError, ValueError) as error:  # Only a host checks the manifest.
+        print(f"Error: the deployment is damaged ({error!r}). Copy the whole folder again.", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,41 @@
+"""Reads manifest.json. The runtime trusts its contents, which a host checks against a schema."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import DeploymentError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+SELFTEST = "selftest.npz"
+
+Arrays = dict[str, np.ndarray]
+Json = Mapping[str, Any]
+
+
+def read_manifest(folder: Path) -> Json:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except OSError as error:
+        raise DeploymentError(
+            f"{folder} is no deployment folder: cannot read {MANIFEST} ({error.strerror}). `vaikit compile` makes one."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise DeploymentError(f"{path} is damaged ({error}). Copy the folder again, or compile again.") from error
+    found = manifest.get("format") if isinstance(manifest, dict) else None
+    if found != FORMAT:
+        raise DeploymentError(
+            f"{path} has format {found!r:.20}, but this version of vaikit reads format {FORMAT}. Compile again."
+        )
+    return manifest
+
+
+def selftest_key(step: str, side: str, index: int) -> str:
+    return f"{step}.{side}.{index}"
