@@ -9,7 +9,7 @@ from vaikit.ir.interface import Interface, Port, interface_of, set_interface
 from vaikit.ir.nodes import static_shape
 from vaikit.ir.subgraphs import dpu_graph, subgraphs
 from vaikit.partition import partition
-from vaikit.quantize import open_samples, quantize, shift_violations
+from vaikit.quantize import open_samples, quantize
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 from vaikit.transforms import rewrite
 
@@ -53,7 +53,8 @@ def quantized(model, data, **options):
     """A quantized copy, whose shifts are all legal, with what `quantize` returned."""
     copy = model.clone()
     accuracy, notes = quantize(copy, open_samples(data, interface_of(copy)), **options)
-    assert not [text for part in subgraphs(copy) if part.device == "DPU" for text in shift_violations(dpu_graph(part))]
+    graphs = [dpu_graph(part) for part in subgraphs(copy) if part.device == "DPU"]
+    assert not [text for graph in graphs for step in graph.steps for text in step.shift_violations()]
     return copy, accuracy, notes
 
 

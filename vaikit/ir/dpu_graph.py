@@ -31,6 +31,12 @@ class Step:
     def macs(self) -> int:
         return self.op.macs([tensor.shape for tensor in self.inputs])
 
+    def shift_violations(self) -> list[str]:
+        """Returns a sentence for each of the operator's shift limits that the positions break."""
+        positions = [tensor.position for tensor in self.inputs]
+        found = (limit.violation(positions, self.output.position) for limit in self.op.shift_limits(len(positions)))
+        return [f"{self.name}: {sentence}" for sentence in found if sentence]
+
 
 @dataclass(frozen=True, eq=False)
 class DpuGraph:

@@ -1,4 +1,4 @@
-"""The operators that the DPU runs: their attributes, their meaning and their output shapes.
+"""The operators that the DPU runs, each with its attributes, its traits, its output shape and its shift limits.
 
 Tensors are NHWC with static shapes; only Reshape takes or gives another rank. No operator mixes or resizes axis 0,
 which counts separate calls of the DPU. Pairs are (rows, columns) and pads are (top, left, bottom, right).
@@ -10,7 +10,9 @@ to int8. The exceptions are stated on AveragePool, Add and HardSigmoid.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
+
+from vaikit.ir.shift_limits import EITHER_WAY, HIGHEST, MAX_BIAS_SHIFT, MAX_CUT, OUTPUT, SUMS, ShiftLimit
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
@@ -28,17 +30,42 @@ HARD_SIGMOID_POSITIONS = (7, 8)
 # How far below its coarser operand's position an Add still keeps bits.
 ADD_EXTRA_BITS = 2
 NO_PADS: Pads = (0, 0, 0, 0)
+# A pool's shift field holds these exponents.
+_POOL_SHIFTS = (-55, 7)
 
 
 @dataclass(frozen=True)
 class DpuOp:
-    """An operator with one output, which has its first input's shape unless the subclass says otherwise."""
+    """An operator has one output, of its first input's shape unless the subclass says otherwise."""
+
+    is_depthwise: ClassVar[bool] = False
+    is_transposed: ClassVar[bool] = False
+    selects: ClassVar[bool] = False
+    """Every output value is one of the only input's values, or zero, so the operator commutes with rounding."""
+
+    @property
+    def fused_activation(self) -> Activation:
+        return getattr(self, "activation", "none")
 
     def output_shape(self, inputs: Sequence[Shape]) -> Shape:
         return inputs[0]
 
     def macs(self, inputs: Sequence[Shape]) -> int:
         return 0
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        """Returns what the DPU's shifters demand of the positions, for this many inputs."""
+        raise NotImplementedError(f"{self} states no shift limits")
+
+
+@dataclass(frozen=True)
+class Movement(DpuOp):
+    """A movement only moves values, and rescales them where the positions differ."""
+
+    selects = True
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        return [ShiftLimit("output - input", (OUTPUT,), (index,), *EITHER_WAY) for index in range(operands)]
 
 
 def _slid_shape(shape: Shape, kernel: Sequence[int], strides: Pair, pads: Pads, channels: int) -> Shape:
@@ -50,11 +77,29 @@ def _slid_shape(shape: Shape, kernel: Sequence[int], strides: Pair, pads: Pads, 
 
 @dataclass(frozen=True)
 class Convolution(DpuOp):
-    """Inputs are the image, constant weights and a constant bias of one value for each output channel."""
+    """The inputs are the image, the weights and a constant bias of one value for each output channel.
+
+    The weights are one operand, which may be a constant or computed.
+    """
 
     strides: Pair = (1, 1)
     pads: Pads = NO_PADS
     activation: Activation = "none"
+
+    @property
+    def output_axis(self) -> int:
+        """This axis of the weights counts the output channels."""
+        return 3 if self.is_depthwise else 0
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        limits = [
+            ShiftLimit("input + weights - sums", (0, 1), (SUMS,), 0, 0),
+            ShiftLimit("input + weights - output", (SUMS,), (OUTPUT,), 0, MAX_CUT),
+            ShiftLimit("input + weights - bias", (SUMS,), (2,), -1, MAX_BIAS_SHIFT),
+        ]
+        if self.activation == "relu6":
+            limits.append(ShiftLimit("the output of a ReLU6", (OUTPUT,), (), RELU6_POSITION, HIGHEST))
+        return limits
 
 
 @dataclass(frozen=True)
@@ -79,6 +124,8 @@ class Conv(_ForwardConvolution):
 class DepthwiseConv(_ForwardConvolution):
     """Weights are 1HWC."""
 
+    is_depthwise = True
+
 
 @dataclass(frozen=True)
 class _TransposedConvolution(Convolution):
@@ -86,6 +133,8 @@ class _TransposedConvolution(Convolution):
 
     A negative bottom or right pad adds pixels that hold the bias alone.
     """
+
+    is_transposed = True
 
     def output_shape(self, inputs: Sequence[Shape]) -> Shape:
         image, weights, bias = inputs
@@ -108,6 +157,8 @@ class ConvTranspose(_TransposedConvolution):
 class DepthwiseConvTranspose(_TransposedConvolution):
     """Weights are 1HWC."""
 
+    is_depthwise = True
+
 
 @dataclass(frozen=True)
 class Pool(DpuOp):
@@ -123,6 +174,11 @@ class Pool(DpuOp):
 class MaxPool(Pool):
     """Padding never wins."""
 
+    selects = True
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        return [ShiftLimit("output - input", (OUTPUT,), (0,), *_POOL_SHIFTS)]
+
 
 _FIXED_AVERAGE_FACTORS = {(3, 3): (7, 6), (5, 5): (10, 8), (6, 6): (7, 8), (7, 7): (21, 10), (14, 14): (21, 12)}
 
@@ -133,7 +189,7 @@ class AveragePool(Pool):
 
     @property
     def factor(self) -> tuple[int, int]:
-        """The (multiplier, shift) whose multiplier / 2**shift stands for 1 / size, as AMD's tools choose it."""
+        """The pair (multiplier, shift) stands for 1 / size as multiplier / 2**shift. AMD's tools choose the same."""
         if self.kernel in _FIXED_AVERAGE_FACTORS:
             return _FIXED_AVERAGE_FACTORS[self.kernel]
         size = math.prod(self.kernel)
@@ -143,47 +199,70 @@ class AveragePool(Pool):
 
     @property
     def gain(self) -> float:
-        """The DPU's average over the true one."""
+        """The DPU's average is this many times the true one."""
         multiplier, shift = self.factor
         return multiplier * math.prod(self.kernel) / 2**shift
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        low, high = (self.factor[1] + end for end in _POOL_SHIFTS)
+        return [ShiftLimit("output - input", (OUTPUT,), (0,), low, high)]
 
 
 @dataclass(frozen=True)
 class Add(DpuOp):
-    """Two inputs of one shape; the second may be a constant, with 1 on axis 0.
+    """It takes two inputs of one shape. The second may be a constant, with 1 on axis 0.
 
     Quantized, the finer operand is first floored to two bits below the coarser one's position.
     """
 
     activation: Literal["none", "relu"] = "none"
 
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        return [
+            ShiftLimit("first input - second input", (0,), (1,), *EITHER_WAY),
+            *(ShiftLimit("output - input", (OUTPUT,), (index,), *EITHER_WAY, if_coarsest=index) for index in (0, 1)),
+        ]
+
 
 @dataclass(frozen=True)
 class Mul(DpuOp):
-    """Two inputs of one shape; the second may be a constant, with 1 on axis 0."""
+    """It takes two inputs of one shape. The second may be a constant, with 1 on axis 0."""
 
     activation: Literal["none", "relu"] = "none"
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        return [ShiftLimit("output - both inputs", (OUTPUT,), (0, 1), *EITHER_WAY)]
 
 
 @dataclass(frozen=True)
 class ChannelMul(DpuOp):
-    """An image times a computed Nx1x1xC gate, as in squeeze-and-excite."""
+    """An image is multiplied by a computed Nx1x1xC gate, as in squeeze-and-excite."""
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        return [ShiftLimit("both inputs - output", (0, 1), (OUTPUT,), 0, MAX_CUT)]
 
 
 @dataclass(frozen=True)
 class HardSigmoid(DpuOp):
-    """clip(x + 3, 0, 6) / 6. Quantized, 1/6 is 2731 / 2**14 and saturation alone gives the upper bound."""
+    """It computes clip(x + 3, 0, 6) / 6. Quantized, 1/6 is 2731 / 2**14 and saturation alone gives the upper bound."""
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        return [
+            ShiftLimit("the input of a hard sigmoid", (0,), (), 0, 15),
+            ShiftLimit("the output of a hard sigmoid", (OUTPUT,), (), HARD_SIGMOID_POSITIONS[0], HIGHEST),
+            ShiftLimit("input - output", (0,), (OUTPUT,), -HARD_SIGMOID_SHIFT, 31 - HARD_SIGMOID_SHIFT),
+        ]
 
 
 @dataclass(frozen=True)
-class Identity(DpuOp):
-    """A copy, which can change the position."""
+class Identity(Movement):
+    """It copies its input, and can change the position."""
 
     activation: Literal["none", "relu"] = "none"
 
 
 @dataclass(frozen=True)
-class Reshape(DpuOp):
+class Reshape(Movement):
     """`shape` leaves out axis 0, which stays."""
 
     shape: Shape
@@ -191,10 +270,15 @@ class Reshape(DpuOp):
     def output_shape(self, inputs: Sequence[Shape]) -> Shape:
         return (inputs[0][0], *self.shape)
 
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        return [ShiftLimit("output - input", (OUTPUT,), (0,), 0, 0)]
+
 
 @dataclass(frozen=True)
-class Concat(DpuOp):
-    """Joins along axis 1, 2 or 3. Inputs after or before a computed one may be constants, with 1 on axis 0."""
+class Concat(Movement):
+    """It joins its inputs along axis 1, 2 or 3. All but one may be constants, with 1 on axis 0."""
+
+    selects = False
 
     axis: int = 3
 
@@ -205,8 +289,8 @@ class Concat(DpuOp):
 
 
 @dataclass(frozen=True)
-class Slice(DpuOp):
-    """Rows, columns and channels from `starts` up to `ends`, in bounds. Steps are positive, and 1 for channels."""
+class Slice(Movement):
+    """It takes rows, columns and channels from `starts` up to `ends`. Steps are positive, and 1 for channels."""
 
     starts: tuple[int, int, int]
     ends: tuple[int, int, int]
@@ -218,7 +302,7 @@ class Slice(DpuOp):
 
 
 @dataclass(frozen=True)
-class Pad(DpuOp):
+class Pad(Movement):
     pads: Pads
     mode: Literal["zero", "edge", "reflect", "symmetric"] = "zero"
 
@@ -227,8 +311,8 @@ class Pad(DpuOp):
 
 
 @dataclass(frozen=True)
-class Tile(DpuOp):
-    """Repeats the whole image along rows, columns and channels."""
+class Tile(Movement):
+    """It repeats the whole image along rows, columns and channels."""
 
     repeats: tuple[int, int, int]
 
@@ -237,8 +321,8 @@ class Tile(DpuOp):
 
 
 @dataclass(frozen=True)
-class Upsample(DpuOp):
-    """Repeats each pixel."""
+class Upsample(Movement):
+    """It repeats each pixel."""
 
     scales: Pair
 
@@ -248,8 +332,8 @@ class Upsample(DpuOp):
 
 
 @dataclass(frozen=True)
-class DepthToSpace(DpuOp):
-    """In TensorFlow's order: channels are (block row, block column, channel)."""
+class DepthToSpace(Movement):
+    """The channels are in TensorFlow's order: block row, block column, channel."""
 
     block: int
 
@@ -259,8 +343,8 @@ class DepthToSpace(DpuOp):
 
 
 @dataclass(frozen=True)
-class SpaceToDepth(DpuOp):
-    """The inverse of DepthToSpace."""
+class SpaceToDepth(Movement):
+    """It is the inverse of DepthToSpace."""
 
     block: int
 
@@ -270,7 +354,7 @@ class SpaceToDepth(DpuOp):
 
 
 @dataclass(frozen=True)
-class SwapRowsAndColumns(DpuOp):
+class SwapRowsAndColumns(Movement):
     def output_shape(self, inputs: Sequence[Shape]) -> Shape:
         batch, rows, columns, channels = inputs[0]
         return (batch, columns, rows, channels)

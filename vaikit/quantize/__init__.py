@@ -5,7 +5,6 @@ from vaikit.quantize.effort import EFFORTS
 from vaikit.quantize.evaluation import approximation_sqnr, evaluate
 from vaikit.quantize.quantizer import quantize
 from vaikit.quantize.runs import calibrated_ranges
-from vaikit.quantize.shifts import shift_violations
 from vaikit.quantize.synthetic import synthetic_samples
 
 __all__ = [
@@ -16,6 +15,5 @@ __all__ = [
     "evaluate",
     "open_samples",
     "quantize",
-    "shift_violations",
     "synthetic_samples",
 ]

@@ -20,7 +20,7 @@ from vaikit.ir.nodes import (
     real_constant,
     set_position,
 )
-from vaikit.quantize.shifts import HIGHEST, LOWEST
+from vaikit.ir.shift_limits import HIGHEST, LOWEST
 
 _SCALES = "vaikit.channel_scales"
 
