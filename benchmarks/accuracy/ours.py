@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from tests.shared_data import SHARED
 from vaikit.arch import Target
+from vaikit.data import open_samples
 from vaikit.frontends import read_model
 from vaikit.ir.interface import interface_of
 from vaikit.partition import partition
-from vaikit.quantize import open_samples, quantize
+from vaikit.quantize import quantize
 from vaikit.quantize.runs import chunks
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 from vaikit.transforms import rewrite

@@ -4,12 +4,13 @@ import numpy as np
 
 from tests.graph.building import Net, random
 from vaikit.arch import Target
+from vaikit.data import open_samples
 from vaikit.ir import ops
 from vaikit.ir.interface import Interface, Port, interface_of, set_interface
 from vaikit.ir.nodes import static_shape
 from vaikit.ir.subgraphs import dpu_graph, subgraphs
 from vaikit.partition import partition
-from vaikit.quantize import open_samples, quantize
+from vaikit.quantize import quantize
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 from vaikit.transforms import rewrite
 

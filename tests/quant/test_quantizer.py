@@ -5,12 +5,13 @@ import pytest
 
 from tests.graph.building import Net, random
 from tests.quant.models import classifier, conv, decibels, finished, held_out_sqnr, images, outputs, quantized
+from vaikit.data import synthetic_samples
 from vaikit.errors import DataError, ModelError, VaikitError
 from vaikit.ir import ops
 from vaikit.ir.interface import State, interface_of
 from vaikit.ir.nodes import constant_of, position_of, set_position
 from vaikit.ir.storage import save_model
-from vaikit.quantize import calibrated_ranges, quantize, synthetic_samples
+from vaikit.quantize import calibrated_ranges, quantize
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 
 SPREAD = np.geomspace(1e-3, 1, 8, dtype=np.float32)

@@ -9,12 +9,13 @@ import numpy as np
 from tests.shared_data import SHARED
 from tests.vitis.graphs import TARGET, placeholder_code
 from vaikit import vitis, xmodel
+from vaikit.data import synthetic_samples
 from vaikit.frontends.bindings import python_node
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
 from vaikit.ir.interface import interface_of
 from vaikit.partition import partition
-from vaikit.quantize import quantize, synthetic_samples
+from vaikit.quantize import quantize
 from vaikit.transforms import rewrite
 from vaikit.xmodel import DataType, infer_attributes
 

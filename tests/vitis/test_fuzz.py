@@ -10,10 +10,11 @@ from tests.vitis.graphs import EVERY_OPERATOR, TARGET, placeholder_code, random_
 from tests.vitis.test_dpu_operators import CASES
 from vaikit import codegen, vitis, xmodel
 from vaikit.compiler.rebuild import recover
+from vaikit.data import synthetic_samples
 from vaikit.errors import VaikitError
 from vaikit.ir.interface import interface_of
 from vaikit.partition import partition
-from vaikit.quantize import quantize, synthetic_samples
+from vaikit.quantize import quantize
 from vaikit.reference import execute
 from vaikit.transforms import rewrite
 from vaikit.vitis.to_dpu import READERS

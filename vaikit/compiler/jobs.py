@@ -16,12 +16,12 @@ from vaikit.compiler.rebuild import Recovered, rebuild, recover
 from vaikit.compiler.sources import Source, read_source, source_name
 from vaikit.compiler.variant import History, Variant, save_quantized
 from vaikit.compiler.vitis_backend import compile_with_vitis, follow_cuts
+from vaikit.data import Samples
 from vaikit.deployment.folder import staged_file, staged_folder
 from vaikit.deployment.manifest import listed_files
 from vaikit.errors import DeploymentError, ModelError
 from vaikit.ir.dpu_graph import DpuGraph
 from vaikit.ir.subgraphs import dpu_graph, subgraphs
-from vaikit.quantize import Samples
 from vaikit.records import Note, Progress, Report, no_progress
 
 

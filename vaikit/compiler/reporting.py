@@ -10,11 +10,11 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.compiler.stages import EXACT_REWRITE_DB, described, placement_with_approximate
 from vaikit.compiler.variant import History, Variant
+from vaikit.data import Samples
 from vaikit.deployment.checks import BOARD_CHECK
 from vaikit.errors import VaikitError
 from vaikit.ir.interface import Port, interface_of
 from vaikit.ir.nodes import is_on_dpu, subgraph_of
-from vaikit.quantize import Samples
 from vaikit.records import Check, Note, ProgramCost, Report, TargetInfo, TensorInfo
 from vaikit.reference import FloatExecutor
 from vaikit.reference.stages import Stack

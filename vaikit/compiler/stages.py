@@ -12,11 +12,12 @@ from vaikit.compiler.dump import dump_model, dump_subgraphs
 from vaikit.compiler.options import Options
 from vaikit.compiler.variant import Variant
 from vaikit.constraints import cpu_reasons
+from vaikit.data import Samples, open_samples, synthetic_samples
 from vaikit.errors import ModelError
+from vaikit.evaluate import approximation_sqnr
 from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import is_on_dpu, layers_of, set_subgraph, subgraph_of
 from vaikit.partition import check_cpu_layers, describe, partition
-from vaikit.quantize import Samples
 from vaikit.records import Note, PlacedSubgraph, Placement, Progress, Rewrite
 from vaikit.transforms import rewrite
 
@@ -95,11 +96,11 @@ def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
     """Each variant's calibration data. With several lengths, the samples are cropped or padded to each."""
     interfaces = [interface_of(variant.model) for variant in variants]
     if options.calib is None or all(variant.is_finished for variant in variants):
-        return [quantize.synthetic_samples(interface_of(each.model), imported=each.imported) for each in variants]
+        return [synthetic_samples(interface_of(each.model), imported=each.imported) for each in variants]
     source, opened = options.calib, []
     for interface in reversed(interfaces):
         opened.append(
-            quantize.open_samples(
+            open_samples(
                 source, interface, preprocessing=options.preprocess, limit=options.calib_limit, fit=len(variants) > 1
             )
         )
@@ -130,8 +131,8 @@ def _compare_with_imported(variant: Variant, samples: Samples, progress: Progres
         return
     progress("Checking the rewrites", 0, 1)
     if not all(each.exact for each in history.rewrites):
-        history.approximation_sqnr_db = quantize.approximation_sqnr(imported, variant.model, samples)
-    elif sqnr := quantize.approximation_sqnr(imported, variant.model, itertools.islice(samples, 1)):
+        history.approximation_sqnr_db = approximation_sqnr(imported, variant.model, samples)
+    elif sqnr := approximation_sqnr(imported, variant.model, itertools.islice(samples, 1)):
         name = min(sqnr, key=sqnr.__getitem__)
         history.rewrite_sqnr_db = sqnr[name]
         if sqnr[name] < EXACT_REWRITE_DB:

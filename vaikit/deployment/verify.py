@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from vaikit import quantize, runtime, xmodel
+from vaikit import runtime, xmodel
+from vaikit.data import open_samples
 from vaikit.deployment import checks
 from vaikit.deployment.contents import HOST
 from vaikit.deployment.executors import ReferenceDpu, SimulatedDpu
 from vaikit.deployment.host import load_graph, open_runner
 from vaikit.deployment.manifest import changed_files, read_manifest
 from vaikit.errors import DeploymentError, VaikitError
+from vaikit.evaluate import evaluate as evaluate_models
 from vaikit.ir.interface import interface_of
 from vaikit.quantize.comparison import COLLAPSE_DB, Noise
 from vaikit.records import Check, Evaluation, Progress, no_progress
@@ -93,7 +95,7 @@ def evaluate(
     imported, rewritten, quantized = (
         load_graph(folder, variants[-1], kind) for kind in ("float", "rewritten", "quantized")
     )
-    samples = quantize.open_samples(
+    samples = open_samples(
         data, interface_of(imported), preprocessing=manifest["preprocessing"], limit=limit, fit=len(variants) > 1
     )
-    return quantize.evaluate(imported, rewritten, quantized, samples, labels=labels, progress=progress)
+    return evaluate_models(imported, rewritten, quantized, samples, labels=labels, progress=progress)

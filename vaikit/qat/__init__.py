@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from vaikit.compiler.options import named_or_given_preprocessing
+from vaikit.data import open_samples
 from vaikit.errors import ModelError
 from vaikit.frontends import read_model
 from vaikit.frontends.keras.frameworks import first_line
@@ -26,7 +27,6 @@ from vaikit.qat.calibrated import take_calibration
 from vaikit.qat.fusing import fuse
 from vaikit.qat.libraries import keras, tfmot
 from vaikit.qat.plan import plan_of
-from vaikit.quantize import open_samples
 
 __all__ = ["load", "prepare"]
 

@@ -4,11 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import resolve_target
+from vaikit.data import Samples
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, is_on_dpu, layers_of, position_of, real_constant
 from vaikit.partition import partition
 from vaikit.qat.units import CONVOLUTIONS, Unit
-from vaikit.quantize import Samples, quantize
+from vaikit.quantize import quantize
 from vaikit.transforms import rewrite
 
 # The largest DPU splits the fewest layers. What is learned does not depend on the target.

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.data.samples import Samples
+from vaikit.data.synthetic import synthetic_samples
 from vaikit.errors import DataError, VaikitError
 from vaikit.quantize.comparison import LayerComparison, collapse_notes
-from vaikit.quantize.data import Samples
 from vaikit.quantize.effort import EFFORTS, Effort
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
 from vaikit.quantize.fitting import fit_constants, round_plainly
@@ -26,7 +27,6 @@ from vaikit.quantize.runs import (
     widen_ranges,
 )
 from vaikit.quantize.statistics import Calibration
-from vaikit.quantize.synthetic import synthetic_samples
 from vaikit.records import Accuracy, Note, Progress, no_progress
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 from vaikit.reference.executors import Feeds

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.data.ports import sample_shape
+from vaikit.data.samples import Row, Samples
 from vaikit.ir.interface import Interface
 from vaikit.ir.nodes import constant_of
-from vaikit.quantize.data import Row, Samples
-from vaikit.quantize.ports import sample_shape
 
 _UNKNOWN_SIZE = 16
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from vaikit.data.files import LABEL_KEYS, StoredArray, stored_arrays
+from vaikit.data.folders import SoundReader, UnreadableImage, list_folder, read_image
+from vaikit.data.ports import as_array, sample_shape, split_samples, stacks_samples
 from vaikit.errors import DataError
 from vaikit.ir.interface import Interface, Port
 from vaikit.ir.names import suggestion
-from vaikit.quantize.files import LABEL_KEYS, StoredArray, stored_arrays
-from vaikit.quantize.folders import SoundReader, UnreadableImage, list_folder, read_image
-from vaikit.quantize.ports import as_array, sample_shape, split_samples, stacks_samples
 from vaikit.records import Note
 from vaikit.runtime import IMAGE_SUFFIXES
 
@@ -30,7 +30,7 @@ GENERATOR_LIMIT = 10_000
 
 
 @dataclass(frozen=True)
-class Call:
+class Batch:
     """What one run of the model is fed."""
 
     feeds: Feeds
@@ -63,12 +63,12 @@ class Samples:
     def __iter__(self) -> Iterator[Feeds]:
         return (call.feeds for call in self.calls())
 
-    def calls(self) -> Iterator[Call]:
+    def calls(self) -> Iterator[Batch]:
         rows, empty = self._rows(), True
         while group := list(itertools.islice(rows, self.per_call)):
             empty = False
             feeds = {port.name: _joined(port, [row[port.name] for row, _ in group]) for port in self.interface.inputs}
-            yield Call(feeds, [label for _, label in group])
+            yield Batch(feeds, [label for _, label in group])
         if empty:
             raise DataError("The data is empty. Give at least one sample; a generator can be read only once.")
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.data.labels import read_labels
+from vaikit.data.samples import Batch, Samples, miscounted_labels
+from vaikit.evaluate.classification import Scoreboard
 from vaikit.ir.interface import interface_of
 from vaikit.quantize.comparison import LayerComparison, OutputNoise, collapse_notes
-from vaikit.quantize.data import Call, Samples, miscounted_labels
-from vaikit.quantize.labels import Scoreboard, read_labels
 from vaikit.quantize.network import Network
 from vaikit.quantize.runs import Ranges, Reservoir, Stream, calibrated_ranges, chunks, widen_ranges
 from vaikit.records import Accuracy, Evaluation, Note, Progress, no_progress
@@ -93,7 +94,7 @@ def _thresholds(model: ir.Model) -> dict[str, float]:
     return thresholds
 
 
-def _labelled(samples: Samples, labels: np.ndarray) -> Iterator[Call]:
+def _labelled(samples: Samples, labels: np.ndarray) -> Iterator[Batch]:
     if samples.picked is not None and not samples.picked.all():
         if len(labels) != len(samples.picked):
             raise miscounted_labels(len(labels), len(samples.picked))

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from tests.graph.building import random
+from vaikit.data import open_samples, synthetic_samples
 from vaikit.errors import DataError
 from vaikit.ir.interface import Interface, Port
-from vaikit.quantize import open_samples, synthetic_samples
 
 DATA = random(6, 4, 5, 3)
 
@@ -91,7 +91,7 @@ def test_grey_samples_get_their_channel_and_lengths_are_fitted():
 
 
 def test_an_endless_generator_is_cut_off(monkeypatch):
-    monkeypatch.setattr("vaikit.quantize.data.GENERATOR_LIMIT", 20)
+    monkeypatch.setattr("vaikit.data.samples.GENERATOR_LIMIT", 20)
     samples = open_samples(iter(lambda: [DATA[0]], None), IMAGE)
     assert len(list(samples)) == 20 and "first 20 samples" in samples.notes[0].text
 

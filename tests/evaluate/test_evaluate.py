@@ -3,10 +3,11 @@ import pytest
 
 from tests.graph.building import Net, random
 from tests.quant.models import classifier, conv, decibels, finished, images, outputs, quantized
+from vaikit.data import open_samples
 from vaikit.errors import DataError
+from vaikit.evaluate import approximation_sqnr, evaluate
 from vaikit.ir import ops
 from vaikit.ir.interface import interface_of
-from vaikit.quantize import approximation_sqnr, evaluate, open_samples
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 
 

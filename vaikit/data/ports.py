@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from vaikit.data.files import StoredArray
 from vaikit.errors import DataError
 from vaikit.ir.interface import Port
-from vaikit.quantize.files import StoredArray
 
 Dims = Sequence[int | None]
 

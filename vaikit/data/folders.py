@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from vaikit.data.files import find_files, read_wav
+from vaikit.data.ports import sample_shape, shape_text
 from vaikit.errors import DataError
 from vaikit.ir.interface import Port
-from vaikit.quantize.files import find_files, read_wav
-from vaikit.quantize.ports import sample_shape, shape_text
 from vaikit.records import Note
 from vaikit.runtime import IMAGE_SUFFIXES, PREPROCESSING, InputError, load_image
 
