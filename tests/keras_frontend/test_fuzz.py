@@ -12,7 +12,7 @@ from tests.keras_frontend.building import Case, build, save
 from tests.keras_frontend.layer_cases import WORDS, embed
 from vaikit.errors import ModelError
 from vaikit.frontends import read_model
-from vaikit.frontends.keras import foreign
+from vaikit.frontends.keras import traced_fallback
 
 ODD_VALUES = (
     None,
@@ -104,7 +104,7 @@ def test_damaged_files(original, write, seeds, tmp_path, monkeypatch):
     def refuse(*arguments):
         raise ModelError("tracing is left out, for speed")
 
-    monkeypatch.setattr(foreign._Tracing, "splice", refuse)
+    monkeypatch.setattr(traced_fallback._Tracing, "splice", refuse)
     refusals = 0
     for seed in seeds:
         write(original, tmp_path / "damaged", random.Random(seed))

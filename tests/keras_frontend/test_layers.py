@@ -5,7 +5,7 @@ import pytest
 from tests.keras_frontend.building import assert_matches, build, samples, save
 from tests.keras_frontend.layer_cases import LAYERS, SEQUENCES
 from tests.keras_frontend.operation_cases import OPERATIONS
-from vaikit.frontends.keras import foreign
+from vaikit.frontends.keras import traced_fallback
 
 
 def combinations(cases):
@@ -20,6 +20,8 @@ def combinations(cases):
 
 @pytest.mark.parametrize(("case", "generation", "form"), list(combinations(LAYERS | OPERATIONS)))
 def test_is_read_directly_and_matches_keras(case, generation, form, tmp_path, monkeypatch):
-    monkeypatch.setattr(foreign, "trace_layer", lambda call, reason="": pytest.fail(f"{call.layer.kind}: {reason}"))
+    monkeypatch.setattr(
+        traced_fallback, "trace_layer", lambda call, reason="": pytest.fail(f"{call.layer.kind}: {reason}")
+    )
     model = build(case, generation)
     assert_matches(model, save(model, form, tmp_path), samples(case.shapes))

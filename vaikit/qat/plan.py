@@ -7,7 +7,7 @@ from typing import Any
 from vaikit.errors import ModelError
 from vaikit.frontends import ReadOptions
 from vaikit.frontends.keras.live import describe_model
-from vaikit.frontends.keras.network import Layer, Network, Ref, label_layers, leaves, map_leaves, refs
+from vaikit.frontends.keras.network import KerasLayer, LayerGraph, TensorRef, label_layers, leaves, map_leaves, refs
 from vaikit.qat.units import Unit, units_of
 
 
@@ -79,7 +79,7 @@ def plan_of(model: Any) -> Plan:
     return Plan(described.name, flattener.nodes, inputs, outputs)
 
 
-def _check_has_no_rounding(model: Layer) -> None:
+def _check_has_no_rounding(model: KerasLayer) -> None:
     for layer in model.walk():
         if layer.kind.startswith(("Quantize", "PruneLowMagnitude", "ClusterWeights")):
             raise ModelError(
@@ -91,16 +91,16 @@ def _check_has_no_rounding(model: Layer) -> None:
 class _Flattener:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.problems: dict[Layer, str] = {}
-        self._units: dict[Layer, list[Unit]] = {}
+        self.problems: dict[KerasLayer, str] = {}
+        self._units: dict[KerasLayer, list[Unit]] = {}
 
-    def run(self, network: Network, inputs: list[Tensor]) -> Any:
+    def run(self, network: LayerGraph, inputs: list[Tensor]) -> Any:
         results: dict[tuple[str, int], Any] = {
             (ref.layer, ref.call): tensor for ref, tensor in zip(refs(network.inputs), inputs, strict=True)
         }
 
         def resolve(leaf: Any) -> Any:
-            if not isinstance(leaf, Ref):
+            if not isinstance(leaf, TensorRef):
                 return leaf
             result = results[leaf.layer, leaf.call]
             is_layers = isinstance(result, Tensor) and result.index == -1
@@ -111,7 +111,7 @@ class _Flattener:
             results[key] = self.call(step.layer, args, kwargs, index=-1)
         return map_leaves(resolve, network.outputs)
 
-    def call(self, layer: Layer, args: list[Any], kwargs: dict[str, Any], index: int = 0) -> Any:
+    def call(self, layer: KerasLayer, args: list[Any], kwargs: dict[str, Any], index: int = 0) -> Any:
         if layer.network is not None:
             return self.run(layer.network, leaves(args[0]))
         if layer not in self._units:

@@ -11,7 +11,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends.keras.call import TRAINING_SETTING
 from vaikit.frontends.keras.frameworks import first_line
 from vaikit.frontends.keras.live import describe_layer
-from vaikit.frontends.keras.network import Layer
+from vaikit.frontends.keras.network import KerasLayer
 from vaikit.qat.libraries import keras, tf
 
 CONVOLUTIONS = ("Dense", "Conv1D", "Conv2D", "DepthwiseConv1D", "DepthwiseConv2D", "Conv1DTranspose", "Conv2DTranspose")
@@ -80,7 +80,7 @@ class Unit:
         return make({**self.config, **settings, "name": name})
 
 
-def units_of(layer: Layer) -> list[Unit]:
+def units_of(layer: KerasLayer) -> list[Unit]:
     """A chain of units that computes what the layer does. The last has the layer's name."""
     name = layer.label.replace("/", "_")
     if layer.kind == "InputLayer":
@@ -101,7 +101,7 @@ def units_of(layer: Layer) -> list[Unit]:
     return [_whole(layer, name)]
 
 
-def _convolutions(layer: Layer, name: str) -> list[Unit]:
+def _convolutions(layer: KerasLayer, name: str) -> list[Unit]:
     config = {**_settings(layer.config), "activation": None, "use_bias": True}
     weights = [weight.read() for weight in layer.weights]
     first = []
@@ -116,7 +116,7 @@ def _convolutions(layer: Layer, name: str) -> list[Unit]:
     return [*first, _checked(unit)]
 
 
-def _activation(layer: Layer, function: Any, name: str) -> list[Unit]:
+def _activation(layer: KerasLayer, function: Any, name: str) -> list[Unit]:
     if hasattr(function, "get_config"):
         return [_whole(describe_layer(function, layer.generation, {}), name)]
     setting = layer.config["activation"]
@@ -157,7 +157,7 @@ def _affine_weights(live: Any) -> list[np.ndarray] | None:
     return [scale[0], offset[0]] if is_by_channel else None
 
 
-def _whole(layer: Layer, name: str) -> Unit:
+def _whole(layer: KerasLayer, name: str) -> Unit:
     if layer.kind in _OPERATIONS:
         return Unit(name, layer.kind, {}, make=lambda config: _OPERATIONS[layer.kind])
     if layer.kind in ("ops.Relu", "ops.Relu6"):

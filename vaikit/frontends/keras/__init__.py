@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras import live
-from vaikit.frontends.keras.converter import Converter
+from vaikit.frontends.keras.converter import ModelConverter
 from vaikit.frontends.keras.files import MALFORMED, open_model
-from vaikit.frontends.keras.network import Layer, label_layers
+from vaikit.frontends.keras.network import KerasLayer, label_layers
 from vaikit.frontends.keras.ports import convert_model
 from vaikit.frontends.keras.rebuild import rebuild_subclassed_model
 from vaikit.frontends.keras.user_code import UserCode
@@ -28,7 +28,7 @@ def read_keras(source: Any, options: ReadOptions | None = None) -> tuple[ir.Mode
     is_path = isinstance(source, str | os.PathLike)
     with open_model(Path(source)) if is_path else contextlib.nullcontext(live.describe_model(source, options)) as model:
         try:
-            converter = Converter(options, UserCode(options, model.generation))
+            converter = ModelConverter(options, UserCode(options, model.generation))
             if model.network is None:
                 model = live.describe_model(rebuild_subclassed_model(model, converter.user_code, options), options)
             assert model.network is not None
@@ -41,7 +41,7 @@ def read_keras(source: Any, options: ReadOptions | None = None) -> tuple[ir.Mode
             ) from error
 
 
-def _check_bindings(model: Layer, options: ReadOptions) -> None:
+def _check_bindings(model: KerasLayer, options: ReadOptions) -> None:
     labels = [layer.label for layer in model.walk() if layer is not model]
     for name in options.bindings:
         if name not in labels:

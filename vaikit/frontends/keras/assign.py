@@ -4,8 +4,7 @@ from collections import Counter
 from typing import Any
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras.network import Weight
-from vaikit.frontends.keras.weights import numbered_name
+from vaikit.frontends.keras.network import Weight, numbered_name
 
 
 def load_weights(built: Any, weights: list[Weight]) -> None:

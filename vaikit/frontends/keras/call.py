@@ -3,17 +3,15 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras.builder import BOOL, FLOAT, Builder
-from vaikit.frontends.keras.network import Layer, Weight, leaves
-
-if TYPE_CHECKING:
-    from vaikit.frontends.keras.converter import Converter
+from vaikit.frontends.keras.network import KerasLayer, Weight, leaves
+from vaikit.frontends.keras.user_code import UserCode
 
 REQUIRED: Any = object()
 
@@ -58,10 +56,24 @@ def mark_complex(x: ir.Value) -> None:
     x.meta[_COMPLEX] = True
 
 
+class ConversionContext(Protocol):
+    """A handler may use this much of the conversion of the whole model."""
+
+    graph: Builder
+    user_code: UserCode
+    states: dict[str, tuple[ir.Value, ir.Value]]
+    """Each state of a stateful layer has its graph input and its latest value here."""
+    training: bool
+    """The model calls the current layer, or a model around it, with training=True."""
+
+    def apply(self, layer: KerasLayer, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Converts one call of a layer, and returns its outputs. Wrappers use it for the layer that they wrap."""
+
+
 @dataclass
-class Call:
-    converter: "Converter"
-    layer: Layer
+class LayerCall:
+    converter: ConversionContext
+    layer: KerasLayer
     args: list[Any]
     kwargs: dict[str, Any]
     _used: set[str] = field(default_factory=set)
@@ -191,7 +203,7 @@ class Call:
             raise UnsupportedError(f"it has {len(self.layer.weights)} weights, where {self._weights_taken} are usual")
 
 
-Handler = Callable[[Call], Any]
+Handler = Callable[[LayerCall], Any]
 HANDLERS: dict[str, Handler] = {}
 
 
@@ -199,7 +211,7 @@ def handles(*kinds: str, mask: str = "drop") -> Callable[[Handler], Handler]:
     """Registers a handler. Its layers "drop" their input's mask, "keep" it, or set their "own"."""
 
     def register(handler: Handler) -> Handler:
-        def with_masks(call: Call) -> Any:
+        def with_masks(call: LayerCall) -> Any:
             result = handler(call)
             if mask == "own":
                 return result

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vaikit.frontends.keras.network import Layer, Network, Ref, Step, map_leaves, refs
+from vaikit.frontends.keras.network import Dialect, Invocation, KerasLayer, LayerGraph, TensorRef, map_leaves, refs
 from vaikit.frontends.limits import check_nesting
 
 _KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow", "tensorflow_model_optimization")
@@ -14,7 +14,7 @@ _BARE_LAYERS = ("SpatialDropout", "Discretization", "HashedCrossing", "Pipeline"
 _CONSTANT = "_CONSTANT_VALUE"
 
 
-def parse_layer(stored: dict[str, Any], generation: int, depth: int = 0) -> Layer:
+def parse_layer(stored: dict[str, Any], generation: int, depth: int = 0) -> KerasLayer:
     check_nesting(depth)
     config = stored["config"]
     if isinstance(config, list):  # Before Keras 2.2.3, a Sequential was its list of layers.
@@ -22,7 +22,8 @@ def parse_layer(stored: dict[str, Any], generation: int, depth: int = 0) -> Laye
     name = stored.get("name") or config.get("name") or stored["class_name"]
     if not isinstance(name, str) or not isinstance(stored["class_name"], str):
         raise TypeError(f"a layer is named {name!r}")
-    layer = Layer(name, _kind(stored, config, generation), {}, generation, stored)
+    dialect, symbol = _identify(stored, config, generation)
+    layer = KerasLayer(name, dialect.value + symbol, {}, generation, stored, dialect)
     if "input_layers" in config or (layer.kind == "Sequential" and "layers" in config):
         parts = [parse_layer(part, generation, depth + 1) for part in config["layers"]]
         layer.config = {"trainable": config.get("trainable", True)}
@@ -39,19 +40,19 @@ def is_keras_module(module: str) -> bool:
     return module.partition(".")[0] in _KERAS_PACKAGES
 
 
-def _kind(stored: dict[str, Any], config: dict[str, Any], generation: int) -> str:
+def _identify(stored: dict[str, Any], config: dict[str, Any], generation: int) -> tuple[Dialect, str]:
     kind: str = stored["class_name"]
     if kind in ("TFOpLambda", "SlicingOpLambda"):
-        return f"tf.{config['function']}"
+        return Dialect.TF_FUNCTION, config["function"]
     if kind == "TensorFlowOpLayer":
-        return f"raw.{config['node_def']['op']}"
+        return Dialect.TF_NODE, config["node_def"]["op"]
     if generation < 3 or kind in ("InputLayer", "Sequential", "Functional"):
-        return kind
+        return Dialect.LAYER, kind
     # An .h5 file names no module, so only the lack of a layer's settings tells keras.ops.add from layers.Add.
     module = stored.get("module")
     is_bare = "trainable" not in config and not kind.startswith(_BARE_LAYERS)
     is_operation = module.startswith("keras.src.ops") if module else is_bare
-    return f"ops.{kind}" if is_operation else kind
+    return Dialect.KERAS_OP if is_operation else Dialect.LAYER, kind
 
 
 def decode(item: Any) -> Any:
@@ -77,8 +78,8 @@ def decode(item: Any) -> Any:
     return {key: decode(part) for key, part in item.items()}
 
 
-def _ref(item: list[Any]) -> Ref:
-    return Ref(str(item[0]), int(item[1]), int(item[2]))
+def _ref(item: list[Any]) -> TensorRef:
+    return TensorRef(str(item[0]), int(item[1]), int(item[2]))
 
 
 def _is_ref(item: Any, names: Container[str]) -> bool:
@@ -96,7 +97,7 @@ def _find_refs(item: Any, names: Container[str]) -> Any:
     return item
 
 
-def _keras2_step(layer: Layer, node: Any, names: Container[str]) -> Step:
+def _keras2_step(layer: KerasLayer, node: Any, names: Container[str]) -> Invocation:
     """Each tensor of the first argument carries a copy of the other arguments."""
     kwargs: dict[str, Any] = {}
 
@@ -109,12 +110,12 @@ def _keras2_step(layer: Layer, node: Any, names: Container[str]) -> Step:
         return _find_refs(item[2], names) if item[0] == _CONSTANT else _ref(item)
 
     first = first_argument(decode(node))
-    if isinstance(first, list) and len(first) == 1 and not layer.kind.startswith("tf."):
+    if isinstance(first, list) and len(first) == 1 and layer.dialect is not Dialect.TF_FUNCTION:
         first = first[0]
-    return Step(layer, [first], kwargs)
+    return Invocation(layer, [first], kwargs)
 
 
-def _functional(config: dict[str, Any], layers: list[Layer]) -> Network:
+def _functional(config: dict[str, Any], layers: list[KerasLayer]) -> LayerGraph:
     by_name = {layer.name: layer for layer in layers}
     if len(by_name) != len(layers):
         raise ValueError("two layers of one model have the same name")
@@ -122,7 +123,7 @@ def _functional(config: dict[str, Any], layers: list[Layer]) -> Network:
     for layer in layers:
         for index, node in enumerate(layer.stored.get("inbound_nodes", ())):
             if layer.generation >= 3 and isinstance(node, dict):
-                steps[layer.name, index] = Step(layer, list(decode(node["args"])), dict(decode(node["kwargs"])))
+                steps[layer.name, index] = Invocation(layer, list(decode(node["args"])), dict(decode(node["kwargs"])))
             else:
                 steps[layer.name, index] = _keras2_step(layer, node, by_name)
     inputs, outputs = (_find_refs(decode(config[key]), by_name) for key in ("input_layers", "output_layers"))
@@ -138,46 +139,46 @@ def _functional(config: dict[str, Any], layers: list[Layer]) -> Network:
     if excess:
         outputs = _shift_calls(outputs, excess) if layers[0].generation < 3 else outputs
         for key, step in steps.items():
-            steps[key] = Step(step.layer, _shift_calls(step.args, excess), _shift_calls(step.kwargs, excess))
-    return Network(layers, steps, inputs, outputs)
+            steps[key] = Invocation(step.layer, _shift_calls(step.args, excess), _shift_calls(step.kwargs, excess))
+    return LayerGraph(layers, steps, inputs, outputs)
 
 
 def _shift_calls(nest: Any, excess: dict[str, int]) -> Any:
     def shift(leaf: Any) -> Any:
-        if isinstance(leaf, Ref) and leaf.layer in excess:
+        if isinstance(leaf, TensorRef) and leaf.layer in excess:
             return dataclasses.replace(leaf, call=max(leaf.call - excess[leaf.layer], 0))
         return leaf
 
     return map_leaves(shift, nest)
 
 
-def _sequential(stored: dict[str, Any], config: dict[str, Any], layers: list[Layer]) -> Network:
+def _sequential(stored: dict[str, Any], config: dict[str, Any], layers: list[KerasLayer]) -> LayerGraph:
     if layers[0].kind != "InputLayer":
         built = config.get("build_input_shape") or (stored.get("build_config") or {}).get("input_shape")
         layers = [implied_input(layers[0], decode(built)), *layers]
     return chain(layers)
 
 
-def chain(layers: list[Layer]) -> Network:
+def chain(layers: list[KerasLayer]) -> LayerGraph:
     """The first layer is the input, and each other layer takes all that the one before it gives."""
     steps = {}
-    last = Ref(layers[0].name)
+    last = TensorRef(layers[0].name)
     calls: dict[str, int] = {}
     for layer in layers[1:]:
         calls[layer.name] = calls.get(layer.name, -1) + 1
-        steps[layer.name, calls[layer.name]] = Step(layer, [last])
-        last = Ref(layer.name, calls[layer.name], output=-1)
-    return Network(layers, steps, Ref(layers[0].name), last)
+        steps[layer.name, calls[layer.name]] = Invocation(layer, [last])
+        last = TensorRef(layer.name, calls[layer.name], output=-1)
+    return LayerGraph(layers, steps, TensorRef(layers[0].name), last)
 
 
-def implied_input(first: Layer, built_shape: list[int | None] | None) -> Layer:
+def implied_input(first: KerasLayer, built_shape: list[int | None] | None) -> KerasLayer:
     """The input of a Sequential that has no InputLayer, named as Keras 2 names it."""
     declaring = next((part for part in first.walk() if input_shape(part) is not None), first)
     dtype = declaring.config.get("dtype") if input_shape(declaring) is not None else None
     shape = built_shape if input_shape(declaring) is None else input_shape(declaring)
     config = {"batch_shape": shape, "dtype": dtype if isinstance(dtype, str) else "float32"}
-    return Layer(f"{first.name}_input", "InputLayer", config, first.generation)
+    return KerasLayer(f"{first.name}_input", "InputLayer", config, first.generation)
 
 
-def input_shape(layer: Layer) -> list[int | None] | None:
+def input_shape(layer: KerasLayer) -> list[int | None] | None:
     return layer.config.get("batch_shape") or layer.config.get("batch_input_shape")

@@ -6,12 +6,21 @@ from typing import Any
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras import foreign
+from vaikit.frontends.keras import traced_fallback
 from vaikit.frontends.keras.builder import Builder
-from vaikit.frontends.keras.call import Call, OtherClassError, UnsupportedError, is_complex, with_mask
+from vaikit.frontends.keras.call import LayerCall, OtherClassError, UnsupportedError, is_complex, with_mask
 from vaikit.frontends.keras.files import MALFORMED
 from vaikit.frontends.keras.layers import HANDLERS
-from vaikit.frontends.keras.network import Layer, Network, Ref, Step, leaves, map_leaves, refs
+from vaikit.frontends.keras.network import (
+    Dialect,
+    Invocation,
+    KerasLayer,
+    LayerGraph,
+    TensorRef,
+    leaves,
+    map_leaves,
+    refs,
+)
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.limits import check_node_count
 from vaikit.frontends.options import ReadOptions
@@ -23,24 +32,24 @@ class _SkippedError(Exception):
     """A layer has no output, for a reason that is already on the list of problems."""
 
 
-class Converter:
+class ModelConverter:
+    """This is the ConversionContext that handlers see. It also gathers the problems of all layers."""
+
     def __init__(self, options: ReadOptions, user_code: UserCode) -> None:
         self.options = options
         self.user_code = user_code
         self.graph = Builder()
         self.states: dict[str, tuple[ir.Value, ir.Value]] = {}
-        """For each state of a stateful layer, its graph input and its latest value."""
         self.training = False
-        """The model calls the current layer, or a model around it, with training=True."""
         self._problems: dict[str, str] = {}
         self._calls = 0
 
     def run(
         self,
-        network: Network,
+        network: LayerGraph,
         results: dict[Key, Any],
         wanted: Any,
-        intercept: Callable[[Layer, Any], Any] = lambda layer, result: result,
+        intercept: Callable[[KerasLayer, Any], Any] = lambda layer, result: result,
     ) -> Any:
         """The values of `wanted`, given the `results` of some calls. It goes on past a bad layer, to find them all."""
         for key in _needed_steps(network, results, wanted):
@@ -66,7 +75,7 @@ class Converter:
             count = "1 layer" if len(lines) == 1 else f"{len(lines)} layers"
             raise ModelError("\n".join([f"Cannot read {count} of this Keras model:", *lines])) from None
 
-    def apply(self, layer: Layer, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def apply(self, layer: KerasLayer, args: list[Any], kwargs: dict[str, Any]) -> Any:
         self._calls += 1
         check_node_count(self._calls)
         outer = self.graph.layer, self.training
@@ -74,7 +83,7 @@ class Converter:
         # Keras 3's predict overrides a recorded `training`.
         self.training = layer.generation < 3 and kwargs.get("training", self.training) is True
         try:
-            return self._convert(Call(self, layer, args, kwargs))
+            return self._convert(LayerCall(self, layer, args, kwargs))
         except (UnsupportedError, ModelError) as error:
             self._report(layer, str(error))
         except MALFORMED as error:
@@ -84,26 +93,26 @@ class Converter:
             self.graph.layer, self.training = outer
         raise _SkippedError
 
-    def _convert(self, call: Call) -> Any:
+    def _convert(self, call: LayerCall) -> Any:
         layer = call.layer
         # A quantizing wrapper keeps its roundings, and hands the binding to its layer.
         if layer.label in self.options.bindings and "QuantizeWrapper" not in layer.kind:
-            return foreign.call_binding(call, self.options.bindings[layer.label])
+            return traced_fallback.call_binding(call, self.options.bindings[layer.label])
         if layer.network is not None:
             return self._run_nested(layer.network, call)
         if not self._has_handler(layer) or any(map(is_complex, call.tensors)):
-            return foreign.trace_layer(call)
+            return traced_fallback.trace_layer(call)
         try:
             result = HANDLERS[layer.kind](call)
             call.check_all_used()
         except OtherClassError:
             layer.custom = True
-            return foreign.trace_layer(call)
+            return traced_fallback.trace_layer(call)
         except UnsupportedError as unsupported:
-            return foreign.trace_layer(call, str(unsupported))
+            return traced_fallback.trace_layer(call, str(unsupported))
         return result
 
-    def _run_nested(self, network: Network, call: Call) -> Any:
+    def _run_nested(self, network: LayerGraph, call: LayerCall) -> Any:
         given = call.argument(0, "inputs")
         ports = refs(network.inputs)
         if isinstance(given, dict) and not isinstance(network.inputs, dict):
@@ -116,27 +125,28 @@ class Converter:
         outputs = self.run(network, results, network.outputs)
         return outputs[0] if isinstance(outputs, list) and len(outputs) == 1 else outputs
 
-    def _has_handler(self, layer: Layer) -> bool:
-        is_keras_own = not layer.custom and not self.user_code.defines(layer.kind)
+    def _has_handler(self, layer: KerasLayer) -> bool:
+        is_own_name = layer.dialect in (Dialect.LAYER, Dialect.KERAS_OP) and self.user_code.defines(layer.symbol)
+        is_keras_own = not layer.custom and not is_own_name
         return layer.kind in HANDLERS and is_keras_own and not layer.config.get("lora_rank")
 
-    def _screen(self, layer: Layer) -> None:
+    def _screen(self, layer: KerasLayer) -> None:
         """Reports what is wrong with a layer whose inputs are unknown, as far as that can be told without them."""
         if layer.label in self.options.bindings:
             return
         if layer.network is not None or self._has_handler(layer):
             for part in layer.parts():
                 self._screen(part)
-        elif layer.kind != "InputLayer" and (obstacle := foreign.obstacle(layer, self.user_code)):
+        elif layer.kind != "InputLayer" and (obstacle := traced_fallback.obstacle(layer, self.user_code)):
             self._report(layer, obstacle)
 
-    def _report(self, layer: Layer, problem: str) -> None:
+    def _report(self, layer: KerasLayer, problem: str) -> None:
         self._problems.setdefault(layer.label, f"{layer.label!r} ({layer.kind}): {problem.rstrip('.')}.")
 
 
 def _resolve(nest: Any, results: dict[Key, Any]) -> Any:
     def value(leaf: Any) -> Any:
-        if not isinstance(leaf, Ref):
+        if not isinstance(leaf, TensorRef):
             return leaf
         result = results[leaf.layer, leaf.call]
         if result is None:
@@ -146,7 +156,7 @@ def _resolve(nest: Any, results: dict[Key, Any]) -> Any:
     return map_leaves(value, nest)
 
 
-def _needed_steps(network: Network, results: dict[Key, Any], wanted: Any) -> list[Key]:
+def _needed_steps(network: LayerGraph, results: dict[Key, Any], wanted: Any) -> list[Key]:
     """In an order that runs. There is no recursion, since a chain may be thousands of layers long."""
     order: dict[Key, None] = {}
     entered = set()
@@ -171,5 +181,5 @@ def _needed_steps(network: Network, results: dict[Key, Any], wanted: Any) -> lis
     return list(order)
 
 
-def _sources(step: Step) -> list[Key]:
+def _sources(step: Invocation) -> list[Key]:
     return [(ref.layer, ref.call) for ref in refs([step.args, step.kwargs])]

@@ -15,7 +15,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends.formats import detect_format
 from vaikit.frontends.keras import hdf5
 from vaikit.frontends.keras.config import parse_layer
-from vaikit.frontends.keras.network import Layer
+from vaikit.frontends.keras.network import KerasLayer
 from vaikit.frontends.keras.weights import attach_archive_weights, attach_h5_weights
 from vaikit.frontends.limits import MAX_FILE_BYTES
 
@@ -39,7 +39,7 @@ _MAX_JSON_BYTES = 2**27
 
 
 @contextlib.contextmanager
-def open_model(path: Path) -> Iterator[Layer]:
+def open_model(path: Path) -> Iterator[KerasLayer]:
     """Weights are read when they are used, so they can be used only while the file is open."""
     detect_format(path)
     with contextlib.ExitStack() as files:
@@ -60,7 +60,7 @@ def _is_archive(path: Path) -> bool:
         return file.read(2) == b"PK"
 
 
-def _read_h5(path: Path, files: contextlib.ExitStack) -> Layer:
+def _read_h5(path: Path, files: contextlib.ExitStack) -> KerasLayer:
     file = files.enter_context(hdf5.open_file(path))
     if "model_config" not in file.attrs:
         holds_weights = "layer_names" in file.attrs or any(key in file for key in ("layers", "vars", "model_weights"))
@@ -84,7 +84,7 @@ def _read_h5(path: Path, files: contextlib.ExitStack) -> Layer:
     return model
 
 
-def _read_archive(path: Path, files: contextlib.ExitStack) -> Layer:
+def _read_archive(path: Path, files: contextlib.ExitStack) -> KerasLayer:
     folder = path
     if path.is_file():
         folder = Path(files.enter_context(tempfile.TemporaryDirectory(prefix="vaikit-")))
@@ -117,7 +117,7 @@ def _json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def _parse(path: Path, description: Any, version: str) -> Layer:
+def _parse(path: Path, description: Any, version: str) -> KerasLayer:
     major = int(version.partition(".")[0])
     if major not in (2, 3):
         raise ModelError(

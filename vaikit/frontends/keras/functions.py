@@ -12,7 +12,7 @@ import numpy as np
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras.frameworks import keras_of, tensorflow_for
-from vaikit.frontends.keras.network import Layer
+from vaikit.frontends.keras.network import KerasLayer
 from vaikit.frontends.keras.user_code import UserCode, is_this_pythons, load_bytecode
 
 _TENSORFLOW_FUNCTION = re.compile(
@@ -32,7 +32,7 @@ _TENSORFLOW_NODE = re.compile(
 )
 
 
-def binding_advice(layer: Layer) -> str:
+def binding_advice(layer: KerasLayer) -> str:
     return f"Replace it with --bind {layer.label}=file.py:function"
 
 
@@ -113,7 +113,7 @@ def tensorflow_node(op: str) -> Callable[..., Any]:
     return call
 
 
-def _stored_code(layer: Layer) -> list[Any] | None:
+def _stored_code(layer: KerasLayer) -> list[Any] | None:
     """A Lambda layer's bytecode, defaults and closure, unless it only names its function."""
     stored = layer.config["function"]
     if _is_named(stored):
@@ -121,7 +121,7 @@ def _stored_code(layer: Layer) -> list[Any] | None:
     return stored if isinstance(stored, list) else [stored["config"][key] for key in ("code", "defaults", "closure")]
 
 
-def check_lambda(layer: Layer, trust: bool) -> None:
+def check_lambda(layer: KerasLayer, trust: bool) -> None:
     """Raises unless the layer may run. This needs no TensorFlow."""
     stored = _stored_code(layer)
     if stored is not None and not is_this_pythons(stored[0]):
@@ -136,7 +136,7 @@ def check_lambda(layer: Layer, trust: bool) -> None:
         raise ModelError(f"it computes a mask of its own. {binding_advice(layer)}")
 
 
-def lambda_function(layer: Layer, user_code: UserCode) -> Callable[..., Any]:
+def lambda_function(layer: KerasLayer, user_code: UserCode) -> Callable[..., Any]:
     check_lambda(layer, user_code.trusts_file)
     stored = _stored_code(layer)
     if stored is None:

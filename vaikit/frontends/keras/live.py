@@ -10,13 +10,22 @@ import numpy as np
 from vaikit.errors import ModelError
 from vaikit.frontends.keras.config import decode, is_keras_module
 from vaikit.frontends.keras.frameworks import first_line, keras_of
-from vaikit.frontends.keras.network import Layer, Network, Ref, Step, Weight, leaves, map_leaves
+from vaikit.frontends.keras.network import (
+    Dialect,
+    Invocation,
+    KerasLayer,
+    LayerGraph,
+    TensorRef,
+    Weight,
+    leaves,
+    map_leaves,
+)
 from vaikit.frontends.options import ReadOptions
 
 _STANDARD_ACTIVATIONS = r"tensorflow\.|(tf_)?keras\.(src\.)?activations"
 
 
-def describe_model(model: Any, options: ReadOptions) -> Layer:
+def describe_model(model: Any, options: ReadOptions) -> KerasLayer:
     generation = 3 if hasattr(model, "_inbound_nodes") and hasattr(model, "compute_output_spec") else 2
     if _graph_of(model) is None:
         model = _as_functional(model, generation, options)
@@ -68,22 +77,22 @@ def _input_shapes(model: Any, options: ReadOptions) -> dict[str, Any]:
     return {f"input_{index}": (None, *part[1:]) for index, part in enumerate(shape)}
 
 
-def describe_layer(source: Any, generation: int, described: dict[int, Layer]) -> Layer:
+def describe_layer(source: Any, generation: int, described: dict[int, KerasLayer]) -> KerasLayer:
     if id(source) in described:
         return described[id(source)]
     kind = type(source).__name__
     custom = not is_keras_module(type(source).__module__) and not type(source).__module__.startswith("vaikit.")
-    layer = described[id(source)] = Layer(source.name, kind, {}, generation, custom=custom, live=source)
+    layer = described[id(source)] = KerasLayer(source.name, kind, {}, generation, custom=custom, live=source)
     if (graph := _graph_of(source)) is not None:
         layer.network = _network(graph, generation, described)
         return layer
     if not hasattr(source, "weights"):
-        layer.kind = f"ops.{kind}"
+        layer.dialect, layer.kind = Dialect.KERAS_OP, f"ops.{kind}"
     else:
         variables = [*source.trainable_weights, *source.non_trainable_weights]
         layer.weights = [Weight(getattr(variable, "path", variable.name), _reader(variable)) for variable in variables]
     if kind in ("TFOpLambda", "SlicingOpLambda"):
-        layer.kind = f"tf.{source.symbol}"
+        layer.dialect, layer.kind = Dialect.TF_FUNCTION, f"tf.{source.symbol}"
     if not custom and kind != "Lambda":
         layer.config = _config(source)
         if _is_own_function(getattr(source, "activation", None)):
@@ -119,10 +128,10 @@ def _config(source: Any) -> dict[str, Any]:
         return {"unknown": True}
 
 
-def _network(model: Any, generation: int, described: dict[int, Layer]) -> Network:
-    sources: dict[int, Ref] = {}
-    layers: dict[str, Layer] = {}
-    steps: dict[tuple[str, int], Step] = {}
+def _network(model: Any, generation: int, described: dict[int, KerasLayer]) -> LayerGraph:
+    sources: dict[int, TensorRef] = {}
+    layers: dict[str, KerasLayer] = {}
+    steps: dict[tuple[str, int], Invocation] = {}
     calls: dict[str, int] = {}
 
     def argument(leaf: Any) -> Any:
@@ -138,14 +147,16 @@ def _network(model: Any, generation: int, described: dict[int, Layer]) -> Networ
             layers[layer.name] = layer
             index = calls[layer.name] = calls.get(layer.name, -1) + 1
             if layer.kind != "InputLayer":
-                steps[layer.name, index] = Step(layer, *map_leaves(argument, _arguments(node, generation)))
-            sources |= {id(tensor): Ref(layer.name, index, place) for place, tensor in enumerate(leaves(node.outputs))}
+                steps[layer.name, index] = Invocation(layer, *map_leaves(argument, _arguments(node, generation)))
+            sources |= {
+                id(tensor): TensorRef(layer.name, index, place) for place, tensor in enumerate(leaves(node.outputs))
+            }
     edges = (
         (model._inputs_struct, model._outputs_struct)
         if generation >= 3
         else (model._nested_inputs, model._nested_outputs)
     )
-    return Network(list(layers.values()), steps, *map_leaves(argument, edges))
+    return LayerGraph(list(layers.values()), steps, *map_leaves(argument, edges))
 
 
 def _arguments(node: Any, generation: int) -> tuple[Any, dict[str, Any]]:

@@ -1,5 +1,8 @@
 """A Keras model as plain data, whichever Keras and whichever kind of file it came from."""
 
+import enum
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,42 +22,57 @@ class Weight:
         return self.name.rpartition("/")[2].partition(":")[0]
 
 
+class Dialect(enum.Enum):
+    """A model's steps come in four forms. The value is what vaikit writes before the step's class or function."""
+
+    LAYER = ""
+    TF_FUNCTION = "tf."  # TFOpLambda, in Keras 2.
+    TF_NODE = "raw."  # TensorFlowOpLayer, in TensorFlow 2.0 to 2.3.
+    KERAS_OP = "ops."  # keras.ops, in Keras 3.
+
+
 @dataclass(eq=False)
-class Layer:
+class KerasLayer:
     name: str
     kind: str
-    """The class name. Operations are "tf.math.add" (TFOpLambda), "raw.AddV2" (TensorFlowOpLayer) or "ops.Add"."""
+    """The class name, or for an operation a name such as "tf.math.add", "raw.AddV2" or "ops.Add"."""
     config: dict[str, Any]
     generation: int
     """The major version of the Keras that wrote it."""
     stored: dict[str, Any] = field(default_factory=dict)
     """Its whole entry in the file."""
+    dialect: Dialect = Dialect.LAYER
     custom: bool = False
     """The class is known not to be Keras's own, whatever its name."""
     before_3_4: bool = False
     """Keras 3.0 to 3.3 wrote it."""
     weights: list[Weight] = field(default_factory=list)
-    inner: "Layer | None" = None
+    inner: "KerasLayer | None" = None
     """What a wrapper wraps."""
-    network: "Network | None" = None
+    network: "LayerGraph | None" = None
     live: Any = None
     """The Keras object, once there is one."""
     label: str = ""
     """What the user calls it: its name, after those of the models around it if another layer has that name too."""
 
-    def walk(self) -> Iterator["Layer"]:
+    @property
+    def symbol(self) -> str:
+        """The name of the class, function or operator, as its own library has it."""
+        return self.kind[len(self.dialect.value) :]
+
+    def walk(self) -> Iterator["KerasLayer"]:
         yield self
         for part in self.parts():
             yield from part.walk()
 
-    def parts(self) -> list["Layer"]:
+    def parts(self) -> list["KerasLayer"]:
         if self.network is not None:
             return self.network.layers
         return [] if self.inner is None else [self.inner]
 
 
 @dataclass(frozen=True)
-class Ref:
+class TensorRef:
     """One output of one call of a layer."""
 
     layer: str
@@ -63,18 +81,18 @@ class Ref:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One call of a layer. Arguments are nests of Refs and constants."""
+class Invocation:
+    """One call of a layer. Arguments are nests of TensorRefs and constants."""
 
-    layer: Layer
+    layer: KerasLayer
     args: list[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
-class Network:
-    layers: list[Layer]
-    steps: dict[tuple[str, int], Step]
+class LayerGraph:
+    layers: list[KerasLayer]
+    steps: dict[tuple[str, int], Invocation]
     inputs: Any
     outputs: Any
 
@@ -100,15 +118,22 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
-def refs(nest: Any) -> list[Ref]:
-    return [leaf for leaf in leaves(nest) if isinstance(leaf, Ref)]
+def refs(nest: Any) -> list[TensorRef]:
+    return [leaf for leaf in leaves(nest) if isinstance(leaf, TensorRef)]
 
 
-def label_layers(model: Layer) -> None:
+def numbered_name(class_name: str, uses: Counter[str]) -> str:
+    """A layer's folder in a .keras file: its class in snake case, numbered from the second use."""
+    name = re.sub("([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", class_name)).lower()
+    uses[name] += 1
+    return name if uses[name] == 1 else f"{name}_{uses[name] - 1}"
+
+
+def label_layers(model: KerasLayer) -> None:
     """Gives every layer inside the model a label that no other has. A wrapped layer goes by its wrapper's."""
-    paths: dict[Layer, str] = {}
+    paths: dict[KerasLayer, str] = {}
 
-    def visit(layer: Layer, prefix: str) -> None:
+    def visit(layer: KerasLayer, prefix: str) -> None:
         for part in layer.parts():
             if layer.network is None:
                 visit(part, prefix)

@@ -11,14 +11,14 @@ from vaikit.errors import ModelError
 from vaikit.frontends.keras.builder import dims
 from vaikit.frontends.keras.call import is_complex, mark_complex
 from vaikit.frontends.keras.config import input_shape
-from vaikit.frontends.keras.converter import Converter, Key
-from vaikit.frontends.keras.network import Layer, Network, Ref, leaves, refs
+from vaikit.frontends.keras.converter import Key, ModelConverter
+from vaikit.frontends.keras.network import KerasLayer, LayerGraph, TensorRef, leaves, refs
 from vaikit.frontends.options import resolve_shapes
 from vaikit.ir.interface import Interface, Port, State, set_interface
 from vaikit.ir.names import suggestion
 
 
-def convert_model(name: str, network: Network, converter: Converter) -> ir.Model:
+def convert_model(name: str, network: LayerGraph, converter: ModelConverter) -> ir.Model:
     edges = _Edges(network, converter)
     wanted = edges.wanted_outputs()
     values = converter.run_model(network, edges.given_inputs(), [ref for _, ref in wanted], edges.cut)
@@ -30,7 +30,7 @@ def convert_model(name: str, network: Network, converter: Converter) -> ir.Model
 
 
 class _Edges:
-    def __init__(self, network: Network, converter: Converter) -> None:
+    def __init__(self, network: LayerGraph, converter: ModelConverter) -> None:
         self.network, self.converter = network, converter
         self.graph, self.options = converter.graph, converter.options
         self.layers = {layer.name: layer for layer in network.layers}
@@ -45,19 +45,21 @@ class _Edges:
                     )
 
     @staticmethod
-    def _named(*nests: Any) -> list[tuple[str, Ref]]:
+    def _named(*nests: Any) -> list[tuple[str, TensorRef]]:
         """A dict's tensors go by its keys, and any others by their layers."""
         named = []
         for nest in nests:
-            keys = {ref: key for key, ref in nest.items() if isinstance(ref, Ref)} if isinstance(nest, dict) else {}
+            keys = (
+                {ref: key for key, ref in nest.items() if isinstance(ref, TensorRef)} if isinstance(nest, dict) else {}
+            )
             named += [(keys.get(ref, ref.layer), ref) for ref in refs(nest)]
         return named
 
-    def wanted_outputs(self) -> list[tuple[str, Ref]]:
+    def wanted_outputs(self) -> list[tuple[str, TensorRef]]:
         own = self._named(self.network.outputs)
         if not own:
             raise ModelError("The model has no outputs. The file is damaged: save the model again.")
-        return [(name, dict(own).get(name, Ref(name, output=-1))) for name in self.options.outputs] or own
+        return [(name, dict(own).get(name, TensorRef(name, output=-1))) for name in self.options.outputs] or own
 
     def given_inputs(self) -> dict[Key, Any]:
         """The model's own inputs, and those of --inputs whose shape is given, so that nothing before them is read."""
@@ -66,7 +68,7 @@ class _Edges:
         cuts = [name for name in self.options.inputs if name not in declared and name in self.options.shapes]
         shapes = resolve_shapes({**declared, **dict.fromkeys(cuts)}, self.options)
         results = {}
-        for name, ref in [*own, *((name, Ref(name)) for name in cuts)]:
+        for name, ref in [*own, *((name, TensorRef(name)) for name in cuts)]:
             shape = shapes[name]
             if shape is None:
                 raise ModelError(f"The model does not record the shape of its input. Give it with --shape {name}=...")
@@ -76,7 +78,7 @@ class _Edges:
             results[ref.layer, ref.call] = self._add_input(name, shape, config.get("dtype") or "float32")
         return results
 
-    def cut(self, layer: Layer, result: Any) -> Any:
+    def cut(self, layer: KerasLayer, result: Any) -> Any:
         if layer.name not in self.options.inputs:
             return result
         if not isinstance(result, ir.Value) or is_complex(result):
@@ -103,7 +105,7 @@ class _Edges:
         self.inputs[value] = Port(name, np.dtype(dtype).name, tuple(shape), batched=bool(shape))
         return value
 
-    def add_output(self, name: str, value: ir.Value, ref: Ref) -> None:
+    def add_output(self, name: str, value: ir.Value, ref: TensorRef) -> None:
         dtype = "complex64" if is_complex(value) else _dtype_name(value, self.layers[ref.layer])
         shape = None if value.shape is None else tuple(dims(value)[: -1 if is_complex(value) else None])
         self.graph.layer = ref.layer
@@ -139,7 +141,7 @@ class _Edges:
         return model
 
 
-def _dtype_name(value: ir.Value, layer: Layer) -> str:
+def _dtype_name(value: ir.Value, layer: KerasLayer) -> str:
     """The graph computes in float32, but the user's model may give another width."""
     if value.dtype is not None and value.dtype != ir.DataType.FLOAT:
         return value.dtype.numpy().name

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from vaikit.frontends.keras.call import Call
+from vaikit.frontends.keras.call import LayerCall
 from vaikit.frontends.keras.network import leaves
 
 _FLOAT_TYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
 
 
-def raw_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
+def raw_arguments(call: LayerCall) -> tuple[list[Any], dict[str, Any]]:
     """The node's inputs, whose constants are stored apart, and its attributes, which are in protobuf's JSON."""
     if call.kwargs:
         return call.args, call.kwargs

@@ -19,7 +19,7 @@ from vaikit.frontends.keras.assign import load_weights
 from vaikit.frontends.keras.call import TRAINING_SETTING
 from vaikit.frontends.keras.config import decode
 from vaikit.frontends.keras.frameworks import first_line, keras_of
-from vaikit.frontends.keras.network import Layer, leaves
+from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.options import ReadOptions
 
@@ -30,15 +30,15 @@ _SIZE_SETTINGS = ("units", "filters", "input_dim", "output_dim", "num_heads", "k
 _PLAIN_TAGS = ("__tuple__", "TensorShape", "__numpy__", "__tensor__", "__slice__", "__ellipsis__")
 
 
-def rebuild(layer: Layer, user_code: UserCode) -> Callable[..., Any]:
+def rebuild(layer: KerasLayer, user_code: UserCode) -> Callable[..., Any]:
     """Something to call as the layer is called. A Keras layer still needs building, and then `load_weights`."""
     if layer.kind == "Lambda" and not layer.custom:
         return functions.lambda_function(layer, user_code)
-    if layer.kind.startswith("tf."):
-        return functions.tensorflow_function(layer.kind.removeprefix("tf."))
-    if layer.kind.startswith("raw."):
-        return functions.tensorflow_node(layer.kind.removeprefix("raw."))
-    found = user_code.find(layer.kind)
+    if layer.dialect is Dialect.TF_FUNCTION:
+        return functions.tensorflow_function(layer.symbol)
+    if layer.dialect is Dialect.TF_NODE:
+        return functions.tensorflow_node(layer.symbol)
+    found = user_code.find(layer.symbol)
     if found is None:
         found = _built_in_class(layer)
         _check_sizes(layer)
@@ -54,11 +54,11 @@ def rebuild(layer: Layer, user_code: UserCode) -> Callable[..., Any]:
         ) from error
 
 
-def _built_in_class(layer: Layer) -> Any:
-    found = None if layer.custom else _find_built_in(layer.kind, layer.generation)
+def _built_in_class(layer: KerasLayer) -> Any:
+    found = None if layer.custom else _find_built_in(layer.symbol, layer.generation, layer.dialect)
     if found is not None:
         return found
-    name = layer.kind.removeprefix("ops.")
+    name = layer.symbol
     if _UNSAFE_LAYERS.fullmatch(name):
         raise ModelError(
             "such a layer can load other files or code, so vaikit does not build it. Start after it with --inputs, or "
@@ -72,10 +72,9 @@ def _built_in_class(layer: Layer) -> Any:
     )
 
 
-def _find_built_in(kind: str, generation: int) -> Any:
+def _find_built_in(name: str, generation: int, dialect: Dialect = Dialect.LAYER) -> Any:
     keras = keras_of(generation)
-    name = kind.removeprefix("ops.")
-    if name != kind:
+    if dialect is Dialect.KERAS_OP:
         modules = [vars(importlib.import_module(f"keras.src.ops.{module}")) for module in _OPERATION_MODULES]
         found = next((module[name] for module in modules if name in module), None)
         return found if isinstance(found, type) and issubclass(found, keras.Operation) else None
@@ -84,7 +83,7 @@ def _find_built_in(kind: str, generation: int) -> Any:
     return found if is_layer and not _UNSAFE_LAYERS.fullmatch(name) else None
 
 
-def _check_sizes(layer: Layer) -> None:
+def _check_sizes(layer: KerasLayer) -> None:
     """Building a layer allocates whatever its settings ask for."""
     largest = max((size for weight in layer.weights for size in weight.read().shape), default=0)
     for name in _SIZE_SETTINGS:
@@ -140,8 +139,8 @@ def _custom_objects(user_code: UserCode) -> contextlib.ExitStack:
     return scopes
 
 
-def rebuild_subclassed_model(model: Layer, user_code: UserCode, options: ReadOptions) -> Any:
-    if not user_code.defines(model.kind):
+def rebuild_subclassed_model(model: KerasLayer, user_code: UserCode, options: ReadOptions) -> Any:
+    if not user_code.defines(model.symbol):
         raise ModelError(
             f"This model is of the user's own class {model.kind}, and the file holds no description of its layers. "
             "Give the file that defines that class with --custom-layers FILE.py."

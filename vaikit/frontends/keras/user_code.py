@@ -28,7 +28,7 @@ class UserCode:
 
     def find(self, name: str) -> Any:
         """What the user wrote under this name, which Keras may have prefixed with "package>"."""
-        found = self.names.get(name.rpartition(">")[2].removeprefix("ops."))
+        found = self.names.get(name.rpartition(">")[2])
         package = str(getattr(found, "__module__", "")).partition(".")[0]
         return found if callable(found) and package not in ("keras", "tf_keras", "tensorflow") else None
 

@@ -7,14 +7,15 @@ import h5py
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras import hdf5
-from vaikit.frontends.keras.network import Layer, Weight
+from vaikit.frontends.keras.layers import HANDLERS
+from vaikit.frontends.keras.network import Dialect, KerasLayer, Weight, numbered_name
 
 _WITH_KERNEL = re.compile(r"Dense|(Depthwise)?Conv[123]D(Transpose)?")
 _WITH_TWO_KERNELS = re.compile(r"SeparableConv[12]D|LSTM|GRU|SimpleRNN|ConvLSTM[123]D")
 _CHILD_ORDER = ("query", "key", "value", "output", "forward", "backward", "vars")
 
 
-def attach_h5_weights(model: Layer, group: h5py.Group) -> None:
+def attach_h5_weights(model: KerasLayer, group: h5py.Group) -> None:
     if model.network is None:
         raise ValueError(f"the model is a {model.kind} with no list of layers")
     stored_layers = set(hdf5.names(group, "layer_names"))
@@ -24,7 +25,7 @@ def attach_h5_weights(model: Layer, group: h5py.Group) -> None:
             share_out(layer, [hdf5.weight(own, name) for name in hdf5.names(own, "weight_names")])
 
 
-def share_out(layer: Layer, weights: list[Weight]) -> None:
+def share_out(layer: KerasLayer, weights: list[Weight]) -> None:
     """An .h5 file has one list for a nested model: all its trainable weights, then all the others."""
     layer.weights = [weight for weight in weights if weight.role != "seed_generator_state"]
     if layer.kind == "TimeDistributed" and layer.inner is not None:
@@ -46,7 +47,7 @@ def share_out(layer: Layer, weights: list[Weight]) -> None:
         part.weights = own
 
 
-def _members(layer: Layer, trainable: bool) -> list[tuple[Layer, bool]]:
+def _members(layer: KerasLayer, trainable: bool) -> list[tuple[KerasLayer, bool]]:
     """The innermost layers, and whether each one's weights are listed as trainable."""
     trainable = trainable and bool(layer.config.get("trainable", True))
     if layer.network is None and layer.kind != "TimeDistributed":
@@ -54,8 +55,8 @@ def _members(layer: Layer, trainable: bool) -> list[tuple[Layer, bool]]:
     return [member for part in layer.parts() for member in _members(part, trainable)]
 
 
-def _share(members: list[tuple[Layer, bool]], model: Layer) -> dict[Layer, list[Weight]] | None:
-    shares: dict[Layer, list[Weight]] = {part: [] for part, _ in members}
+def _share(members: list[tuple[KerasLayer, bool]], model: KerasLayer) -> dict[KerasLayer, list[Weight]] | None:
+    shares: dict[KerasLayer, list[Weight]] = {part: [] for part, _ in members}
     counts = {part: _count(part) for part in shares}
     by_name = {inner.name: part for part, count in counts.items() if count is None for inner in part.walk()}
     rest: list[Weight] = []
@@ -73,8 +74,8 @@ def _share(members: list[tuple[Layer, bool]], model: Layer) -> dict[Layer, list[
 
     # Keras 2 lists the trainable weights of a frozen model first, as if it were not frozen.
     for frozen_in_place in (True, False):
-        early: list[tuple[Layer, bool]] = []
-        late: list[tuple[Layer, bool]] = []
+        early: list[tuple[KerasLayer, bool]] = []
+        late: list[tuple[KerasLayer, bool]] = []
         for part, trainable in members:
             learned, fixed = counts[part] or (0, 0)
             (early if trainable or not frozen_in_place else late).extend([(part, False)] * learned)
@@ -91,13 +92,12 @@ def _is_statistic(weight: Weight) -> bool:
     return weight.role.startswith(("moving_", "mean", "variance", "count"))
 
 
-def _is_weightless(layer: Layer) -> bool:
-    from vaikit.frontends.keras.layers import HANDLERS
+def _is_weightless(layer: KerasLayer) -> bool:
+    is_tensorflows = layer.dialect in (Dialect.TF_FUNCTION, Dialect.TF_NODE)
+    return is_tensorflows or layer.kind in ("InputLayer", "Lambda") or layer.kind in HANDLERS
 
-    return layer.kind.startswith(("tf.", "raw.")) or layer.kind in ("InputLayer", "Lambda") or layer.kind in HANDLERS
 
-
-def _count(layer: Layer) -> tuple[int, int] | None:
+def _count(layer: KerasLayer) -> tuple[int, int] | None:
     """How many learned weights and how many statistics a layer has, where its class tells."""
     config, kind = layer.config, layer.kind
     bias = int(config.get("use_bias", True))
@@ -135,7 +135,7 @@ def _is_irregular(kind: str) -> bool:
     return any(word in kind for word in ("Attention", "Quantize", "RNN", "CuDNN", "Vitis", "Addons"))
 
 
-def attach_archive_weights(model: Layer, file: h5py.File) -> None:
+def attach_archive_weights(model: KerasLayer, file: h5py.File) -> None:
     # Keras 2 on Windows wrote backslashes, and Keras 2.13 had another name for a model's layers.
     tree: dict = {}
     for path in hdf5.dataset_paths(file):
@@ -148,11 +148,11 @@ def attach_archive_weights(model: Layer, file: h5py.File) -> None:
     _attach_branch(model, tree, {})
 
 
-def _attach_branch(layer: Layer, branch: dict, seen: dict[tuple[str, str], Layer]) -> None:
+def _attach_branch(layer: KerasLayer, branch: dict, seen: dict[tuple[str, str], KerasLayer]) -> None:
     if layer.network is not None:
         uses: Counter[str] = Counter()
         for part in layer.network.layers:
-            if part.stored and not part.kind.startswith("ops."):
+            if part.stored and part.dialect is not Dialect.KERAS_OP:
                 key = numbered_name(part.stored["class_name"].rpartition(">")[2], uses)
                 _attach_branch(part, branch.get("layers", {}).get(key, {}), seen)
     elif layer.kind == "TimeDistributed" and layer.inner is not None:
@@ -164,13 +164,6 @@ def _attach_branch(layer: Layer, branch: dict, seen: dict[tuple[str, str], Layer
         seen[layer.name, layer.kind] = layer
     elif (layer.name, layer.kind) in seen:  # A shared layer is stored where it first appears.
         layer.weights = seen[layer.name, layer.kind].weights
-
-
-def numbered_name(class_name: str, uses: Counter[str]) -> str:
-    """A layer's folder in a .keras file: its class in snake case, numbered from the second use."""
-    name = re.sub("([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", class_name)).lower()
-    uses[name] += 1
-    return name if uses[name] == 1 else f"{name}_{uses[name] - 1}"
 
 
 def _flatten(branch: dict, prefix: str) -> list[Weight]:

@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from vaikit.errors import ModelError
 from vaikit.frontends.bindings import python_node, read_binding
-from vaikit.frontends.tensorflow.builder import Builder, Tensor
 from vaikit.frontends.tensorflow.emit import describe
 from vaikit.frontends.tensorflow.graph_def import all_types, is_number, narrowed, op_def, output_types
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.naming import title
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor
 from vaikit.frontends.tensorflow.values import UnsupportedError, Value
 from vaikit.ir.names import suggestion
 from vaikit.ir.nodes import DOMAIN, PYTHON, constant_value
@@ -25,7 +25,7 @@ _BACK_TRACE = "gather_tree"
 _CTC_BEAM_SEARCH = f"{Path(__file__).with_name('ctc_beam_search.py')}:ctc_beam_search"
 
 
-def find_bindings(nodes: Sequence[Node], given: Mapping[str, str]) -> dict[Node, str]:
+def find_bindings(nodes: Sequence[TfNode], given: Mapping[str, str]) -> dict[TfNode, str]:
     """A binding names a node, or else all the nodes of one operator."""
     bindings = {node: _BACK_TRACE for node in nodes if node.op in _GATHER_TREES}
     nodes = [node for node in nodes if node.definition and not node.bodies]
@@ -41,7 +41,7 @@ def find_bindings(nodes: Sequence[Node], given: Mapping[str, str]) -> dict[Node,
     return bindings
 
 
-def call_bound(conversion: Conversion, node: Node, inputs: Sequence[Value]) -> list[Tensor]:
+def call_bound(conversion: Conversion, node: TfNode, inputs: Sequence[Value]) -> list[Tensor]:
     builder, spec = conversion.builder, conversion.bindings[node]
     _require_top_level(builder)
     if op_def(node.op) and not all(is_number(dtype) and not dtype.is_complex for dtype in all_types(node.definition)):
@@ -68,7 +68,7 @@ def call_bound(conversion: Conversion, node: Node, inputs: Sequence[Value]) -> l
 
 
 @lowers("CTCBeamSearchDecoder")
-def search_ctc_beams(conversion: Conversion, node: Node, logits: Value, lengths: Value) -> list[Tensor]:
+def search_ctc_beams(conversion: Conversion, node: TfNode, logits: Value, lengths: Value) -> list[Tensor]:
     _require_top_level(conversion.builder)
     count = node.attribute("top_paths").i
     settings = [np.array(node.attribute("beam_width").i), np.array(count), np.array(node.attribute("merge_repeated").b)]
@@ -80,7 +80,7 @@ def search_ctc_beams(conversion: Conversion, node: Node, logits: Value, lengths:
     )
 
 
-def _require_top_level(builder: Builder) -> None:
+def _require_top_level(builder: RawGraph) -> None:
     if builder.scope is not builder.main:
         raise UnsupportedError("it runs as Python, which cannot be inside a loop or a conditional; call it after that")
 

@@ -6,15 +6,17 @@ import numpy as np
 
 from vaikit.errors import ModelError
 from vaikit.frontends.tensorflow.conversion import Converted
-from vaikit.frontends.tensorflow.original import Arrays, NoAnswerError, Original
-from vaikit.frontends.tensorflow.trials import Trial, difference
+from vaikit.frontends.tensorflow.probes import ReferenceRun, difference
+from vaikit.frontends.tensorflow.reference import Arrays, NoAnswerError, TensorFlowReference
 from vaikit.ir.nodes import known_shape
 from vaikit.reference import FloatExecutor
 
 _RETRY_SEEDS = (1, 2)
 
 
-def check(converted: Converted, original: Original, trial: Trial, tolerance: float, seconds: float) -> None:
+def check(
+    converted: Converted, reference: TensorFlowReference, probe: ReferenceRun, tolerance: float, seconds: float
+) -> None:
     """One tie in a search, or one value on a threshold, can part two right answers, so a failure is tried again."""
     calls = 2 if converted.states else 1  # The second call shows the state.
     try:
@@ -23,7 +25,7 @@ def check(converted: Converted, original: Original, trial: Trial, tolerance: flo
         raise _wrong(str(error)) from error
 
     def fault(feeds: Arrays, expected: Arrays | None = None) -> str | None:
-        expected = original.run(feeds, calls) if expected is None or calls > 1 else expected
+        expected = reference.run(feeds, calls) if expected is None or calls > 1 else expected
         try:
             outputs = _run(executor, converted, feeds, calls)
         except ModelError as error:
@@ -35,11 +37,11 @@ def check(converted: Converted, original: Original, trial: Trial, tolerance: flo
                 return f"On trial inputs, its output {name!r} {text}."
         return None
 
-    first = fault(trial.feeds, trial.outputs)
+    first = fault(probe.feeds, probe.outputs)
     if first is None:
         return
     with contextlib.suppress(NoAnswerError):
-        if not any(fault(trial.recipe.draw(converted.inputs, seed)) for seed in _RETRY_SEEDS):
+        if not any(fault(probe.recipe.draw(converted.inputs, seed)) for seed in _RETRY_SEEDS):
             return
     raise _wrong(first)
 

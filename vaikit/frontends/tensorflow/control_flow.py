@@ -5,34 +5,36 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Builder, Scope, Shape, Spec, Tensor
-from vaikit.frontends.tensorflow.values import Form, UnsupportedError, Value
+from vaikit.frontends.tensorflow.raw_graph import RawGraph, Scope, Shape, Spec, Tensor
+from vaikit.frontends.tensorflow.values import CarriedType, UnsupportedError, Value
 
-Step = Callable[[list[Value]], list[Value]]
-Test = Callable[[list[Value]], Value]
+LoopStep = Callable[[list[Value]], list[Value]]
+LoopTest = Callable[[list[Value]], Value]
 
 _SHAPE_ERRORS = (ValueError, tf.errors.OpError, UnsupportedError)
 
 
-def _specs(forms: Sequence[Form]) -> list[Spec]:
+def _specs(forms: Sequence[CarriedType]) -> list[Spec]:
     return [spec for form in forms for spec in form.specs]
 
 
-def _split(builder: Builder, forms: Sequence[Form], values: Sequence[Value]) -> list[Tensor]:
+def _split(builder: RawGraph, forms: Sequence[CarriedType], values: Sequence[Value]) -> list[Tensor]:
     return [tensor for form, value in zip(forms, values, strict=True) for tensor in form.split(builder, value)]
 
 
-def _values(forms: Sequence[Form], tensors: Sequence[Tensor]) -> list[Value]:
+def _values(forms: Sequence[CarriedType], tensors: Sequence[Tensor]) -> list[Value]:
     remaining = iter(tensors)
     return [form.value([next(remaining) for _ in form.specs]) for form in forms]
 
 
-def _truth(builder: Builder, value: Value) -> Tensor:
+def _truth(builder: RawGraph, value: Value) -> Tensor:
     tensor = builder.tensor(value)
     return tf.cast(tensor if tensor.shape.rank == 0 else tf.reshape(tensor, []), tf.bool)
 
 
-def loop(builder: Builder, first: list[Value], test: Test, step: Step, declared: Sequence[Shape] = ()) -> list[Value]:
+def loop(
+    builder: RawGraph, first: list[Value], test: LoopTest, step: LoopStep, declared: Sequence[Shape] = ()
+) -> list[Value]:
     """`while test(values): values = step(values)`.
 
     The step is built again until the shapes that it is given cover those that it gives back, so a dimension is unknown
@@ -41,7 +43,7 @@ def loop(builder: Builder, first: list[Value], test: Test, step: Step, declared:
     start = test(first)
     if isinstance(start, np.ndarray) and not start.any():
         return first
-    forms = [Form.of(value) for value in first]
+    forms = [CarriedType.of(value) for value in first]
     while True:
         body = Scope()
         with builder.at(body):
@@ -49,7 +51,7 @@ def loop(builder: Builder, first: list[Value], test: Test, step: Step, declared:
             carried = [builder.placeholder(*spec) for spec in _specs(forms)]
             try:
                 results = step(_values(forms, carried))
-                wider = [form.joined(Form.of(result)) for form, result in zip(forms, results, strict=True)]
+                wider = [form.joined(CarriedType.of(result)) for form, result in zip(forms, results, strict=True)]
             except _SHAPE_ERRORS:
                 # A branch that the first iteration does not take need not fit that iteration's shapes.
                 wider = [form.within(shape) for form, shape in zip(forms, declared, strict=False)]
@@ -66,7 +68,7 @@ def loop(builder: Builder, first: list[Value], test: Test, step: Step, declared:
 
 
 def choose(
-    builder: Builder, condition: Value, if_true: Callable[[], list[Value]], if_false: Callable[[], list[Value]]
+    builder: RawGraph, condition: Value, if_true: Callable[[], list[Value]], if_false: Callable[[], list[Value]]
 ) -> list[Value]:
     if isinstance(condition, np.ndarray):
         return if_true() if condition.any() else if_false()
@@ -74,7 +76,7 @@ def choose(
     for scope, branch in zip(scopes, (if_true, if_false), strict=True):
         with builder.at(scope):
             results.append(branch())
-    forms = [Form.of(one).joined(Form.of(other)) for one, other in zip(*results, strict=True)]
+    forms = [CarriedType.of(one).joined(CarriedType.of(other)) for one, other in zip(*results, strict=True)]
     for scope, values in zip(scopes, results, strict=True):
         with builder.at(scope):
             scope.outputs = _split(builder, forms, values)

@@ -10,16 +10,16 @@ import tensorflow as tf
 
 from vaikit.errors import ModelError
 from vaikit.frontends.tensorflow import graph_def
-from vaikit.frontends.tensorflow.builder import Builder, Tensor
-from vaikit.frontends.tensorflow.emit import Emitter
+from vaikit.frontends.tensorflow.emit import OnnxWriter
 from vaikit.frontends.tensorflow.failures import refusal, unconvertible
-from vaikit.frontends.tensorflow.inputs import Input
+from vaikit.frontends.tensorflow.inputs import TfInput
 from vaikit.frontends.tensorflow.interpreter import Interpreter
 from vaikit.frontends.tensorflow.lowering import Conversion
-from vaikit.frontends.tensorflow.nodes import Node
-from vaikit.frontends.tensorflow.plain import PlainOperators
+from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import Program, written_variables
-from vaikit.frontends.tensorflow.source import Source
+from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor
+from vaikit.frontends.tensorflow.raw_operators import RawOperators
+from vaikit.frontends.tensorflow.source import PrunedGraph
 from vaikit.frontends.tensorflow.values import Recording, Value, as_complex, from_pairs, is_complex, to_pairs
 from vaikit.ir.interface import State
 from vaikit.ir.names import UniqueNames
@@ -33,9 +33,9 @@ _RANDOM = {"RandomNormalLike", "RandomUniformLike"}
 class Converted:
     model: ir.Model
     """The states follow its inputs and its outputs."""
-    inputs: Sequence[Input]
+    inputs: Sequence[TfInput]
     states: tuple[State, ...]
-    signatures: Mapping[Node, tuple[list[Any], list[Any]]]
+    signatures: Mapping[TfNode, tuple[list[Any], list[Any]]]
     """The types that each bound node takes and gives."""
 
     @property
@@ -48,10 +48,14 @@ class Converted:
 
 
 def convert(
-    source: Source, program: Program, inputs: Sequence[Input], bindings: dict[Node, str], layers: Mapping[Node, str]
+    source: PrunedGraph,
+    program: Program,
+    inputs: Sequence[TfInput],
+    bindings: dict[TfNode, str],
+    layers: Mapping[TfNode, str],
 ) -> Converted:
-    builder = Builder()
-    conversion = Conversion(builder, PlainOperators(builder), bindings, dict(source.variables))
+    builder = RawGraph()
+    conversion = Conversion(builder, RawOperators(builder), bindings, dict(source.variables))
     nodes = {node.name: node for node in program.main.nodes}
     given = {}
     for each in inputs:
@@ -79,7 +83,7 @@ def convert(
             states.append(State(names.claim(name + suffix), names.claim(f"{name}{suffix}:next")))
             builder.main.inputs.append(first)
             builder.main.outputs.append(last)
-    emitter = Emitter(builder, layers, conversion.spectral)
+    emitter = OnnxWriter(builder, layers, conversion.spectral)
     model = emitter.model(
         [*(each.name for each in inputs), *(state.input for state in states)],
         [*output_names, *(state.output for state in states)],
@@ -89,7 +93,7 @@ def convert(
     return Converted(model, inputs, tuple(states), conversion.signatures)
 
 
-def _add_input(builder: Builder, port: Input) -> Value:
+def _add_input(builder: RawGraph, port: TfInput) -> Value:
     if not graph_def.is_number(port.dtype):
         raise ModelError(
             f"Input {port.name!r} takes {port.dtype.name} values, and vaikit computes only with numbers. Start after "
@@ -102,7 +106,7 @@ def _add_input(builder: Builder, port: Input) -> Value:
     return from_pairs(tensor) if port.dtype.is_complex else tensor
 
 
-def _as_output(builder: Builder, name: str, value: Value) -> Tensor:
+def _as_output(builder: RawGraph, name: str, value: Value) -> Tensor:
     if is_complex(value):
         return to_pairs(as_complex(builder, value))
     if not (tf.is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OSU")):
@@ -141,7 +145,7 @@ class _Carried:
         return True
 
 
-def _needed_states(builder: Builder, carried: Mapping[str, _Carried]) -> dict[str, _Carried]:
+def _needed_states(builder: RawGraph, carried: Mapping[str, _Carried]) -> dict[str, _Carried]:
     """Counters and metrics that no output ever sees are left out."""
     while True:
         updates = [last for variable in carried.values() for _, last in variable.tensors.values()]

@@ -10,9 +10,9 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from vaikit.constraints.holds import Hold, hold
-from vaikit.frontends.tensorflow.builder import Builder, OnnxNode, Scope, Tensor
 from vaikit.frontends.tensorflow.naming import title
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.raw_graph import OnnxNode, RawGraph, Scope, Tensor
 from vaikit.frontends.tensorflow.translations import TRANSLATIONS, Site
 from vaikit.frontends.tensorflow.translations.site import onnx_type
 from vaikit.frontends.tensorflow.values import UnsupportedError
@@ -29,11 +29,11 @@ def describe(value: ir.Value, tensor: Tensor) -> ir.Value:
     return value
 
 
-class Emitter:
-    def __init__(self, builder: Builder, layers: Mapping[Node, str], in_float: Collection[Node]) -> None:
+class OnnxWriter:
+    def __init__(self, builder: RawGraph, layers: Mapping[TfNode, str], in_float: Collection[TfNode]) -> None:
         """`in_float` has the nodes whose complex arithmetic must not reach the DPU."""
         self._in_float = in_float
-        self.failures: dict[Node, str] = {}
+        self.failures: dict[TfNode, str] = {}
         self._builder = builder
         self._layers = layers
         self._names = UniqueNames()
@@ -97,7 +97,7 @@ class Emitter:
             self._label(node, source, f"{title(source)}/{node.op_type}" if is_helper else title(source))
         self._nodes[scope or own_scope] += nodes
 
-    def _label(self, node: ir.Node, source: Node, name: str) -> None:
+    def _label(self, node: ir.Node, source: TfNode, name: str) -> None:
         node.name = self._names.claim(name)
         if source in self._in_float and node.op_type not in _OWN_REASON:
             hold(node, Hold.COMPLEX)

@@ -9,7 +9,7 @@ from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.bound import PYTHON_CALLS
 from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, HANDLERS
 from vaikit.frontends.tensorflow.naming import title
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import STRUCTURAL
 from vaikit.frontends.tensorflow.translations import TRANSLATIONS
 
@@ -32,7 +32,7 @@ def is_known(op: str) -> bool:
     return any(op in table for table in (HANDLERS, COMPLEX_HANDLERS, GENERIC_HANDLERS, TRANSLATIONS, STRUCTURAL))
 
 
-def missing_form(node: Node) -> str | None:
+def missing_form(node: TfNode) -> str | None:
     """Why the node cannot be converted, whatever its inputs."""
     binding = f"--bind {title(node)}=file.py:function"
     if node.op in STRUCTURAL or node.op in GENERIC_HANDLERS or node.op == "Placeholder":
@@ -53,12 +53,12 @@ def missing_form(node: Node) -> str | None:
     return None
 
 
-def unconvertible(nodes: Iterable[Node]) -> dict[Node, str]:
+def unconvertible(nodes: Iterable[TfNode]) -> dict[TfNode, str]:
     """Those of these nodes, which were never tried, that would fail."""
     return {node: reason for node in nodes if node.used is not None and (reason := missing_form(node))}
 
 
-def refusal(failures: Mapping[Node, str], layers: Mapping[Node, str]) -> ModelError:
+def refusal(failures: Mapping[TfNode, str], layers: Mapping[TfNode, str]) -> ModelError:
     lines = []
     for node, reason in failures.items():
         layer = layers.get(node, title(node))

@@ -12,8 +12,8 @@ from vaikit.errors import ModelError
 from vaikit.frontends.options import Dims, ReadOptions, resolve_shapes
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.naming import title
-from vaikit.frontends.tensorflow.nodes import Node
-from vaikit.frontends.tensorflow.source import Source
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.source import PrunedGraph
 from vaikit.records import Note
 
 _USUAL_SAMPLE_RATE = 16000
@@ -22,7 +22,7 @@ _LAST_AMBIGUOUS_VERSION = 21
 
 
 @dataclass(frozen=True)
-class Input:
+class TfInput:
     name: str
     placeholder: str
     dtype: Any
@@ -37,7 +37,7 @@ class Input:
         return bool(self.shape) and (self.declared is None or self.declared[0] is None)
 
 
-def fix_constants(source: Source, bindings: Mapping[str, str]) -> dict[str, str]:
+def fix_constants(source: PrunedGraph, bindings: Mapping[str, str]) -> dict[str, str]:
     """Applies each `--bind INPUT=NUMBER`, and gives the other bindings."""
     nodes, others = {node.name: node for node in source.graph.node}, {}
     for name, text in bindings.items():
@@ -66,7 +66,7 @@ def _number(text: str) -> float | None:
     return number if abs(number) < 2**53 else None
 
 
-def declared_inputs(source: Source, nodes: Sequence[Node], bindings: dict[str, str]) -> list[Input]:
+def declared_inputs(source: PrunedGraph, nodes: Sequence[TfNode], bindings: dict[str, str]) -> list[TfInput]:
     """Takes the sample rates out of `bindings`. Inputs that hold no numbers are left as they are."""
     definitions = {node.name: node for node in source.graph.node}
     decoders = {_file_input(node): node for node in nodes if node.op == "DecodeWav"}
@@ -79,16 +79,16 @@ def declared_inputs(source: Source, nodes: Sequence[Node], bindings: dict[str, s
             continue
         if dims == () and 0 < source.graph.versions.producer <= _LAST_AMBIGUOUS_VERSION:
             dims = None
-        inputs.append(Input(name, placeholder, tf.as_dtype(attributes["dtype"].type), dims))
+        inputs.append(TfInput(name, placeholder, tf.as_dtype(attributes["dtype"].type), dims))
     return inputs
 
 
-def _file_input(decoder: Node) -> str:
+def _file_input(decoder: TfNode) -> str:
     node = decoder.inputs[0].node
     return node.inputs[0].node.name if node.op == "ReadFile" else node.name
 
 
-def _recording(source: Source, port: str, decoder: Node, bindings: dict[str, str]) -> Input:
+def _recording(source: PrunedGraph, port: str, decoder: TfNode, bindings: dict[str, str]) -> TfInput:
     name = title(decoder) if port == source.inputs[port] else port
     given = bindings.pop(name, None)
     if given is not None and not (given.isdecimal() and 0 < int(given) < 2**24):
@@ -99,10 +99,10 @@ def _recording(source: Source, port: str, decoder: Node, bindings: dict[str, str
     source.notes.append(Note(text))
     samples, channels = (decoder.attribute(f"desired_{what}").i for what in ("samples", "channels"))
     dims = (1, samples if samples > 0 else None, channels if channels > 0 else None)
-    return Input(name, source.inputs[port], tf.float32, dims, sample_rate=int(given or _USUAL_SAMPLE_RATE))
+    return TfInput(name, source.inputs[port], tf.float32, dims, sample_rate=int(given or _USUAL_SAMPLE_RATE))
 
 
-def with_shapes(inputs: Sequence[Input], options: ReadOptions) -> tuple[list[Input], list[Input]]:
+def with_shapes(inputs: Sequence[TfInput], options: ReadOptions) -> tuple[list[TfInput], list[TfInput]]:
     """The inputs with each unknown batch fixed, and with it left unknown. One given batch holds for all of them."""
     shapes = resolve_shapes({each.name: each.declared for each in inputs}, options)
     if all(shape is None for shape in shapes.values()):
@@ -119,12 +119,12 @@ def with_shapes(inputs: Sequence[Input], options: ReadOptions) -> tuple[list[Inp
     return fixed, free
 
 
-def guessed_scalars(inputs: Sequence[Input], options: ReadOptions) -> list[str]:
+def guessed_scalars(inputs: Sequence[TfInput], options: ReadOptions) -> list[str]:
     """Inputs of unknown rank, which beside other inputs are most often settings such as a dropout rate."""
     return [each.name for each in inputs if each.declared is None and not {each.name, ""} & set(options.shapes)]
 
 
-def unknown_ranks(inputs: Sequence[Input], options: ReadOptions) -> ModelError:
+def unknown_ranks(inputs: Sequence[TfInput], options: ReadOptions) -> ModelError:
     names = guessed_scalars(inputs, options)
     flags = " ".join(f"--shape {name}=..." for name in names)
     return ModelError(f"The graph does not record the rank of {', '.join(map(repr, names))}. Give every size: {flags}")

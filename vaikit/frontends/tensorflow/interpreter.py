@@ -8,16 +8,16 @@ import tensorflow as tf
 from vaikit.frontends.tensorflow import bound, control_flow, graph_def, operators  # noqa: F401  It fills the tables.
 from vaikit.frontends.tensorflow.failures import first_line, missing_form
 from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, Conversion, as_list
-from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, Body, Node, Ref
-from vaikit.frontends.tensorflow.plain import fold
+from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, Body, Endpoint, TfNode
 from vaikit.frontends.tensorflow.program import WRITES, is_invariant, written_variables
+from vaikit.frontends.tensorflow.raw_operators import fold
 from vaikit.frontends.tensorflow.values import UnsupportedError, Value, Variable, as_complex, is_complex
 
 _FAILURES = (UnsupportedError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, tf.errors.OpError)
 
 
 class _NodeError(UnsupportedError):
-    def __init__(self, node: Node, cause: Exception) -> None:
+    def __init__(self, node: TfNode, cause: Exception) -> None:
         self.node, self.cause = node, cause
 
 
@@ -27,13 +27,13 @@ class _MissingInputError(UnsupportedError):
 
 class Interpreter:
     def __init__(self, conversion: Conversion, inputs: dict[str, Value]) -> None:
-        self.failures: dict[Node, str] = {}
-        self.skipped: list[Node] = []
+        self.failures: dict[TfNode, str] = {}
+        self.skipped: list[TfNode] = []
         """Nodes that a failure kept from being tried."""
         self._conversion = conversion
         self._builder = conversion.builder
         self._inputs = inputs
-        self._values: dict[Node, Sequence[Value] | dict[int, Value]] = {}
+        self._values: dict[TfNode, Sequence[Value] | dict[int, Value]] = {}
 
     def run(self, main: Body) -> list[Value]:
         """Gives nothing if there are failures. It goes on after one, to find the others."""
@@ -46,7 +46,7 @@ class Interpreter:
                     self.failures[failure.node] = _explained(failure.cause)
         return [] if self.skipped else [self._read(self._get(ref)) for ref in main.results]
 
-    def _get(self, ref: Ref) -> Value:
+    def _get(self, ref: Endpoint) -> Value:
         if ref.node not in self._values:
             raise _MissingInputError
         return self._values[ref.node][ref.output]
@@ -59,7 +59,7 @@ class Interpreter:
             self._run_node(node)
         return [self._get(body.results[index]) for index in results]
 
-    def _run_node(self, node: Node) -> None:
+    def _run_node(self, node: TfNode) -> None:
         if node.used is None:
             return
         with self._builder.at(node=node):
@@ -70,7 +70,7 @@ class Interpreter:
             except _FAILURES as error:
                 raise _NodeError(node, error) from error
 
-    def _convert(self, node: Node) -> Sequence[Value] | dict[int, Value]:
+    def _convert(self, node: TfNode) -> Sequence[Value] | dict[int, Value]:
         if node.op == LOOP:
             return self._loop(node)
         if node.op == CHOICE:
@@ -86,7 +86,7 @@ class Interpreter:
         _use_stored_ranks(node, results)
         return results
 
-    def _apply(self, node: Node, inputs: list[Value]) -> list[Value]:
+    def _apply(self, node: TfNode, inputs: list[Value]) -> list[Value]:
         if node in self._conversion.bindings:
             return bound.call_bound(self._conversion, node, inputs)
         if node.op in GENERIC_HANDLERS:
@@ -108,7 +108,7 @@ class Interpreter:
             return value.astype(graph_def.narrowed(value.dtype).as_numpy_dtype, copy=False)
         return value
 
-    def _loop(self, node: Node) -> dict[int, Value]:
+    def _loop(self, node: TfNode) -> dict[int, Value]:
         assert node.used is not None and node.parameters is not None
         parameters, variables = node.parameters, self._conversion.variables
         first = {index: self._get(node.inputs[index]) for index in sorted(node.used)}
@@ -136,7 +136,7 @@ class Interpreter:
         enter(last)
         return first | dict(zip(changing, last, strict=False))
 
-    def _choice(self, node: Node) -> dict[int, Value]:
+    def _choice(self, node: TfNode) -> dict[int, Value]:
         assert node.used is not None
         used, variables = sorted(node.used), self._conversion.variables
         selector = self._read(self._get(node.inputs[0]))
@@ -170,7 +170,7 @@ def _explained(error: Exception) -> str:
     return f"it does not fit its inputs ({first_line(error)}); check the shapes, and any --shape"
 
 
-def _use_stored_ranks(node: Node, results: list[Value]) -> None:
+def _use_stored_ranks(node: TfNode, results: list[Value]) -> None:
     """The file may know a rank that inference does not, from a set_shape in the user's code."""
     if "_output_shapes" in node.definition.attr:
         for result, shape in zip(results, node.attribute("_output_shapes").list.shape, strict=False):

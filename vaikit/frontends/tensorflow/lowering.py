@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from vaikit.frontends.tensorflow.builder import Builder, DType, Tensor
-from vaikit.frontends.tensorflow.nodes import Node
-from vaikit.frontends.tensorflow.plain import PlainOperators
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.raw_graph import DType, RawGraph, Tensor
+from vaikit.frontends.tensorflow.raw_operators import RawOperators
 from vaikit.frontends.tensorflow.values import Value
 
 # Called with the conversion, the node and its inputs. Gives one value, or a list with one for each output.
@@ -22,13 +22,13 @@ GENERIC_HANDLERS: dict[str, Handler] = {}
 class Conversion:
     """The state of one walk over a program."""
 
-    builder: Builder
-    plain: PlainOperators
-    bindings: dict[Node, str]
+    builder: RawGraph
+    raw: RawOperators
+    bindings: dict[TfNode, str]
     variables: dict[str, Value] = field(default_factory=dict)
-    signatures: dict[Node, tuple[list[DType], list[DType]]] = field(default_factory=dict)
+    signatures: dict[TfNode, tuple[list[DType], list[DType]]] = field(default_factory=dict)
     """The types that each bound node takes and gives, in the user's graph."""
-    spectral: set[Node] = field(default_factory=set)
+    spectral: set[TfNode] = field(default_factory=set)
     """Nodes that compute on complex numbers, or on spectra that they make themselves."""
     list_reads: dict[str, tuple[Tensor, Value]] = field(default_factory=dict)
     """For an element that a loop reads from a list made before it: all the list's elements, and the index."""
@@ -38,10 +38,10 @@ class Conversion:
     def tensors(self, *values: Value) -> list[Tensor]:
         return [self.builder.tensor(value) for value in values]
 
-    def apply(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    def apply(self, node: TfNode, inputs: Sequence[Value]) -> list[Value]:
         """The node's operator, on real inputs."""
         if node.op not in HANDLERS:
-            return self.plain.apply(node, inputs)
+            return self.raw.apply(node, inputs)
         return as_list(HANDLERS[node.op](self, node, *inputs))
 
 

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
 
 # Scopes that TensorFlow opens by itself, inside the user's.
 _LOWERED = re.compile(r"(?:^|(?<=/))(?:Func|(?:Stateful)?PartitionedCall(?:_\d+)?|(?:body|cond|then|else)/_\d+)/")
@@ -14,7 +14,7 @@ _HELPER = re.compile(
 )
 
 
-def title(node: Node) -> str:
+def title(node: TfNode) -> str:
     """The node's name, without the scopes that calls and lowering add, and with no scope said twice."""
     parts = _LOWERED.sub("", node.name).split("/")
     for length in range(len(parts) // 2, 0, -1):
@@ -24,7 +24,7 @@ def title(node: Node) -> str:
     return "/".join(parts)
 
 
-def layer_names(nodes: Sequence[Node]) -> dict[Node, str]:
+def layer_names(nodes: Sequence[TfNode]) -> dict[TfNode, str]:
     """A node's layer is the scope that the user opened around it or, with no such scope, the node itself."""
     scopes = {node: _scope(title(node).split("/")) for node in nodes}
     # Keras puts the model's name before every layer's.

@@ -16,22 +16,22 @@ CHOICE = "<choice>"
 PARAMETERS = "<parameters>"
 
 
-class Ref(NamedTuple):
-    node: "Node"
+class Endpoint(NamedTuple):
+    node: "TfNode"
     output: int
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class TfNode:
     name: str
     op: str
     definition: NodeDef = None
-    inputs: list[Ref] = field(default_factory=list)
-    controls: list["Node"] = field(default_factory=list)
+    inputs: list[Endpoint] = field(default_factory=list)
+    controls: list["TfNode"] = field(default_factory=list)
     bodies: list["Body"] = field(default_factory=list)
-    parameters: "Node | None" = None
+    parameters: "TfNode | None" = None
     """A loop's variables."""
-    loop: "Node | None" = None
+    loop: "TfNode | None" = None
     """The loop whose variables these are."""
     used: set[int] | None = None
     """The outputs that matter. None if the node need not run at all."""
@@ -48,10 +48,10 @@ class Node:
 class Body:
     """Nodes in an order in which they can run. They may read the nodes of enclosing bodies."""
 
-    nodes: list[Node]
-    results: list[Ref]
+    nodes: list[TfNode]
+    results: list[Endpoint]
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[TfNode]:
         for node in self.nodes:
             yield node
             for body in node.bodies:
@@ -74,9 +74,9 @@ class Linker:
     """Makes Nodes of the NodeDefs of one graph or function."""
 
     def __init__(self, definitions: Iterable[NodeDef], arguments: Iterable[str] = ()) -> None:
-        self.parameters = Node("arguments", PARAMETERS)
+        self.parameters = TfNode("arguments", PARAMETERS)
         self._arguments = {name: index for index, name in enumerate(arguments)}
-        self.nodes = {definition.name: Node(definition.name, definition.op, definition) for definition in definitions}
+        self.nodes = {definition.name: TfNode(definition.name, definition.op, definition) for definition in definitions}
         for node in self.nodes.values():
             if not is_well_formed(node.definition):
                 raise damaged(f"{node.name!r} lacks the inputs or attributes of a {node.op}")
@@ -86,11 +86,11 @@ class Linker:
                 else:
                     node.inputs.append(self.ref(reference))
 
-    def ref(self, reference: str) -> Ref:
+    def ref(self, reference: str) -> Endpoint:
         """A graph writes "node:index", and a function "node:argument:index"."""
         name, *rest = reference.split(":")
         if name in self._arguments:
-            return Ref(self.parameters, self._arguments[name])
+            return Endpoint(self.parameters, self._arguments[name])
         if name not in self.nodes or len(rest) > 2 or (rest and not rest[-1].isdecimal()):
             raise damaged(f"it refers to {node_name(reference)!r}, which it does not hold")
         node = self.nodes[name]
@@ -100,17 +100,17 @@ class Linker:
                 if argument.name == rest[0]:
                     break
                 index += len(argument_types(node.definition, argument))
-        return Ref(node, index)
+        return Endpoint(node, index)
 
 
-def sources_of(node: Node) -> list[Node]:
+def sources_of(node: TfNode) -> list[TfNode]:
     return [ref.node for ref in node.inputs] + node.controls
 
 
-def in_order(roots: Iterable[Node], sources: Callable[[Node], Iterable[Node]]) -> list[Node]:
+def in_order(roots: Iterable[TfNode], sources: Callable[[TfNode], Iterable[TfNode]]) -> list[TfNode]:
     """The roots and all that they need, each after its sources."""
-    order: list[Node] = []
-    finished: dict[Node, bool] = {}
+    order: list[TfNode] = []
+    finished: dict[TfNode, bool] = {}
     for root in roots:
         if root in finished:
             continue

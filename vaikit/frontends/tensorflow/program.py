@@ -11,9 +11,9 @@ from vaikit.frontends.tensorflow.nodes import (
     LOOP,
     PARAMETERS,
     Body,
+    Endpoint,
     Linker,
-    Node,
-    Ref,
+    TfNode,
     damaged,
     structure_checked,
 )
@@ -41,10 +41,10 @@ WRITES = {
 @dataclass(frozen=True)
 class Program:
     main: Body
-    dropped: list[Node]
+    dropped: list[TfNode]
     """Assertions and prints."""
 
-    def live_nodes(self) -> list[Node]:
+    def live_nodes(self) -> list[TfNode]:
         return [node for node in self.main.walk() if node.used is not None]
 
 
@@ -60,11 +60,11 @@ def build_program(graph: GraphDef, outputs: Sequence[str], targets: Sequence[str
     return Program(main, inliner.dropped)
 
 
-def is_invariant(loop: Node, index: int) -> bool:
+def is_invariant(loop: TfNode, index: int) -> bool:
     return loop.bodies[1].results[index] == (loop.parameters, index)
 
 
-def origin(ref: Ref) -> Ref:
+def origin(ref: Endpoint) -> Endpoint:
     """Where a value that loops only pass on comes from."""
     while ref.node.loop is not None and is_invariant(ref.node.loop, ref.output):
         ref = ref.node.loop.inputs[ref.output]
@@ -77,30 +77,30 @@ def written_variables(bodies: Iterable[Body]) -> list[str]:
 
 
 # What a node's outputs have become: a new node's, one value for them all, or one value each.
-_Copies = dict[Node, Node | Ref | list[Ref]]
+_Copies = dict[TfNode, TfNode | Endpoint | list[Endpoint]]
 
 
-def _resolve(ref: Ref, copies: _Copies) -> Ref:
+def _resolve(ref: Endpoint, copies: _Copies) -> Endpoint:
     copy = copies[ref.node]
-    if isinstance(copy, Node):
-        return Ref(copy, ref.output)
-    return copy if isinstance(copy, Ref) else copy[ref.output]
+    if isinstance(copy, TfNode):
+        return Endpoint(copy, ref.output)
+    return copy if isinstance(copy, Endpoint) else copy[ref.output]
 
 
 class _Inliner:
     def __init__(self, graph: GraphDef) -> None:
-        self.dropped: list[Node] = []
+        self.dropped: list[TfNode] = []
         self._library = {function.signature.name: function for function in graph.library.function}
-        self._functions: dict[str, tuple[Node, Body]] = {}
+        self._functions: dict[str, tuple[TfNode, Body]] = {}
         self._count = 0
 
     def copy(self, body: Body, copies: _Copies, prefix: str, depth: int) -> Body:
-        nodes: list[Node] = []
+        nodes: list[TfNode] = []
         for node in body.nodes:
             self._count += 1
             check_node_count(self._count)
             inputs = [_resolve(ref, copies) for ref in node.inputs]
-            new = Node(prefix + node.name, node.op, node.definition, inputs)
+            new = TfNode(prefix + node.name, node.op, node.definition, inputs)
             if node.op in ASSERTIONS | PRINTS:
                 self.dropped.append(new)
             if node.op in _TRANSPARENT:
@@ -118,10 +118,10 @@ class _Inliner:
                 copies[node] = _loop_outputs(new) if new.op == LOOP else new
         return Body(nodes, [_resolve(ref, copies) for ref in body.results])
 
-    def _copy_bodies(self, node: Node, new: Node, copies: _Copies, prefix: str, depth: int) -> None:
+    def _copy_bodies(self, node: TfNode, new: TfNode, copies: _Copies, prefix: str, depth: int) -> None:
         if node.op in WHILES or node.op == LOOP:
-            new.op, new.parameters = LOOP, Node(new.name, PARAMETERS, loop=new)
-            variables = [Ref(new.parameters, index) for index in range(len(new.inputs))]
+            new.op, new.parameters = LOOP, TfNode(new.name, PARAMETERS, loop=new)
+            variables = [Endpoint(new.parameters, index) for index in range(len(new.inputs))]
             if node.parameters:
                 copies[node.parameters] = variables
             else:
@@ -136,7 +136,7 @@ class _Inliner:
             new.op, new.inputs = CHOICE, new.inputs[:1]
         new.bodies += [self.copy(body, copies, prefix, depth + 1) for body in node.bodies]
 
-    def _call(self, name: str, arguments: list[Ref], prefix: str, depth: int) -> Body:
+    def _call(self, name: str, arguments: list[Endpoint], prefix: str, depth: int) -> Body:
         check_nesting(depth + 1)
         if name not in self._library:
             raise damaged(f"it calls the function {name!r}, which it does not hold")
@@ -153,14 +153,14 @@ class _Inliner:
         return self.copy(body, {parameters: arguments}, prefix, depth + 1)
 
 
-def _call_prefix(call: Node) -> str:
+def _call_prefix(call: TfNode) -> str:
     """The call's scope: its own name says nothing unless the user chose it."""
     scope, slash, name = call.name.rpartition("/")
     return scope + slash if "PartitionedCall" in name else f"{call.name}/"
 
 
-def _loop_outputs(loop: Node) -> list[Ref]:
-    return [first if is_invariant(loop, index) else Ref(loop, index) for index, first in enumerate(loop.inputs)]
+def _loop_outputs(loop: TfNode) -> list[Endpoint]:
+    return [first if is_invariant(loop, index) else Endpoint(loop, index) for index, first in enumerate(loop.inputs)]
 
 
 def _mark_used(main: Body) -> None:
@@ -169,7 +169,7 @@ def _mark_used(main: Body) -> None:
     effect = -1
     for node in main.walk():
         if node.op in WRITES or written_variables(node.bodies):
-            waiting.append(Ref(node, effect))
+            waiting.append(Endpoint(node, effect))
     while waiting:
         node, index = waiting.pop()
         node = node.loop or node

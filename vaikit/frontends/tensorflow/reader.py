@@ -17,7 +17,7 @@ from vaikit.frontends.tensorflow.bound import find_bindings
 from vaikit.frontends.tensorflow.check import check
 from vaikit.frontends.tensorflow.conversion import Converted, convert
 from vaikit.frontends.tensorflow.inputs import (
-    Input,
+    TfInput,
     declared_inputs,
     fix_constants,
     guessed_scalars,
@@ -25,13 +25,13 @@ from vaikit.frontends.tensorflow.inputs import (
     with_shapes,
 )
 from vaikit.frontends.tensorflow.naming import layer_names, title
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.layers import FAKE_QUANTIZERS, SYMMETRIC_QUANTIZERS
-from vaikit.frontends.tensorflow.original import InvalidGraphError, NoAnswerError, Original
+from vaikit.frontends.tensorflow.probes import TOLERANCE, Batching, ReferenceRun, find_batching, find_probe
 from vaikit.frontends.tensorflow.program import ASSERTIONS, Program, build_program
+from vaikit.frontends.tensorflow.reference import InvalidGraphError, NoAnswerError, TensorFlowReference
 from vaikit.frontends.tensorflow.saved_model import read_saved_model
-from vaikit.frontends.tensorflow.source import Source, listing, read_frozen, trace_function
-from vaikit.frontends.tensorflow.trials import TOLERANCE, Batching, Trial, find_batching, find_trial
+from vaikit.frontends.tensorflow.source import PrunedGraph, listing, read_frozen, trace_function
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.records import Note
 
@@ -46,26 +46,30 @@ class _Attempt:
     """A conversion, with what TensorFlow gives for the same shapes."""
 
     converted: Converted
-    trial: Trial | None
+    probe: ReferenceRun | None
     batching: Batching = field(default_factory=Batching)
     obstacle: str = ""
     """Why there is no trial."""
 
 
-class _Reader:
-    def __init__(self, source: Source, program: Program, bindings: dict[Node, str], layers: dict[Node, str]) -> None:
+class _CheckedConverter:
+    def __init__(
+        self, source: PrunedGraph, program: Program, bindings: dict[TfNode, str], layers: dict[TfNode, str]
+    ) -> None:
         self._source, self._program, self._bindings, self._layers = source, program, bindings, layers
 
-    def attempt(self, inputs: Sequence[Input], *, seeks_batch: bool = True) -> _Attempt:
+    def attempt(self, inputs: Sequence[TfInput], *, seeks_batch: bool = True) -> _Attempt:
         converted = convert(self._source, self._program, inputs, self._bindings, self._layers)
         calls = {node: (self._bindings[node], *types) for node, types in converted.signatures.items()}
         try:
-            with contextlib.closing(Original(self._source, inputs, calls, TIME_LIMIT_SECONDS)) as original:
-                trial = find_trial(original, inputs)
-                check(converted, original, trial, self._tolerance(), 3 * TIME_LIMIT_SECONDS)
+            with contextlib.closing(TensorFlowReference(self._source, inputs, calls, TIME_LIMIT_SECONDS)) as reference:
+                probe = find_probe(reference, inputs)
+                check(converted, reference, probe, self._tolerance(), 3 * TIME_LIMIT_SECONDS)
                 if not seeks_batch:
-                    return _Attempt(converted, trial)
-                return _Attempt(converted, trial, find_batching(original, inputs, trial, is_random=converted.is_random))
+                    return _Attempt(converted, probe)
+                return _Attempt(
+                    converted, probe, find_batching(reference, inputs, probe, is_random=converted.is_random)
+                )
         except NoAnswerError as error:
             return _Attempt(converted, None, _single_samples(converted), str(error))
         except InvalidGraphError as error:
@@ -74,7 +78,7 @@ class _Reader:
                 "read variables. Give the SavedModel instead."
             ) from error
 
-    def choose(self, fixed: list[Input], free: list[Input]) -> _Attempt:
+    def choose(self, fixed: list[TfInput], free: list[TfInput]) -> _Attempt:
         """An unknown axis 0 becomes a fixed batch, unless it proves to be something else, such as time."""
         if fixed == free:
             return self.attempt(fixed)
@@ -88,13 +92,13 @@ class _Reader:
             return first
         with contextlib.suppress(ModelError):
             second = self.attempt(free, seeks_batch=False)
-            if second.trial or not first.converted.has_work_for_dpu:
+            if second.probe or not first.converted.has_work_for_dpu:
                 return second
         return first
 
-    def _is_batch(self, attempt: _Attempt, free: list[Input]) -> bool:
+    def _is_batch(self, attempt: _Attempt, free: list[TfInput]) -> bool:
         """A size that stays unknown costs nothing where the DPU has nothing to do. A lone axis is a signal's length."""
-        if attempt.trial is None:
+        if attempt.probe is None:
             return False
         if not attempt.converted.has_work_for_dpu:
             return attempt.batching.independent and not self._bindings
@@ -102,7 +106,7 @@ class _Reader:
         return attempt.batching.independent or has_other_axes
 
     def _tolerance(self) -> float:
-        def rounds(node: Node) -> bool:
+        def rounds(node: TfNode) -> bool:
             types = graph_def.output_types(node.definition) if node.definition and not node.bodies else []
             return node.op in FAKE_QUANTIZERS + SYMMETRIC_QUANTIZERS or any(
                 dtype in (tf.float16, tf.bfloat16) for dtype in map(tf.as_dtype, types)
@@ -128,7 +132,7 @@ def read_file(path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
     program = build_program(source.graph, list(source.outputs.values()))
     nodes = program.live_nodes()
     inputs = declared_inputs(source, nodes, specs)
-    reader = _Reader(source, program, find_bindings(nodes, specs), layer_names(nodes))
+    reader = _CheckedConverter(source, program, find_bindings(nodes, specs), layer_names(nodes))
     fixed, free = with_shapes(inputs, options)
     scalars = guessed_scalars(inputs, options)
     try:
@@ -137,7 +141,7 @@ def read_file(path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
         if not scalars:
             raise
         raise ModelError(f"{unknown_ranks(inputs, options)}\nTaken as scalars, {error}") from error
-    if scalars and attempt.trial is None:
+    if scalars and attempt.probe is None:
         raise unknown_ranks(inputs, options)
     set_interface(attempt.converted.model, _interface(source, attempt))
     return attempt.converted.model, [*source.notes, *_notes(program, attempt, scalars)]
@@ -149,18 +153,18 @@ def read_function(
     source = trace_function(function, input_specs, name)
     program = build_program(source.graph, list(source.outputs.values()), source.targets)
     inputs = [
-        Input(port, placeholder, tf.as_dtype(dtype), tuple(shape), tuple(shape))
+        TfInput(port, placeholder, tf.as_dtype(dtype), tuple(shape), tuple(shape))
         for (port, placeholder), (shape, dtype) in zip(source.inputs.items(), input_specs, strict=True)
     ]
     nodes = program.live_nodes()
-    reader = _Reader(source, program, find_bindings(nodes, {}), dict.fromkeys(nodes, name))
+    reader = _CheckedConverter(source, program, find_bindings(nodes, {}), dict.fromkeys(nodes, name))
     converted = reader.attempt(inputs, seeks_batch=False).converted
     if converted.states:
         raise ModelError(f"{name!r} keeps a state in a variable. Pass the state in and out, or give a SavedModel.")
     return converted.model
 
 
-def _interface(source: Source, attempt: _Attempt) -> Interface:
+def _interface(source: PrunedGraph, attempt: _Attempt) -> Interface:
     converted, batching = attempt.converted, attempt.batching
     nodes = {node.name: node for node in source.graph.node}
     inputs = [
@@ -198,10 +202,10 @@ def _notes(program: Program, attempt: _Attempt, scalars: Sequence[str]) -> list[
     if free := [each.name for each in converted.inputs if each.shape[:1] == (None,)]:
         notes.append(Note(f"Axis 0 does not count independent samples, so it keeps any size in: {listing(free)}."))
     elif (
-        attempt.trial and not attempt.batching.independent and any(each.may_vary_in_batch for each in converted.inputs)
+        attempt.probe and not attempt.batching.independent and any(each.may_vary_in_batch for each in converted.inputs)
     ):
         notes.append(Note("The samples of a batch depend on each other, so `run` takes only the compiled batch."))
-    if attempt.trial is None:
+    if attempt.probe is None:
         text = f"The conversion is unchecked, since TensorFlow gave no answer on trial inputs: {attempt.obstacle}."
         notes.append(Note(f"{text} Compare `vaikit run --on float` with TensorFlow on your own data.", "warning"))
     elif converted.is_random:

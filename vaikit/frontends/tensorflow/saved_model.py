@@ -11,16 +11,16 @@ from vaikit.errors import ModelError
 from vaikit.frontends.limits import check_tensor_size, check_weight_bytes
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def
-from vaikit.frontends.tensorflow.nodes import Node, Ref
+from vaikit.frontends.tensorflow.nodes import Endpoint, TfNode
 from vaikit.frontends.tensorflow.program import VARIABLES, WRITES, build_program
-from vaikit.frontends.tensorflow.source import Source, listing, select
+from vaikit.frontends.tensorflow.source import PrunedGraph, listing, select
 from vaikit.ir.names import natural_key
 from vaikit.records import Note
 
 _DEFAULT_SIGNATURE = "serving_default"
 
 
-def read_saved_model(path: Path, options: ReadOptions) -> Source:
+def read_saved_model(path: Path, options: ReadOptions) -> PrunedGraph:
     if path.is_dir():
         path = path / ("saved_model.pb" if (path / "saved_model.pb").exists() else "saved_model.pbtxt")
     meta_graphs = graph_def.parse(path, saved_model_pb2.SavedModel()).meta_graphs
@@ -44,7 +44,7 @@ def _in_natural_order(tensors: Any) -> dict[str, str]:
     return {name: tensors[name].name for name in names}
 
 
-def _select_signature(meta: Any, options: ReadOptions) -> Source:
+def _select_signature(meta: Any, options: ReadOptions) -> PrunedGraph:
     """`--outputs` may name a signature, some of its outputs, or tensors of the graph."""
     names = sorted(name for name in meta.signature_def if not name.startswith("__"))
     chosen = [name for name in options.outputs if name in names]
@@ -90,8 +90,8 @@ def _checkpoint_keys(meta: Any) -> dict[str, tuple[str, str]]:
     return keys
 
 
-def _text(ref: Ref, index: int) -> str:
-    constant: Node = ref.node
+def _text(ref: Endpoint, index: int) -> str:
+    constant: TfNode = ref.node
     texts = constant.attribute("value").tensor.string_val if constant.op == "Const" else []
     # A tensor may leave out the repeats of its last value.
     return texts[min(index, len(texts) - 1)].decode(errors="replace") if texts else ""

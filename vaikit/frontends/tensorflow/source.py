@@ -13,7 +13,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def, switches
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef, node_name
-from vaikit.frontends.tensorflow.nodes import Linker, Node, structure_checked
+from vaikit.frontends.tensorflow.nodes import Linker, TfNode, structure_checked
 from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES
 from vaikit.ir.names import natural_key, suggestion
 from vaikit.records import Note
@@ -23,7 +23,7 @@ _LEFTOVERS = {"Placeholder", "Const", "VarIsInitializedOp", "IsVariableInitializ
 
 
 @dataclass
-class Source:
+class PrunedGraph:
     graph: GraphDef
     inputs: dict[str, str]
     """From each port's name to its placeholder's."""
@@ -35,7 +35,7 @@ class Source:
     notes: list[Note] = field(default_factory=list)
 
 
-def read_frozen(path: Path, options: ReadOptions) -> Source:
+def read_frozen(path: Path, options: ReadOptions) -> PrunedGraph:
     graph = graph_def.parse(path, tf.compat.v1.GraphDef())
     graph_def.complete_attributes(graph)
     outputs = options.outputs or _find_outputs(graph)
@@ -54,7 +54,7 @@ def listing(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + more
 
 
-def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str], cuts: Sequence[str]) -> Source:
+def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str], cuts: Sequence[str]) -> PrunedGraph:
     """The part of the graph that leads to `outputs`. It starts at `inputs`, at `cuts`, and at any other placeholder."""
     nodes = {node.name: node for node in graph.node}
 
@@ -88,18 +88,18 @@ def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str
             f"The outputs ({listing(list(outputs))}) depend on no input. "
             "Name the model's ends with --inputs and --outputs."
         )
-    return Source(graph, ports, {name: graph_def.tensor_name(tensor) for name, tensor in outputs.items()})
+    return PrunedGraph(graph, ports, {name: graph_def.tensor_name(tensor) for name, tensor in outputs.items()})
 
 
 def _find_outputs(graph: GraphDef) -> list[str]:
     """What is computed from an input, outside all loops and branches, and read by nothing."""
     nodes = list(Linker(graph.node).nodes.values())
     read = {node_name(reference) for node in graph.node for reference in node.input}
-    readers: dict[Node, list[Node]] = {node: [] for node in nodes}
+    readers: dict[TfNode, list[TfNode]] = {node: [] for node in nodes}
     for node in nodes:
         for ref in node.inputs:
             readers[ref.node].append(node)
-    fed: set[Node] = set()
+    fed: set[TfNode] = set()
     waiting = [node for node in nodes if node.op == "Placeholder"]
     while waiting:
         if (node := waiting.pop()) not in fed:
@@ -128,7 +128,7 @@ def _find_outputs(graph: GraphDef) -> list[str]:
 
 def trace_function(
     function: Callable[..., Any], input_specs: Sequence[tuple[Sequence[int | None], Any]], name: str
-) -> Source:
+) -> PrunedGraph:
     specs = [tf.TensorSpec(shape, tf.as_dtype(dtype)) for shape, dtype in input_specs]
     try:
         traced = tf.function(lambda *tensors: function(*tensors)).get_concrete_function(*specs)
@@ -154,4 +154,4 @@ def trace_function(
     inputs = {f"{name}/input_{index}": tensor.op.name for index, tensor in enumerate(traced.inputs[: len(specs)])}
     outputs = {f"{name}/output_{index}": tensor.name for index, tensor in enumerate(traced.outputs)}
     graph = graph_def.pruned(graph, [*outputs.values(), *inputs.values(), *targets])
-    return Source(graph, inputs, outputs, variables, targets)
+    return PrunedGraph(graph, inputs, outputs, variables, targets)

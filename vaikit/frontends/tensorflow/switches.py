@@ -8,10 +8,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from vaikit.frontends.limits import check_nesting
-from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, PARAMETERS, Body, Node, Ref, damaged, in_order, sources_of
+from vaikit.frontends.tensorflow.nodes import (
+    CHOICE,
+    LOOP,
+    PARAMETERS,
+    Body,
+    Endpoint,
+    TfNode,
+    damaged,
+    in_order,
+    sources_of,
+)
 
 # A frame's name, or a predicate with the branch taken.
-Guard = bytes | tuple[Ref, int]
+Guard = bytes | tuple[Endpoint, int]
 
 SWITCHES = {"Switch", "RefSwitch", "_SwitchN"}
 EXITS = {"Exit", "RefExit"}
@@ -21,47 +31,47 @@ _BACK_EDGES = {"NextIteration", "RefNextIteration"}
 OPERATORS = SWITCHES | EXITS | _ENTERS | _MERGES | _BACK_EDGES | {"LoopCond", "ControlTrigger"}
 
 
-def _forward_sources(node: Node) -> list[Node]:
+def _forward_sources(node: TfNode) -> list[TfNode]:
     return [source for source in sources_of(node) if not (node.op in _MERGES and source.op in _BACK_EDGES)]
 
 
-def _is_loop_merge(node: Node) -> bool:
+def _is_loop_merge(node: TfNode) -> bool:
     return node.op in _MERGES and any(ref.node.op in _BACK_EDGES for ref in node.inputs)
 
 
-def _predicate(switch: Node) -> Ref:
+def _predicate(switch: TfNode) -> Endpoint:
     ref = switch.inputs[1]
     while ref.node.op == "Identity":
         ref = ref.node.inputs[0]
     return ref
 
 
-def _is_loop_switch(node: Node) -> bool:
+def _is_loop_switch(node: TfNode) -> bool:
     return node.op in SWITCHES and _predicate(node).node.op == "LoopCond"
 
 
 class ControlFlow:
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        self.guards: dict[Node, frozenset[Guard]] = {}
-        self._frame: dict[Node, tuple[bytes, ...]] = {}
-        self._loop_merges: dict[bytes, list[Node]] = defaultdict(list)
-        self._tests: dict[bytes, Node] = {}
-        self._exits: dict[bytes, list[Node]] = defaultdict(list)
+    def __init__(self, nodes: Iterable[TfNode]) -> None:
+        self.guards: dict[TfNode, frozenset[Guard]] = {}
+        self._frame: dict[TfNode, tuple[bytes, ...]] = {}
+        self._loop_merges: dict[bytes, list[TfNode]] = defaultdict(list)
+        self._tests: dict[bytes, TfNode] = {}
+        self._exits: dict[bytes, list[TfNode]] = defaultdict(list)
         # Merges that choose by one predicate, after as many other choices, cannot depend on each other.
-        self._choices_before: dict[Node, int] = {}
-        self._choice_key: dict[Node, tuple] = {}
-        self._choices: dict[tuple, list[Node]] = defaultdict(list)
-        self._needs: dict[Node, list[Node]] = {}
+        self._choices_before: dict[TfNode, int] = {}
+        self._choice_key: dict[TfNode, tuple] = {}
+        self._choices: dict[tuple, list[TfNode]] = defaultdict(list)
+        self._needs: dict[TfNode, list[TfNode]] = {}
         for node in in_order(nodes, _forward_sources):
             self._survey(node)
 
-    def _guards_of(self, ref: Ref) -> frozenset[Guard]:
+    def _guards_of(self, ref: Endpoint) -> frozenset[Guard]:
         guards = self.guards[ref.node]
         if ref.node.op in SWITCHES and not _is_loop_switch(ref.node):
             return guards | {(_predicate(ref.node), ref.output)}
         return guards
 
-    def _survey(self, node: Node) -> None:
+    def _survey(self, node: TfNode) -> None:
         sources = _forward_sources(node)
         arriving = [self._guards_of(ref) for ref in node.inputs if ref.node in sources]
         guards = frozenset().union(*arriving, *(self.guards[control] for control in node.controls))
@@ -86,7 +96,7 @@ class ControlFlow:
         check_nesting(len(guards))
         self.guards[node], self._frame[node], self._choices_before[node] = guards, frames, choices
 
-    def _branches(self, merge: Node) -> list[tuple[Ref, int]]:
+    def _branches(self, merge: TfNode) -> list[tuple[Endpoint, int]]:
         """For each input of a Merge, the branch that brings it."""
         taken = [dict(guard for guard in self._guards_of(ref) if isinstance(guard, tuple)) for ref in merge.inputs]
         for predicate in taken[0]:
@@ -95,15 +105,17 @@ class ControlFlow:
                 return [(predicate, branch) for branch in branches]
         raise damaged(f"the Merge {merge.name!r} does not join the branches of one conditional")
 
-    def body(self, results: Sequence[Ref], controls: Sequence[Node] = (), guard: Guard | None = None) -> Body:
+    def body(self, results: Sequence[Endpoint], controls: Sequence[TfNode] = (), guard: Guard | None = None) -> Body:
         """What the results and controls need under the guard, with its loops and conditionals raised."""
         return self._region(results, controls, guard)[0]
 
-    def _region(self, results: Sequence[Ref], controls: Sequence[Node], guard: Guard | None) -> tuple[Body, list[Node]]:
+    def _region(
+        self, results: Sequence[Endpoint], controls: Sequence[TfNode], guard: Guard | None
+    ) -> tuple[Body, list[TfNode]]:
         """A body, and the nodes outside it that it needs."""
-        outside: dict[Node, None] = {}
+        outside: dict[TfNode, None] = {}
 
-        def inside(nodes: Iterable[Node]) -> list[Node]:
+        def inside(nodes: Iterable[TfNode]) -> list[TfNode]:
             kept = []
             for node in nodes:
                 if node.op == PARAMETERS:
@@ -118,7 +130,7 @@ class ControlFlow:
         order = in_order(roots, lambda node: inside(self._sources(node)))
         return Body(order, list(results)), list(outside)
 
-    def _sources(self, node: Node) -> list[Node]:
+    def _sources(self, node: TfNode) -> list[TfNode]:
         """On the first visit, a node of the old control flow becomes an Identity of what it stands for."""
         if node not in self._needs:
             if node.op in EXITS:
@@ -128,31 +140,31 @@ class ControlFlow:
             self._needs[node] = sources_of(node)
         return self._needs[node]
 
-    def _stand_for(self, node: Node, ref: Ref) -> None:
+    def _stand_for(self, node: TfNode, ref: Endpoint) -> None:
         node.op, node.inputs = "Identity", [ref]
 
-    def _add(self, node: Node, like: Node, needs: list[Node]) -> None:
+    def _add(self, node: TfNode, like: TfNode, needs: list[TfNode]) -> None:
         self.guards[node] = self.guards[like]
         self._needs[node] = [*(ref.node for ref in node.inputs), *needs]
 
     def _raise_loop(self, frame: bytes) -> None:
         merges, exits, test = self._loop_merges[frame], self._exits[frame], self._tests[frame]
-        loop = Node(test.name.rpartition("/")[0] or "while", LOOP)
-        loop.parameters = Node(loop.name, PARAMETERS)
+        loop = TfNode(test.name.rpartition("/")[0] or "while", LOOP)
+        loop.parameters = TfNode(loop.name, PARAMETERS)
         steps, before = [], []
         for index, merge in enumerate(merges):
             first, step = sorted(merge.inputs, key=lambda ref: ref.node.op in _BACK_EDGES)
             loop.inputs.append(first.node.inputs[0])
             before += first.node.controls
             steps.append(step)
-            self._stand_for(merge, Ref(loop.parameters, index))
+            self._stand_for(merge, Endpoint(loop.parameters, index))
         for exit_node in exits:
             variable = exit_node.inputs[0].node
             while variable not in merges:
                 variable = variable.inputs[0].node
-            self._stand_for(exit_node, Ref(loop, merges.index(variable)))
+            self._stand_for(exit_node, Endpoint(loop, merges.index(variable)))
             exit_node.controls = []
-        for results in ([Ref(test, 0)], steps):
+        for results in ([Endpoint(test, 0)], steps):
             body, outside = self._region(results, (), frame)
             loop.bodies.append(body)
             before += outside
@@ -160,7 +172,7 @@ class ControlFlow:
 
     def _raise_choice(self, key: tuple) -> None:
         merges, predicate = self._choices[key], key[0]
-        choice = Node(merges[0].name.rpartition("/")[0] or "cond", CHOICE, inputs=[predicate])
+        choice = TfNode(merges[0].name.rpartition("/")[0] or "cond", CHOICE, inputs=[predicate])
         by_branch = [
             {branch: ref for (_, branch), ref in zip(self._branches(merge), merge.inputs, strict=True)}
             for merge in merges
@@ -171,6 +183,6 @@ class ControlFlow:
             choice.bodies.append(body)
             before += outside
         for index, merge in enumerate(merges):
-            self._stand_for(merge, Ref(choice, index))
+            self._stand_for(merge, Endpoint(choice, index))
             del self._choice_key[merge]
         self._add(choice, merges[0], before)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Builder, DType, Shape, Spec, Tensor, size_of
 from vaikit.frontends.tensorflow.graph_def import narrowed
+from vaikit.frontends.tensorflow.raw_graph import DType, RawGraph, Shape, Spec, Tensor, size_of
 
 Value = Any
 
@@ -64,7 +64,7 @@ def is_complex(value: Value) -> bool:
     return isinstance(value, Complex) or (isinstance(value, np.ndarray) and value.dtype.kind == "c")
 
 
-def as_complex(builder: Builder, value: Value) -> Complex:
+def as_complex(builder: RawGraph, value: Value) -> Complex:
     if isinstance(value, Complex):
         return value
     return Complex(builder.tensor(np.array(value.real)), builder.tensor(np.array(value.imag)))
@@ -98,7 +98,7 @@ def element_sizes(tensors: TensorList) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Form:
+class CarriedType:
     """What is known of a value whichever branch or iteration made it."""
 
     kind: Literal["tensor", "complex", "blank", "list", "ragged"]
@@ -106,24 +106,24 @@ class Form:
     shape: Shape
 
     @staticmethod
-    def of(value: Value) -> "Form":
+    def of(value: Value) -> "CarriedType":
         if isinstance(value, TensorList):
             kind = "blank" if value.blank else "list" if value.sizes is None else "ragged"
-            return Form(kind, value.items.dtype, value.items.shape)  # type: ignore[arg-type]
+            return CarriedType(kind, value.items.dtype, value.items.shape)  # type: ignore[arg-type]
         if is_complex(value):
-            return Form("complex", tf.float32, tf.TensorShape(value.shape))
+            return CarriedType("complex", tf.float32, tf.TensorShape(value.shape))
         if not (isinstance(value, np.ndarray) or tf.is_tensor(value)):
             raise UnsupportedError("it chooses between variables or other resources")
-        return Form("tensor", narrowed(value.dtype), tf.TensorShape(value.shape))
+        return CarriedType("tensor", narrowed(value.dtype), tf.TensorShape(value.shape))
 
-    def joined(self, other: "Form") -> "Form":
+    def joined(self, other: "CarriedType") -> "CarriedType":
         if self.kind == "blank" and other.kind != "blank":
             return other.joined(self)
         shape = other.shape.concatenate(self.shape[1:]) if other.kind == "blank" else other.shape
         kind = "ragged" if other.kind == "ragged" else self.kind
-        return Form(kind, self.dtype, self.shape.most_specific_compatible_shape(shape))
+        return CarriedType(kind, self.dtype, self.shape.most_specific_compatible_shape(shape))
 
-    def within(self, declared: Shape) -> "Form":
+    def within(self, declared: Shape) -> "CarriedType":
         """Only as much as the graph itself promises of a tensor."""
         if self.kind not in ("tensor", "complex"):
             return self
@@ -136,7 +136,7 @@ class Form:
             return [(self.dtype, self.shape), (tf.int32, tf.TensorShape([self.shape[0], self.shape.rank - 1]))]
         return [(self.dtype, self.shape)] * (2 if self.kind == "complex" else 1)
 
-    def split(self, builder: Builder, value: Value) -> list[Tensor]:
+    def split(self, builder: RawGraph, value: Value) -> list[Tensor]:
         """A value of this form, as one tensor for each of the specs."""
         if self.kind == "tensor":
             return [builder.tensor(value)]

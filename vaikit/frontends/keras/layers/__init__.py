@@ -1,7 +1,7 @@
 """A handler for each built-in layer, in a file for each family. Importing a file registers its handlers."""
 
 from vaikit.frontends.keras.call import HANDLERS
-from vaikit.frontends.keras.layers import (
+from vaikit.frontends.keras.layers import (  # noqa: F401
     activations,
     applications,
     attention,
@@ -19,21 +19,4 @@ from vaikit.frontends.keras.layers import (
     wrappers,
 )
 
-__all__ = [
-    "HANDLERS",
-    "activations",
-    "applications",
-    "attention",
-    "convolution",
-    "core",
-    "indexing",
-    "merging",
-    "normalization",
-    "operations",
-    "pooling",
-    "products",
-    "quantized",
-    "recurrent",
-    "reshaping",
-    "wrappers",
-]
+__all__ = ["HANDLERS"]

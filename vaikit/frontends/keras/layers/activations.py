@@ -6,9 +6,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from vaikit.frontends.keras import foreign
+from vaikit.frontends.keras import traced_fallback
 from vaikit.frontends.keras.builder import Builder, axis_index, dims, rank
-from vaikit.frontends.keras.call import Call, handles
+from vaikit.frontends.keras.call import LayerCall, handles
 from vaikit.frontends.keras.config import is_keras_module, parse_layer
 
 LARGE_NEGATIVE = -1e9
@@ -43,7 +43,7 @@ def softmax(graph: Builder, x: ir.Value, axes: int | Sequence[int] = -1) -> ir.V
     return graph.op("Div", powers, graph.op("ReduceSum", powers, chosen))
 
 
-def masked_softmax(call: Call, x: ir.Value, mask: ir.Value | None, axes: int | Sequence[int] = -1) -> ir.Value:
+def masked_softmax(call: LayerCall, x: ir.Value, mask: ir.Value | None, axes: int | Sequence[int] = -1) -> ir.Value:
     """The two generations differ where everything is masked: Keras 3 gives zeros."""
     graph = call.graph
     if mask is None:
@@ -112,7 +112,7 @@ FUNCTIONS: dict[str, Callable[[Builder, ir.Value], ir.Value]] = {
 }
 
 
-def function_name(call: Call, setting: Any) -> str | None:
+def function_name(call: LayerCall, setting: Any) -> str | None:
     """The key in FUNCTIONS that an `activation` setting means, unless it is the user's own function or a layer."""
     if isinstance(setting, dict) and setting["class_name"] == "function":
         module = setting.get("module") or "builtins"
@@ -122,7 +122,7 @@ def function_name(call: Call, setting: Any) -> str | None:
     return "keras2_hard_sigmoid" if setting == "hard_sigmoid" and not call.keras3 else setting
 
 
-def activate(call: Call, x: ir.Value) -> ir.Value:
+def activate(call: LayerCall, x: ir.Value) -> ir.Value:
     """Applies the layer's `activation` setting."""
     setting = call.option("activation", "linear")
     if callable(setting):  # A quantizing wrapper put it there.
@@ -130,46 +130,46 @@ def activate(call: Call, x: ir.Value) -> ir.Value:
     return apply_activation(call, x, setting)
 
 
-def apply_activation(call: Call, x: ir.Value, setting: Any) -> ir.Value:
+def apply_activation(call: LayerCall, x: ir.Value, setting: Any) -> ir.Value:
     name = function_name(call, setting)
     if name is not None:
         return FUNCTIONS[name](call.graph, x)
     if isinstance(setting, str) or setting["class_name"] in ("function", "__lambda__"):
-        return foreign.trace_activation(call, x, setting)
+        return traced_fallback.trace_activation(call, x, setting)
     layer = parse_layer(setting, call.layer.generation)
     layer.label, layer.weights = call.layer.label, call.remaining_weights()
     return call.converter.apply(layer, [x], {})
 
 
 @handles("Activation", mask="keep")
-def activation(call: Call) -> ir.Value:
+def activation(call: LayerCall) -> ir.Value:
     return activate(call, call.input)
 
 
 @handles("ReLU", mask="keep")
-def relu_layer(call: Call) -> ir.Value:
+def relu_layer(call: LayerCall) -> ir.Value:
     top = call.option("max_value", None)
     slope, threshold = float(call.option("negative_slope", 0)), float(call.option("threshold", 0))
     return relu(call.graph, call.input, slope, None if top is None else float(top), threshold)
 
 
 @handles("LeakyReLU", mask="keep")
-def leaky_relu(call: Call) -> ir.Value:
+def leaky_relu(call: LayerCall) -> ir.Value:
     return relu(call.graph, call.input, float(call.argument(None, "negative_slope", "alpha")))
 
 
 @handles("ThresholdedReLU", mask="keep")
-def thresholded_relu(call: Call) -> ir.Value:
+def thresholded_relu(call: LayerCall) -> ir.Value:
     return call.graph.op("ThresholdedRelu", call.input, alpha=float(call.option("theta")))
 
 
 @handles("ELU", mask="keep")
-def elu(call: Call) -> ir.Value:
+def elu(call: LayerCall) -> ir.Value:
     return call.graph.op("Elu", call.input, alpha=float(call.option("alpha", 1)))
 
 
 @handles("PReLU", mask="keep")
-def prelu(call: Call) -> ir.Value:
+def prelu(call: LayerCall) -> ir.Value:
     x = call.input
     shared = call.option("shared_axes", [])
     slopes = call.weight(*(1 if axis in shared else size for axis, size in enumerate(dims(x)) if axis))
@@ -177,12 +177,12 @@ def prelu(call: Call) -> ir.Value:
 
 
 @handles("Softmax", "Vitis>VitisSoftmax", mask="keep")
-def softmax_layer(call: Call) -> ir.Value:
+def softmax_layer(call: LayerCall) -> ir.Value:
     call.choice("robust_masking", (False,), False)
     return masked_softmax(call, call.input, call.mask, call.option("axis", -1))
 
 
 @handles("Vitis>VitisSigmoid", "VitisSigmoid")
-def vitis_sigmoid(call: Call) -> ir.Value:
+def vitis_sigmoid(call: LayerCall) -> ir.Value:
     """AMD's quantizer puts this hard sigmoid in place of a sigmoid."""
     return FUNCTIONS["hard_sigmoid"](call.graph, call.input)

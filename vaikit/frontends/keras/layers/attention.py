@@ -6,7 +6,7 @@ import math
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import BOOL, FLOAT, Builder, dims, rank
-from vaikit.frontends.keras.call import Call, UnsupportedError, handles, mask_of, with_mask
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, mask_of, with_mask
 from vaikit.frontends.keras.layers.activations import LARGE_NEGATIVE, masked_softmax, softmax
 from vaikit.frontends.keras.layers.core import project
 
@@ -20,7 +20,7 @@ def _all_of(graph: Builder, masks: list[ir.Value]) -> ir.Value | None:
     return functools.reduce(lambda first, second: graph.op("And", first, second), masks) if masks else None
 
 
-def _heads(call: Call, x: ir.Value, heads: int, width: int) -> ir.Value:
+def _heads(call: LayerCall, x: ir.Value, heads: int, width: int) -> ir.Value:
     """Projects (batch, steps, features) to (batch, heads, steps, width)."""
     graph = call.graph
     kernel, bias = call.weight(dims(x)[-1], heads, width), call.bias(heads, width)
@@ -28,7 +28,7 @@ def _heads(call: Call, x: ir.Value, heads: int, width: int) -> ir.Value:
     return graph.transpose(graph.reshape(y, [*graph.sizes(y)[:2], heads, width]), [0, 2, 1, 3])
 
 
-def _head_mask(call: Call, query: ir.Value, value: ir.Value, key: ir.Value) -> ir.Value | None:
+def _head_mask(call: LayerCall, query: ir.Value, value: ir.Value, key: ir.Value) -> ir.Value | None:
     """Which of the (batch, heads, queries, keys) scores count."""
     graph = call.graph
     masks = []
@@ -44,7 +44,7 @@ def _head_mask(call: Call, query: ir.Value, value: ir.Value, key: ir.Value) -> i
 
 
 @handles("MultiHeadAttention", mask="own")
-def multi_head_attention(call: Call) -> ir.Value | list[ir.Value]:
+def multi_head_attention(call: LayerCall) -> ir.Value | list[ir.Value]:
     graph = call.graph
     call.ignore("query_shape", "key_shape", "value_shape", "flash_attention", "mask")
     for setting in ("use_gate", "softmax_robust_masking"):
@@ -86,7 +86,7 @@ def multi_head_attention(call: Call) -> ir.Value | list[ir.Value]:
 
 
 @handles("Attention", "AdditiveAttention", mask="own")
-def attention(call: Call) -> ir.Value | list[ir.Value]:
+def attention(call: LayerCall) -> ir.Value | list[ir.Value]:
     graph = call.graph
     scaled = call.option("use_scale")
     query, value, *others = call.argument(0, "inputs")
@@ -105,7 +105,7 @@ def attention(call: Call) -> ir.Value | list[ir.Value]:
     return [y, weights] if call.keyword("return_attention_scores", False) else y
 
 
-def _scores(call: Call, query: ir.Value, key: ir.Value, scaled: bool) -> ir.Value:
+def _scores(call: LayerCall, query: ir.Value, key: ir.Value, scaled: bool) -> ir.Value:
     graph = call.graph
     mode = call.choice("score_mode", ("dot", "concat"), "dot")
     scale = graph.constant(call.weight(), "scale") if scaled else None

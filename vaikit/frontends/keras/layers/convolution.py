@@ -4,12 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import dims
-from vaikit.frontends.keras.call import Call, UnsupportedError, handles
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles
 from vaikit.frontends.keras.layers.activations import activate
 from vaikit.frontends.keras.layers.windows import from_channels_first, padding, spatial_rank, to_channels_first
 
 
-def _geometry(call: Call) -> tuple[list[int], list[int], list[int], list[int]]:
+def _geometry(call: LayerCall) -> tuple[list[int], list[int], list[int], list[int]]:
     """The window, strides, dilations, and the extents of the dilated window."""
     count = spatial_rank(call)
     window, strides = call.sizes("kernel_size", count), call.sizes("strides", count, 1)
@@ -17,13 +17,13 @@ def _geometry(call: Call) -> tuple[list[int], list[int], list[int], list[int]]:
     return window, strides, dilations, [(size - 1) * gap + 1 for size, gap in zip(window, dilations, strict=True)]
 
 
-def _constants(call: Call, kernel: np.ndarray, bias: np.ndarray | None) -> list[ir.Value]:
+def _constants(call: LayerCall, kernel: np.ndarray, bias: np.ndarray | None) -> list[ir.Value]:
     """ONNX wants the window last, and the two channel axes swapped."""
     constants = [call.graph.constant(np.moveaxis(kernel, (-1, -2), (0, 1)), "kernel")]
     return constants if bias is None else [*constants, call.graph.constant(bias, "bias")]
 
 
-def _convolve(call: Call, x: ir.Value, kernel: np.ndarray, bias: np.ndarray | None, groups: int) -> ir.Value:
+def _convolve(call: LayerCall, x: ir.Value, kernel: np.ndarray, bias: np.ndarray | None, groups: int) -> ir.Value:
     window, strides, dilations, extents = _geometry(call)
     if dims(x)[1] not in (None, kernel.shape[-2] * groups) or kernel.shape[-1] % groups:
         raise ValueError(f"its kernel {kernel.shape} does not fit {dims(x)[1]} channels in {groups} groups")
@@ -39,7 +39,7 @@ def _convolve(call: Call, x: ir.Value, kernel: np.ndarray, bias: np.ndarray | No
     )
 
 
-def _depthwise_kernel(call: Call) -> tuple[np.ndarray, int]:
+def _depthwise_kernel(call: LayerCall) -> tuple[np.ndarray, int]:
     """The kernel of the equal grouped convolution, and its number of groups."""
     window = _geometry(call)[0]
     call.choice("groups", (1,), 1)
@@ -48,7 +48,7 @@ def _depthwise_kernel(call: Call) -> tuple[np.ndarray, int]:
 
 
 @handles("Conv1D", "Conv2D", "Conv3D")
-def convolution(call: Call) -> ir.Value:
+def convolution(call: LayerCall) -> ir.Value:
     filters = call.option("filters")
     kernel = call.weight(*_geometry(call)[0], None, filters)
     y = _convolve(call, to_channels_first(call, call.input), kernel, call.bias(filters), call.sizes("groups", 1, 1)[0])
@@ -56,14 +56,14 @@ def convolution(call: Call) -> ir.Value:
 
 
 @handles("DepthwiseConv1D", "DepthwiseConv2D")
-def depthwise(call: Call) -> ir.Value:
+def depthwise(call: LayerCall) -> ir.Value:
     kernel, groups = _depthwise_kernel(call)
     y = _convolve(call, to_channels_first(call, call.input), kernel, call.bias(kernel.shape[-1]), groups)
     return activate(call, from_channels_first(call, y))
 
 
 @handles("SeparableConv1D", "SeparableConv2D")
-def separable(call: Call) -> ir.Value:
+def separable(call: LayerCall) -> ir.Value:
     kernel, groups = _depthwise_kernel(call)
     y = _convolve(call, to_channels_first(call, call.input), kernel, None, groups)
     filters, point = call.option("filters"), [1] * spatial_rank(call)
@@ -73,7 +73,7 @@ def separable(call: Call) -> ir.Value:
 
 
 @handles("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
-def transposed(call: Call) -> ir.Value:
+def transposed(call: LayerCall) -> ir.Value:
     window, strides, dilations, extents = _geometry(call)
     call.choice("groups", (1,), 1)
     same = call.choice("padding", ("valid", "same")) == "same"

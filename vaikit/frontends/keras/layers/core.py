@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import INT64, Builder, dims, rank
-from vaikit.frontends.keras.call import Call, UnsupportedError, handles, with_mask
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, with_mask
 from vaikit.frontends.keras.layers.activations import activate
 
 _NOISE = (
@@ -33,13 +33,13 @@ def project(graph: Builder, x: ir.Value, kernel: np.ndarray, bias: np.ndarray | 
 
 
 @handles("Dense", mask="keep")
-def dense(call: Call) -> ir.Value:
+def dense(call: LayerCall) -> ir.Value:
     x, units = call.input, call.option("units")
     return activate(call, project(call.graph, x, call.weight(dims(x)[-1], units), call.bias(units)))
 
 
 @handles("Embedding", mask="own")
-def embedding(call: Call) -> ir.Value:
+def embedding(call: LayerCall) -> ir.Value:
     graph = call.graph
     table = call.weight(call.option("input_dim"), call.option("output_dim"))
     indices = graph.cast(call.raw_input, INT64)
@@ -49,7 +49,7 @@ def embedding(call: Call) -> ir.Value:
 
 
 @handles("Masking", mask="own")
-def masking(call: Call) -> ir.Value:
+def masking(call: LayerCall) -> ir.Value:
     graph, x = call.graph, call.input
     differs = graph.op("Where", graph.op("Equal", x, float(call.option("mask_value"))), 0.0, 1.0)
     counted = graph.op("ReduceMax", differs, axes=[-1])
@@ -58,13 +58,13 @@ def masking(call: Call) -> ir.Value:
 
 
 @handles("Identity", "ActivityRegularization", mask="keep")
-def identity(call: Call) -> ir.Value:
+def identity(call: LayerCall) -> ir.Value:
     call.ignore("l1", "l2")
     return call.raw_input
 
 
 @handles(*_NOISE, mask="keep")
-def noise(call: Call) -> ir.Value:
+def noise(call: LayerCall) -> ir.Value:
     call.ignore_all()
     if call.converter.training:
         call.graph.note(
@@ -76,7 +76,7 @@ def noise(call: Call) -> ir.Value:
 
 
 @handles(*(f"Random{name}" for name in _AUGMENTATIONS.split()), "RandAugment", "AugMix", "CutMix", "MixUp")
-def augmentation(call: Call) -> ir.Value:
+def augmentation(call: LayerCall) -> ir.Value:
     if isinstance(call.args[0], dict):
         raise UnsupportedError("it takes a dict of images and labels")
     return call.graph.cast(noise(call), ir.DataType.FLOAT)

@@ -6,23 +6,23 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import FLOAT, INT64, Size, axis_index, dims, rank
-from vaikit.frontends.keras.call import Call, UnsupportedError
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError
 from vaikit.frontends.keras.layers.merging import common_type
 from vaikit.frontends.keras.layers.operations import axes_of, literal, operand, operation, tensor
 from vaikit.frontends.keras.layers.reshaping import END, resize
-from vaikit.frontends.keras.network import leaves
+from vaikit.frontends.keras.network import Dialect, leaves
 
 # On the result of tf.shape: the sizes that are known even though others are not.
 _KNOWN_SIZES = "keras.sizes"
 
 
-def _size(call: Call, item: Any) -> Size:
+def _size(call: LayerCall, item: Any) -> Size:
     if isinstance(item, ir.Value) and item.const_value is None:
         return call.graph.op("Reshape", call.graph.cast(item, INT64), [1])
     return int(literal(item))
 
 
-def _sizes(call: Call, given: Any) -> list[Size]:
+def _sizes(call: LayerCall, given: Any) -> list[Size]:
     if isinstance(given, ir.Value) and given.const_value is None:
         known = given.meta.get(_KNOWN_SIZES) or [None] * (dims(given)[0] or 0)
         return [size or _size(call, call.graph.op("Gather", given, index)) for index, size in enumerate(known)]
@@ -30,7 +30,7 @@ def _sizes(call: Call, given: Any) -> list[Size]:
 
 
 @operation("tf.shape tf.compat.v1.shape raw.Shape")
-def shape(call: Call) -> ir.Value:
+def shape(call: LayerCall) -> ir.Value:
     graph, x = call.graph, operand(call)
     dtype = ir.DataType.from_numpy(np.dtype(call.keyword("out_type", "int32")))
     y = graph.cast(graph.op("Shape", x) if None in dims(x) else graph.constant(dims(x)), dtype)
@@ -39,12 +39,12 @@ def shape(call: Call) -> ir.Value:
 
 
 @operation("ops.Reshape tf.reshape raw.Reshape")
-def reshape(call: Call) -> ir.Value:
+def reshape(call: LayerCall) -> ir.Value:
     return call.graph.reshape(operand(call), _sizes(call, call.argument(1, "shape", "newshape")))
 
 
 @operation("ops.Transpose tf.transpose tf.compat.v1.transpose raw.Transpose")
-def transpose(call: Call) -> ir.Value:
+def transpose(call: LayerCall) -> ir.Value:
     x = operand(call)
     call.ignore("conjugate")
     order = literal(call.argument(1, "axes", "perm", default=None)) or range(rank(x))[::-1]
@@ -52,27 +52,27 @@ def transpose(call: Call) -> ir.Value:
 
 
 @operation("ops.Swapaxes tf.linalg.matrix_transpose")
-def swap_axes(call: Call) -> ir.Value:
+def swap_axes(call: LayerCall) -> ir.Value:
     x = operand(call)
     order, first, second = list(range(rank(x))), call.option("axis1", -2), call.option("axis2", -1)
     order[first], order[second] = order[second], order[first]
     return _reorder(call, x, order)
 
 
-def _reorder(call: Call, x: ir.Value, order: list[int]) -> ir.Value:
+def _reorder(call: LayerCall, x: ir.Value, order: list[int]) -> ir.Value:
     call.graph.may_mix_samples |= order[0] != 0
     return call.graph.transpose(x, order)
 
 
 @operation("ops.ExpandDims tf.expand_dims raw.ExpandDims")
-def expand_dims(call: Call) -> ir.Value:
+def expand_dims(call: LayerCall) -> ir.Value:
     x, axes = operand(call), leaves(literal(call.argument(1, "axis")))
     call.graph.may_mix_samples |= x.dtype == FLOAT and any(axis in (0, -rank(x) - 1) for axis in axes)
     return call.graph.op("Unsqueeze", x, axes)
 
 
 @operation("ops.Squeeze tf.squeeze tf.compat.v1.squeeze raw.Squeeze")
-def squeeze(call: Call) -> ir.Value:
+def squeeze(call: LayerCall) -> ir.Value:
     x = operand(call)
     axes = leaves(literal(call.argument(1, "axis", "squeeze_dims", default=[])))
     # An unknown batch has become 1 here, but Keras built the next layers with it in place.
@@ -80,9 +80,9 @@ def squeeze(call: Call) -> ir.Value:
     return call.graph.op("Squeeze", x, axes_of(call, x, axes)) if axes else x
 
 
-def _parts(call: Call, count: int) -> list[ir.Value]:
+def _parts(call: LayerCall, count: int) -> list[ir.Value]:
     """A TensorFlow node takes its tensors one by one, and a function takes their list."""
-    if call.layer.kind.startswith("raw."):
+    if call.layer.dialect is Dialect.TF_NODE:
         given = [call.argument(index) for index in range(count)]
     else:
         given = call.argument(0, "values", "xs", "x")
@@ -90,7 +90,7 @@ def _parts(call: Call, count: int) -> list[ir.Value]:
 
 
 @operation("ops.Concatenate tf.concat raw.ConcatV2")
-def concatenate(call: Call) -> ir.Value:
+def concatenate(call: LayerCall) -> ir.Value:
     last = max(len(call.args) - 1, 1)
     parts = _parts(call, last)
     (axis,) = axes_of(call, parts[0], call.argument(last, "axis"))
@@ -98,14 +98,14 @@ def concatenate(call: Call) -> ir.Value:
 
 
 @operation("ops.Stack tf.stack raw.Pack")
-def stack(call: Call) -> ir.Value:
+def stack(call: LayerCall) -> ir.Value:
     axis = call.keyword("axis", 0)
     parts = [call.graph.op("Unsqueeze", part, [axis]) for part in _parts(call, len(call.args))]
     return call.graph.op("Concat", *parts, axis=axes_of(call, parts[0], axis)[0])
 
 
 @operation("ops.Split tf.split")
-def split(call: Call) -> list[ir.Value]:
+def split(call: LayerCall) -> list[ir.Value]:
     x = operand(call)
     (axis,) = axes_of(call, x, call.argument(2, "axis", default=0))
     cuts, size = literal(call.argument(1, "indices_or_sections", "num_or_size_splits")), dims(x)[axis]
@@ -123,7 +123,7 @@ def split(call: Call) -> list[ir.Value]:
 
 
 @operation("ops.Unstack tf.unstack")
-def unstack(call: Call) -> list[ir.Value]:
+def unstack(call: LayerCall) -> list[ir.Value]:
     graph, x = call.graph, operand(call)
     call.ignore("num")
     (axis,) = axes_of(call, x, call.keyword("axis", 0))
@@ -134,7 +134,7 @@ def unstack(call: Call) -> list[ir.Value]:
 
 
 @operation("ops.Tile tf.tile raw.Tile")
-def tile(call: Call) -> ir.Value:
+def tile(call: LayerCall) -> ir.Value:
     graph, x = call.graph, operand(call)
     repeats = _sizes(call, call.argument(1, "repeats", "multiples"))
     repeats = [*[1] * (rank(x) - len(repeats)), *repeats]
@@ -145,7 +145,7 @@ def tile(call: Call) -> ir.Value:
 
 
 @operation("ops.BroadcastTo tf.broadcast_to")
-def broadcast_to(call: Call) -> ir.Value:
+def broadcast_to(call: LayerCall) -> ir.Value:
     graph, x = call.graph, operand(call)
     given = call.argument(1, "shape")
     sizes = _sizes(call, [size or 1 for size in given] if isinstance(given, list) else given)
@@ -153,7 +153,7 @@ def broadcast_to(call: Call) -> ir.Value:
 
 
 @operation("ops.OnesLike ops.ZerosLike tf.ones_like tf.zeros_like")
-def filled_like(call: Call) -> ir.Value:
+def filled_like(call: LayerCall) -> ir.Value:
     x = operand(call)
     dtype = call.kwargs.get("dtype") or (call.layer.config.get("dtype") if call.keras3 else None)
     own = (x.dtype or FLOAT).numpy() if dtype is None else np.dtype("float32" if "float" in dtype else dtype)
@@ -161,7 +161,7 @@ def filled_like(call: Call) -> ir.Value:
 
 
 @operation("ops.Pad tf.pad tf.compat.v1.pad raw.Pad")
-def pad(call: Call) -> ir.Value:
+def pad(call: LayerCall) -> ir.Value:
     x = operand(call)
     margins = np.broadcast_to(literal(call.argument(1, "pad_width", "paddings")), (rank(x), 2))
     mode = call.keyword("mode", "constant").lower()
@@ -175,7 +175,7 @@ def pad(call: Call) -> ir.Value:
 
 
 @operation("ops.Resize tf.image.resize")
-def resize_images(call: Call) -> ir.Value:
+def resize_images(call: LayerCall) -> ir.Value:
     for name in ("antialias", "preserve_aspect_ratio", "crop_to_aspect_ratio", "pad_to_aspect_ratio"):
         if call.keyword(name):
             raise UnsupportedError(f"it resizes with {name}")
@@ -185,7 +185,7 @@ def resize_images(call: Call) -> ir.Value:
 
 
 @operation("tf.nn.depth_to_space tf.nn.space_to_depth raw.DepthToSpace raw.SpaceToDepth")
-def shuffle_pixels(call: Call) -> ir.Value:
+def shuffle_pixels(call: LayerCall) -> ir.Value:
     graph = call.graph
     if call.keyword("data_format", "NHWC") not in ("NHWC", "TkhXQw=="):  # A node's strings are in base 64.
         raise UnsupportedError("its channels come first")
@@ -195,7 +195,7 @@ def shuffle_pixels(call: Call) -> ir.Value:
 
 
 @operation("ops.GetItem tf.__operators__.getitem")
-def get_item(call: Call) -> ir.Value:
+def get_item(call: LayerCall) -> ir.Value:
     given = call.argument(1, "key", "slice_spec", default=None)
     items = given if isinstance(given, list) else [given]
     items = [slice(item["start"], item["stop"], item["step"]) if isinstance(item, dict) else item for item in items]
@@ -203,7 +203,7 @@ def get_item(call: Call) -> ir.Value:
 
 
 @operation("raw.StridedSlice")
-def strided_slice(call: Call) -> ir.Value:
+def strided_slice(call: LayerCall) -> ir.Value:
     starts, stops, steps = (_sizes(call, call.argument(position)) for position in (1, 2, 3))
     masks = {name: call.keyword(f"{name}_mask", 0) for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
     items: list[Any] = []
@@ -218,7 +218,7 @@ def strided_slice(call: Call) -> ir.Value:
     return _subscript(call, operand(call), items)
 
 
-def _subscript(call: Call, x: ir.Value, items: list[Any]) -> ir.Value:
+def _subscript(call: LayerCall, x: ir.Value, items: list[Any]) -> ir.Value:
     """NumPy's basic indexing."""
     graph = call.graph
     if len(items) == 1 and isinstance(items[0], int | slice) and _KNOWN_SIZES in x.meta:

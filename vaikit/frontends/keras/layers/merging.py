@@ -5,7 +5,7 @@ import functools
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import BOOL, FLOAT, Builder, axis_index, rank
-from vaikit.frontends.keras.call import Call, UnsupportedError, handles, mask_of, with_mask
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, mask_of, with_mask
 from vaikit.frontends.keras.layers.normalization import l2_normalize
 from vaikit.frontends.keras.network import leaves
 
@@ -20,7 +20,7 @@ def common_type(graph: Builder, values: list[ir.Value]) -> list[ir.Value]:
     return [graph.cast(value, FLOAT if FLOAT in types else widest or FLOAT) for value in values]
 
 
-def _inputs(call: Call) -> tuple[list[ir.Value], list[ir.Value | None]]:
+def _inputs(call: LayerCall) -> tuple[list[ir.Value], list[ir.Value | None]]:
     call.ignore("mask")
     given = call.argument(0, "inputs")
     parts = given if isinstance(given, list) else leaves(given)
@@ -28,13 +28,13 @@ def _inputs(call: Call) -> tuple[list[ir.Value], list[ir.Value | None]]:
     return common_type(call.graph, [call.graph.value(part) for part in parts]), masks
 
 
-def _join_masks(call: Call, masks: list[ir.Value]) -> ir.Value:
+def _join_masks(call: LayerCall, masks: list[ir.Value]) -> ir.Value:
     op_type = "Or" if call.keras3 else "And"
     return functools.reduce(lambda first, second: call.graph.op(op_type, first, second), masks)
 
 
 @handles(*_OPERATORS, mask="own")
-def elementwise(call: Call) -> ir.Value:
+def elementwise(call: LayerCall) -> ir.Value:
     graph, kind = call.graph, call.layer.kind
     values, masks = _inputs(call)
     present = [mask for mask in masks if mask is not None]
@@ -57,7 +57,7 @@ def elementwise(call: Call) -> ir.Value:
 
 
 @handles("Concatenate", mask="own")
-def concatenate(call: Call) -> ir.Value:
+def concatenate(call: LayerCall) -> ir.Value:
     graph = call.graph
     values, masks = _inputs(call)
     axis = axis_index(call.option("axis", -1), rank(values[0]))
@@ -74,7 +74,7 @@ def concatenate(call: Call) -> ir.Value:
 
 
 @handles("Dot")
-def dot(call: Call) -> ir.Value:
+def dot(call: LayerCall) -> ir.Value:
     graph = call.graph
     first, second = (graph.cast(x, FLOAT) for x in _inputs(call)[0])
     axes = call.option("axes")

@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras.builder import Builder, axis_index, dims, rank
-from vaikit.frontends.keras.call import Call, UnsupportedError, handles, with_mask
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, with_mask
 
 _KERAS_EPSILON = 1e-7
 
 
-def _axes(call: Call, x: ir.Value, default: Any = -1) -> list[int]:
+def _axes(call: LayerCall, x: ir.Value, default: Any = -1) -> list[int]:
     axes = call.option("axis", default)
     return sorted(axis_index(axis, rank(x)) for axis in (axes if isinstance(axes, list) else [axes]))
 
@@ -22,7 +22,7 @@ def _broadcast_shape(x: ir.Value, axes: list[int]) -> list[Any]:
     return [(size or -1) if axis in axes else 1 for axis, size in enumerate(dims(x))][min(axes, default=rank(x)) :]
 
 
-def _affine(call: Call, x: ir.Value, axes: list[int]) -> ir.Value:
+def _affine(call: LayerCall, x: ir.Value, axes: list[int]) -> ir.Value:
     for setting, op_type, role in (("scale", "Mul", "gamma"), ("center", "Add", "beta")):
         if call.option(setting, True):
             x = call.graph.op(op_type, x, call.graph.constant(call.weight().reshape(_broadcast_shape(x, axes)), role))
@@ -44,7 +44,7 @@ def l2_normalize(graph: Builder, x: ir.Value, axes: list[int], epsilon: float = 
 
 
 @handles("BatchNormalization", "SyncBatchNormalization", "BatchNormalizationV1", mask="keep")
-def batch_normalization(call: Call) -> ir.Value:
+def batch_normalization(call: LayerCall) -> ir.Value:
     graph, x = call.graph, call.input
     if call.converter.training and call.option("trainable", True):
         raise ModelError(
@@ -77,7 +77,7 @@ def batch_normalization(call: Call) -> ir.Value:
 
 
 @handles("LayerNormalization", "Vitis>VitisLayernorm", mask="keep")
-def layer_normalization(call: Call) -> ir.Value:
+def layer_normalization(call: LayerCall) -> ir.Value:
     graph, x = call.graph, call.input
     call.option("axis")  # Users' own classes of this name are common, and have none.
     call.choice("rms_scaling", (False,), False)
@@ -91,7 +91,7 @@ def layer_normalization(call: Call) -> ir.Value:
 
 
 @handles("RMSNormalization")
-def rms_normalization(call: Call) -> ir.Value:
+def rms_normalization(call: LayerCall) -> ir.Value:
     graph, x = call.graph, call.input
     call.option("axis")  # As for LayerNormalization.
     axes = _axes(call, x)
@@ -100,7 +100,7 @@ def rms_normalization(call: Call) -> ir.Value:
 
 
 @handles("GroupNormalization", "Addons>GroupNormalization", "Addons>InstanceNormalization", mask="keep")
-def group_normalization(call: Call) -> ir.Value:
+def group_normalization(call: LayerCall) -> ir.Value:
     graph, x = call.graph, call.input
     (axis,) = _axes(call, x)
     if call.mask is not None:
@@ -113,13 +113,13 @@ def group_normalization(call: Call) -> ir.Value:
 
 
 @handles("UnitNormalization", mask="keep")
-def unit_normalization(call: Call) -> ir.Value:
+def unit_normalization(call: LayerCall) -> ir.Value:
     x = call.input
     return l2_normalize(call.graph, x, _axes(call, x), 1e-24 if call.keras3 else 1e-12)
 
 
 @handles("Normalization", mask="keep")
-def normalization(call: Call) -> ir.Value:
+def normalization(call: LayerCall) -> ir.Value:
     graph, x = call.graph, call.input
     axes = _axes(call, x, default=[])
     if call.option("mean", None) is None:
@@ -137,7 +137,7 @@ def normalization(call: Call) -> ir.Value:
 
 
 @handles("Rescaling", mask="own")
-def rescaling(call: Call) -> ir.Value:
+def rescaling(call: LayerCall) -> ir.Value:
     scale, offset = np.array(call.option("scale"), np.float32), np.array(call.option("offset", 0), np.float32)
     y = call.graph.op("Mul", call.input, scale)
     y = call.graph.op("Add", y, offset) if offset.any() else y

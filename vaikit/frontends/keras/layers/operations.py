@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import BOOL, FLOAT, INT64, axis_index, rank
-from vaikit.frontends.keras.call import Call, Handler, UnsupportedError, handles
+from vaikit.frontends.keras.call import Handler, LayerCall, UnsupportedError, handles
 from vaikit.frontends.keras.layers import activations
 from vaikit.frontends.keras.layers.merging import common_type
 from vaikit.frontends.keras.layers.normalization import l2_normalize
-from vaikit.frontends.keras.network import leaves
+from vaikit.frontends.keras.network import Dialect, leaves
 from vaikit.frontends.keras.raw_nodes import raw_arguments
 from vaikit.ir.nodes import constant_of
 
@@ -24,9 +24,9 @@ def operation(names: str) -> Callable[[Handler], Handler]:
     """Registers a handler for several operations, whose arguments it gets by position or by name."""
 
     def register(handler: Handler) -> Handler:
-        def with_arguments(call: Call) -> Any:
+        def with_arguments(call: LayerCall) -> Any:
             call.ignore("function")
-            if call.layer.kind.startswith("raw."):
+            if call.layer.dialect is Dialect.TF_NODE:
                 call.ignore("node_def", "constants", *_TYPE_ATTRIBUTES)
                 call.args, call.kwargs = raw_arguments(call)
             return handler(call)
@@ -37,7 +37,7 @@ def operation(names: str) -> Callable[[Handler], Handler]:
     return register
 
 
-def tensor(call: Call, item: Any) -> ir.Value:
+def tensor(call: LayerCall, item: Any) -> ir.Value:
     """A list with tensors in it is stacked, as TensorFlow does."""
     if isinstance(item, list) and any(isinstance(leaf, ir.Value) for leaf in leaves(item)):
         parts = common_type(call.graph, [tensor(call, part) for part in item])
@@ -45,7 +45,7 @@ def tensor(call: Call, item: Any) -> ir.Value:
     return call.graph.value(item)
 
 
-def operand(call: Call) -> ir.Value:
+def operand(call: LayerCall) -> ir.Value:
     return tensor(call, call.argument(0, *_FIRST))
 
 
@@ -60,7 +60,7 @@ def literal(item: Any) -> Any:
     return item.tolist() if isinstance(item, np.ndarray) else item
 
 
-def axes_of(call: Call, x: ir.Value, given: Any) -> list[int]:
+def axes_of(call: LayerCall, x: ir.Value, given: Any) -> list[int]:
     """None means every axis. Work along axis 0 may join samples."""
     given = literal(given)
     axes = list(range(rank(x))) if given is None else [axis_index(axis, rank(x)) for axis in leaves(given)]
@@ -68,17 +68,17 @@ def axes_of(call: Call, x: ir.Value, given: Any) -> list[int]:
     return axes
 
 
-def operands(call: Call) -> list[ir.Value]:
+def operands(call: LayerCall) -> list[ir.Value]:
     return common_type(call.graph, [operand(call), tensor(call, call.argument(1, *_SECOND))])
 
 
-def _float_operand(call: Call) -> ir.Value:
+def _float_operand(call: LayerCall) -> ir.Value:
     return call.graph.cast(operand(call), FLOAT)
 
 
 def _register_binary(op_type: str, names: str) -> None:
     @operation(names)
-    def binary(call: Call) -> ir.Value:
+    def binary(call: LayerCall) -> ir.Value:
         call.choice("data_format", (None, "NHWC"), None)
         return call.graph.op(op_type, *operands(call))
 
@@ -94,7 +94,7 @@ def _register_activation(function: str, names: str) -> None:
 
 def _register_reduction(op_type: str, names: str) -> None:
     @operation(names)
-    def reduction(call: Call) -> ir.Value:
+    def reduction(call: LayerCall) -> ir.Value:
         x = operand(call)
         axes, keep = _reduced_axes(call, x)
         if x.dtype == BOOL and op_type in ("ReduceMax", "ReduceMin"):
@@ -106,7 +106,7 @@ def _register_reduction(op_type: str, names: str) -> None:
         return call.graph.op(op_type, x, axes=axes, keepdims=keep)
 
 
-def _reduced_axes(call: Call, x: ir.Value) -> tuple[list[int], int]:
+def _reduced_axes(call: LayerCall, x: ir.Value) -> tuple[list[int], int]:
     axes = axes_of(call, x, call.argument(1, "axis", default=None))
     if not axes:
         raise UnsupportedError("it reduces no axis")
@@ -168,12 +168,12 @@ for _op_type, _names in {
 
 
 @operation("ops.Divide ops.TrueDivide tf.math.truediv tf.math.divide tf.realdiv raw.RealDiv")
-def divide(call: Call) -> ir.Value:
+def divide(call: LayerCall) -> ir.Value:
     return call.graph.op("Div", *(call.graph.cast(x, FLOAT) for x in operands(call)))
 
 
 @operation("ops.FloorDivide tf.math.floordiv tf.compat.v1.floor_div raw.FloorDiv")
-def floor_divide(call: Call) -> ir.Value:
+def floor_divide(call: LayerCall) -> ir.Value:
     graph, (x, y) = call.graph, operands(call)
     if x.dtype == FLOAT:
         return graph.op("Floor", graph.op("Div", x, y))
@@ -181,29 +181,29 @@ def floor_divide(call: Call) -> ir.Value:
 
 
 @operation("ops.NotEqual tf.math.not_equal tf.__operators__.ne")
-def not_equal(call: Call) -> ir.Value:
+def not_equal(call: LayerCall) -> ir.Value:
     return call.graph.op("Not", call.graph.op("Equal", *operands(call)))
 
 
 @operation("ops.Square tf.math.square raw.Square")
-def square(call: Call) -> ir.Value:
+def square(call: LayerCall) -> ir.Value:
     x = operand(call)
     return call.graph.op("Mul", x, x)
 
 
 @operation("tf.math.squared_difference raw.SquaredDifference")
-def squared_difference(call: Call) -> ir.Value:
+def squared_difference(call: LayerCall) -> ir.Value:
     difference = call.graph.op("Sub", *operands(call))
     return call.graph.op("Mul", difference, difference)
 
 
 @operation("ops.Rsqrt tf.math.rsqrt raw.Rsqrt")
-def rsqrt(call: Call) -> ir.Value:
+def rsqrt(call: LayerCall) -> ir.Value:
     return call.graph.op("Reciprocal", call.graph.op("Sqrt", _float_operand(call)))
 
 
 @operation("ops.Var ops.Std tf.math.reduce_variance tf.math.reduce_std")
-def variance(call: Call) -> ir.Value:
+def variance(call: LayerCall) -> ir.Value:
     graph, x = call.graph, _float_operand(call)
     axes, keep = _reduced_axes(call, x)
     deviation = graph.op("Sub", x, graph.op("ReduceMean", x, axes=axes))
@@ -212,7 +212,7 @@ def variance(call: Call) -> ir.Value:
 
 
 @operation("ops.Clip tf.clip_by_value")
-def clip(call: Call) -> ir.Value:
+def clip(call: LayerCall) -> ir.Value:
     low, high = call.argument(1, "x_min", "clip_value_min"), call.argument(2, "x_max", "clip_value_max")
     x, low, high = common_type(call.graph, [operand(call), tensor(call, low), tensor(call, high)])
     if rank(low) == rank(high) == 0:
@@ -221,14 +221,14 @@ def clip(call: Call) -> ir.Value:
 
 
 @operation("ops.Where tf.where")
-def where(call: Call) -> ir.Value:
+def where(call: LayerCall) -> ir.Value:
     condition = call.graph.cast(tensor(call, call.argument(0, "condition")), BOOL)
     choices = [tensor(call, call.argument(1, "x1", "x")), tensor(call, call.argument(2, "x2", "y"))]
     return call.graph.op("Where", condition, *common_type(call.graph, choices))
 
 
 @operation("ops.Cast tf.cast raw.Cast")
-def cast(call: Call) -> ir.Value:
+def cast(call: LayerCall) -> ir.Value:
     name = call.kwargs.get("DstT") or call.argument(1, "dtype")
     call.ignore("DstT", "Truncate")
     if "complex" in name:
@@ -237,35 +237,35 @@ def cast(call: Call) -> ir.Value:
 
 
 @operation("ops.LeakyRelu tf.nn.leaky_relu raw.LeakyRelu")
-def leaky_relu(call: Call) -> ir.Value:
+def leaky_relu(call: LayerCall) -> ir.Value:
     slope = literal(call.argument(1, "negative_slope", "alpha", default=0.2))
     return activations.relu(call.graph, _float_operand(call), float(slope))
 
 
 @operation("ops.ReLU")
-def relu(call: Call) -> ir.Value:
+def relu(call: LayerCall) -> ir.Value:
     return activations.relu_layer(call)
 
 
 @operation("ops.Elu tf.nn.elu raw.Elu")
-def elu(call: Call) -> ir.Value:
+def elu(call: LayerCall) -> ir.Value:
     return call.graph.op("Elu", _float_operand(call), alpha=float(call.option("alpha", 1)))
 
 
 @operation("ops.Gelu tf.nn.gelu")
-def gelu(call: Call) -> ir.Value:
+def gelu(call: LayerCall) -> ir.Value:
     return activations.gelu(call.graph, _float_operand(call), call.argument(1, "approximate", default=False))
 
 
 @operation("ops.Softmax tf.nn.softmax raw.Softmax")
-def softmax(call: Call) -> ir.Value:
+def softmax(call: LayerCall) -> ir.Value:
     x = _float_operand(call)
     axis = call.argument(1, "axis", default=None if call.keras3 else -1)
     return activations.softmax(call.graph, x, axes_of(call, x, axis))
 
 
 @operation("ops.LogSoftmax tf.nn.log_softmax tf.math.log_softmax raw.LogSoftmax")
-def log_softmax(call: Call) -> ir.Value:
+def log_softmax(call: LayerCall) -> ir.Value:
     x = _float_operand(call)
     axes = axes_of(call, x, call.argument(1, "axis", default=None if call.keras3 else -1))
     if len(axes) != 1:
@@ -274,14 +274,14 @@ def log_softmax(call: Call) -> ir.Value:
 
 
 @operation("tf.math.l2_normalize")
-def normalize(call: Call) -> ir.Value:
+def normalize(call: LayerCall) -> ir.Value:
     x = _float_operand(call)
     axes = axes_of(call, x, call.argument(1, "axis", default=None))
     return l2_normalize(call.graph, x, axes, float(call.keyword("epsilon", 1e-12)))
 
 
 @operation("ops.Argmax tf.math.argmax")
-def argmax(call: Call) -> ir.Value:
+def argmax(call: LayerCall) -> ir.Value:
     x = operand(call)
     (axis,) = axes_of(call, x, call.argument(1, "axis"))
     y = call.graph.op("ArgMax", x, axis=axis, keepdims=int(call.keyword("keepdims", False)))

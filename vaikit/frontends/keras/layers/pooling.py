@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import FLOAT
-from vaikit.frontends.keras.call import Call, handles
+from vaikit.frontends.keras.call import LayerCall, handles
 from vaikit.frontends.keras.layers.windows import from_channels_first, padding, spatial_rank, to_channels_first
 
 _RANKS = ("1D", "2D", "3D")
@@ -14,7 +14,7 @@ _VITIS_GLOBAL_POOLS = ("Vitis>VitisGlobalAveragePooling2D", "VitisGlobalAverageP
 
 
 @handles(*(f"{kind}Pooling{rank}" for kind in ("Max", "Average") for rank in _RANKS), *_VITIS_POOLS)
-def pool(call: Call) -> ir.Value:
+def pool(call: LayerCall) -> ir.Value:
     window = call.sizes("pool_size", spatial_rank(call))
     strides = call.sizes("strides", len(window), window)
     x = to_channels_first(call, call.input)
@@ -24,7 +24,7 @@ def pool(call: Call) -> ir.Value:
 
 
 @handles(*(f"Global{kind}Pooling{rank}" for kind in ("Max", "Average") for rank in _RANKS), *_VITIS_GLOBAL_POOLS)
-def global_pool(call: Call) -> ir.Value:
+def global_pool(call: LayerCall) -> ir.Value:
     graph = call.graph
     x = to_channels_first(call, call.input)
     mask = call.mask if call.layer.kind == "GlobalAveragePooling1D" else None

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras.builder import Builder, dims, rank
-from vaikit.frontends.keras.call import Call, UnsupportedError, handles
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles
 from vaikit.frontends.keras.layers.activations import activate
 from vaikit.frontends.keras.layers.core import project
 from vaikit.frontends.keras.layers.merging import common_type
@@ -17,7 +17,7 @@ from vaikit.ir.nodes import constant_of
 
 
 @operation("ops.Matmul tf.linalg.matmul raw.MatMul raw.BatchMatMul raw.BatchMatMulV2")
-def matmul(call: Call) -> ir.Value:
+def matmul(call: LayerCall) -> ir.Value:
     graph, (x, y) = call.graph, operands(call)
     call.ignore("a_is_sparse", "b_is_sparse", "grad_a", "grad_b", "grad_x", "grad_y")
     swaps = [
@@ -30,7 +30,7 @@ def matmul(call: Call) -> ir.Value:
 
 
 @operation("ops.Tensordot ops.Dot tf.tensordot")
-def tensordot(call: Call) -> ir.Value:
+def tensordot(call: LayerCall) -> ir.Value:
     graph, (x, y) = call.graph, operands(call)
     axes = [[-1], [max(rank(y) - 2, 0)]] if call.layer.kind == "ops.Dot" else literal(call.argument(2, "axes"))
     if isinstance(axes, int):
@@ -48,7 +48,7 @@ def tensordot(call: Call) -> ir.Value:
 
 
 @operation("ops.Einsum tf.einsum")
-def einsum(call: Call) -> ir.Value:
+def einsum(call: LayerCall) -> ir.Value:
     graph = call.graph
     if call.keras3:
         equation, given = call.option("subscripts"), call.all_arguments()
@@ -67,7 +67,7 @@ def einsum(call: Call) -> ir.Value:
 
 
 @handles("EinsumDense")
-def einsum_dense(call: Call) -> ir.Value:
+def einsum_dense(call: LayerCall) -> ir.Value:
     graph = call.graph
     call.ignore("output_shape")
     values = [call.input, graph.constant(call.weight(), "kernel")]

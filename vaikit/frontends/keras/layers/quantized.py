@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras.call import Call, handles, mask_of, with_mask
+from vaikit.frontends.keras.call import LayerCall, handles, mask_of, with_mask
 from vaikit.frontends.keras.layers.activations import apply_activation
 from vaikit.frontends.keras.layers.wrappers import call_wrapped, replaced, split_weights
 from vaikit.frontends.keras.network import leaves
@@ -21,7 +21,7 @@ _UNCHANGED = ("NoOpActivation", "NoQuantizeActivation")
 
 
 class _Quantizers:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: LayerCall) -> None:
         self.call = call
         self.weights, own = split_weights(call, _BOOKKEEPING)
         self.ranges = {weight.role: weight.read() for weight in own}
@@ -101,7 +101,7 @@ def _settings_named(settings: Any, name: str) -> list[Any]:
 
 
 @handles("QuantizeLayer", "VitisQuantize", "Vitis>VitisQuantize", "Vitis>QuantizeLayer", mask="own")
-def quantize(call: Call) -> ir.Value:
+def quantize(call: LayerCall) -> ir.Value:
     if call.option("quantizer", None) is None:
         call.ignore_all()
         return call.raw_input
@@ -111,13 +111,13 @@ def quantize(call: Call) -> ir.Value:
 
 
 @handles("QuantizeWrapper", "QuantizeWrapperV2", "Vitis>QuantizeWrapper", mask="own")
-def quantize_wrapper(call: Call) -> Any:
+def quantize_wrapper(call: LayerCall) -> Any:
     quantizers = _Quantizers(call)
     with np.errstate(all="ignore"):  # The wrapped layer reports a NaN.
         weights = [replaced(weight, quantizers.weight(weight.role, weight.read())) for weight in quantizers.weights]
     setting = call.layer.inner.config.get("activation") if call.layer.inner else None
 
-    def quantized_activation(inner: Call, x: ir.Value) -> ir.Value:
+    def quantized_activation(inner: LayerCall, x: ir.Value) -> ir.Value:
         function = setting["config"]["activation"]  # type: ignore[index]
         x = quantizers.activation("pre_activation", x)
         name = function["class_name"] if isinstance(function, dict) else function
@@ -132,7 +132,7 @@ def quantize_wrapper(call: Call) -> Any:
 
 
 @handles("CustomOpWrapper", "Vitis>CustomOpWrapper", mask="own")
-def custom_operator(call: Call) -> Any:
+def custom_operator(call: LayerCall) -> Any:
     weights = call.remaining_weights()
     call.ignore_all()
     return call_wrapped(call, weights)

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras.builder import FLOAT, INT64, Builder, dims
-from vaikit.frontends.keras.call import Call, UnsupportedError, handles, with_mask
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, with_mask
 from vaikit.frontends.keras.config import parse_layer
 from vaikit.frontends.keras.layers.activations import function_name
-from vaikit.frontends.keras.network import Layer, Weight, leaves
+from vaikit.frontends.keras.network import KerasLayer, Weight, leaves
 
 # The ONNX operator, and which of Keras's gates comes at each of its places.
 _CELLS = {"LSTM": ("LSTM", [0, 3, 1, 2]), "GRU": ("GRU", [0, 1, 2]), "SimpleRNN": ("RNN", [0])}
@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[str | None, tuple[str, list[float], list[float]]] = {
 }
 
 
-def _activation_attributes(call: Call) -> dict[str, Any]:
+def _activation_attributes(call: LayerCall) -> dict[str, Any]:
     settings = {
         "LSTM": ("recurrent_activation", "activation", "activation"),
         "GRU": ("recurrent_activation", "activation"),
@@ -49,7 +49,7 @@ def _activation_attributes(call: Call) -> dict[str, Any]:
     return {name: values for name, values in attributes.items() if values}
 
 
-def _parameters(call: Call, features: int | None, units: int) -> list[ir.Value | None]:
+def _parameters(call: LayerCall, features: int | None, units: int) -> list[ir.Value | None]:
     """ONNX's W, R and B."""
     order = _CELLS[call.layer.kind][1]
     width = len(order) * units
@@ -87,7 +87,7 @@ def _pack(graph: Builder, x: ir.Value, counted: ir.Value) -> ir.Value:
     return _take_steps(graph, x, graph.with_sizes(order, graph.sizes(counted)))
 
 
-def _given_inputs(call: Call) -> tuple[ir.Value, list[ir.Value], ir.Value | None]:
+def _given_inputs(call: LayerCall) -> tuple[ir.Value, list[ir.Value], ir.Value | None]:
     """The sequence, the initial state, which Keras 2 appends to the inputs, and the mask."""
     x, *state = leaves(call.argument(0, "inputs", "sequences"))
     state += [part for part in leaves(call.argument(1, "initial_state", default=None)) if part is not None]
@@ -96,12 +96,12 @@ def _given_inputs(call: Call) -> tuple[ir.Value, list[ir.Value], ir.Value | None
     return call.graph.cast(x, FLOAT), state, None if is_unmasked else call.mask
 
 
-def _mask_passed_on(call: Call, mask: ir.Value | None) -> ir.Value | None:
+def _mask_passed_on(call: LayerCall, mask: ir.Value | None) -> ir.Value | None:
     """Only some versions of Keras 3 pass it on, and their files give it to the next layer as an argument."""
     return None if call.keras3 else mask
 
 
-def _kept_state(call: Call, batch: int | None, units: int) -> dict[str, ir.Value]:
+def _kept_state(call: LayerCall, batch: int | None, units: int) -> dict[str, ir.Value]:
     """What a stateful layer was left with, by name."""
     states = call.converter.states
     direction = "" if call.layer.name == call.layer.label.rpartition("/")[2] else f"/{call.layer.name}"
@@ -114,7 +114,7 @@ def _kept_state(call: Call, batch: int | None, units: int) -> dict[str, ir.Value
 
 
 @handles(*_CELLS, mask="own")
-def recurrent(call: Call) -> ir.Value | list[ir.Value]:
+def recurrent(call: LayerCall) -> ir.Value | list[ir.Value]:
     graph, op_type = call.graph, _CELLS[call.layer.kind][0]
     call.ignore("unroll", "implementation", "unit_forget_bias", "use_cudnn", "enable_caching_device")
     call.choice("time_major", (False,), False)
@@ -166,7 +166,7 @@ def recurrent(call: Call) -> ir.Value | list[ir.Value]:
 
 
 @handles("RNN", mask="own")
-def cell_layer(call: Call) -> Any:
+def cell_layer(call: LayerCall) -> Any:
     """RNN(LSTMCell(...)) is an LSTM."""
     cell = call.option("cell")
     kind = cell["class_name"].removesuffix("Cell")
@@ -177,7 +177,7 @@ def cell_layer(call: Call) -> Any:
 
 
 @handles("CuDNNLSTM", "CuDNNGRU", mask="own")
-def cudnn(call: Call) -> Any:
+def cudnn(call: LayerCall) -> Any:
     """cuDNN's layers keep each gate's kernels transposed, and a second bias."""
     kind = call.layer.kind.removeprefix("CuDNN")
     gates = len(_CELLS[kind][1])
@@ -198,15 +198,15 @@ def cudnn(call: Call) -> Any:
     return _call_as(call, dataclasses.replace(call.layer, kind=kind, config=config, weights=weights))
 
 
-def _call_as(call: Call, layer: Layer) -> Any:
+def _call_as(call: LayerCall, layer: KerasLayer) -> Any:
     call.ignore_all()
-    inner = Call(call.converter, layer, call.all_arguments(), call.kwargs)
+    inner = LayerCall(call.converter, layer, call.all_arguments(), call.kwargs)
     result = recurrent(inner)
     inner.check_all_used()
     return result
 
 
-def _directions(call: Call) -> list[Layer]:
+def _directions(call: LayerCall) -> list[KerasLayer]:
     forward = call.layer.inner
     if forward is None:
         raise ValueError("it wraps no layer")
@@ -234,7 +234,7 @@ def _directions(call: Call) -> list[Layer]:
 
 
 @handles("Bidirectional", mask="own")
-def bidirectional(call: Call) -> ir.Value | list[ir.Value]:
+def bidirectional(call: LayerCall) -> ir.Value | list[ir.Value]:
     graph = call.graph
     x, initial, mask = _given_inputs(call)
     layers = _directions(call)

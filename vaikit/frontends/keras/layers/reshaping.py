@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import FLOAT, Builder, dims, rank
-from vaikit.frontends.keras.call import Call, UnsupportedError, handles
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles
 from vaikit.frontends.keras.layers.windows import from_channels_first, spatial_rank, to_channels_first
 
 END = 2**63 - 1
@@ -21,7 +21,7 @@ _REPEAT = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformatio
 
 
 @handles("Flatten")
-def flatten(call: Call) -> ir.Value:
+def flatten(call: LayerCall) -> ir.Value:
     x = call.raw_input
     if call.channels_first and rank(x) > 2:
         x = call.graph.move_axis(x, 1, -1)
@@ -29,22 +29,22 @@ def flatten(call: Call) -> ir.Value:
 
 
 @handles("Reshape")
-def reshape(call: Call) -> ir.Value:
+def reshape(call: LayerCall) -> ir.Value:
     x = call.raw_input
     return call.graph.reshape(x, [call.graph.sizes(x)[0], *map(int, call.option("target_shape"))])
 
 
 @handles("Permute")
-def permute(call: Call) -> ir.Value:
+def permute(call: LayerCall) -> ir.Value:
     return call.graph.transpose(call.raw_input, [0, *call.option("dims")])
 
 
 @handles("RepeatVector")
-def repeat_vector(call: Call) -> ir.Value:
+def repeat_vector(call: LayerCall) -> ir.Value:
     return call.graph.op("Tile", call.graph.op("Unsqueeze", call.raw_input, [1]), [1, *call.sizes("n", 1), 1])
 
 
-def _margins(call: Call, name: str) -> tuple[np.ndarray, list[int]]:
+def _margins(call: LayerCall, name: str) -> tuple[np.ndarray, list[int]]:
     """What a layer adds or removes before and after each spatial axis, and those axes."""
     count = spatial_rank(call)
     margins = np.broadcast_to(np.array(call.option(name), np.int64), (count, 2))
@@ -54,7 +54,7 @@ def _margins(call: Call, name: str) -> tuple[np.ndarray, list[int]]:
 
 
 @handles("ZeroPadding1D", "ZeroPadding2D", "ZeroPadding3D")
-def zero_padding(call: Call) -> ir.Value:
+def zero_padding(call: LayerCall) -> ir.Value:
     margins, axes = _margins(call, "padding")
     pads = np.zeros((2, rank(call.raw_input)), np.int64)
     pads[:, axes] = margins.T
@@ -62,13 +62,13 @@ def zero_padding(call: Call) -> ir.Value:
 
 
 @handles("Cropping1D", "Cropping2D", "Cropping3D")
-def cropping(call: Call) -> ir.Value:
+def cropping(call: LayerCall) -> ir.Value:
     margins, axes = _margins(call, "cropping")
     return call.graph.op("Slice", call.raw_input, margins[:, 0], [-after or END for after in margins[:, 1]], axes)
 
 
 @handles("CenterCrop")
-def center_crop(call: Call) -> ir.Value:
+def center_crop(call: LayerCall) -> ir.Value:
     x, axes = call.input, [-2, -1] if call.channels_first else [-3, -2]
     wanted = np.array([call.option("height"), call.option("width")])
     spare = np.array([dims(x)[axis] or 0 for axis in axes]) - wanted
@@ -78,7 +78,7 @@ def center_crop(call: Call) -> ir.Value:
 
 
 @handles("UpSampling1D", "UpSampling2D", "UpSampling3D")
-def upsampling(call: Call) -> ir.Value:
+def upsampling(call: LayerCall) -> ir.Value:
     scales = np.array([1, 1, *call.sizes("size", spatial_rank(call))], np.float32)
     method = call.choice("interpolation", tuple(INTERPOLATIONS), "nearest")
     attributes = _REPEAT if method == "nearest" else INTERPOLATIONS[method]
@@ -96,7 +96,7 @@ def resize(graph: Builder, x: ir.Value, size: list[Any], method: str, channels_f
 
 
 @handles("Resizing")
-def resizing(call: Call) -> ir.Value:
+def resizing(call: LayerCall) -> ir.Value:
     for name in ("crop_to_aspect_ratio", "pad_to_aspect_ratio", "antialias"):
         call.choice(name, (False,), False)
     call.ignore("fill_mode", "fill_value")

@@ -6,15 +6,15 @@ from typing import Any
 import onnx_ir as ir
 
 from vaikit.frontends.keras.builder import dims, rank
-from vaikit.frontends.keras.call import Call, UnsupportedError
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError
 
 
-def spatial_rank(call: Call) -> int:
+def spatial_rank(call: LayerCall) -> int:
     """From a name such as Conv2DTranspose."""
     return next(int(letter) for letter in call.layer.kind if letter.isdigit())
 
 
-def to_channels_first(call: Call, x: ir.Value) -> ir.Value:
+def to_channels_first(call: LayerCall, x: ir.Value) -> ir.Value:
     if rank(x) > spatial_rank(call) + 2 and "Conv" in call.layer.kind:
         raise UnsupportedError("its input has several batch axes")
     if rank(x) != spatial_rank(call) + 2:
@@ -22,11 +22,11 @@ def to_channels_first(call: Call, x: ir.Value) -> ir.Value:
     return x if call.channels_first else call.graph.move_axis(x, -1, 1)
 
 
-def from_channels_first(call: Call, x: ir.Value) -> ir.Value:
+def from_channels_first(call: LayerCall, x: ir.Value) -> ir.Value:
     return x if call.channels_first else call.graph.move_axis(x, 1, -1)
 
 
-def padding(call: Call, x: ir.Value, extents: Sequence[int], strides: Sequence[int]) -> dict[str, Any]:
+def padding(call: LayerCall, x: ir.Value, extents: Sequence[int], strides: Sequence[int]) -> dict[str, Any]:
     """The ONNX attributes for the layer's `padding`. `x` has its channels first."""
     mode = call.choice("padding", ("valid", "same", "causal"))
     sizes = dims(x)[2:]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras.builder import FLOAT, Builder, rank
-from vaikit.frontends.keras.call import Call, UnsupportedError, handles, mask_of, with_mask
+from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, mask_of, with_mask
 from vaikit.frontends.keras.network import Weight, leaves
 
 _ROLE_ORDER = (
@@ -26,7 +26,7 @@ _ROLE_ORDER = (
 
 
 @handles("TimeDistributed", mask="own")
-def time_distributed(call: Call) -> ir.Value | list[ir.Value]:
+def time_distributed(call: LayerCall) -> ir.Value | list[ir.Value]:
     """The frames are folded into axis 0, so the inner layer appears once."""
     graph, inner, mask = call.graph, call.layer.inner, call.mask
     if inner is None:
@@ -64,14 +64,14 @@ def _any_step(graph: Builder, mask: ir.Value | None) -> ir.Value | None:
 
 
 @handles("SpectralNormalization", "Addons>SpectralNormalization")
-def spectral_normalization(call: Call) -> ir.Value:
+def spectral_normalization(call: LayerCall) -> ir.Value:
     """Training leaves the wrapped kernel normalised. The wrapper's own weight is a row vector."""
     call.ignore_all()
     own = re.compile(r"(.*/)?(vector_u|sn_u)(:0)?|vars/\d+")
     return call_wrapped(call, [weight for weight in call.layer.weights if not own.fullmatch(weight.name)])
 
 
-def split_weights(call: Call, bookkeeping: str) -> tuple[list[Weight], list[Weight]]:
+def split_weights(call: LayerCall, bookkeeping: str) -> tuple[list[Weight], list[Weight]]:
     """The wrapped layer's weights in their usual order, and the wrapper's own, whose roles match `bookkeeping`."""
     stored = call.remaining_weights()
     call.ignore_all()
@@ -85,7 +85,7 @@ def split_weights(call: Call, bookkeeping: str) -> tuple[list[Weight], list[Weig
     return wrapped, own
 
 
-def call_wrapped(call: Call, weights: list[Weight], **settings: Any) -> Any:
+def call_wrapped(call: LayerCall, weights: list[Weight], **settings: Any) -> Any:
     inner = call.layer.inner
     if inner is None:
         raise ValueError("it wraps no layer")
@@ -100,7 +100,7 @@ def replaced(weight: Weight, array: np.ndarray) -> Weight:
 
 
 @handles("PruneLowMagnitude", mask="own")
-def pruned(call: Call) -> Any:
+def pruned(call: LayerCall) -> Any:
     weights, own = split_weights(call, r"(mask|threshold)(_\d+)?|pruning_step")
     masks = [weight.read() for weight in own if weight.role.startswith("mask")]
     for index, weight in enumerate(weights):
@@ -113,7 +113,7 @@ def pruned(call: Call) -> Any:
 
 
 @handles("ClusterWeights", mask="own")
-def clustered(call: Call) -> Any:
+def clustered(call: LayerCall) -> Any:
     """Each weight becomes the nearest of its centroids."""
     stored = call.layer.weights
     if call.option("preserve_sparsity", False) or any("/" in w.name.partition("cluster_centroids_")[2] for w in stored):

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Tensor, size_of
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of
 from vaikit.frontends.tensorflow.values import Value, setting
 
 
@@ -57,22 +57,22 @@ def _turned(vectors: Tensor) -> Tensor:
 
 
 @lowers(*_FORMULAS)
-def formula(conversion: Conversion, node: Node, *operands: Value) -> Tensor:
+def formula(conversion: Conversion, node: TfNode, *operands: Value) -> Tensor:
     return _FORMULAS[node.op](*conversion.tensors(*operands))
 
 
 @lowers("AddN")
-def total(conversion: Conversion, node: Node, *terms: Value) -> Tensor:
+def total(conversion: Conversion, node: TfNode, *terms: Value) -> Tensor:
     return functools.reduce(tf.add, conversion.tensors(*terms))
 
 
 @lowers("ApproximateEqual")
-def approximately_equal(conversion: Conversion, node: Node, x: Value, y: Value) -> Tensor:
+def approximately_equal(conversion: Conversion, node: TfNode, x: Value, y: Value) -> Tensor:
     return tf.abs(tf.subtract(x, y)) < node.attribute("tolerance").f
 
 
 @lowers("Select")
-def select_rows(conversion: Conversion, node: Node, condition: Value, *choices: Value) -> Tensor:
+def select_rows(conversion: Conversion, node: TfNode, condition: Value, *choices: Value) -> Tensor:
     """A vector chooses whole rows."""
     condition, if_true, if_false = conversion.tensors(condition, *choices)
     if condition.shape.rank == 1:
@@ -81,13 +81,13 @@ def select_rows(conversion: Conversion, node: Node, condition: Value, *choices: 
 
 
 @lowers("LinSpace")
-def evenly_spaced(conversion: Conversion, node: Node, *limits: Value) -> Tensor:
+def evenly_spaced(conversion: Conversion, node: TfNode, *limits: Value) -> Tensor:
     start, stop, count = conversion.tensors(*limits)
     return start + tf.cast(tf.range(count), tf.float32) * (stop - start) / tf.cast(tf.maximum(count - 1, 1), tf.float32)
 
 
 @lowers("Cumprod", "CumulativeLogsumexp")
-def running_total(conversion: Conversion, node: Node, x: Value, axis: Value) -> Tensor:
+def running_total(conversion: Conversion, node: TfNode, x: Value, axis: Value) -> Tensor:
     """A table holds, for each result, the elements that count towards it."""
     axis = setting(axis, "axis") % len(x.shape)
     places = tf.range(size_of(x, axis))
@@ -102,29 +102,29 @@ def running_total(conversion: Conversion, node: Node, x: Value, axis: Value) -> 
 
 
 @lowers("Bucketize")
-def bucketize(conversion: Conversion, node: Node, x: Value) -> Tensor:
+def bucketize(conversion: Conversion, node: TfNode, x: Value) -> Tensor:
     boundaries = np.array(node.attribute("boundaries").list.f, np.float32)
     return tf.reduce_sum(tf.cast(tf.cast(x, tf.float32)[..., None] >= boundaries, tf.int32), -1)
 
 
 @lowers("LowerBound", "UpperBound")
-def search_sorted(conversion: Conversion, node: Node, rows: Value, values: Value) -> Tensor:
+def search_sorted(conversion: Conversion, node: TfNode, rows: Value, values: Value) -> Tensor:
     is_before = tf.less if node.op == "LowerBound" else tf.less_equal
     return tf.reduce_sum(tf.cast(is_before(rows[:, None, :], values[:, :, None]), node.dtype("out_type")), -1)
 
 
 @lowers("InTopK", "InTopKV2")
-def in_top_k(conversion: Conversion, node: Node, scores: Value, targets: Value, count: Value = None) -> Tensor:
+def in_top_k(conversion: Conversion, node: TfNode, scores: Value, targets: Value, count: Value = None) -> Tensor:
     better = tf.cast(tf.greater(scores, tf.gather(scores, targets[:, None], batch_dims=1)), targets.dtype)
     return tf.reduce_sum(better, 1) < (node.attribute("k").i if count is None else count)
 
 
 @lowers("TopK")
-def top_k(conversion: Conversion, node: Node, x: Value) -> list[Tensor]:
+def top_k(conversion: Conversion, node: TfNode, x: Value) -> list[Tensor]:
     return list(tf.math.top_k(x, node.attribute("k").i))
 
 
 @lowers("NthElement")
-def nth_element(conversion: Conversion, node: Node, x: Value, place: Value) -> Tensor:
+def nth_element(conversion: Conversion, node: TfNode, x: Value, place: Value) -> Tensor:
     sign = 1 if node.attribute("reverse").b else -1
     return tf.math.top_k(x * sign, place + 1).values[..., -1] * sign

@@ -3,33 +3,33 @@
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Tensor, size_of
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.basics import generic
 from vaikit.frontends.tensorflow.operators.complex_numbers import squared_magnitude
 from vaikit.frontends.tensorflow.operators.fourier import real_transform
+from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of
 from vaikit.frontends.tensorflow.values import Recording, UnsupportedError, Value, setting
 
 _FILTERBANK_FLOOR = 1e-12
 
 
 @generic("ReadFile")
-def read_file(conversion: Conversion, node: Node, name: Value) -> Recording:
+def read_file(conversion: Conversion, node: TfNode, name: Value) -> Recording:
     if not isinstance(name, Recording):
         raise UnsupportedError("it reads a file; start after it with --inputs")
     return name
 
 
 @generic("DecodeWav")
-def decode(conversion: Conversion, node: Node, recording: Value) -> list[Value]:
+def decode(conversion: Conversion, node: TfNode, recording: Value) -> list[Value]:
     if not isinstance(recording, Recording):
         raise UnsupportedError("what it decodes is not an input of the model; name it with --inputs")
     return [recording.samples, np.array(recording.rate, np.int32)]
 
 
 @lowers("AudioSpectrogram")
-def spectrogram(conversion: Conversion, node: Node, samples: Value) -> Tensor:
+def spectrogram(conversion: Conversion, node: TfNode, samples: Value) -> Tensor:
     conversion.spectral.add(node)
     width, stride = node.attribute("window_size").i, node.attribute("stride").i
     starts = tf.range(0, tf.maximum(size_of(samples, 0) - width + 1, 0), stride)
@@ -39,7 +39,7 @@ def spectrogram(conversion: Conversion, node: Node, samples: Value) -> Tensor:
     return power if node.attribute("magnitude_squared").b else tf.sqrt(power)
 
 
-def _filterbank(node: Node, bins: int, rate: int) -> np.ndarray:
+def _filterbank(node: TfNode, bins: int, rate: int) -> np.ndarray:
     """Triangles that are evenly spaced in mels, as (bins, channels)."""
     low, high = node.attribute("lower_frequency_limit").f, node.attribute("upper_frequency_limit").f
     channels, hertz_per_bin, places = (
@@ -54,7 +54,7 @@ def _filterbank(node: Node, bins: int, rate: int) -> np.ndarray:
 
 
 @lowers("Mfcc")
-def mfcc(conversion: Conversion, node: Node, power: Value, rate: Value) -> Tensor:
+def mfcc(conversion: Conversion, node: TfNode, power: Value, rate: Value) -> Tensor:
     conversion.spectral.add(node)
     if power.shape[-1] is None:
         raise UnsupportedError("its number of bins is unknown; fix the model's input shapes with --shape")

@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.limits import check_tensor_size
-from vaikit.frontends.tensorflow.builder import Tensor, sizes_of
 from vaikit.frontends.tensorflow.graph_def import dims_of
 from vaikit.frontends.tensorflow.lowering import GENERIC_HANDLERS, Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import VARIABLES
+from vaikit.frontends.tensorflow.raw_graph import Tensor, sizes_of
 from vaikit.frontends.tensorflow.values import Complex, UnsupportedError, Value, Variable, as_complex, is_complex
 
 generic = functools.partial(lowers, table=GENERIC_HANDLERS)
@@ -21,7 +21,7 @@ _WHOLE = ("RandomUniformInt", "StatelessRandomUniformInt", "StatelessRandomUnifo
 
 
 @generic("Const")
-def constant(conversion: Conversion, node: Node) -> np.ndarray:
+def constant(conversion: Conversion, node: TfNode) -> np.ndarray:
     stored = node.attribute("value").tensor
     check_tensor_size(f"The constant {node.name!r}", dims_of(stored.tensor_shape) or ())
     if tf.as_dtype(stored.dtype) in (tf.variant, tf.resource):
@@ -34,35 +34,35 @@ def _measured(value: Value) -> Value:
 
 
 @generic("Shape", "ShapeN", "VariableShape")
-def shape(conversion: Conversion, node: Node, *values: Value) -> list[Value]:
+def shape(conversion: Conversion, node: TfNode, *values: Value) -> list[Value]:
     dtype = tf.as_dtype(node.attribute("out_type").type)
     return [
-        np.array(x.shape, dtype.as_numpy_dtype) if isinstance(x, np.ndarray) else conversion.plain.shape_of(x, dtype)
+        np.array(x.shape, dtype.as_numpy_dtype) if isinstance(x, np.ndarray) else conversion.raw.shape_of(x, dtype)
         for x in map(_measured, values)
     ]
 
 
 @generic("Rank")
-def rank(conversion: Conversion, node: Node, x: Value) -> Value:
+def rank(conversion: Conversion, node: TfNode, x: Value) -> Value:
     known = tf.TensorShape(x.shape).rank
     return tf.rank(_measured(x)) if known is None else np.array(known, np.int32)
 
 
 @generic("Size")
-def size(conversion: Conversion, node: Node, x: Value) -> Value:
+def size(conversion: Conversion, node: TfNode, x: Value) -> Value:
     dtype, known = tf.as_dtype(node.attribute("out_type").type), tf.TensorShape(x.shape).num_elements()
     return tf.size(_measured(x), dtype) if known is None else np.array(known, dtype.as_numpy_dtype)
 
 
 @lowers("EnsureShape")
-def ensure_shape(conversion: Conversion, node: Node, x: Value) -> Tensor:
+def ensure_shape(conversion: Conversion, node: TfNode, x: Value) -> Tensor:
     x = tf.identity(x)
     x.set_shape(dims_of(node.attribute("shape").shape))
     return x
 
 
 @lowers("ZerosLike", "OnesLike")
-def filled_like(conversion: Conversion, node: Node, x: Value) -> Value:
+def filled_like(conversion: Conversion, node: TfNode, x: Value) -> Value:
     value = np.array(node.op == "OnesLike", tf.as_dtype(x.dtype).as_numpy_dtype)
     if tf.TensorShape(x.shape).is_fully_defined():
         return np.full(tuple(x.shape), value)
@@ -72,59 +72,59 @@ def filled_like(conversion: Conversion, node: Node, x: Value) -> Value:
 
 
 @lowers("Empty")
-def empty(conversion: Conversion, node: Node, sizes: Value) -> Tensor:
+def empty(conversion: Conversion, node: TfNode, sizes: Value) -> Tensor:
     return tf.fill(sizes, tf.zeros([], node.dtype("dtype")))
 
 
 @lowers("BroadcastArgs")
-def broadcast_shapes(conversion: Conversion, node: Node, *shapes: Value) -> Tensor:
+def broadcast_shapes(conversion: Conversion, node: TfNode, *shapes: Value) -> Tensor:
     rank = max(sizes.shape[0] for sizes in shapes)
     one, other = (tf.pad(sizes, [[rank - sizes.shape[0], 0]], constant_values=1) for sizes in shapes)
     return tf.where(tf.equal(one, 1), other, one)
 
 
 @generic(*VARIABLES)
-def variable(conversion: Conversion, node: Node) -> Variable:
+def variable(conversion: Conversion, node: TfNode) -> Variable:
     return Variable(node.name)
 
 
 @generic("ReadVariableOp")
-def read_variable(conversion: Conversion, node: Node, value: Value) -> Value:
+def read_variable(conversion: Conversion, node: TfNode, value: Value) -> Value:
     return value
 
 
 @generic("VarIsInitializedOp", "IsVariableInitialized")
-def is_initialized(conversion: Conversion, node: Node, value: Value) -> np.ndarray:
+def is_initialized(conversion: Conversion, node: TfNode, value: Value) -> np.ndarray:
     return np.array(True)
 
 
 @generic("AssignVariableOp", "Assign")
-def assign(conversion: Conversion, node: Node, target: Variable, value: Value) -> Value:
+def assign(conversion: Conversion, node: TfNode, target: Variable, value: Value) -> Value:
     conversion.variables[target.name] = as_complex(conversion.builder, value) if is_complex(value) else value
     return value
 
 
 @lowers("AssignAddVariableOp", "AssignAdd", "AssignSubVariableOp", "AssignSub")
-def accumulate(conversion: Conversion, node: Node, target: Variable, change: Value) -> Value:
+def accumulate(conversion: Conversion, node: TfNode, target: Variable, change: Value) -> Value:
     value, change = conversion.tensors(conversion.variables[target.name], change)
     return assign(conversion, node, target, value + change if "Add" in node.op else value - change)
 
 
 @lowers("ResourceScatterUpdate", "ResourceScatterNdUpdate")
-def assign_part(conversion: Conversion, node: Node, target: Variable, indices: Value, updates: Value) -> Value:
+def assign_part(conversion: Conversion, node: TfNode, target: Variable, indices: Value, updates: Value) -> Value:
     (value,) = conversion.tensors(conversion.variables[target.name])
     indices = indices if "Nd" in node.op else tf.expand_dims(indices, -1)
     return assign(conversion, node, target, tf.tensor_scatter_nd_update(value, indices, updates))
 
 
 @generic("StatelessRandomGetKeyCounter", "StatelessRandomGetAlg", "StatelessRandomGetKeyCounterAlg")
-def random_key(conversion: Conversion, node: Node, *seed: Value) -> list[Value]:
+def random_key(conversion: Conversion, node: TfNode, *seed: Value) -> list[Value]:
     """onnxruntime has a generator of its own, so nothing reads these."""
     return [tf.constant(0)] * 3
 
 
 @lowers(*_UNIFORM, *_NORMAL, *_WHOLE)
-def draw(conversion: Conversion, node: Node, sizes: Value, *settings: Value) -> Tensor:
+def draw(conversion: Conversion, node: TfNode, sizes: Value, *settings: Value) -> Tensor:
     like = tf.fill(sizes, 0.0)
     drawn = conversion.builder.onnx(
         "RandomNormalLike" if node.op in _NORMAL else "RandomUniformLike", [like], like.shape
@@ -136,7 +136,7 @@ def draw(conversion: Conversion, node: Node, sizes: Value, *settings: Value) -> 
 
 
 @lowers("Multinomial", "StatelessMultinomial")
-def draw_classes(conversion: Conversion, node: Node, logits: Value, count: Value, *seed: Value) -> Tensor:
+def draw_classes(conversion: Conversion, node: TfNode, logits: Value, count: Value, *seed: Value) -> Tensor:
     """The largest logit, after Gumbel noise is added, has the right distribution."""
     batch, classes = sizes_of(logits)
     like = tf.fill([batch, count, classes], 0.0)

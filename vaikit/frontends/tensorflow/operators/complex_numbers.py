@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Tensor
 from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.arithmetic import angle
+from vaikit.frontends.tensorflow.raw_graph import Tensor
 from vaikit.frontends.tensorflow.values import Complex, Value
 
 lowers_complex = functools.partial(lowers, table=COMPLEX_HANDLERS)
@@ -126,12 +126,12 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
 
 
 @lowers_complex(*_FORMULAS)
-def formula(conversion: Conversion, node: Node, *operands: Complex) -> Value:
+def formula(conversion: Conversion, node: TfNode, *operands: Complex) -> Value:
     return _FORMULAS[node.op](*operands)
 
 
 @lowers_complex(*_PART_BY_PART.split())
-def part_by_part(conversion: Conversion, node: Node, *inputs: Value) -> list[Complex]:
+def part_by_part(conversion: Conversion, node: TfNode, *inputs: Value) -> list[Complex]:
     real, imag = (
         conversion.tensors(*conversion.apply(node, [getattr(x, part) if isinstance(x, Complex) else x for x in inputs]))
         for part in ("real", "imag")
@@ -140,7 +140,7 @@ def part_by_part(conversion: Conversion, node: Node, *inputs: Value) -> list[Com
 
 
 @lowers_complex("Complex")
-def from_parts(conversion: Conversion, node: Node, *parts: Value) -> Complex:
+def from_parts(conversion: Conversion, node: TfNode, *parts: Value) -> Complex:
     real, imag = conversion.tensors(*parts)
     if real.shape.is_fully_defined() and real.shape == imag.shape:
         return Complex(real, imag)
@@ -148,7 +148,7 @@ def from_parts(conversion: Conversion, node: Node, *parts: Value) -> Complex:
 
 
 @lowers_complex("Cast")
-def cast(conversion: Conversion, node: Node, x: Value) -> Value:
+def cast(conversion: Conversion, node: TfNode, x: Value) -> Value:
     wanted = tf.as_dtype(node.attribute("DstT").type)
     if not isinstance(x, Complex):
         return Complex(real := tf.cast(x, tf.float32), _zeros_like(real))
@@ -156,27 +156,27 @@ def cast(conversion: Conversion, node: Node, x: Value) -> Value:
 
 
 @lowers_complex("ConjugateTranspose")
-def conjugate_transpose(conversion: Conversion, node: Node, z: Complex, order: np.ndarray) -> Complex:
+def conjugate_transpose(conversion: Conversion, node: TfNode, z: Complex, order: np.ndarray) -> Complex:
     return Complex(tf.transpose(z.real, order), -tf.transpose(z.imag, order))
 
 
 @lowers_complex("SquaredDifference")
-def squared_distance(conversion: Conversion, node: Node, a: Complex, b: Complex) -> Complex:
+def squared_distance(conversion: Conversion, node: TfNode, a: Complex, b: Complex) -> Complex:
     return Complex(real := squared_magnitude(Complex(a.real - b.real, a.imag - b.imag)), _zeros_like(real))
 
 
 @lowers_complex("Prod")
-def product_along_axes(conversion: Conversion, node: Node, z: Complex, axes: Value) -> Complex:
+def product_along_axes(conversion: Conversion, node: TfNode, z: Complex, axes: Value) -> Complex:
     keeps = node.attribute("keep_dims").b
     return _polar(tf.reduce_prod(_magnitude(z), axes, keeps), tf.reduce_sum(angle(z.imag, z.real), axes, keeps))
 
 
 @lowers_complex("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
-def contract(conversion: Conversion, node: Node, *operands: Complex) -> Value:
+def contract(conversion: Conversion, node: TfNode, *operands: Complex) -> Value:
     if len(operands) == 1:
         return part_by_part(conversion, node, *operands)
     a, b = (
         conjugate(z) if node.op.startswith("Batch") and node.attribute(flag).b else z
         for z, flag in zip(operands, ("adj_x", "adj_y"), strict=True)
     )
-    return _product(a, b, lambda x, y: conversion.plain.apply(node, [x, y])[0])
+    return _product(a, b, lambda x, y: conversion.raw.apply(node, [x, y])[0])

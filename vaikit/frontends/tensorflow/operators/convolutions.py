@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import Node
-from vaikit.frontends.tensorflow.plain import evaluate
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
+from vaikit.frontends.tensorflow.raw_operators import evaluate
 from vaikit.frontends.tensorflow.values import UnsupportedError, Value, setting
 
 
-def _block(node: Node, settings: tuple[Value, ...]) -> list[int]:
+def _block(node: TfNode, settings: tuple[Value, ...]) -> list[int]:
     return setting(settings[0], "block_shape") if node.op.endswith("ND") else [node.attribute("block_size").i] * 2
 
 
@@ -31,7 +31,7 @@ def _padded(x: Value, pads: Value) -> Tensor:
 
 
 @lowers("SpaceToBatchND", "SpaceToBatch")
-def space_to_batch(conversion: Conversion, node: Node, x: Value, *settings: Value) -> Tensor:
+def space_to_batch(conversion: Conversion, node: TfNode, x: Value, *settings: Value) -> Tensor:
     block = _block(node, settings)
     padded = _padded(x, settings[-1])
     batch, *sizes = sizes_of(padded)
@@ -44,7 +44,7 @@ def space_to_batch(conversion: Conversion, node: Node, x: Value, *settings: Valu
 
 
 @lowers("BatchToSpaceND", "BatchToSpace")
-def batch_to_space(conversion: Conversion, node: Node, x: Value, *settings: Value) -> Tensor:
+def batch_to_space(conversion: Conversion, node: TfNode, x: Value, *settings: Value) -> Tensor:
     block, crops = _block(node, settings), settings[-1]
     if (dilated := _as_dilated_convolution(conversion, x, block, crops)) is not None:
         return dilated
@@ -90,7 +90,7 @@ def _is_plain(convolution: Any) -> bool:
 
 
 @lowers("ExtractImagePatches")
-def patches(conversion: Conversion, node: Node, x: Value) -> Tensor:
+def patches(conversion: Conversion, node: TfNode, x: Value) -> Tensor:
     """Each place in the window is one strided slice."""
     window, strides, rates = (node.attribute(name).list.i for name in ("ksizes", "strides", "rates"))
     for axis in (2, 1):
@@ -105,7 +105,7 @@ def patches(conversion: Conversion, node: Node, x: Value) -> Tensor:
 
 
 @lowers("ResizeArea", "ResizeBicubic", "ScaleAndTranslate")
-def resample(conversion: Conversion, node: Node, x: Value, sizes: Value, *placement: Value) -> Tensor:
+def resample(conversion: Conversion, node: TfNode, x: Value, sizes: Value, *placement: Value) -> Tensor:
     """These are linear along each axis, so TensorFlow's own result on a unit matrix gives their weights."""
     x = tf.cast(x, tf.float32)
     for axis, equation in enumerate(("nhwc,yh->nywc", "nhwc,yw->nhyc")):

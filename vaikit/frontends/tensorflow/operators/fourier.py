@@ -3,10 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Builder, Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.lowering import Conversion
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.complex_numbers import lowers_complex
+from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.values import Complex, UnsupportedError, Value, from_pairs, setting, to_pairs
 
 _RANKS = {"": 1, "2D": 2, "3D": 3, "ND": None}
@@ -30,7 +30,7 @@ def _fitted(x: Value, axis: int, length: Value) -> Value:
     return fitted
 
 
-def _transform(builder: Builder, x: Value, axis: int, *, inverse: bool = False) -> Complex:
+def _transform(builder: RawGraph, x: Value, axis: int, *, inverse: bool = False) -> Complex:
     """Of a real signal, this gives only the bins up to half the length."""
     is_real = not isinstance(x, Complex)
     parts = x[..., None] if is_real else to_pairs(x)
@@ -47,7 +47,7 @@ def _transform(builder: Builder, x: Value, axis: int, *, inverse: bool = False) 
     return from_pairs(tf.transpose(tf.reshape(tf.cast(spectra, tf.float32), [*batch, bins, 2]), order))
 
 
-def real_transform(builder: Builder, x: Tensor, axis: int, length: Value) -> Complex:
+def real_transform(builder: RawGraph, x: Tensor, axis: int, length: Value) -> Complex:
     spectrum = _transform(builder, _fitted(x, axis, length), axis)
     # The first and the middle bin are real. Rounding noise there would flip their angle between pi and -pi.
     bins = tf.range(size_of(spectrum.imag, axis))
@@ -57,14 +57,14 @@ def real_transform(builder: Builder, x: Tensor, axis: int, length: Value) -> Com
     return Complex(spectrum.real, imag)
 
 
-def _inverse_real_transform(builder: Builder, z: Complex, axis: int, length: Value) -> Tensor:
+def _inverse_real_transform(builder: RawGraph, z: Complex, axis: int, length: Value) -> Tensor:
     z = _fitted(z, axis, length // 2 + 1)
     real, imag = (_slice(part, axis, (length - 1) // 2, 0, -1) for part in (z.real, z.imag))
     whole = Complex(tf.concat([z.real, real], axis), tf.concat([z.imag, -imag], axis))
     return _transform(builder, whole, axis, inverse=True).real
 
 
-def _axes(node: Node, x: Value, settings: tuple[Value, ...]) -> list[int]:
+def _axes(node: TfNode, x: Value, settings: tuple[Value, ...]) -> list[int]:
     rank, count = x.shape.rank, _RANKS[node.op.partition("FFT")[2]]
     if rank is None:
         raise UnsupportedError("the rank of its input is unknown; fix the model's input shapes with --shape")
@@ -76,7 +76,7 @@ def _length(lengths: Value, index: int) -> Value:
 
 
 @lowers_complex(*(f"{kind}{rank}" for kind in ("FFT", "IFFT", "RFFT", "IRFFT") for rank in _RANKS))
-def transform(conversion: Conversion, node: Node, x: Value, *settings: Value) -> Value:
+def transform(conversion: Conversion, node: TfNode, x: Value, *settings: Value) -> Value:
     builder, inverse, is_real = conversion.builder, node.op.startswith("I"), "RFFT" in node.op
     x = x if isinstance(x, Complex) else builder.tensor(x)
     axes = _axes(node, x, settings)

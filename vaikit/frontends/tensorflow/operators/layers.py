@@ -4,9 +4,9 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.tensorflow import control_flow
-from vaikit.frontends.tensorflow.builder import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.values import Value, setting
 from vaikit.ir.nodes import DOMAIN, FIX_POINT
 
@@ -14,28 +14,28 @@ FAKE_QUANTIZERS = ("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQu
 SYMMETRIC_QUANTIZERS = ("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4")
 
 
-def _channel_axis(node: Node) -> int:
+def _channel_axis(node: TfNode) -> int:
     is_first = "data_format" in node.definition.attr and node.attribute("data_format").s.startswith(b"NC")
     return 1 if is_first else -1
 
 
-def _per_channel(node: Node, x: Value, vector: Value) -> Value:
+def _per_channel(node: TfNode, x: Value, vector: Value) -> Value:
     return vector if _channel_axis(node) == -1 else vector[(..., *[None] * (len(x.shape) - 2))]
 
 
 @lowers("BiasAdd", "BiasAddV1")
-def add_bias(conversion: Conversion, node: Node, x: Value, bias: Value) -> Tensor:
+def add_bias(conversion: Conversion, node: TfNode, x: Value, bias: Value) -> Tensor:
     return tf.add(x, _per_channel(node, x, bias))
 
 
-def _normalized(node: Node, x: Value, scale: Value, offset: Value, mean: Value, variance: Value) -> Tensor:
+def _normalized(node: TfNode, x: Value, scale: Value, offset: Value, mean: Value, variance: Value) -> Tensor:
     factor = scale * (1 / np.sqrt(variance) if isinstance(variance, np.ndarray) else tf.math.rsqrt(variance))
     return tf.multiply(x, _per_channel(node, x, factor)) + _per_channel(node, x, offset - mean * factor)
 
 
 @lowers("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def batch_norm(
-    conversion: Conversion, node: Node, x: Value, scale: Value, offset: Value, *moments: Value
+    conversion: Conversion, node: TfNode, x: Value, scale: Value, offset: Value, *moments: Value
 ) -> list[Value]:
     """Layer normalization is also written so, in training mode."""
     epsilon, (mean, variance) = np.float32(node.attribute("epsilon").f), moments
@@ -54,30 +54,30 @@ def batch_norm(
 
 @lowers("BatchNormWithGlobalNormalization")
 def old_batch_norm(
-    conversion: Conversion, node: Node, x: Value, mean: Value, variance: Value, *affine: Value
+    conversion: Conversion, node: TfNode, x: Value, mean: Value, variance: Value, *affine: Value
 ) -> Tensor:
     offset, scale = affine[0], affine[1] if node.attribute("scale_after_normalization").b else np.float32(1)
     return _normalized(node, x, scale, offset, mean, variance + np.float32(node.attribute("variance_epsilon").f))
 
 
 @lowers("MatMul")
-def matmul(conversion: Conversion, node: Node, x: Value, weights: Value) -> Value:
+def matmul(conversion: Conversion, node: TfNode, x: Value, weights: Value) -> Value:
     """A recurrent layer's inputs are projected for all steps at once, which lets that work leave the loop."""
     read = conversion.list_reads.get(x.name) if tf.is_tensor(x) else None
     if read is None or not isinstance(weights, np.ndarray) or node.attribute("transpose_a").b:
-        return conversion.plain.apply(node, [x, weights])
+        return conversion.raw.apply(node, [x, weights])
     steps, index = read
     return tf.gather(tf.matmul(steps, weights.T if node.attribute("transpose_b").b else weights), index)
 
 
 @lowers("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
-def cross_entropy(conversion: Conversion, node: Node, logits: Value, labels: Value) -> list[Tensor]:
+def cross_entropy(conversion: Conversion, node: TfNode, logits: Value, labels: Value) -> list[Tensor]:
     if node.op.startswith("Sparse"):
         labels = tf.cast(tf.equal(tf.cast(labels, tf.int32)[:, None], tf.range(size_of(logits, 1))), tf.float32)
     return [-tf.reduce_sum(labels * tf.nn.log_softmax(logits), 1), tf.nn.softmax(logits) - labels]
 
 
-def _lstm_step(node: Node, x: Value, cell: Value, hidden: Value, weights: tuple[Value, ...]) -> list[Tensor]:
+def _lstm_step(node: TfNode, x: Value, cell: Value, hidden: Value, weights: tuple[Value, ...]) -> list[Tensor]:
     kernel, peep_input, peep_forget, peep_output, bias = weights
     gates = tf.split(tf.matmul(tf.concat([x, hidden], 1), kernel) + bias, 4, 1)
     if node.op == "BlockLSTMV2":
@@ -98,13 +98,13 @@ def _lstm_step(node: Node, x: Value, cell: Value, hidden: Value, weights: tuple[
 
 @lowers("LSTMBlockCell")
 def lstm_cell(
-    conversion: Conversion, node: Node, x: Value, cell: Value, hidden: Value, *weights: Value
+    conversion: Conversion, node: TfNode, x: Value, cell: Value, hidden: Value, *weights: Value
 ) -> list[Tensor]:
     return _lstm_step(node, x, cell, hidden, weights)
 
 
 @lowers("BlockLSTM", "BlockLSTMV2")
-def lstm(conversion: Conversion, node: Node, length: Value, x: Value, *rest: Value) -> list[Value]:
+def lstm(conversion: Conversion, node: TfNode, length: Value, x: Value, *rest: Value) -> list[Value]:
     length, x, cell, hidden = conversion.tensors(length, x, *rest[:2])
     wanted = sorted(node.used or ())
 
@@ -124,7 +124,7 @@ def lstm(conversion: Conversion, node: Node, length: Value, x: Value, *rest: Val
 
 
 @lowers("GRUBlockCell")
-def gru_cell(conversion: Conversion, node: Node, x: Value, hidden: Value, *weights: Value) -> list[Tensor]:
+def gru_cell(conversion: Conversion, node: TfNode, x: Value, hidden: Value, *weights: Value) -> list[Tensor]:
     gate_kernel, kernel, gate_bias, bias = weights
     reset, update = tf.split(tf.sigmoid(tf.matmul(tf.concat([x, hidden], 1), gate_kernel) + gate_bias), 2, 1)
     new = tf.tanh(tf.matmul(tf.concat([x, hidden * reset], 1), kernel) + bias)
@@ -132,7 +132,7 @@ def gru_cell(conversion: Conversion, node: Node, x: Value, hidden: Value, *weigh
 
 
 @lowers(*FAKE_QUANTIZERS)
-def fake_quantize(conversion: Conversion, node: Node, x: Value, *limits: Value) -> Tensor:
+def fake_quantize(conversion: Conversion, node: TfNode, x: Value, *limits: Value) -> Tensor:
     """A grid that the DPU has too keeps its position."""
     given = [setting(limit, "range") for limit in limits] or [node.attribute(end).f for end in ("min", "max")]
     low, high = np.array(given, np.float32)
@@ -150,7 +150,7 @@ def fake_quantize(conversion: Conversion, node: Node, x: Value, *limits: Value) 
 
 
 @lowers(*SYMMETRIC_QUANTIZERS)
-def quantize_and_dequantize(conversion: Conversion, node: Node, x: Value, low: Value, high: Value) -> Tensor:
+def quantize_and_dequantize(conversion: Conversion, node: TfNode, x: Value, low: Value, high: Value) -> Tensor:
     axis, bits, is_signed = node.attribute("axis").i, node.attribute("num_bits").i, node.attribute("signed_input").b
     others = [other for other in range(len(x.shape)) if other != axis]
     if not node.attribute("range_given").b:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Shape, Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.lowering import Conversion
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.basics import generic
+from vaikit.frontends.tensorflow.raw_graph import Shape, Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.values import (
     TensorList,
     UnsupportedError,
@@ -22,11 +22,11 @@ from vaikit.frontends.tensorflow.values import (
 )
 
 
-def _type_attribute(node: Node) -> str:
+def _type_attribute(node: TfNode) -> str:
     return "dtype" if node.op.startswith("TensorArray") else "element_dtype"
 
 
-def _holds_complex(node: Node) -> bool:
+def _holds_complex(node: TfNode) -> bool:
     return tf.as_dtype(node.attribute(_type_attribute(node)).type).is_complex
 
 
@@ -36,21 +36,21 @@ def _stored(conversion: Conversion, value: Value) -> Tensor:
     return to_pairs(as_complex(conversion.builder, value)) if is_complex(value) else conversion.builder.tensor(value)
 
 
-def _restored(node: Node, tensor: Tensor) -> Value:
+def _restored(node: TfNode, tensor: Tensor) -> Value:
     return from_pairs(tensor) if _holds_complex(node) else tensor
 
 
-def _element_shape(conversion: Conversion, node: Node, sizes: Value) -> Shape:
+def _element_shape(conversion: Conversion, node: TfNode, sizes: Value) -> Shape:
     """What the node says of the elements: in its input `sizes`, or else in an attribute."""
     if sizes is None:
         has_shape = "element_shape" in node.definition.attr
         shape = tf.TensorShape(node.attribute("element_shape").shape if has_shape else None)
     else:
-        shape = conversion.plain.as_shape(sizes)
+        shape = conversion.raw.as_shape(sizes)
     return shape.concatenate([2]) if _holds_complex(node) else shape
 
 
-def _new(conversion: Conversion, node: Node, count: Value, sizes: Value = None) -> TensorList:
+def _new(conversion: Conversion, node: TfNode, count: Value, sizes: Value = None) -> TensorList:
     blank = TensorList(tf.fill([count], tf.zeros([], node.dtype(_type_attribute(node)))), blank=True)
     element = _element_shape(conversion, node, sizes)
     return shaped(blank, element) if element.is_fully_defined() else blank
@@ -92,28 +92,28 @@ def _written(tensors: TensorList, indices: Tensor, elements: Tensor) -> TensorLi
 
 
 @generic("TensorListReserve")
-def reserve(conversion: Conversion, node: Node, sizes: Value, count: Value) -> TensorList:
+def reserve(conversion: Conversion, node: TfNode, sizes: Value, count: Value) -> TensorList:
     return _new(conversion, node, count, sizes)
 
 
 @generic("EmptyTensorList")
-def empty(conversion: Conversion, node: Node, sizes: Value, limit: Value) -> TensorList:
+def empty(conversion: Conversion, node: TfNode, sizes: Value, limit: Value) -> TensorList:
     return _new(conversion, node, 0, sizes)
 
 
 @generic("TensorListFromTensor")
-def unstack(conversion: Conversion, node: Node, x: Value, sizes: Value) -> TensorList:
+def unstack(conversion: Conversion, node: TfNode, x: Value, sizes: Value) -> TensorList:
     return TensorList(_stored(conversion, x))
 
 
 @generic("TensorListLength")
-def length(conversion: Conversion, node: Node, tensors: TensorList) -> Value:
+def length(conversion: Conversion, node: TfNode, tensors: TensorList) -> Value:
     count = size_of(tensors.items, 0)
     return count if tf.is_tensor(count) else np.array(count, np.int32)
 
 
 @generic("TensorListResize")
-def resize(conversion: Conversion, node: Node, tensors: TensorList, count: Value) -> TensorList:
+def resize(conversion: Conversion, node: TfNode, tensors: TensorList, count: Value) -> TensorList:
     return _shortened(_lengthened(tensors, count), count)
 
 
@@ -123,17 +123,17 @@ def _set(conversion: Conversion, tensors: TensorList, index: Value, element: Val
 
 
 @generic("TensorListSetItem")
-def set_item(conversion: Conversion, node: Node, tensors: TensorList, index: Value, element: Value) -> TensorList:
+def set_item(conversion: Conversion, node: TfNode, tensors: TensorList, index: Value, element: Value) -> TensorList:
     return _set(conversion, tensors, index, element, node.attribute("resize_if_index_out_of_bounds").b)
 
 
 @generic("TensorListPushBack")
-def push(conversion: Conversion, node: Node, tensors: TensorList, element: Value) -> TensorList:
+def push(conversion: Conversion, node: TfNode, tensors: TensorList, element: Value) -> TensorList:
     return _set(conversion, tensors, size_of(tensors.items, 0), element, grows=True)
 
 
 @generic("TensorListGetItem")
-def get_item(conversion: Conversion, node: Node, tensors: TensorList, index: Value, sizes: Value = None) -> Value:
+def get_item(conversion: Conversion, node: TfNode, tensors: TensorList, index: Value, sizes: Value = None) -> Value:
     builder, tensors = conversion.builder, shaped(tensors, _element_shape(conversion, node, sizes))
     element = tf.gather(tensors.items, index)
     if tensors.sizes is not None:
@@ -146,13 +146,13 @@ def get_item(conversion: Conversion, node: Node, tensors: TensorList, index: Val
 
 
 @generic("TensorListPopBack")
-def pop(conversion: Conversion, node: Node, tensors: TensorList, sizes: Value) -> list[Value]:
+def pop(conversion: Conversion, node: TfNode, tensors: TensorList, sizes: Value) -> list[Value]:
     last = size_of(tensors.items, 0) - 1
     return [_shortened(tensors, last), get_item(conversion, node, tensors, last, sizes)]
 
 
 @generic("TensorListStack")
-def stack(conversion: Conversion, node: Node, tensors: TensorList, sizes: Value) -> Value:
+def stack(conversion: Conversion, node: TfNode, tensors: TensorList, sizes: Value) -> Value:
     element = _element_shape(conversion, node, sizes)
     items = tf.identity(shaped(tensors, element).items)
     items.set_shape(tf.TensorShape([None]).concatenate(element))
@@ -160,7 +160,7 @@ def stack(conversion: Conversion, node: Node, tensors: TensorList, sizes: Value)
 
 
 @generic("TensorListGather")
-def gather(conversion: Conversion, node: Node, tensors: TensorList, indices: Value, sizes: Value = None) -> Value:
+def gather(conversion: Conversion, node: TfNode, tensors: TensorList, indices: Value, sizes: Value = None) -> Value:
     elements = tf.gather(shaped(tensors, _element_shape(conversion, node, sizes)).items, indices)
     if tensors.sizes is not None:
         largest = tf.reduce_max(tf.pad(tf.gather(tensors.sizes, indices), [[0, 1], [0, 0]]), 0)
@@ -169,14 +169,14 @@ def gather(conversion: Conversion, node: Node, tensors: TensorList, indices: Val
 
 
 @generic("TensorListScatterIntoExistingList")
-def scatter_into(conversion: Conversion, node: Node, tensors: TensorList, elements: Value, indices: Value) -> Value:
+def scatter_into(conversion: Conversion, node: TfNode, tensors: TensorList, elements: Value, indices: Value) -> Value:
     last = indices.max(initial=-1) if isinstance(indices, np.ndarray) else tf.reduce_max(indices)
     return _written(_lengthened(tensors, last + 1), conversion.builder.tensor(indices), _stored(conversion, elements))
 
 
 @generic("TensorListScatter", "TensorListScatterV2")
 def scatter(
-    conversion: Conversion, node: Node, elements: Value, indices: Value, sizes: Value, count: Value = 0
+    conversion: Conversion, node: TfNode, elements: Value, indices: Value, sizes: Value, count: Value = 0
 ) -> Value:
     count = tf.maximum(count, 0) if tf.is_tensor(count) else max(int(count), 0)
     return scatter_into(conversion, node, _new(conversion, node, count, sizes), elements, indices)
@@ -184,7 +184,7 @@ def scatter(
 
 @generic("TensorListConcat", "TensorListConcatV2")
 def concat(
-    conversion: Conversion, node: Node, tensors: TensorList, sizes: Value = None, *leading: Value
+    conversion: Conversion, node: TfNode, tensors: TensorList, sizes: Value = None, *leading: Value
 ) -> list[Value]:
     tensors = shaped(tensors, _element_shape(conversion, node, sizes))
     count, longest, *rest = sizes_of(tensors.items)
@@ -198,33 +198,33 @@ def concat(
 
 
 @generic("TensorArrayV3")
-def new_array(conversion: Conversion, node: Node, count: Value) -> list[Value]:
+def new_array(conversion: Conversion, node: TfNode, count: Value) -> list[Value]:
     return [np.array(node.attribute("dynamic_size").b), _new(conversion, node, count)]
 
 
 @generic("TensorArrayWriteV3")
-def write(conversion: Conversion, node: Node, grows: Value, index: Value, element: Value, flow: TensorList) -> Value:
+def write(conversion: Conversion, node: TfNode, grows: Value, index: Value, element: Value, flow: TensorList) -> Value:
     return _set(conversion, flow, index, element, bool(grows))
 
 
 @generic("TensorArrayReadV3")
-def read(conversion: Conversion, node: Node, grows: Value, index: Value, flow: TensorList) -> Value:
+def read(conversion: Conversion, node: TfNode, grows: Value, index: Value, flow: TensorList) -> Value:
     return get_item(conversion, node, flow, index)
 
 
 @generic("TensorArraySizeV3")
-def array_length(conversion: Conversion, node: Node, grows: Value, flow: TensorList) -> Value:
+def array_length(conversion: Conversion, node: TfNode, grows: Value, flow: TensorList) -> Value:
     return length(conversion, node, flow)
 
 
 @generic("TensorArrayGatherV3")
-def array_gather(conversion: Conversion, node: Node, grows: Value, indices: Value, flow: TensorList) -> Value:
+def array_gather(conversion: Conversion, node: TfNode, grows: Value, indices: Value, flow: TensorList) -> Value:
     return gather(conversion, node, flow, indices)
 
 
 @generic("TensorArrayScatterV3")
 def array_scatter(
-    conversion: Conversion, node: Node, grows: Value, indices: Value, x: Value, flow: TensorList
+    conversion: Conversion, node: TfNode, grows: Value, indices: Value, x: Value, flow: TensorList
 ) -> Value:
     count = flow.items.shape[0]
     if flow.blank and isinstance(indices, np.ndarray) and indices.tolist() == list(range(count or 0)):
@@ -235,12 +235,12 @@ def array_scatter(
 
 
 @generic("TensorArrayConcatV3")
-def array_concat(conversion: Conversion, node: Node, grows: Value, flow: TensorList) -> list[Value]:
+def array_concat(conversion: Conversion, node: TfNode, grows: Value, flow: TensorList) -> list[Value]:
     return concat(conversion, node, flow)
 
 
 @generic("TensorListSplit")
-def split(conversion: Conversion, node: Node, x: Value, sizes: Value, lengths: Value) -> TensorList:
+def split(conversion: Conversion, node: TfNode, x: Value, sizes: Value, lengths: Value) -> TensorList:
     rows, lengths = _stored(conversion, x), tf.cast(lengths, tf.int32)
     places = tf.cumsum(lengths, exclusive=True)[:, None] + tf.range(tf.reduce_max(lengths))
     padded = TensorList(tf.gather(rows, tf.minimum(places, size_of(rows, 0) - 1)))
@@ -248,5 +248,7 @@ def split(conversion: Conversion, node: Node, x: Value, sizes: Value, lengths: V
 
 
 @generic("TensorArraySplitV3")
-def array_split(conversion: Conversion, node: Node, grows: Value, x: Value, lengths: Value, flow: Value) -> TensorList:
+def array_split(
+    conversion: Conversion, node: TfNode, grows: Value, x: Value, lengths: Value, flow: Value
+) -> TensorList:
     return split(conversion, node, x, None, lengths)

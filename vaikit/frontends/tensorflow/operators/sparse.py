@@ -3,14 +3,14 @@
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.values import UnsupportedError, Value
 
 
 @lowers("CTCGreedyDecoder")
-def decode_greedily(conversion: Conversion, node: Node, logits: Value, lengths: Value) -> list[Tensor]:
+def decode_greedily(conversion: Conversion, node: TfNode, logits: Value, lengths: Value) -> list[Tensor]:
     steps, batch, classes = sizes_of(logits)
     logits = tf.transpose(logits, [1, 0, 2])
     best, is_inside = tf.argmax(logits, 2), tf.range(steps) < lengths[:, None]
@@ -24,14 +24,16 @@ def decode_greedily(conversion: Conversion, node: Node, logits: Value, lengths: 
 
 
 @lowers("SparseToDense")
-def densify(conversion: Conversion, node: Node, indices: Value, sizes: Value, values: Value, default: Value) -> Tensor:
+def densify(
+    conversion: Conversion, node: TfNode, indices: Value, sizes: Value, values: Value, default: Value
+) -> Tensor:
     points = indices if len(indices.shape) == 2 else tf.reshape(indices, [-1, 1])
     values = tf.broadcast_to(values, [size_of(points, 0)])
-    return tf.tensor_scatter_nd_update(conversion.plain.filled(sizes, default), points, values)
+    return tf.tensor_scatter_nd_update(conversion.raw.filled(sizes, default), points, values)
 
 
 @lowers("SparseReorder")
-def reorder(conversion: Conversion, node: Node, points: Value, values: Value, sizes: Value) -> list[Tensor]:
+def reorder(conversion: Conversion, node: TfNode, points: Value, values: Value, sizes: Value) -> list[Tensor]:
     places = tf.convert_to_tensor(points[:, 0])
     for axis in range(1, sizes.shape[0]):
         places = places * sizes[axis] + points[:, axis]
@@ -45,7 +47,7 @@ def _rows_of(splits: Tensor) -> Tensor:
 
 
 @lowers("RaggedRange")
-def ranges(conversion: Conversion, node: Node, *bounds: Value) -> list[Tensor]:
+def ranges(conversion: Conversion, node: TfNode, *bounds: Value) -> list[Tensor]:
     starts, limits, steps = (tf.reshape(bound, [-1]) for bound in bounds)
     counts = tf.math.ceil(tf.cast(limits - starts, tf.float32) / tf.cast(steps, tf.float32))
     splits = tf.cumsum(tf.pad(tf.cast(tf.maximum(counts, 0), node.dtype("Tsplits")), [[1, 0]]))
@@ -55,7 +57,9 @@ def ranges(conversion: Conversion, node: Node, *bounds: Value) -> list[Tensor]:
 
 
 @lowers("RaggedTensorToTensor")
-def pad_rows(conversion: Conversion, node: Node, shape: Value, values: Value, default: Value, *parts: Value) -> Tensor:
+def pad_rows(
+    conversion: Conversion, node: TfNode, shape: Value, values: Value, default: Value, *parts: Value
+) -> Tensor:
     kinds = list(node.attribute("row_partition_types").list.s)
     if kinds not in ([b"ROW_SPLITS"], [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"]):
         raise UnsupportedError("it has more than one ragged axis; make the inner ones dense first")

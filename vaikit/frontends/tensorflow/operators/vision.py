@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.builder import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.values import UnsupportedError, Value, setting
 
 
 @lowers("RGBToHSV")
-def to_hsv(conversion: Conversion, node: Node, image: Value) -> Tensor:
+def to_hsv(conversion: Conversion, node: TfNode, image: Value) -> Tensor:
     red, green, blue = tf.unstack(image, 3, -1)
     value = tf.reduce_max(image, -1)
     spread = value - tf.reduce_min(image, -1)
@@ -22,14 +22,14 @@ def to_hsv(conversion: Conversion, node: Node, image: Value) -> Tensor:
 
 
 @lowers("HSVToRGB")
-def to_rgb(conversion: Conversion, node: Node, image: Value) -> Tensor:
+def to_rgb(conversion: Conversion, node: TfNode, image: Value) -> Tensor:
     hue, saturation, value = tf.split(image, 3, -1)
     ramps = tf.abs(6 * hue - [3.0, 2.0, 4.0]) * [1.0, -1.0, -1.0] + [-1.0, 2.0, 2.0]
     return (1 - saturation + saturation * tf.minimum(tf.maximum(ramps, 0), 1)) * value
 
 
 @lowers("AdjustHue", "AdjustSaturation")
-def adjust_colour(conversion: Conversion, node: Node, image: Value, change: Value) -> Tensor:
+def adjust_colour(conversion: Conversion, node: TfNode, image: Value, change: Value) -> Tensor:
     hue, saturation, value = tf.unstack(to_hsv(conversion, node, image), 3, -1)
     if node.op == "AdjustHue":
         hue = (hue + change) % 1
@@ -39,14 +39,14 @@ def adjust_colour(conversion: Conversion, node: Node, image: Value, change: Valu
 
 
 @lowers("AdjustContrastv2")
-def adjust_contrast(conversion: Conversion, node: Node, image: Value, factor: Value) -> Tensor:
+def adjust_contrast(conversion: Conversion, node: TfNode, image: Value, factor: Value) -> Tensor:
     mean = tf.reduce_mean(image, [-3, -2], keepdims=True)
     return (image - mean) * factor + mean
 
 
 @lowers("NonMaxSuppression", *(f"NonMaxSuppressionV{version}" for version in range(2, 6)))
 def suppress(
-    conversion: Conversion, node: Node, boxes: Value, scores: Value, most: Value, *limits: Value
+    conversion: Conversion, node: TfNode, boxes: Value, scores: Value, most: Value, *limits: Value
 ) -> list[Value]:
     limits = limits or (np.array(node.attribute("iou_threshold").f, np.float32),)
     if len(limits) > 2 and setting(limits[2], "soft_nms_sigma") > 0:
@@ -70,7 +70,9 @@ def _places(first: Tensor, last: Tensor, count: Value, size: Value) -> tuple[Ten
 
 
 @lowers("CropAndResize")
-def crop_boxes(conversion: Conversion, node: Node, images: Value, boxes: Value, sources: Value, sizes: Value) -> Tensor:
+def crop_boxes(
+    conversion: Conversion, node: TfNode, images: Value, boxes: Value, sources: Value, sizes: Value
+) -> Tensor:
     (_, height, width, depth), (top, left, bottom, right) = sizes_of(images), tf.split(boxes, 4, 1)
     rows, in_rows = (each[:, :, None] for each in _places(top, bottom, sizes[0], height))
     columns, in_columns = (each[:, None] for each in _places(left, right, sizes[1], width))
@@ -91,7 +93,9 @@ def crop_boxes(conversion: Conversion, node: Node, images: Value, boxes: Value, 
 
 
 @lowers("CombinedNonMaxSuppression")
-def suppress_by_class(conversion: Conversion, node: Node, boxes: Value, scores: Value, *limits: Value) -> list[Tensor]:
+def suppress_by_class(
+    conversion: Conversion, node: TfNode, boxes: Value, scores: Value, *limits: Value
+) -> list[Tensor]:
     """Each class of each sample is suppressed alone, and a sample's best survivors are kept."""
     batch, anchors, classes = sizes_of(scores)
     each, total = setting(limits[0], "max_output_size_per_class"), setting(limits[1], "max_total_size")

@@ -15,14 +15,14 @@ from vaikit.frontends.bindings import load_function
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.failures import first_line, is_known
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef
-from vaikit.frontends.tensorflow.inputs import Input
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.inputs import TfInput
+from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import CALLS
-from vaikit.frontends.tensorflow.source import Source
+from vaikit.frontends.tensorflow.source import PrunedGraph
 
 Arrays = dict[str, np.ndarray]
 # A binding, with the types that its node takes and gives.
-Call = tuple[str, list[Any], list[Any]]
+BoundCall = tuple[str, list[Any], list[Any]]
 WAV_STEPS = 2**15
 
 _SIGNS_OF_BAD_FREEZE = ("has inputs from different frames", "expected type resource")
@@ -43,8 +43,10 @@ class TimeLimitError(NoAnswerError):
     pass
 
 
-class Original:
-    def __init__(self, source: Source, inputs: Sequence[Input], bindings: Mapping[Node, Call], seconds: float) -> None:
+class TensorFlowReference:
+    def __init__(
+        self, source: PrunedGraph, inputs: Sequence[TfInput], bindings: Mapping[TfNode, BoundCall], seconds: float
+    ) -> None:
         self._source, self._inputs = source, inputs
         self._options = tf.compat.v1.RunOptions(timeout_in_ms=int(1000 * seconds))
         self._graph = tf.Graph()
@@ -92,7 +94,7 @@ def _plain_config() -> Any:
     return config
 
 
-def _fed(port: Input, array: np.ndarray) -> Any:
+def _fed(port: TfInput, array: np.ndarray) -> Any:
     if port.sample_rate is None:
         return array
     content = io.BytesIO()
@@ -102,7 +104,7 @@ def _fed(port: Input, array: np.ndarray) -> Any:
     return content.getvalue()
 
 
-def _made_safe(source: Source, bindings: Mapping[Node, Call]) -> GraphDef:
+def _made_safe(source: PrunedGraph, bindings: Mapping[TfNode, BoundCall]) -> GraphDef:
     """Without assertions, which trial inputs may break, and with the bound functions in place."""
     graph = tf.compat.v1.GraphDef()
     graph.CopyFrom(source.graph)

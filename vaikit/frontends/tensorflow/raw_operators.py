@@ -10,9 +10,9 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from vaikit.frontends.limits import check_tensor_size
-from vaikit.frontends.tensorflow.builder import Builder, Shape, Tensor
 from vaikit.frontends.tensorflow.graph_def import argument_types, dims_of, is_pure, narrowed, op_def
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.raw_graph import RawGraph, Shape, Tensor
 from vaikit.frontends.tensorflow.values import UnsupportedError, Value
 
 # A constant that an operator expands beyond this many values stays a computation.
@@ -26,7 +26,7 @@ _SHAPE_INPUT = {"Reshape": 1, "BroadcastTo": 1, "Fill": 0, "Conv2DBackpropInput"
 _LONGEST_SHAPE = 64
 
 
-def run_operator(node: Node, inputs: Sequence[Any], narrow: bool = True) -> list[Any]:
+def run_operator(node: TfNode, inputs: Sequence[Any], narrow: bool = True) -> list[Any]:
     """Calls the node's operator. Its types follow `inputs`; with `narrow`, so do those that attributes give."""
     definition = op_def(node.op)
     arguments, remaining, implied = {}, list(inputs), set()
@@ -59,13 +59,13 @@ def _attribute(attribute: Any, kind: str, narrow: bool) -> Any:
     return dims_of(attribute.shape) if kind == "shape" else getattr(attribute, field.get(kind, kind))
 
 
-def evaluate(node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def evaluate(node: TfNode, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     with context.eager_mode(), tf.device("CPU"):
         results = run_operator(node, [tf.constant(value) for value in inputs], narrow=False)
         return [np.asarray(result.numpy()) for result in results]
 
 
-def fold(node: Node, inputs: Sequence[Value]) -> list[np.ndarray] | None:
+def fold(node: TfNode, inputs: Sequence[Value]) -> list[np.ndarray] | None:
     """The node's outputs, if they are constants of a reasonable size."""
     if not is_pure(node.definition) or not all(isinstance(value, np.ndarray) for value in inputs):
         return None
@@ -83,14 +83,14 @@ def fold(node: Node, inputs: Sequence[Value]) -> list[np.ndarray] | None:
     return evaluate(node, inputs)
 
 
-class PlainOperators:
+class RawOperators:
     """Also follows shapes that are partly known, so that their known sizes become constants."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: RawGraph) -> None:
         self._builder = builder
         self._partial: dict[str, np.ndarray] = {}
 
-    def apply(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    def apply(self, node: TfNode, inputs: Sequence[Value]) -> list[Value]:
         if not all(isinstance(value, np.ndarray) or tf.is_tensor(value) for value in inputs):
             raise UnsupportedError("it is applied to a list or a resource")
         results = run_operator(node, [self._builder.tensor(value) for value in inputs])
@@ -137,7 +137,7 @@ class PlainOperators:
         self._partial[tensor.name] = known
         return tensor
 
-    def _moved(self, node: Node, inputs: Sequence[Value], results: list[Tensor]) -> list[Value]:
+    def _moved(self, node: TfNode, inputs: Sequence[Value], results: list[Tensor]) -> list[Value]:
         data = len(inputs) - (node.op == "ConcatV2") if node.op in _MOVES_ALL else 1
         known = [self._known(value) for value in inputs[:data]]
         arrays = [value for value in [*known, *inputs[data:]] if isinstance(value, np.ndarray)]

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from vaikit.frontends.tensorflow.inputs import Input
-from vaikit.frontends.tensorflow.original import WAV_STEPS, Arrays, NoAnswerError, Original, TimeLimitError
+from vaikit.frontends.tensorflow.inputs import TfInput
+from vaikit.frontends.tensorflow.reference import WAV_STEPS, Arrays, NoAnswerError, TensorFlowReference, TimeLimitError
 
 TOLERANCE = 1e-3
 
@@ -25,7 +25,7 @@ _WHOLE_NUMBERS = ("small", "lengths", "ones", "zeros")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ProbeRecipe:
     size: int
     batch: int
     """For unknown sizes: on axis 0, `batch`."""
@@ -33,7 +33,7 @@ class Recipe:
     """What integer scalars and vectors hold. Larger integer inputs hold small indices."""
     is_positive: bool
 
-    def draw(self, inputs: Sequence[Input], seed: int) -> Arrays:
+    def draw(self, inputs: Sequence[TfInput], seed: int) -> Arrays:
         random, shapes = np.random.default_rng(seed), self.shapes(inputs)
         length = next((shape[1] for shape in shapes if len(shape) > 1), self.size)
         arrays = {}
@@ -54,12 +54,12 @@ class Recipe:
             arrays[each.name] = np.asarray(array, each.dtype.as_numpy_dtype)
         return arrays
 
-    def shapes(self, inputs: Sequence[Input]) -> list[list[int]]:
+    def shapes(self, inputs: Sequence[TfInput]) -> list[list[int]]:
         return [
             [size or (self.size if axis else self.batch) for axis, size in enumerate(each.shape)] for each in inputs
         ]
 
-    def _integer_range(self, port: Input, length: int) -> tuple[int, int]:
+    def _integer_range(self, port: TfInput, length: int) -> tuple[int, int]:
         if self.whole_numbers == "zeros":
             return 0, 1
         if len(port.shape) > 1:
@@ -68,20 +68,20 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Trial:
-    recipe: Recipe
+class ReferenceRun:
+    recipe: ProbeRecipe
     feeds: Arrays
     outputs: Arrays
 
 
-def _recipes(inputs: Sequence[Input]) -> Iterator[Recipe]:
+def _recipes(inputs: Sequence[TfInput]) -> Iterator[ProbeRecipe]:
     sizes = [(size, batch) for size in _SIZES for batch in (_OPEN_BATCH, size)]
     whole = _WHOLE_NUMBERS if any(each.dtype.is_integer for each in inputs) else _WHOLE_NUMBERS[:1]
     tried = []
     for is_positive, (size, batch), numbers in itertools.product((False, True), sizes, whole):
-        recipe = Recipe(size, batch, numbers, is_positive)
+        recipe = ProbeRecipe(size, batch, numbers, is_positive)
         shapes = recipe.shapes(inputs)
-        is_affordable = shapes == Recipe(*sizes[0], numbers, is_positive).shapes(inputs) or (
+        is_affordable = shapes == ProbeRecipe(*sizes[0], numbers, is_positive).shapes(inputs) or (
             max(map(math.prod, shapes)) <= _LARGEST_INPUT
         )
         if is_affordable and (shapes, numbers, is_positive) not in tried:
@@ -89,31 +89,31 @@ def _recipes(inputs: Sequence[Input]) -> Iterator[Recipe]:
             yield recipe
 
 
-def find_trial(original: Original, inputs: Sequence[Input]) -> Trial:
+def find_probe(reference: TensorFlowReference, inputs: Sequence[TfInput]) -> ReferenceRun:
     """Inputs that TensorFlow accepts: if possible, some that are long enough to give values, and finite ones."""
 
-    def tried(recipe: Recipe) -> Trial:
+    def tried(recipe: ProbeRecipe) -> ReferenceRun:
         feeds = recipe.draw(inputs, 0)
-        return Trial(recipe, feeds, original.run(feeds))
+        return ReferenceRun(recipe, feeds, reference.run(feeds))
 
     deadline, empty = time.monotonic() + _SEARCH_SECONDS, None
     refusals: list[NoAnswerError] = []
     for recipe in _recipes(inputs):
         try:
-            trial = tried(recipe)
+            probe = tried(recipe)
         except TimeLimitError as error:
             refusals.insert(0, NoAnswerError(str(error)))
             break
         except NoAnswerError as error:
             refusals.append(error)
         else:
-            sizes = [array.size for array in trial.outputs.values()]
+            sizes = [array.size for array in probe.outputs.values()]
             if min(sizes) > 0 or max(sizes) > recipe.batch:
-                if not all(np.isfinite(array).all() for array in trial.outputs.values()):
+                if not all(np.isfinite(array).all() for array in probe.outputs.values()):
                     with contextlib.suppress(NoAnswerError):
                         return tried(dataclasses.replace(recipe, is_positive=True))
-                return trial
-            empty = empty or trial
+                return probe
+            empty = empty or probe
         if time.monotonic() > deadline:
             break
     if empty is None:
@@ -144,33 +144,35 @@ class Batching:
     independent: bool = False
 
 
-def find_batching(original: Original, inputs: Sequence[Input], trial: Trial, *, is_random: bool) -> Batching:
+def find_batching(
+    reference: TensorFlowReference, inputs: Sequence[TfInput], probe: ReferenceRun, *, is_random: bool
+) -> Batching:
     """Samples are independent if two batches give together what they give apart."""
     leading = [each for each in inputs if each.may_vary_in_batch] or [each for each in inputs if len(each.shape) > 1]
     if not leading:
         return Batching()
-    size = len(trial.feeds[max(leading, key=lambda each: len(each.shape)).name])
+    size = len(probe.feeds[max(leading, key=lambda each: len(each.shape)).name])
     names = frozenset(each.name for each in inputs if each.shape[:1] == (size,) and (each in leading or size > 1))
-    outputs = frozenset(name for name, array in trial.outputs.items() if array.shape[:1] == (size,))
-    if not names or len(outputs) < len(trial.outputs):
+    outputs = frozenset(name for name, array in probe.outputs.items() if array.shape[:1] == (size,))
+    if not names or len(outputs) < len(probe.outputs):
         return Batching(names, outputs)
     try:
-        drawn = trial.recipe.draw(inputs, 1)
+        drawn = probe.recipe.draw(inputs, 1)
         if leading[0].may_vary_in_batch:
-            apart = original.run(trial.feeds | {name: drawn[name] for name in names})
-            found = original.run(
-                trial.feeds | {name: np.concatenate([trial.feeds[name], drawn[name]]) for name in names}
+            apart = reference.run(probe.feeds | {name: drawn[name] for name in names})
+            found = reference.run(
+                probe.feeds | {name: np.concatenate([probe.feeds[name], drawn[name]]) for name in names}
             )
             outputs = frozenset(name for name in outputs if len(found[name]) == 2 * size)
-            pairs = [(trial.outputs[name], found[name][:size]) for name in outputs]
+            pairs = [(probe.outputs[name], found[name][:size]) for name in outputs]
             pairs += [(apart[name], found[name][size:]) for name in outputs]
         elif size > 1:  # The batch is fixed, so its samples move along by one place, behind a new one.
-            moved = {name: np.concatenate([drawn[name][:1], trial.feeds[name][:-1]]) for name in names}
-            found = original.run(trial.feeds | moved)
-            pairs = [(trial.outputs[name][:-1], found[name][1:]) for name in outputs]
+            moved = {name: np.concatenate([drawn[name][:1], probe.feeds[name][:-1]]) for name in names}
+            found = reference.run(probe.feeds | moved)
+            pairs = [(probe.outputs[name][:-1], found[name][1:]) for name in outputs]
         else:
             pairs = []
     except NoAnswerError:  # If it takes only one sample, running them one by one is all that several can mean.
         return Batching(names, outputs, size == 1)
     agree = is_random or not any(difference(*pair) for pair in pairs)
-    return Batching(names, outputs, agree and len(outputs) == len(trial.outputs))
+    return Batching(names, outputs, agree and len(outputs) == len(probe.outputs))

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.tensorflow.graph_def import narrowed
-from vaikit.frontends.tensorflow.nodes import Node
+from vaikit.frontends.tensorflow.nodes import TfNode
 
 Tensor = Any
 DType = Any
@@ -37,18 +37,18 @@ class OnnxNode:
     domain: str
 
 
-class Builder:
+class RawGraph:
     def __init__(self) -> None:
         self.graph = tf.Graph()
         self.main = self.scope = Scope()
         self.onnx_nodes: dict[Any, OnnxNode] = {}
         self.constants: dict[Any, np.ndarray] = {}
-        self._origins: list[tuple[Scope, Node]] = []
-        self._node = Node("model", "")
+        self._origins: list[tuple[Scope, TfNode]] = []
+        self._node = TfNode("model", "")
         self._tensors: dict[int, tuple[np.ndarray, Tensor]] = {}
 
     @contextlib.contextmanager
-    def at(self, scope: Scope | None = None, node: Node | None = None) -> Iterator[None]:
+    def at(self, scope: Scope | None = None, node: TfNode | None = None) -> Iterator[None]:
         """Operators made inside belong to this scope, and come from this node of the user's."""
         outer = self.scope, self._node
         self.scope, self._node = scope or self.scope, node or self._node
@@ -59,7 +59,7 @@ class Builder:
         finally:
             self.scope, self._node = outer
 
-    def origin(self, operation: Any) -> tuple[Scope, Node]:
+    def origin(self, operation: Any) -> tuple[Scope, TfNode]:
         return self._origins[int(operation.name.partition("/")[0])]
 
     def needed(self, tensors: Sequence[Tensor]) -> set[Any]:

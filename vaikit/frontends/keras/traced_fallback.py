@@ -13,9 +13,9 @@ from vaikit.frontends.bindings import load_function, python_node
 from vaikit.frontends.keras import functions, rebuild
 from vaikit.frontends.keras.assign import load_weights
 from vaikit.frontends.keras.builder import FLOAT, Builder, dims
-from vaikit.frontends.keras.call import Call, is_complex, mark_complex, mask_of, with_mask
+from vaikit.frontends.keras.call import LayerCall, is_complex, mark_complex, mask_of, with_mask
 from vaikit.frontends.keras.frameworks import first_line, tensorflow_session
-from vaikit.frontends.keras.network import Layer, leaves, map_leaves
+from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves, map_leaves
 from vaikit.frontends.keras.raw_nodes import raw_arguments
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.tensorflow import trace
@@ -25,7 +25,7 @@ _TRIAL_SIZE = 16
 _KERAS_MASK = "_keras_mask"
 
 
-def obstacle(layer: Layer, user_code: UserCode) -> str | None:
+def obstacle(layer: KerasLayer, user_code: UserCode) -> str | None:
     """Why a layer cannot be traced, whatever its inputs."""
     try:
         _function_of(layer, user_code)
@@ -34,7 +34,7 @@ def obstacle(layer: Layer, user_code: UserCode) -> str | None:
     return None
 
 
-def _function_of(layer: Layer, user_code: UserCode) -> Callable[..., Any]:
+def _function_of(layer: KerasLayer, user_code: UserCode) -> Callable[..., Any]:
     if any(part.config.get("stateful") for part in layer.walk()):
         raise ModelError("it is stateful, and only LSTM, GRU and SimpleRNN can be. Pass its state in and out instead")
     if layer.live is not None:
@@ -45,12 +45,12 @@ def _function_of(layer: Layer, user_code: UserCode) -> Callable[..., Any]:
         return rebuild.rebuild(layer, user_code)
 
 
-def trace_layer(call: Call, reason: str = "") -> Any:
+def trace_layer(call: LayerCall, reason: str = "") -> Any:
     """`reason` says why the layer's handler, if it has one, declined."""
     layer = call.layer
     try:
         function = _function_of(layer, call.converter.user_code)
-        args, kwargs = raw_arguments(call) if layer.kind.startswith("raw.") else (call.args, call.kwargs)
+        args, kwargs = raw_arguments(call) if layer.dialect is Dialect.TF_NODE else (call.args, call.kwargs)
         with tensorflow_session():
             tracing = _Tracing(call.graph, function, args, kwargs)
             if layer.live is None and hasattr(function, "weights"):
@@ -64,14 +64,14 @@ def trace_layer(call: Call, reason: str = "") -> Any:
         raise
 
 
-def trace_activation(call: Call, x: ir.Value, setting: Any) -> ir.Value:
+def trace_activation(call: LayerCall, x: ir.Value, setting: Any) -> ir.Value:
     with tensorflow_session():
         function = getattr(call.layer.live, "activation", None)
         function = function or functions.named_function(setting, call.layer.generation, call.converter.user_code)
         return _Tracing(call.graph, function, [with_mask(call.graph, x, None)], {}).splice()
 
 
-def call_binding(call: Call, spec: str) -> Any:
+def call_binding(call: LayerCall, spec: str) -> Any:
     """The function gets the layer's tensors, and then its weights if it has room for them."""
     function = load_function(spec)
     parameters = inspect.signature(function).parameters.values()
