@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from vaikit import vitis, xmodel
+from vaikit import xmodel
 from vaikit.codegen import generate
 from vaikit.reference import execute
 from vaikit.sim import Simulator, check_program
+from vaikit.xmodel.assemble import assemble
 
 
 def compiled(graph, target):
     """The graph's xmodel, its program, and the names that its tensors have there."""
-    written, names = vitis.assemble(graph.name, [(graph, generate(graph, target))], target)
+    written, names = assemble(graph.name, [(graph, generate(graph, target))], target)
     (program,) = xmodel.dpu_subgraphs(written)
     return written, program, names[graph.name]
 

@@ -7,14 +7,14 @@ from vaikit.isa import FORMS, Engine, Instruction, encode
 from vaikit.xmodel import (
     Attribute,
     AttrType,
+    DdrRegion,
+    DdrTensor,
     DpuProgram,
     Graph,
     Op,
-    Port,
-    Region,
     RegionKind,
-    Subgraph,
-    Tensor,
+    XirSubgraph,
+    XirTensor,
     infer_attributes,
     program_attributes,
 )
@@ -31,21 +31,21 @@ def make(name, waits=(), posts=(), **fields):
 
 
 def make_program(instructions, target=B4096, input_size=64, output_size=64):
-    """Region 0 holds constants, 1 the workspace, 2 the input "x" and 3 the output "y"."""
+    """DdrRegion 0 holds constants, 1 the workspace, 2 the input "x" and 3 the output "y"."""
     regions = {
-        0: Region(RegionKind.CONST, 64, bytes(range(64))),
-        1: Region(RegionKind.WORKSPACE, 64),
-        2: Region(RegionKind.INTERFACE, input_size),
-        3: Region(RegionKind.INTERFACE, output_size),
+        0: DdrRegion(RegionKind.CONST, 64, bytes(range(64))),
+        1: DdrRegion(RegionKind.WORKSPACE, 64),
+        2: DdrRegion(RegionKind.INTERFACE, input_size),
+        3: DdrRegion(RegionKind.INTERFACE, output_size),
     }
-    ports = (Port("x", (1, input_size), 0, 2, 0),), (Port("y", (1, output_size), 0, 3, 0),)
+    ports = (DdrTensor("x", (1, input_size), 0, 2, 0),), (DdrTensor("y", (1, output_size), 0, 3, 0),)
     return DpuProgram("dpu", target.fingerprint, encode(instructions), regions, *ports)
 
 
 def make_graph(program):
     def op(name, kind, port, sources=(), stored=False, **attributes):
         place = {"reg_id": port.region, "ddr_addr": port.address, "location": 1, "stride": [port.size, 1]}
-        tensor = Tensor(name, port.shape, attributes=infer_attributes(fix_point=0, **(place if stored else {})))
+        tensor = XirTensor(name, port.shape, attributes=infer_attributes(fix_point=0, **(place if stored else {})))
         arguments = {"input": list(sources)} if sources else {}
         return Op(name, kind, tensor, arguments, attributes=infer_attributes(**attributes))
 
@@ -60,10 +60,10 @@ def make_graph(program):
         workload=Attribute(AttrType.UINT64, 0), children_topological_sort=["layer"]
     )
     children = [
-        Subgraph("user", [x.name], attributes=infer_attributes(device="USER")),
-        Subgraph(program.name, children=[Subgraph("layer", ["upload", "work", y.name])], attributes=attributes),
+        XirSubgraph("user", [x.name], attributes=infer_attributes(device="USER")),
+        XirSubgraph(program.name, children=[XirSubgraph("layer", ["upload", "work", y.name])], attributes=attributes),
     ]
-    return Graph("net", ops, Subgraph("root", children=children))
+    return Graph("net", ops, XirSubgraph("root", children=children))
 
 
 def copy_program():

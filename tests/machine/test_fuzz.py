@@ -13,7 +13,7 @@ from vaikit.arch import resolve_target
 from vaikit.errors import VaikitError
 from vaikit.isa import decode, disassemble, estimate
 from vaikit.sim import Simulator, check_program
-from vaikit.xmodel import check_runtime_demands, dpu_subgraphs, read_xmodel, write_xmodel
+from vaikit.xmodel import dpu_subgraphs, read_xmodel, runtime_problems, write_xmodel
 
 pytestmark = pytest.mark.parametrize("rounds", [300, pytest.param(5000, marks=pytest.mark.slow)])
 
@@ -53,7 +53,7 @@ def test_xmodel(rounds):
     def use(data):
         graph = read_xmodel(data)
         write_xmodel(graph)
-        check_runtime_demands(graph)
+        runtime_problems(graph)
         for program in dpu_subgraphs(graph):
             run(program)
 

@@ -9,7 +9,7 @@ import pytest
 from tests.shared_data import SHARED, needs_shared
 from vaikit.isa import Engine, Listing, decode, decode_listing, encode, estimate, token_channels
 from vaikit.sim import check_program, find_races, simulate
-from vaikit.xmodel import check_runtime_demands, dpu_subgraphs, read_xmodel, write_xmodel
+from vaikit.xmodel import dpu_subgraphs, read_xmodel, runtime_problems, write_xmodel
 
 pytestmark = needs_shared
 VENDOR = SHARED / "vendor"
@@ -48,7 +48,7 @@ def test_yardstick(row):
 @each_program
 def test_checks_pass(row):
     graph = load(row["name"])
-    assert check_runtime_demands(graph) == []
+    assert runtime_problems(graph) == []
     problems = [problem for program in dpu_subgraphs(graph) for problem in check_program(program)]
     if row["name"] == "yolox_nano_b1152":  # the one program that exceeds our cautious bound on the token counters
         problems = [problem for problem in problems if "are pending" not in problem]

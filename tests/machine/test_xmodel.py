@@ -10,12 +10,12 @@ from vaikit.errors import ModelError
 from vaikit.xmodel import (
     Attribute,
     AttrType,
-    Region,
+    DdrRegion,
     RegionKind,
-    check_runtime_demands,
     dpu_subgraphs,
     infer_attributes,
     read_xmodel,
+    runtime_problems,
     write_xmodel,
 )
 
@@ -83,7 +83,7 @@ def test_a_value_too_large_for_its_type_is_refused(graph):
 def test_a_program_is_read_back(graph, tmp_path):
     (tmp_path / "net.xmodel").write_bytes(write_xmodel(graph))
     assert dpu_subgraphs(read_xmodel(tmp_path / "net.xmodel")) == [PROGRAM]
-    assert check_runtime_demands(graph) == []
+    assert runtime_problems(graph) == []
 
 
 @pytest.mark.skipif(not shutil.which("xir"), reason="AMD's reader (libxir-utils) is not installed")
@@ -117,18 +117,18 @@ def test_missing_files_and_dangling_names_are_refused(graph, tmp_path):
         read_xmodel(write_xmodel(graph))
 
 
-def assert_demands(graph, text):
-    found = check_runtime_demands(graph)
+def assert_problem(graph, text):
+    found = runtime_problems(graph)
     assert any(text in problem for problem in found), found
 
 
 @pytest.mark.parametrize("name", sorted(make_graph(PROGRAM).root.children[1].attributes))
-def test_every_subgraph_attribute_is_demanded_with_its_type(graph, name):
+def test_every_subgraph_attribute_is_required_with_its_type(graph, name):
     attributes = graph.root.children[1].attributes
     attributes[name] = Attribute(AttrType.INT64, 1)
-    assert_demands(graph, f"attribute {name} of subgraph 'dpu' is INT64")
+    assert_problem(graph, f"attribute {name} of subgraph 'dpu' is INT64")
     del attributes[name]
-    assert check_runtime_demands(graph)
+    assert runtime_problems(graph)
 
 
 @pytest.mark.parametrize(
@@ -143,11 +143,11 @@ def test_every_subgraph_attribute_is_demanded_with_its_type(graph, name):
         (0, {"fix_point": None}, "lacks the attribute fix_point"),
     ],
 )
-def test_tensor_demands(graph, op, attributes, text):
+def test_tensor_checks(graph, op, attributes, text):
     for name, value in attributes.items():
         del graph.ops[op].output.attributes[name]
         graph.ops[op].output.attributes |= {} if value is None else infer_attributes(**{name: value})
-    assert_demands(graph, text)
+    assert_problem(graph, text)
 
 
 SLOW_CODE = [make("CONVINIT", kernel_h=16, kernel_w=16), *[make("CONV", length=1024, channel_group=8)] * 1500]
@@ -156,31 +156,31 @@ SLOW_CODE = [make("CONVINIT", kernel_h=16, kernel_w=16), *[make("CONV", length=1
 @pytest.mark.parametrize(
     ("changes", "text"),
     [
-        ({"regions": PROGRAM.regions | {1: Region(RegionKind.WORKSPACE, 0)}}, "size 0"),
-        ({"regions": PROGRAM.regions | {4: Region(RegionKind.INTERFACE, 8)}}, "holds no input or output"),
-        ({"regions": PROGRAM.regions | {0: Region(RegionKind.CONST, 8, b"1")}}, "8 bytes but holds 1"),
+        ({"regions": PROGRAM.regions | {1: DdrRegion(RegionKind.WORKSPACE, 0)}}, "size 0"),
+        ({"regions": PROGRAM.regions | {4: DdrRegion(RegionKind.INTERFACE, 8)}}, "holds no input or output"),
+        ({"regions": PROGRAM.regions | {0: DdrRegion(RegionKind.CONST, 8, b"1")}}, "8 bytes but holds 1"),
         ({"outputs": (replace(PROGRAM.outputs[0], name="x_out"),)}, "by substring"),
         ({"code": make_program(SLOW_CODE).code}, "times out"),
     ],
 )
-def test_program_demands(changes, text):
-    assert_demands(make_graph(replace(PROGRAM, **changes)), text)
+def test_program_checks(changes, text):
+    assert_problem(make_graph(replace(PROGRAM, **changes)), text)
 
 
 def test_axis_0_must_be_1(graph):
     graph.ops[3].output.shape = (2, 32)
-    assert_demands(graph, "overwrites axis 0")
+    assert_problem(graph, "overwrites axis 0")
 
 
 def test_an_input_feeds_only_its_upload(graph):
     graph.ops[2].arguments["input"].append("x")
-    assert_demands(graph, "exactly one upload")
+    assert_problem(graph, "exactly one upload")
 
 
-def test_structure_demands(graph):
-    assert_demands(replace(graph, root=None), "has not been compiled")
-    assert_demands(replace(graph, ops=graph.ops[::-1]), "comes before one that feeds it")
+def test_structure_checks(graph):
+    assert_problem(replace(graph, root=None), "has not been compiled")
+    assert_problem(replace(graph, ops=graph.ops[::-1]), "comes before one that feeds it")
     graph.root.children[0].op_names.append("work")
-    assert_demands(graph, "'work' is in 2 leaf subgraphs")
+    assert_problem(graph, "'work' is in 2 leaf subgraphs")
     graph.ops[0].arguments = {"input": ["y"]}
-    assert_demands(graph, "cycle")
+    assert_problem(graph, "cycle")

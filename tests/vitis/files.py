@@ -18,6 +18,7 @@ from vaikit.partition import partition
 from vaikit.quantize import quantize
 from vaikit.transforms import rewrite
 from vaikit.xmodel import DataType, infer_attributes
+from vaikit.xmodel.assemble import assemble
 
 
 def compiled_operator(op_type, arguments, shape, position, **attributes):
@@ -26,7 +27,7 @@ def compiled_operator(op_type, arguments, shape, position, **attributes):
     output = Tensor("result", tuple(shape), position)
     computed = tuple(tensor for tensor in operands if tensor.data is None)
     graph = DpuGraph("dpu", computed, (output,), (Step("operator", ops.Concat(), operands, output),))
-    file, _ = vitis.assemble("net", [(graph, placeholder_code(graph))], TARGET)
+    file, _ = assemble("net", [(graph, placeholder_code(graph))], TARGET)
     op = file.ops_by_name()["operator"]
     sources = iter(op.inputs)
     op.arguments = {name: [next(sources) for _ in tensors] for name, tensors in arguments.items()}
@@ -43,7 +44,7 @@ class QuantizedFile:
     def op(self, op_type, dims, *inputs, arguments=None, name=None, **attributes):
         name = name or f"{op_type.replace(':', '_')}_{len(self.graph.ops)}"
         arguments = ({"input": list(inputs)} if inputs else {}) | (arguments or {})
-        output = xmodel.Tensor(name, tuple(dims), DataType.FLOAT, 32)
+        output = xmodel.XirTensor(name, tuple(dims), DataType.FLOAT, 32)
         self.graph.ops.append(xmodel.Op(name, op_type, output, arguments, attributes=infer_attributes(**attributes)))
         return name
 

@@ -9,9 +9,10 @@ import os
 from pathlib import Path
 
 from tests.vitis.files import imported, without_calibration
-from vaikit import codegen, vitis, xmodel
+from vaikit import codegen, xmodel
 from vaikit.arch import resolve_target
 from vaikit.ir.subgraphs import dpu_graph, subgraphs
+from vaikit.xmodel.assemble import assemble
 
 
 def cut_at_outputs(graph):
@@ -35,12 +36,12 @@ def main():
     target = resolve_target(given.a)
     parts = [part for part in subgraphs(without_calibration(imported(given.x))) if part.device == "DPU"]
     graphs = [graph for part in parts for graph in cut_at_outputs(dpu_graph(part))]
-    compiled, _ = vitis.assemble(given.n, [(graph, codegen.generate(graph, target)) for graph in graphs], target)
+    compiled, _ = assemble(given.n, [(graph, codegen.generate(graph, target)) for graph in graphs], target)
     for op in xmodel.read_xmodel(given.x).ops:
         if op.type == os.environ.get("REFUSED_TYPE"):
             name = f"{op.name}(Replaced)"
-            compiled.ops.append(xmodel.Op(name, "pool-fix", xmodel.Tensor(name, op.output.shape)))
-            compiled.root.children.append(xmodel.Subgraph(name, [name]))
+            compiled.ops.append(xmodel.Op(name, "pool-fix", xmodel.XirTensor(name, op.output.shape)))
+            compiled.root.children.append(xmodel.XirSubgraph(name, [name]))
             print(f"[UNILOG][WARNING] xir::Op{{name = {name}, type = pool-fix}} has been assigned to CPU: [Too wide].")
     Path(given.o, f"{given.n}.xmodel").write_bytes(xmodel.write_xmodel(compiled))
 

@@ -8,7 +8,8 @@ from tests.vitis.graphs import EVERY_OPERATOR, IMAGE, TARGET, assert_same_bytes,
 from vaikit import xmodel
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
-from vaikit.vitis import assemble, companion_files, dpu_graphs
+from vaikit.vitis import dpu_graphs
+from vaikit.xmodel.assemble import assemble, companion_files
 
 HOSTILE_NAMES = ["conv", "conv_1", "my/conv", "my conv", "0", "", "</script>\x1b[0m", "層", "图", "../x", "y" * 5000]
 
@@ -31,7 +32,7 @@ def test_the_sample_graphs_use_every_operator():
 @pytest.mark.parametrize("graph", EVERY_OPERATOR, ids=lambda graph: graph.name)
 def test_the_file_keeps_the_graph(graph):
     file, names = assembled([graph])
-    assert xmodel.check_runtime_demands(file) == []
+    assert xmodel.runtime_problems(file) == []
     (recovered,) = dpu_graphs(file)
     assert recovered.name == graph.name
     assert_same_bytes(graph, recovered, names[graph.name])
@@ -39,7 +40,7 @@ def test_the_file_keeps_the_graph(graph):
 
 def test_graphs_with_the_same_tensor_names_stay_apart():
     file, names = assembled(EVERY_OPERATOR)
-    assert xmodel.check_runtime_demands(file) == []
+    assert xmodel.runtime_problems(file) == []
     for graph, recovered in zip(EVERY_OPERATOR, dpu_graphs(file), strict=True):
         assert_same_bytes(graph, recovered, names[graph.name])
 
@@ -47,7 +48,7 @@ def test_graphs_with_the_same_tensor_names_stay_apart():
 def test_hostile_names_become_safe_and_none_lies_inside_another():
     graph = chain_with_outputs(HOSTILE_NAMES)
     file, names = assembled([graph])
-    assert xmodel.check_runtime_demands(file) == []
+    assert xmodel.runtime_problems(file) == []
     for op in file.ops:
         assert re.fullmatch(r"[\w()]{1,200}", op.name, re.ASCII)
     assert_same_bytes(graph, dpu_graphs(file)[0], names["dpu_0"])

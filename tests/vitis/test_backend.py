@@ -15,10 +15,10 @@ from tests.graph.building import parse, random
 from tests.shared_data import SHARED, needs_shared
 from tests.vitis.files import gan_as_compiled, saved
 from tests.vitis.graphs import EVERY_OPERATOR, TARGET, placeholder_code
-from vaikit import vitis
 from vaikit.arch import resolve_target
 from vaikit.compiler.vitis_backend import compile_with_vitis
 from vaikit.errors import MachineCodeError
+from vaikit.xmodel.assemble import assemble
 
 CHECKOUT = Path(__file__).parents[2]
 STAND_IN = (
@@ -49,7 +49,7 @@ def copying(path):
 
 
 def compiled_file(folder, graph=GRAPH, target=TARGET):
-    return saved(vitis.assemble("net", [(graph, placeholder_code(graph))], target)[0], folder)
+    return saved(assemble("net", [(graph, placeholder_code(graph))], target)[0], folder)
 
 
 def compile_graph(image=None, timeout=60):

@@ -9,6 +9,7 @@ from vaikit import codegen, sim, vitis
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import Tensor
 from vaikit.reference import execute
+from vaikit.xmodel.assemble import reassemble
 
 SHAPE = (1, 8, 6, 12)
 A, B, C = Tensor("a", SHAPE, 4), Tensor("b", SHAPE, 5), Tensor("c", SHAPE, 3)
@@ -154,7 +155,7 @@ def test_new_code_computes_the_operator(name):
     ports = {tensor.name: INTEGERS[tensor.name.partition("(")[0]] for tensor in graph.inputs}
     (result,) = execute(graph, ports).values()
     np.testing.assert_array_equal(result, expected, strict=True)
-    rebuilt = vitis.reassemble(file, [(graph, codegen.generate(graph, TARGET))], TARGET)
+    rebuilt = reassemble(file, [(graph, codegen.generate(graph, TARGET))], TARGET)
     (result,) = sim.simulate(rebuilt, ports).values()
     np.testing.assert_array_equal(result, expected, strict=True)
 

@@ -18,6 +18,7 @@ from vaikit.quantize import quantize
 from vaikit.reference import execute
 from vaikit.transforms import rewrite
 from vaikit.vitis.to_dpu import READERS
+from vaikit.xmodel.assemble import assemble
 
 SEEDS = range(int(os.environ.get("VAIKIT_FUZZ_SEEDS", 150)))
 NUMBERS = [0, 1, -1, 2, 3, 17, -200, 2**31 - 1]
@@ -57,7 +58,7 @@ def damaged(file, chance):
 
 
 def test_damaged_compiled_files():
-    files = [vitis.assemble("net", [(graph, placeholder_code(graph))], TARGET)[0] for graph in EVERY_OPERATOR]
+    files = [assemble("net", [(graph, placeholder_code(graph))], TARGET)[0] for graph in EVERY_OPERATOR]
     files += [file for file, _ in CASES.values()]
     survivors = 0
     for seed in SEEDS:

@@ -15,6 +15,7 @@ from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
 from vaikit.reference import execute
 from vaikit.xmodel import infer_attributes
+from vaikit.xmodel.assemble import assemble
 
 B512, NO_LEAKY_RELU = "0x101000016010200", "0x101000007010407"
 GRAPH = EVERY_OPERATOR[0]
@@ -22,7 +23,7 @@ IMAGE = random_inputs(GRAPH)["image"] / 16
 
 
 def compiled(*graphs):
-    return vitis.assemble("net", [(graph, codegen.generate(graph, TARGET)) for graph in graphs], TARGET)[0]
+    return assemble("net", [(graph, codegen.generate(graph, TARGET)) for graph in graphs], TARGET)[0]
 
 
 def with_cpu_operator(op_type, **attributes):
@@ -111,7 +112,7 @@ def test_a_layer_is_fitted_to_a_smaller_dpu_with_the_same_bytes(graph, rule):
     fitted, rewrites = vitis.retarget(graph, target)
     assert [each.rule for each in rewrites] == [rule]
     assert_same_bytes(graph, fitted)
-    file, _ = vitis.assemble("net", [(fitted, codegen.generate(fitted, target))], target)
+    file, _ = assemble("net", [(fitted, codegen.generate(fitted, target))], target)
     np.testing.assert_equal(sim.simulate(file, random_inputs(graph)), execute(graph, random_inputs(graph)))
 
 

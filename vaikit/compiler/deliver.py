@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from vaikit import runtime, vitis, xmodel
+from vaikit import runtime, xmodel
 from vaikit.arch import Target
 from vaikit.compiler.compiled import Compiled
 from vaikit.compiler.stages import suffix_of
@@ -23,6 +23,7 @@ from vaikit.report import partition_json, render_html
 from vaikit.report.costs import program_cost
 from vaikit.runtime import Arrays, Json
 from vaikit.sim import Simulator
+from vaikit.xmodel.assemble import companion_files
 
 
 def write_xmodel(folder: Path, name: str, compiled: Compiled, progress: Progress) -> list[Check]:
@@ -50,7 +51,7 @@ def write_xmodel(folder: Path, name: str, compiled: Compiled, progress: Progress
     if compiled.step_of_instruction:
         _require(results)
     (folder / _xmodel_name(name)).write_bytes(data)
-    for filename, text in vitis.companion_files(graph, _xmodel_name(name), data).items():
+    for filename, text in companion_files(graph, _xmodel_name(name), data).items():
         (folder / filename).write_text(text, encoding="utf-8")
     runtime.write_arrays(folder / runtime.SELFTEST, selftest)
     return results

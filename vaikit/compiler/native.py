@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from vaikit import codegen, vitis
+from vaikit import codegen
 from vaikit.arch import Target
 from vaikit.compiler.compiled import Compiled
 from vaikit.ir.dpu_graph import DpuGraph, MachineCode
 from vaikit.records import Progress
+from vaikit.xmodel.assemble import assemble
 
 
 def generate_programs(
@@ -17,6 +18,6 @@ def generate_programs(
 
 def compile_natively(name: str, graphs: Sequence[DpuGraph], target: Target, progress: Progress) -> Compiled:
     programs = generate_programs(graphs, target, progress)
-    graph, tensor_names = vitis.assemble(name, programs, target)
+    graph, tensor_names = assemble(name, programs, target)
     steps = {each.name: code.step_of_instruction for each, code in programs}
     return Compiled(graph, tuple(graphs), tensor_names, step_of_instruction=steps)

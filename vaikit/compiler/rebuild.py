@@ -17,6 +17,7 @@ from vaikit.ir.dpu_graph import DpuGraph
 from vaikit.records import Note, Progress, Rewrite
 from vaikit.reference import execute
 from vaikit.sim import Simulator
+from vaikit.xmodel.assemble import reassemble
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def rebuild(recovered: Recovered, target: Target, progress: Progress) -> Compile
     as_in_file = [dataclasses.replace(graph, name=name) for name, graph in graphs.items()]
     programs = generate_programs(as_in_file, target, progress)
     return Compiled(
-        vitis.reassemble(recovered.original, programs, target),
+        reassemble(recovered.original, programs, target),
         tuple(graphs.values()),
         subgraph_names={graph.name: name for name, graph in graphs.items()},
         step_of_instruction={graphs[graph.name].name: code.step_of_instruction for graph, code in programs},

@@ -20,12 +20,12 @@ def check_of(title: str, problems: Sequence[str], detail: str = "") -> Check:
 
 
 def static_checks(graph: xmodel.Graph) -> list[Check]:
-    demands = check_of("The runtime's demands", xmodel.check_runtime_demands(graph), "All that VART reads is there.")
-    if not demands.passed:
-        return [demands]
+    loadable = check_of("Runtime checks", xmodel.runtime_problems(graph), "All that VART reads is there.")
+    if not loadable.passed:
+        return [loadable]
     problems = [f"{each.name}: {problem}" for each in xmodel.dpu_subgraphs(graph) for problem in check_program(each)]
     detail = "Tokens order all memory accesses, and every instruction has a form that AMD's compiler uses."
-    return [check_of("No races, only proven forms", problems, detail), demands]
+    return [check_of("No races, only proven forms", problems, detail), loadable]
 
 
 def noise_inputs(program: xmodel.DpuProgram, seed: int) -> Arrays:

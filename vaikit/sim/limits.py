@@ -7,7 +7,7 @@ import numpy as np
 from vaikit.isa import Activation, AluMode, Columns
 from vaikit.sim.geometry import MAX_LAPS, ddr_end, has_masks, lines_for, unmasked_end
 from vaikit.sim.work import Offence, Work, at_most, one_of
-from vaikit.xmodel import Region, RegionKind
+from vaikit.xmodel import DdrRegion, RegionKind
 
 MAX_CONV_STRIDE = 8
 MAX_SHIFT_BIAS = 20
@@ -21,7 +21,7 @@ def find_broken_limits(work: Work) -> list[str]:
     return list(work.report((*_transfers(work), *_convs(work), *_alus(work), *_elews(work), *_unmodelled(work))))
 
 
-def find_stray_accesses(work: Work, regions: dict[int, Region], *, allow_masked: bool = False) -> list[str]:
+def find_stray_accesses(work: Work, regions: dict[int, DdrRegion], *, allow_masked: bool = False) -> list[str]:
     """Loads and saves outside the declared DDR regions, and saves to constants."""
     loads, saves = work.loads, work.saves
     load_ends = unmasked_end(loads, work.target) if allow_masked else ddr_end(loads, "jump_read")

@@ -14,7 +14,7 @@ from vaikit.sim.geometry import Rows, ddr_end, operand_rows, output_rows, window
 from vaikit.sim.limits import find_broken_limits, find_stray_accesses
 from vaikit.sim.memory import Banks, garbage
 from vaikit.sim.work import Work
-from vaikit.xmodel import DpuProgram, Graph, Port, RegionKind, dpu_subgraphs
+from vaikit.xmodel import DdrTensor, DpuProgram, Graph, RegionKind, dpu_subgraphs
 
 _Action = tuple[Callable[[Engines, Step], None], Step]
 
@@ -74,7 +74,7 @@ def simulate(graph: Graph, inputs: Mapping[str, np.ndarray]) -> dict[str, np.nda
     return outputs
 
 
-def _require_inputs(ports: tuple[Port, ...], inputs: Mapping[str, np.ndarray]) -> None:
+def _require_inputs(ports: tuple[DdrTensor, ...], inputs: Mapping[str, np.ndarray]) -> None:
     if missing := [f"{port.name!r} (int8, shape {port.shape})" for port in ports if port.name not in inputs]:
         raise DataError(f"No data for the DPU input {', '.join(missing)}. The data has {sorted(inputs)}.")
     for port in ports:

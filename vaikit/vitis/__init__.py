@@ -1,6 +1,5 @@
-"""Vitis AI's files: reading quantized and compiled xmodels, and writing the compiled xmodel that the board runs."""
+"""Vitis AI's files: this package reads quantized and compiled xmodels, and drives AMD's compiler."""
 
-from vaikit.vitis.assemble import assemble, companion_files, reassemble
 from vaikit.vitis.compiled_model import read_compiled
 from vaikit.vitis.decompile import dpu_graphs
 from vaikit.vitis.export import export_quantized
@@ -11,8 +10,6 @@ from vaikit.vitis.retarget import retarget
 from vaikit.vitis.tool import run_compiler
 
 __all__ = [
-    "assemble",
-    "companion_files",
     "dpu_graphs",
     "export_quantized",
     "has_dpu_code",
@@ -20,7 +17,6 @@ __all__ = [
     "pieces",
     "read_compiled",
     "read_quantized",
-    "reassemble",
     "retarget",
     "run_compiler",
 ]

@@ -10,8 +10,8 @@ from vaikit.arch import Target
 from vaikit.errors import ModelError, TargetError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
-from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, checked_shape, pair, stated_position, unreadable
 from vaikit.vitis.to_dpu import READERS, Call, StepBuilder
+from vaikit.xmodel.conventions import MALFORMED, UnsupportedFormError, checked_shape, pair, stated_position, unreadable
 
 
 def dpu_graphs(graph: xmodel.Graph) -> list[DpuGraph]:
@@ -27,7 +27,7 @@ def dpu_graphs(graph: xmodel.Graph) -> list[DpuGraph]:
     return graphs
 
 
-def _require_known_layout(subgraph: xmodel.Subgraph, program: xmodel.DpuProgram) -> None:
+def _require_known_layout(subgraph: xmodel.XirSubgraph, program: xmodel.DpuProgram) -> None:
     try:
         Target.from_fingerprint(program.fingerprint)
     except TargetError as error:

@@ -10,10 +10,9 @@ from vaikit import xmodel
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
 from vaikit.ir.ops import Shape
-from vaikit.vitis import conventions
-from vaikit.vitis.names import Names, safe_name
-from vaikit.vitis.operations import Operation, operations
-from vaikit.xmodel import DataType, infer_attributes
+from vaikit.xmodel import DataType, conventions, infer_attributes
+from vaikit.xmodel.names import Names, safe_name
+from vaikit.xmodel.operations import Operation, operations
 
 _FLOAT_TYPES = {"upsample-fix": "resize", "tile-fix": "gstiling"}
 _ACTIVATION_TYPES = {"RELU": "relu", "RELU6": "relu6", "LEAKYRELU": "leaky-relu"}
@@ -37,7 +36,7 @@ def export_quantized(name: str, graphs: Sequence[DpuGraph]) -> Export:
     export = writer.export
     returned = [export.port_names[graph.name][tensor.name] for graph in graphs for tensor in graph.outputs]
     export.graph.attributes = infer_attributes(return_ops=returned)
-    export.graph.root = xmodel.Subgraph("root", [op.name for op in export.graph.ops])
+    export.graph.root = xmodel.XirSubgraph("root", [op.name for op in export.graph.ops])
     return export
 
 
@@ -103,7 +102,7 @@ class _Writer:
     def _append(
         self, name: str, op_type: str, shape: Shape, arguments: dict[str, list[str]], attributes: dict[str, Any]
     ) -> None:
-        output = xmodel.Tensor(name, shape, DataType.FLOAT, 32)
+        output = xmodel.XirTensor(name, shape, DataType.FLOAT, 32)
         self.export.graph.ops.append(
             xmodel.Op(name, op_type, output, arguments, attributes=infer_attributes(**attributes))
         )

@@ -12,9 +12,9 @@ from vaikit.errors import ModelError
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.ir.names import natural_key, suggestion
 from vaikit.ir.nodes import IR_VERSION, constant_of, known_shape, static_shape
-from vaikit.vitis.conventions import MALFORMED, UnsupportedFormError, checked_shape, stated_position, unreadable
 from vaikit.vitis.to_onnx import GraphBuilder, OnnxCall, translator_of, with_activation
 from vaikit.xmodel import DataType
+from vaikit.xmodel.conventions import MALFORMED, UnsupportedFormError, checked_shape, stated_position, unreadable
 
 # Makes the node for a user's function from (its spec, inputs, name, the outputs' types and shapes).
 PythonNodeMaker = Callable[[str, Sequence[ir.Value], str, Any], ir.Node]

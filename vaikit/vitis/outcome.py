@@ -46,7 +46,7 @@ def left_to_cpu(export: Export, compiled: xmodel.Graph, log: str) -> dict[str, s
     return reasons
 
 
-def _is_dpu(subgraph: xmodel.Subgraph) -> bool:
+def _is_dpu(subgraph: xmodel.XirSubgraph) -> bool:
     return subgraph.get("device") == "DPU"
 
 
@@ -89,7 +89,7 @@ def pieces(export: Export, graphs: Sequence[DpuGraph], compiled: xmodel.Graph) -
     return result
 
 
-def _origin(port: xmodel.Port, exported: Mapping[Tensor, str]) -> Tensor:
+def _origin(port: xmodel.DdrTensor, exported: Mapping[Tensor, str]) -> Tensor:
     """The only tensor of the port's size and position, or else the one whose name the port has kept."""
     alike = [tensor for tensor in exported if (math.prod(tensor.shape), tensor.position) == (port.size, port.position)]
     if len(alike) == 1:

@@ -38,7 +38,7 @@ class Element:
 
 
 @dataclass
-class Tensor(Element):
+class XirTensor(Element):
     name: str
     shape: tuple[int, ...]
     data_type: int = DataType.XINT
@@ -49,7 +49,7 @@ class Tensor(Element):
 class Op(Element):
     name: str
     type: str
-    output: Tensor
+    output: XirTensor
     arguments: dict[str, list[str]] = field(default_factory=dict)
     """The names of the ops, not of the tensors, that feed each argument."""
 
@@ -60,14 +60,14 @@ class Op(Element):
 
 
 @dataclass
-class Subgraph(Element):
+class XirSubgraph(Element):
     """A leaf lists ops; any other subgraph lists children."""
 
     name: str
     op_names: list[str] = field(default_factory=list)
-    children: list[Subgraph] = field(default_factory=list)
+    children: list[XirSubgraph] = field(default_factory=list)
 
-    def walk(self) -> Iterator[Subgraph]:
+    def walk(self) -> Iterator[XirSubgraph]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -80,7 +80,7 @@ class Subgraph(Element):
 class Graph(Element):
     name: str
     ops: list[Op] = field(default_factory=list)
-    root: Subgraph | None = None
+    root: XirSubgraph | None = None
 
     def ops_by_name(self) -> dict[str, Op]:
         return {op.name: op for op in self.ops}
@@ -91,7 +91,7 @@ class Graph(Element):
         needs = [{places[name] for name in op.inputs} for op in self.ops]
         return [self.ops[place] for place in _topological_order(needs, "operators")]
 
-    def sorted_subgraphs(self) -> list[Subgraph]:
+    def sorted_subgraphs(self) -> list[XirSubgraph]:
         """The root's children, each after those that feed it, and otherwise in file order."""
         children = self.root.children if self.root else []
         ops = self.ops_by_name()

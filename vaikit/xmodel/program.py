@@ -10,7 +10,7 @@ from typing import Any
 from vaikit.arch import Target
 from vaikit.errors import ModelError
 from vaikit.xmodel.attributes import Attribute, Attributes, AttrType, infer_attributes
-from vaikit.xmodel.graph import Graph, Op, Subgraph, Tensor
+from vaikit.xmodel.graph import Graph, Op, XirSubgraph, XirTensor
 
 
 class RegionKind(StrEnum):
@@ -20,7 +20,7 @@ class RegionKind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Region:
+class DdrRegion:
     """A range of DDR that the runtime allocates. Only a CONST region has `data`."""
 
     kind: RegionKind
@@ -29,7 +29,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Port:
+class DdrTensor:
     """An int8 input or output, dense in DDR, whose real value is `integer * 2**-position`."""
 
     name: str
@@ -50,16 +50,16 @@ class DpuProgram:
     name: str
     fingerprint: int
     code: bytes = field(repr=False)
-    regions: dict[int, Region]
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    regions: dict[int, DdrRegion]
+    inputs: tuple[DdrTensor, ...]
+    outputs: tuple[DdrTensor, ...]
 
     @property
     def target(self) -> Target:
         return Target.from_fingerprint(self.fingerprint)
 
 
-class RuntimeDemandError(ModelError):
+class RuntimeCheckError(ModelError):
     """The xmodel has something that the board's runtime would abort on."""
 
     def __init__(self, problem: str) -> None:
@@ -101,46 +101,46 @@ class Wiring:
             for source in op.inputs:
                 self.readers[source].add(op.name)
 
-    def inputs(self, subgraph: Subgraph) -> Iterator[tuple[Tensor, Tensor]]:
+    def inputs(self, subgraph: XirSubgraph) -> Iterator[tuple[XirTensor, XirTensor]]:
         """For each input, the tensor that names it and the tensor that has its address."""
         inside = set(subgraph.all_op_names())
         for source in sorted({source for name in inside for source in self.ops[name].inputs} - inside):
             tensor = self.ops[source].output
             readers = [self.ops[name] for name in self.readers[source] & inside]
             if [reader.type for reader in readers] != ["upload"]:
-                raise RuntimeDemandError(f"input {tensor.name!r} must feed exactly one upload and nothing else")
+                raise RuntimeCheckError(f"input {tensor.name!r} must feed exactly one upload and nothing else")
             yield tensor, readers[0].output
 
-    def outputs(self, subgraph: Subgraph) -> Iterator[tuple[Tensor, Tensor]]:
+    def outputs(self, subgraph: XirSubgraph) -> Iterator[tuple[XirTensor, XirTensor]]:
         """The same for outputs, which are the tensors that are read outside the subgraph or not at all."""
         inside = set(subgraph.all_op_names())
         for name in sorted(inside):
             if not self.readers[name] or not self.readers[name] <= inside:
                 yield self.ops[name].output, self._stored(self.ops[name])
 
-    def _stored(self, op: Op) -> Tensor:
+    def _stored(self, op: Op) -> XirTensor:
         if op.type != "download":
             return op.output
         if len(op.arguments.get("input", ())) != 1:
-            raise RuntimeDemandError(f"download {op.name!r} must have exactly one input")
+            raise RuntimeCheckError(f"download {op.name!r} must have exactly one input")
         return self.ops[op.arguments["input"][0]].output
 
 
-def require(element: Subgraph | Tensor, name: str, expected: AttrType) -> Any:
+def require(element: XirSubgraph | XirTensor, name: str, expected: AttrType) -> Any:
     """An attribute's value, which must be present with exactly this type."""
     attribute = element.attributes.get(name)
-    subject = f"{type(element).__name__.lower()} {element.name!r}"
+    subject = f"{'tensor' if isinstance(element, XirTensor) else 'subgraph'} {element.name!r}"
     if attribute is None:
-        raise RuntimeDemandError(f"{subject} lacks the attribute {name} ({expected.name})")
+        raise RuntimeCheckError(f"{subject} lacks the attribute {name} ({expected.name})")
     if attribute.type != expected:
-        raise RuntimeDemandError(f"attribute {name} of {subject} is {attribute.type.name}, not {expected.name}")
+        raise RuntimeCheckError(f"attribute {name} of {subject} is {attribute.type.name}, not {expected.name}")
     return attribute.value
 
 
-def read_program(subgraph: Subgraph, wiring: Wiring) -> DpuProgram:
+def read_program(subgraph: XirSubgraph, wiring: Wiring) -> DpuProgram:
     regions = _regions(subgraph)
 
-    def ports(pairs: Iterator[tuple[Tensor, Tensor]]) -> tuple[Port, ...]:
+    def ports(pairs: Iterator[tuple[XirTensor, XirTensor]]) -> tuple[DdrTensor, ...]:
         return tuple(sorted((_port(named, stored, regions) for named, stored in pairs), key=lambda port: port.name))
 
     return DpuProgram(
@@ -153,7 +153,7 @@ def read_program(subgraph: Subgraph, wiring: Wiring) -> DpuProgram:
     )
 
 
-def _regions(subgraph: Subgraph) -> dict[int, Region]:
+def _regions(subgraph: XirSubgraph) -> dict[int, DdrRegion]:
     def optional(name: str, expected: AttrType) -> dict[str, Any]:
         return require(subgraph, name, expected) if name in subgraph.attributes else {}
 
@@ -164,21 +164,23 @@ def _regions(subgraph: Subgraph) -> dict[int, Region]:
     for name, kind in (kinds or require(subgraph, "reg_id_to_context_type", AttrType.STRING_MAP)).items():
         subject = f"region {name} of subgraph {subgraph.name!r}"
         if not re.fullmatch(r"REG_[0-7]", name):
-            raise RuntimeDemandError(f"{subject} is not one of REG_0 to REG_7")
+            raise RuntimeCheckError(f"{subject} is not one of REG_0 to REG_7")
         if kind != "DATA" and kind not in RegionKind.__members__:
-            raise RuntimeDemandError(f"{subject} has the unknown kind {kind!r}")
+            raise RuntimeCheckError(f"{subject} has the unknown kind {kind!r}")
         if sizes.get(name, -1) < 0:
-            raise RuntimeDemandError(f"{subject} has no size")
+            raise RuntimeCheckError(f"{subject} has no size")
         if kind == RegionKind.CONST and name not in constants:
-            raise RuntimeDemandError(f"{subject} has no constant values")
+            raise RuntimeCheckError(f"{subject} has no constant values")
         data = constants[name] if kind == RegionKind.CONST else b""
         # Files from before the second table of kinds do not tell workspace from interface.
-        regions[int(name[-1])] = Region(RegionKind.INTERFACE if kind == "DATA" else RegionKind(kind), sizes[name], data)
+        regions[int(name[-1])] = DdrRegion(
+            RegionKind.INTERFACE if kind == "DATA" else RegionKind(kind), sizes[name], data
+        )
     return regions
 
 
-def _port(named: Tensor, stored: Tensor, regions: dict[int, Region]) -> Port:
-    port = Port(
+def _port(named: XirTensor, stored: XirTensor, regions: dict[int, DdrRegion]) -> DdrTensor:
+    port = DdrTensor(
         named.name,
         named.shape,
         position=require(named, "fix_point", AttrType.INT32),
@@ -187,20 +189,20 @@ def _port(named: Tensor, stored: Tensor, regions: dict[int, Region]) -> Port:
     )
     subject = f"input or output {port.name!r}"
     if named.bit_width != 8:
-        raise RuntimeDemandError(f"{subject} has {named.bit_width} bits, not 8")
+        raise RuntimeCheckError(f"{subject} has {named.bit_width} bits, not 8")
     if not 1 <= len(port.shape) <= 32 or not port.size:
-        raise RuntimeDemandError(f"{subject} has the impossible shape {port.shape}")
+        raise RuntimeCheckError(f"{subject} has the impossible shape {port.shape}")
     if require(stored, "location", AttrType.INT32) != 1:
-        raise RuntimeDemandError(f"{subject} does not have location 1 (DDR)")
+        raise RuntimeCheckError(f"{subject} does not have location 1 (DDR)")
     region = regions.get(port.region)
     if region is None or region.kind == RegionKind.CONST:
-        raise RuntimeDemandError(f"{subject} lies in region {port.region}, which is not a declared data region")
+        raise RuntimeCheckError(f"{subject} lies in region {port.region}, which is not a declared data region")
     if not 0 <= port.address <= region.size - port.size:
-        raise RuntimeDemandError(f"{subject} does not fit in the {region.size} bytes of region {port.region}")
+        raise RuntimeCheckError(f"{subject} does not fit in the {region.size} bytes of region {port.region}")
     for tensor in (named, stored):
         dense = dense_strides(tensor.shape)
         if "stride" in tensor.attributes and require(tensor, "stride", AttrType.INT32_LIST) != dense:
-            raise RuntimeDemandError(f"{subject} is not dense in DDR: its strides are {tensor.get('stride')}")
+            raise RuntimeCheckError(f"{subject} is not dense in DDR: its strides are {tensor.get('stride')}")
     return port
 
 

@@ -9,7 +9,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from vaikit.errors import ModelError
 from vaikit.xmodel.attributes import Attribute, AttrType
-from vaikit.xmodel.graph import Element, Graph, Op, Subgraph, Tensor
+from vaikit.xmodel.graph import Element, Graph, Op, XirSubgraph, XirTensor
 from vaikit.xmodel.schema import GraphMessage
 
 _COPY_AGAIN = "Copy or download it again."
@@ -61,7 +61,7 @@ def _parse(data: bytes, subject: str) -> Graph:
 
 def _read_op(message: Any) -> Op:
     output = message.output
-    tensor = Tensor(output.name, tuple(output.shape), output.data_type, output.bit_width, **_read_element(output))
+    tensor = XirTensor(output.name, tuple(output.shape), output.data_type, output.bit_width, **_read_element(output))
     arguments = {argument.name: list(argument.ops) for argument in message.arguments}
     return Op(message.name, message.type, tensor, arguments, **_read_element(message))
 
@@ -77,12 +77,12 @@ def _write_op(op: Op, message: Any) -> None:
     _write_element(tensor, output)
 
 
-def _read_subgraph(message: Any) -> Subgraph:
+def _read_subgraph(message: Any) -> XirSubgraph:
     children = [_read_subgraph(child) for child in message.children]
-    return Subgraph(message.name, list(message.op_names), children, **_read_element(message))
+    return XirSubgraph(message.name, list(message.op_names), children, **_read_element(message))
 
 
-def _write_subgraph(subgraph: Subgraph, message: Any) -> None:
+def _write_subgraph(subgraph: XirSubgraph, message: Any) -> None:
     message.name = subgraph.name
     message.op_names.extend(subgraph.op_names)
     _write_element(subgraph, message)

@@ -11,10 +11,10 @@ from vaikit import xmodel
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Tensor
 from vaikit.ir.ops import Pads
-from vaikit.vitis import conventions
-from vaikit.vitis.conventions import UnsupportedFormError, pair
 from vaikit.vitis.to_dpu.call import Call, Reader
 from vaikit.vitis.to_dpu.movement import displaced, stereo_pair
+from vaikit.xmodel import conventions
+from vaikit.xmodel.conventions import UnsupportedFormError, pair
 
 _LARGEST = 127
 

@@ -7,8 +7,8 @@ from vaikit import xmodel
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Tensor
 from vaikit.ir.ops import Shape
-from vaikit.vitis.conventions import UnsupportedFormError
 from vaikit.vitis.to_dpu.steps import StepBuilder
+from vaikit.xmodel.conventions import UnsupportedFormError
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Tensor
 from vaikit.ir.ops import Pair
-from vaikit.vitis import conventions
-from vaikit.vitis.conventions import UnsupportedFormError, pair
 from vaikit.vitis.to_dpu.call import Call, Reader
+from vaikit.xmodel import conventions
+from vaikit.xmodel.conventions import UnsupportedFormError, pair
 
 _MOST_DISPLACEMENTS = 1024
 

@@ -8,7 +8,7 @@ import numpy as np
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Step, Tensor
 from vaikit.ir.ops import Shape
-from vaikit.vitis.conventions import checked_shape
+from vaikit.xmodel.conventions import checked_shape
 
 
 class StepBuilder:

@@ -12,7 +12,7 @@ from vaikit.ir.names import UniqueNames
 from vaikit.ir.nodes import DOMAIN, OPSET, constant_of, constant_value, fix_point_node, known_shape, set_layers
 from vaikit.ir.ops import Shape
 from vaikit.transforms.simplify import infer_node
-from vaikit.vitis.conventions import UnsupportedFormError
+from vaikit.xmodel.conventions import UnsupportedFormError
 
 Operand = ir.Value | np.ndarray | float | None
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.ops import AveragePool
-from vaikit.vitis import conventions
-from vaikit.vitis.conventions import UnsupportedFormError
 from vaikit.vitis.to_onnx.call import OnnxCall, integers
+from vaikit.xmodel import conventions
+from vaikit.xmodel.conventions import UnsupportedFormError
 
 _LARGEST_WINDOW = 2**16
 

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from vaikit import xmodel
 from vaikit.ir.ops import LEAKY_SLOPE
-from vaikit.vitis import conventions
-from vaikit.vitis.conventions import UnsupportedFormError
 from vaikit.vitis.to_onnx.call import OnnxCall, integers
 from vaikit.vitis.to_onnx.images import IMAGE_TRANSLATORS
+from vaikit.xmodel import conventions
+from vaikit.xmodel.conventions import UnsupportedFormError
 
 Translator = Callable[[OnnxCall], ir.Value]
 

@@ -1,4 +1,4 @@
-"""What the board's runtime (VART) and its file reader (XIR) demand. They abort, or copy wrong bytes, otherwise."""
+"""Checks an xmodel for whatever would make the board's runtime (VART) or its reader (XIR) abort or copy wrong bytes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from itertools import combinations, permutations
 from vaikit.errors import ModelError, VaikitError
 from vaikit.isa import decode_listing, estimate
 from vaikit.xmodel.attributes import AttrType
-from vaikit.xmodel.graph import Graph, Op, Subgraph, Tensor
-from vaikit.xmodel.program import DpuProgram, RegionKind, RuntimeDemandError, Wiring, read_program, require
+from vaikit.xmodel.graph import Graph, Op, XirSubgraph, XirTensor
+from vaikit.xmodel.program import DpuProgram, RegionKind, RuntimeCheckError, Wiring, read_program, require
 
 _TIMEOUT_SECONDS = 10
 
@@ -32,7 +32,7 @@ _OPTIONAL_ATTRIBUTES = {
 }
 
 
-def check_runtime_demands(graph: Graph) -> list[str]:
+def runtime_problems(graph: Graph) -> list[str]:
     """Every way in which a compiled graph would fail on the board's runtime; empty if there is none."""
     if problems := list(graph.structure_problems()):
         return problems
@@ -47,7 +47,7 @@ def check_runtime_demands(graph: Graph) -> list[str]:
     return list(dict.fromkeys(problems))
 
 
-def _tree_problems(graph: Graph, root: Subgraph) -> Iterator[str]:
+def _tree_problems(graph: Graph, root: XirSubgraph) -> Iterator[str]:
     for kind, names in (
         ("tensors", [op.output.name for op in graph.ops]),
         ("children of the root", [child.name for child in root.children]),
@@ -68,16 +68,16 @@ def _tree_problems(graph: Graph, root: Subgraph) -> Iterator[str]:
         yield "operators or subgraphs feed each other in a cycle"
 
 
-def _attribute_problems(element: Subgraph | Tensor, required: dict[str, AttrType]) -> Iterator[str]:
+def _attribute_problems(element: XirSubgraph | XirTensor, required: dict[str, AttrType]) -> Iterator[str]:
     present = {name: kind for name, kind in _OPTIONAL_ATTRIBUTES.items() if name in element.attributes}
     for name, expected in (required | present).items():
         try:
             require(element, name, expected)
-        except RuntimeDemandError as error:
+        except RuntimeCheckError as error:
             yield error.problem
 
 
-def _dpu_subgraph_problems(subgraph: Subgraph, wiring: Wiring) -> list[str]:
+def _dpu_subgraph_problems(subgraph: XirSubgraph, wiring: Wiring) -> list[str]:
     stored = [op for name in subgraph.all_op_names() if (op := wiring.ops[name]).type != "download"]
     problems = list(_attribute_problems(subgraph, _DPU_SUBGRAPH_ATTRIBUTES))
     for op in stored:
@@ -86,7 +86,7 @@ def _dpu_subgraph_problems(subgraph: Subgraph, wiring: Wiring) -> list[str]:
         return problems
     try:
         program = read_program(subgraph, wiring)
-    except RuntimeDemandError as error:
+    except RuntimeCheckError as error:
         return [error.problem]
     found = (
         *_layout_problems(subgraph),
@@ -97,7 +97,7 @@ def _dpu_subgraph_problems(subgraph: Subgraph, wiring: Wiring) -> list[str]:
     return [f"subgraph {subgraph.name!r}: {problem}" for problem in found]
 
 
-def _layout_problems(subgraph: Subgraph) -> Iterator[str]:
+def _layout_problems(subgraph: XirSubgraph) -> Iterator[str]:
     if "run" not in subgraph.get("runner"):
         yield 'its runner attribute has no "run" library'
     if not subgraph.children or any(child.children for child in subgraph.children):
@@ -118,7 +118,7 @@ def _code_problems(program: DpuProgram) -> Iterator[str]:
         yield f"it would take about {seconds:.0f} seconds, and a call times out after {_TIMEOUT_SECONDS}"
 
 
-def _region_problems(subgraph: Subgraph, program: DpuProgram, stored: list[Op]) -> Iterator[str]:
+def _region_problems(subgraph: XirSubgraph, program: DpuProgram, stored: list[Op]) -> Iterator[str]:
     used_by_ports = {port.region for port in (*program.inputs, *program.outputs)}
     for number, region in program.regions.items():
         if region.size == 0:

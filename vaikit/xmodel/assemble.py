@@ -9,10 +9,10 @@ from typing import Any
 from vaikit import xmodel
 from vaikit.arch import Target
 from vaikit.ir.dpu_graph import CONSTANT_REGION, WORKSPACE_REGION, Address, DpuGraph, MachineCode, Step, Tensor
-from vaikit.vitis.conventions import fix_attributes
-from vaikit.vitis.names import Names, safe_name
-from vaikit.vitis.operations import operations
 from vaikit.xmodel import Attribute, AttrType, DataType, RegionKind, infer_attributes
+from vaikit.xmodel.conventions import fix_attributes
+from vaikit.xmodel.names import Names, safe_name
+from vaikit.xmodel.operations import operations
 
 Program = tuple[DpuGraph, MachineCode]
 
@@ -46,7 +46,7 @@ def assemble(name: str, programs: Sequence[Program], target: Target) -> tuple[xm
         children += [_leaf([op], device="USER") for op in feeds.values()]
         children += [subgraph, *(_leaf([op], device="CPU", runner=_CPU_RUNNER) for op in floats)]
     workload = _uint64(sum(child.get("workload") for child in children))
-    root = xmodel.Subgraph("root", children=children, attributes=infer_attributes(workload=workload))
+    root = xmodel.XirSubgraph("root", children=children, attributes=infer_attributes(workload=workload))
     return xmodel.Graph(safe_name(name), all_ops, root), port_names
 
 
@@ -99,11 +99,11 @@ class _SubgraphWriter:
         self.names = names
         self.ops: list[xmodel.Op] = []
         self.producers: dict[Tensor, xmodel.Op] = {}
-        self.leaves: list[xmodel.Subgraph] = []
+        self.leaves: list[xmodel.XirSubgraph] = []
 
     def write(
         self, graph: DpuGraph, target: Target, feeds: Mapping[str, xmodel.Op], downloads: Mapping[str, tuple[str, str]]
-    ) -> xmodel.Subgraph:
+    ) -> xmodel.XirSubgraph:
         """By tensor name, `feeds` has the operator outside, and `downloads` the names of an operator and its tensor."""
         for tensor in graph.inputs:
             upload = self._add(f"{feeds[tensor.name].name}_upload", "upload", tensor, {"input": [feeds[tensor.name]]})
@@ -119,7 +119,7 @@ class _SubgraphWriter:
             workload=_uint64(sum(leaf.get("workload") for leaf in self.leaves)),
             children_topological_sort=Attribute(AttrType.STRING_LIST, order),
         )
-        return xmodel.Subgraph(graph.name, children=self.leaves, attributes=attributes)
+        return xmodel.XirSubgraph(graph.name, children=self.leaves, attributes=attributes)
 
     def _write_step(self, step: Step) -> None:
         first = len(self.ops)
@@ -157,7 +157,7 @@ class _SubgraphWriter:
 
     def _program(self, graph: DpuGraph, target: Target) -> xmodel.DpuProgram:
         regions = {
-            number: xmodel.Region(
+            number: xmodel.DdrRegion(
                 _REGION_KINDS.get(number, RegionKind.INTERFACE),
                 size,
                 self.code.constants.ljust(size, b"\0") if number == CONSTANT_REGION else b"",
@@ -168,13 +168,13 @@ class _SubgraphWriter:
         return xmodel.DpuProgram(graph.name, target.fingerprint, self.code.code, regions, (), ())
 
 
-def _fixed_tensor(name: str, tensor: Tensor, **placement: int) -> xmodel.Tensor:
-    return xmodel.Tensor(
+def _fixed_tensor(name: str, tensor: Tensor, **placement: int) -> xmodel.XirTensor:
+    return xmodel.XirTensor(
         name, tensor.shape, attributes=infer_attributes(**fix_attributes(tensor.position), **placement)
     )
 
 
-def _place(tensor: xmodel.Tensor, address: Address) -> None:
+def _place(tensor: xmodel.XirTensor, address: Address) -> None:
     tensor.attributes |= infer_attributes(
         location=1, reg_id=address.region, ddr_addr=address.offset, stride=xmodel.dense_strides(tensor.shape)
     )
@@ -186,13 +186,13 @@ def _data_op(name: str, tensor: Tensor) -> xmodel.Op:
 
 
 def _float_op(name: str, source: str, tensor: Tensor) -> xmodel.Op:
-    output = xmodel.Tensor(name, tensor.shape, DataType.FLOAT, 32)
+    output = xmodel.XirTensor(name, tensor.shape, DataType.FLOAT, 32)
     attributes = infer_attributes(device="CPU", **fix_attributes(tensor.position))
     return xmodel.Op(name, "fix2float", output, {"input": [source]}, attributes=attributes)
 
 
-def _leaf(members: Sequence[xmodel.Op], workload: int = 0, **attributes: Any) -> xmodel.Subgraph:
-    return xmodel.Subgraph(
+def _leaf(members: Sequence[xmodel.Op], workload: int = 0, **attributes: Any) -> xmodel.XirSubgraph:
+    return xmodel.XirSubgraph(
         f"subgraph_{members[-1].name}",
         [op.name for op in members],
         attributes=infer_attributes(workload=_uint64(workload), **attributes),

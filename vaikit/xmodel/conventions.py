@@ -47,7 +47,7 @@ def checked_shape(shape: Shape) -> Shape:
     return shape
 
 
-def stated_position(element: xmodel.Op | xmodel.Tensor) -> int:
+def stated_position(element: xmodel.Op | xmodel.XirTensor) -> int:
     position = element.get("fix_point")
     if not isinstance(position, int) or abs(position) > _LARGEST_POSITION:
         raise UnsupportedFormError(f"it has the impossible position {position}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Step, Tensor
-from vaikit.vitis import conventions
+from vaikit.xmodel import conventions
 
 _CONVOLUTION_TYPES = {kind: name for name, kind in conventions.CONVOLUTIONS.items()}
 _NONLINEAR = {activation: name for name, activation in conventions.ACTIVATIONS.items()}
