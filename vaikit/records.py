@@ -161,6 +161,8 @@ class TargetInfo:
     board: str | None
     cores: int
     clock_mhz: int
+    call_ms: float
+    """The host spends this long on each call of the DPU, by the target's cost model."""
 
 
 @dataclass(frozen=True)

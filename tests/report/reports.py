@@ -4,7 +4,7 @@ import itertools
 
 from vaikit.records import PlacedNode, PlacedSubgraph, Reason, Report, TargetInfo, TensorInfo
 
-TARGET = TargetInfo("DPUCZDX8G_ISA1_B4096", "0x101000056010407", "ZCU104", 2, 300)
+TARGET = TargetInfo("DPUCZDX8G_ISA1_B4096", "0x101000056010407", "ZCU104", 2, 300, 0.26)
 REASON = Reason("Softmax", "The DPU has no exponential.", "This node is a Softmax.", "Make it the last layer.")
 
 

@@ -33,7 +33,9 @@ def placement_report(name: str, variants: Sequence[Variant], target: Target, sou
         notes.append(Note(f"There is a program for each of {len(variants)} shapes ({lengths}). This is the last."))
     return Report(
         name=name,
-        target=TargetInfo(target.name, target.fingerprint_hex, target.board, target.cores, target.clock_mhz),
+        target=TargetInfo(
+            target.name, target.fingerprint_hex, target.board, target.cores, target.clock_mhz, target.costs.host.call_ms
+        ),
         inputs=_tensors(interface.inputs),
         outputs=_tensors(interface.outputs),
         subgraphs=subgraphs,

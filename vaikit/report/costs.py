@@ -1,4 +1,4 @@
-"""Where a DPU program's time and memory go, by the cycle yardstick."""
+"""Finds where a DPU program's time and memory go, by the cost model."""
 
 from collections.abc import Sequence
 

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from vaikit.records import Report, main_layer
 from vaikit.report import figures
 from vaikit.report.page import advice, charts
-from vaikit.report.page.facts import CALL_MILLISECONDS, CALL_WORTH_MACS, Facts
+from vaikit.report.page.facts import CALL_WORTH_MACS, Facts
 from vaikit.report.page.map_data import MapData
 from vaikit.runtime import printable
 
@@ -94,7 +94,6 @@ def _template() -> jinja2.Template:
         advice=advice,
         charts=charts,
         main_layer=main_layer,
-        call_milliseconds=CALL_MILLISECONDS,
         call_worth_macs=CALL_WORTH_MACS,
     )
     return environment.get_template("report.html")

@@ -8,8 +8,7 @@ from vaikit.records import LayerError, PlacedNode, PlacedSubgraph, ProgramCost, 
 from vaikit.report.causes import Cause, cpu_causes
 from vaikit.report.figures import int8_bytes
 
-# A tiny network is reported at about 4,000 calls a second from Python. A board's core does about 2 G MACs a second.
-CALL_MILLISECONDS = 0.25
+# A board's core does about 2 G MACs a second, so this many in the time of one call.
 CALL_WORTH_MACS = 500_000
 
 
