@@ -1,6 +1,5 @@
 """Turn whatever the user gave as --arch into a target."""
 
-import codecs
 import json
 import os
 import re
@@ -46,8 +45,7 @@ def _from_file(path: Path) -> Target:
     try:
         if len(data) > _MAX_FILE_BYTES:
             raise TargetError(f"The file is too large to describe a target. {_EXPECTED}")
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return _from_text(data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace"))
+        return _from_text(data.decode(json.detect_encoding(data), errors="replace"))
     except TargetError as error:
         raise TargetError(f"{path}: {error}") from None
 

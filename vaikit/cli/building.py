@@ -66,8 +66,8 @@ def inspect(model: Path, arch: str, as_json: bool, html: Path | None, **flags: A
     from vaikit.arch import resolve_target
     from vaikit.cli import display
     from vaikit.compiler import gates, jobs
-    from vaikit.deployment.folder import staged_file
     from vaikit.report import partition_json, render_html, terminal
+    from vaikit.runtime.files import staged_file
 
     refuse_overwriting(html, model)
     options = options_from(flags | {"time_cpu": html is not None})

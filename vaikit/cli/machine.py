@@ -1,4 +1,4 @@
-"""The commands for any compiled xmodel, AMD's or ours: simulate and disasm. Also targets."""
+"""These commands take any compiled xmodel, AMD's or ours, or describe a target."""
 
 from collections import Counter
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a backend hands over: a compiled xmodel, and how the rest of the deployment finds its way in it."""
+"""A back end hands over a compiled xmodel, and the names by which the rest of the deployment finds its way in it."""
 
 from dataclasses import dataclass, field
 
@@ -14,13 +14,13 @@ class Compiled:
 
     xmodel: xmodel.Graph
     graphs: tuple[DpuGraph, ...]
-    """One for each DPU subgraph in the file."""
+    """There is one for each DPU subgraph in the file."""
     tensor_names: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The names that a graph's inputs and outputs have in the file, where they differ."""
+    """These are the names that a graph's inputs and outputs have in the file, where they differ."""
     subgraph_names: dict[str, str] = field(default_factory=dict)
-    """The name that a graph has in the file, where it differs."""
+    """This is the name that a graph has in the file, where it differs."""
     step_of_instruction: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """Known only for code that vaikit generated."""
+    """This is known only for code that vaikit generated."""
     notes: tuple[Note, ...] = ()
 
     def subgraph_name(self, graph: DpuGraph) -> str:

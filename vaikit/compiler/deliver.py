@@ -1,4 +1,4 @@
-"""Checking the compiled code, and filling a deployment folder with it."""
+"""This module checks the compiled code, and fills a deployment folder with it."""
 
 import json
 from collections.abc import Sequence
@@ -89,7 +89,7 @@ def write_deployment(
     target: Target,
     pad: bool,
 ) -> None:
-    """Everything but the xmodel."""
+    """Writes everything but the xmodel."""
     contents.write_runner(folder)
     (folder / contents.PARTITION).write_text(json.dumps(partition_json(report), indent=1) + "\n")
     (folder / contents.REPORT).write_text(render_html(report), encoding="utf-8", errors="replace")

@@ -5,9 +5,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from vaikit.deployment.folder import staged_file
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.subgraphs import cpu_model, subgraphs
+from vaikit.runtime.files import staged_file
 
 
 def dump_model(folder: Path | None, name: str, model: ir.Model) -> None:

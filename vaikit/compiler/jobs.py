@@ -17,12 +17,13 @@ from vaikit.compiler.sources import Source, read_source, source_name
 from vaikit.compiler.variant import History, Variant, save_quantized
 from vaikit.compiler.vitis_backend import compile_with_vitis, follow_cuts
 from vaikit.data import Samples
-from vaikit.deployment.folder import staged_file, staged_folder
+from vaikit.deployment.folder import staged_folder
 from vaikit.deployment.manifest import listed_files
 from vaikit.errors import DeploymentError, ModelError
 from vaikit.ir.dpu_graph import DpuGraph
 from vaikit.ir.subgraphs import dpu_graph, subgraphs
 from vaikit.records import Note, Progress, Report, no_progress
+from vaikit.runtime.files import staged_file
 
 
 def inspect_model(model: Any, target: Target, options: Options, progress: Progress = no_progress) -> Report:

@@ -1,1 +1,1 @@
-"""The deployment folder: writing it safely, opening it on a host, and verifying it."""
+"""This package writes a deployment folder safely, and opens it on a host."""

@@ -1,4 +1,4 @@
-"""The checks of an xmodel that both `compile` and `verify` make."""
+"""Both `compile` and `verify` make these checks of an xmodel."""
 
 from collections.abc import Sequence
 

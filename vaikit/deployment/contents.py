@@ -1,4 +1,4 @@
-"""Writing the files of a deployment, and the manifest entries that describe them."""
+"""This module writes the files of a deployment, and the manifest entries that describe them."""
 
 import dataclasses
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def write_runner(folder: Path) -> None:
 
 
 def selftest_arrays(graph: DpuGraph, inputs: Arrays, outputs: Arrays) -> Arrays:
-    """One call's tensors, under the keys that the runner looks for."""
+    """Returns one call's tensors, under the keys that the runner looks for."""
     sides = (("tensors_in", graph.inputs, inputs), ("tensors_out", graph.outputs, outputs))
     return {
         runtime.selftest_key(graph.name, side, index): arrays[tensor.name]
@@ -48,7 +48,7 @@ def selftest_arrays(graph: DpuGraph, inputs: Arrays, outputs: Arrays) -> Arrays:
 
 
 def describe_interface(model: ir.Model) -> Json:
-    """A variant's inputs, outputs and states."""
+    """Describes a variant's inputs, outputs and states."""
     interface = interface_of(model)
     values = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
 
@@ -115,7 +115,7 @@ def _write_python_node(folder: Path, name: str, node: ir.Node) -> Json:
 
 
 def _numpy_nodes(graph: onnx.GraphProto, shapes: dict[Any, Any]) -> list[Json] | None:
-    """The subgraph for the runner's few NumPy operators, if they are enough, so that the board needs no onnxruntime."""
+    """Restates a subgraph in the runtime's NumPy operators if they suffice, so that the board needs no onnxruntime."""
     known = {value.name for value in graph.input}
     nodes: list[Json] = []
     for node in graph.node:

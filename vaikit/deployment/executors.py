@@ -1,4 +1,6 @@
-"""What stands in for the board's DPU on a host."""
+"""These executors stand in for the board's DPU on a host."""
+
+import functools
 
 import numpy as np
 
@@ -9,41 +11,30 @@ from vaikit.sim import Simulator
 from vaikit.vitis import dpu_graphs
 
 
-class _HostDpu:
+class SimulatedDpu:
+    """This executor runs the xmodel's machine code."""
+
     cores = 1
 
     def __init__(self, graph: xmodel.Graph) -> None:
-        self._programs = {program.name: program for program in xmodel.dpu_subgraphs(graph)}
+        self._programs = programs = {program.name: program for program in xmodel.dpu_subgraphs(graph)}
+        self._simulator = functools.cache(lambda name: Simulator(programs[name]))
 
     def tensors(self, subgraph: str) -> dict[str, tuple[int, int]]:
         program = self._programs.get(subgraph)
-        return (
-            {port.name: (port.size, port.position) for port in (*program.inputs, *program.outputs)} if program else {}
-        )
-
-
-class SimulatedDpu(_HostDpu):
-    """Runs the xmodel's machine code."""
-
-    def __init__(self, graph: xmodel.Graph) -> None:
-        super().__init__(graph)
-        self._simulators: dict[str, Simulator] = {}
+        return {each.name: (each.size, each.position) for each in program.inputs + program.outputs} if program else {}
 
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
-        program = self._programs[subgraph]
-        if subgraph not in self._simulators:
-            self._simulators[subgraph] = Simulator(program)
+        ports, simulator = self._programs[subgraph].inputs, self._simulator(subgraph)
         results = [
-            self._simulators[subgraph].run(
-                {port.name: inputs[port.name][index].reshape(port.shape) for port in program.inputs}
-            )
+            simulator.run({port.name: inputs[port.name][index].reshape(port.shape) for port in ports})
             for index in range(len(next(iter(inputs.values()))))
         ]
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
 
-class ReferenceDpu(_HostDpu):
-    """Computes the xmodel's quantized graph, without its machine code."""
+class ReferenceDpu(SimulatedDpu):
+    """This executor computes the xmodel's quantized graph, without its machine code."""
 
     def __init__(self, graph: xmodel.Graph) -> None:
         super().__init__(graph)
@@ -51,6 +42,4 @@ class ReferenceDpu(_HostDpu):
 
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
         executor = self._executors[subgraph]
-        return executor.run(
-            {port.name: inputs[port.name].reshape(-1, *port.shape[1:]) for port in executor.graph.inputs}
-        )
+        return executor.run({x.name: inputs[x.name].reshape(-1, *x.shape[1:]) for x in executor.graph.inputs})

@@ -1,4 +1,4 @@
-"""Publishing a folder whole or not at all, without losing anything that vaikit did not write."""
+"""This module publishes a folder whole or not at all, and keeps anything that vaikit did not write."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ _EDITED_SUFFIX = ".edited"
 
 @contextlib.contextmanager
 def staged_folder(destination: Path) -> Iterator[Path]:
-    """A hidden folder to write into, which replaces `destination` in one step if the block succeeds."""
+    """Yields a hidden folder to write into, which replaces `destination` in one step if the block succeeds."""
     destination = Path(os.path.realpath(destination))
     new_parents = [parent for parent in destination.parents if not os.path.lexists(parent)]
     staging = destination.parent / f"{_hidden_stem(destination)}-{secrets.token_hex(4)}"
@@ -45,24 +45,6 @@ def staged_folder(destination: Path) -> Iterator[Path]:
             f"Cannot write {destination}: {error.strerror or error}. Any earlier deployment there is untouched. "
             "Free some space, or choose another folder with -o."
         ) from error
-
-
-@contextlib.contextmanager
-def staged_file(destination: Path) -> Iterator[Path]:
-    """A hidden file to write, which replaces `destination` if the block succeeds."""
-    destination = Path(os.path.realpath(destination))
-    partial = destination.with_name(f".{secrets.token_hex(8)}.partial{destination.suffix}")
-    try:
-        if destination.exists() and not destination.is_file():
-            raise DeploymentError(f"Cannot write {destination}: it is not a plain file. Name a file.")
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-            os.replace(partial, destination)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise DeploymentError(f"Cannot write {destination}: {error.strerror or error}.") from error
 
 
 def _hidden_stem(destination: Path) -> str:
@@ -90,7 +72,7 @@ def _check_replaceable(destination: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Gives whether the lock is held. Some network file systems have no locks."""
+    """Locks a folder, and yields whether the lock is held. Some network file systems have no locks."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:

@@ -1,4 +1,4 @@
-"""A deployment opened on a host: the board's runner, handed one of vaikit's executors."""
+"""This module opens a deployment on a host, by handing the runtime one of vaikit's executors."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ EXECUTORS = ("sim", "reference", "float", "board")
 
 
 def load_graph(folder: Path, variant: Json, kind: str) -> ir.Model:
-    """A variant's "float", "rewritten" or "quantized" graph, from host/."""
+    """Loads a variant's "float", "rewritten" or "quantized" graph, from host/."""
     name = variant[f"{kind}_graph"]
     if name is None:
         raise DeploymentError(

@@ -1,4 +1,4 @@
-"""The code that runs a deployment, on a host and on a board.
+"""This package runs a deployment, on a host and on a board.
 
 Every deployment holds a copy of this package, which its run.py loads under another name. So the package runs on
 Python 3.9 and NumPy 1.21, imports its own modules relatively, and imports nothing else of vaikit. run.py offers every

@@ -44,7 +44,7 @@ def graph_inputs(variant: Json, arrays: Arrays) -> Arrays:
 
 
 def split(manifest: Json, variant: Json, arrays: Arrays) -> tuple[list[Arrays], int | None]:
-    """Pieces of the compiled batch size, and the number of samples in them if the batch had to be cut or filled."""
+    """Cuts a batch into pieces of the compiled size. It also returns the number of samples, if it cut or filled."""
     sizes = {port["name"]: port["shape"][0] for port in variant["inputs"] if port["batched"] and port["shape"]}
     counts = {name: len(arrays[name]) for name in sizes}
     if 0 in counts.values():
@@ -72,7 +72,7 @@ def split(manifest: Json, variant: Json, arrays: Arrays) -> tuple[list[Arrays], 
 
 
 def join(port: Json, results: Sequence[Arrays], samples: int | None) -> np.ndarray:
-    """An output in the model's own type, from the pieces of a batch."""
+    """Joins the pieces of a batch into an output of the model's own type."""
     pieces = [result[port["name"]] for result in results]
     if len({piece.shape for piece in pieces}) > 1:
         raise DataError(
@@ -92,7 +92,7 @@ def _padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def _fitted_shape(port: Json, array: np.ndarray) -> tuple[int, ...]:
-    """The shape that an array of the right rank must have, whatever its batch."""
+    """Returns the shape that an array of the right rank must have, whatever its batch."""
     if port["shape"] is None:
         return array.shape
     free = [size is None or (axis == 0 and port["batched"]) for axis, size in enumerate(port["shape"])]
@@ -107,7 +107,7 @@ def _fits(port: Json, array: np.ndarray, pad: bool) -> bool:
 
 
 def _is_whole(port: Json, array: np.ndarray) -> bool:
-    """Whether an array that fits has the compiled batch size, too."""
+    """Tells whether an array that fits has the compiled batch size, too."""
     return not port["shape"] or port["shape"][0] in (None, len(array))
 
 

@@ -20,7 +20,7 @@ from .messages import require
 
 
 def _query_board() -> list[int]:
-    """Each DPU core's fingerprint, or nothing where the board cannot be asked."""
+    """Returns each DPU core's fingerprint, or nothing where the board cannot be asked."""
     tool = shutil.which("xdputil")
     if tool is None:
         return []
@@ -33,7 +33,7 @@ def _query_board() -> list[int]:
 
 
 class Vart:
-    """The board's DPU cores, through AMD's runtime."""
+    """This executor runs subgraphs on the board's DPU cores."""
 
     def __init__(self, xmodel: Path, cores: int) -> None:
         remedy = "They come with the board's Vitis AI or DPU-PYNQ image. On a host, use `vaikit run` with --on sim."
@@ -85,7 +85,7 @@ class Vart:
 
 
 def _check_fingerprint(xmodel: Path, built: int, board: Sequence[int]) -> None:
-    """VART would kill the process at the first call."""
+    """Refuses an xmodel for another DPU, for which VART would kill the process at the first call."""
     for fingerprint in board:
         if fingerprint != built:
             raise DeploymentError(

@@ -1,4 +1,4 @@
-"""The command line of run.py."""
+"""This module is the command line of run.py."""
 
 from __future__ import annotations
 

@@ -14,12 +14,12 @@ from .manifest import Arrays, Json
 
 
 class Dpu(Protocol):
-    """What executes DPU subgraphs: VART on a board, and vaikit's simulator or reference executor on a host."""
+    """A Dpu executes DPU subgraphs. It is VART on a board, and the simulator or the reference executor on a host."""
 
     cores: int
 
     def tensors(self, subgraph: str) -> dict[str, tuple[int, int]]:
-        """The size and the position of each input and output; nothing if there is no such subgraph."""
+        """Returns the size and the position of each input and output, or nothing if there is no such subgraph."""
 
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
         """Call the subgraph once for each item of axis 0. Tensors are int8, under their names in the xmodel."""

@@ -14,5 +14,5 @@ def quantize(values: np.ndarray, position: int) -> np.ndarray:
 
 
 def dequantize(integers: np.ndarray, position: int) -> np.ndarray:
-    """The float32 values that `integers` stand for."""
+    """Returns the float32 values that `integers` stand for."""
     return integers * np.float32(2.0**-position)

@@ -21,7 +21,7 @@ def require(module: str, purpose: str, remedy: str) -> Any:
 
 
 def printable(text: object) -> str:
-    """Text from a model, with its control characters spelled out so that a terminal shows them as text."""
+    """Spells out the control characters in text from a model, so that a terminal shows them as text."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
 
 

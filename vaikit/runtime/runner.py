@@ -27,7 +27,7 @@ from .messages import RangeWarning
 
 
 class Runner:
-    """A deployment, ready to run. It is handed the executor of its DPU subgraphs, if it has any."""
+    """A Runner holds a deployment that is ready to run. It is handed the executor of the DPU subgraphs."""
 
     def __init__(self, folder: Path, manifest: Json, dpu: Dpu | None) -> None:
         self.folder, self.manifest, self._dpu = folder, manifest, dpu
@@ -77,11 +77,11 @@ class Runner:
         return {port["name"]: join(port, results, samples) for port in variant["outputs"]}
 
     def read_inputs(self, paths: Sequence[str | os.PathLike[str]]) -> Any:
-        """The inputs in one .npz or .npy file, or in images or folders of them, prepared as for calibration."""
+        """Reads the inputs in one .npz or .npy file, or in images or folders of them, prepared as for calibration."""
         return read_inputs(self.manifest, paths)
 
     def selftest(self) -> dict[str, int]:
-        """For each DPU subgraph, how many output bytes differ from the stored ones, over a call for each core."""
+        """Counts the output bytes of each DPU subgraph that differ from the stored ones, on every core."""
         if self._dpu is None:
             return {}
         stored, wrong = read_arrays(self.folder / SELFTEST), {}
@@ -106,7 +106,7 @@ class Runner:
         return [step for variant in self.manifest["variants"] for step in variant["steps"] if step["kind"] == "dpu"]
 
     def profile(self, inputs: Any, repeats: int) -> dict[str, float]:
-        """The median seconds that each subgraph takes for one call of the model."""
+        """Returns the median seconds that each subgraph takes for one call of the model."""
         self.run(inputs)
         self._seconds = {}
         try:
@@ -118,7 +118,7 @@ class Runner:
             self.reset()
 
     def example_inputs(self) -> Arrays:
-        """Seeded noise in the calibrated range, and zeros for inputs that are not real numbers."""
+        """Makes seeded noise in the calibrated range, and zeros for inputs that are not real numbers."""
         random, arrays = np.random.RandomState(0), {}
         for port in self.manifest["variants"][-1]["inputs"]:
             if port["shape"] is None or None in port["shape"]:
@@ -142,7 +142,7 @@ class Runner:
             piece.update(self._states[index] if self._states else zeros)
 
     def _execute(self, variant: Json, feeds: Arrays) -> Arrays:
-        """One call of the model at its compiled batch size."""
+        """Makes one call of the model at its compiled batch size."""
         values = dict(feeds)
         for step in variant["steps"]:
             with _blaming(step):

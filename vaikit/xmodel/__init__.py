@@ -1,5 +1,6 @@
-"""AMD's xmodel file: its graph, the DPU programs inside it, and the checks that the board's runtime makes."""
+"""This package reads, writes and checks AMD's xmodel files and the DPU programs inside them."""
 
+# ruff: noqa: F401
 from vaikit.xmodel.attributes import Attribute, Attributes, AttrType, infer_attributes
 from vaikit.xmodel.graph import DataType, Graph, Op, XirSubgraph, XirTensor
 from vaikit.xmodel.program import (
@@ -13,25 +14,3 @@ from vaikit.xmodel.program import (
 )
 from vaikit.xmodel.runtime_checks import runtime_problems
 from vaikit.xmodel.serialize import read_xmodel, write_xmodel
-
-__all__ = [
-    "AttrType",
-    "Attribute",
-    "Attributes",
-    "DataType",
-    "DdrRegion",
-    "DdrTensor",
-    "DpuProgram",
-    "Graph",
-    "Op",
-    "RegionKind",
-    "XirSubgraph",
-    "XirTensor",
-    "dense_strides",
-    "dpu_subgraphs",
-    "infer_attributes",
-    "program_attributes",
-    "read_xmodel",
-    "runtime_problems",
-    "write_xmodel",
-]

@@ -21,7 +21,7 @@ _CPU_RUNNER = dict.fromkeys(("ref", "run", "sim"), "libvart-cpu-runner.so")
 
 
 def assemble(name: str, programs: Sequence[Program], target: Target) -> tuple[xmodel.Graph, dict[str, dict[str, str]]]:
-    """The compiled xmodel and, for each graph's name, what its inputs and outputs are called in the file.
+    """Returns the compiled xmodel and, for each graph's name, what its inputs and outputs are called in the file.
 
     Each graph lies between inputs and float outputs of its own, as a network of one DPU subgraph does in AMD's files.
     """
@@ -51,7 +51,7 @@ def assemble(name: str, programs: Sequence[Program], target: Target) -> tuple[xm
 
 
 def reassemble(original: xmodel.Graph, programs: Sequence[Program], target: Target) -> xmodel.Graph:
-    """A compiled file with new DPU subgraphs. Their names, their inputs' and outputs', and all else, stay."""
+    """Gives a compiled file new DPU subgraphs. Their names, those of their inputs and outputs, and all else stay."""
     assert original.root is not None
     by_name = {graph.name: (graph, code) for graph, code in programs}
     replaced = {name for child in original.root.children if child.name in by_name for name in child.all_op_names()}
@@ -79,7 +79,7 @@ def reassemble(original: xmodel.Graph, programs: Sequence[Program], target: Targ
 
 
 def companion_files(graph: xmodel.Graph, file_name: str, contents: bytes) -> dict[str, str]:
-    """The texts of `meta.json` and `md5sum.txt`, which AMD's compiler writes beside an xmodel."""
+    """Returns the texts of `meta.json` and `md5sum.txt`, which AMD's compiler writes beside an xmodel."""
     programs = xmodel.dpu_subgraphs(graph)
     meta = {
         "lib": "libvart-dpu-runner.so",
@@ -92,7 +92,7 @@ def companion_files(graph: xmodel.Graph, file_name: str, contents: bytes) -> dic
 
 
 class _SubgraphWriter:
-    """The operators of one DPU subgraph, with a leaf subgraph for each step."""
+    """This class writes the operators of one DPU subgraph, with a leaf subgraph for each step."""
 
     def __init__(self, code: MachineCode, names: Names) -> None:
         self.code = code

@@ -1,4 +1,4 @@
-"""Attributes with their exact XIR type. The board's runtime aborts on an int32 where it expects a uint64."""
+"""Attributes keep their exact XIR type, since the board's runtime aborts on an int32 where it expects a uint64."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -9,7 +9,7 @@ class AttrType(IntEnum):
     """The value is the protobuf field number. A `_LIST` holds a list, and a `_MAP` a dict keyed by strings."""
 
     UNKNOWN = 0
-    """A type from a newer XIR. The value is the serialized attribute."""
+    """This stands for a type from a newer XIR. The value is the serialized attribute."""
     BOOL = 4
     INT32 = 5
     UINT32 = 6
@@ -53,7 +53,7 @@ _SCALAR_TYPES = {bool: "BOOL", int: "INT32", float: "FLOAT", str: "STRING", byte
 
 
 def infer_attributes(**values: Any) -> Attributes:
-    """Attributes from Python values: int is int32 and float is float32. Pass an `Attribute` for any other type."""
+    """Types Python values: an int is int32 and a float is float32. Pass an `Attribute` for any other type."""
     return {
         name: value if isinstance(value, Attribute) else Attribute(AttrType[_type_name(name, value)], _plain(value))
         for name, value in values.items()

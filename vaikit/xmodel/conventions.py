@@ -1,4 +1,4 @@
-"""How XIR spells what vaikit's operators spell differently. XIR puts width first, and flips transposed weights."""
+"""This module converts between XIR's conventions and vaikit's. XIR puts width first, and flips transposed weights."""
 
 import math
 from typing import Any
@@ -55,7 +55,7 @@ def stated_position(element: xmodel.Op | xmodel.XirTensor) -> int:
 
 
 def pair(op: xmodel.Op, name: str) -> Pair:
-    """A kernel, stride or dilation as (rows, columns)."""
+    """Returns a kernel, stride or dilation as (rows, columns)."""
     width, height = op.get(name, (1, 1))
     if min(width, height) < 1:
         raise UnsupportedFormError(f"its {name} is {[width, height]}")
@@ -78,7 +78,7 @@ def flipped(weights: np.ndarray) -> np.ndarray:
 
 
 def slice_ranges(op: xmodel.Op, shape: Shape) -> list[range]:
-    """The indices that a strided slice keeps of each axis, by TensorFlow's rules."""
+    """Returns the indices that a strided slice keeps of each axis, by TensorFlow's rules."""
     if op.get("ellipsis_mask") or op.get("new_axis_mask"):
         raise UnsupportedFormError("it has an ellipsis or a new axis")
     ranges = [range(size) for size in shape]

@@ -1,4 +1,4 @@
-"""The contents of an xmodel, as plain data."""
+"""These classes hold the contents of an xmodel, as plain data."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from vaikit.xmodel.attributes import Attributes
 
 
 class DataType(IntEnum):
-    """Element types. XINT is fixed point."""
+    """These are the element types. XINT is fixed point."""
 
     INT = 0
     UINT = 1
@@ -25,14 +25,14 @@ class DataType(IntEnum):
 
 @dataclass(kw_only=True)
 class Element:
-    """What every part of the file has."""
+    """Every part of the file has these fields."""
 
     attributes: Attributes = field(default_factory=dict)
     other_fields: bytes = field(default=b"", repr=False)
-    """Serialized fields that vaikit does not interpret, such as the operator definitions; written back unchanged."""
+    """Fields that vaikit does not interpret, such as the operator definitions, are written back unchanged."""
 
     def get(self, name: str, default: Any = None) -> Any:
-        """The value of an attribute."""
+        """Returns the value of an attribute."""
         attribute = self.attributes.get(name)
         return default if attribute is None else attribute.value
 
@@ -51,11 +51,11 @@ class Op(Element):
     type: str
     output: XirTensor
     arguments: dict[str, list[str]] = field(default_factory=dict)
-    """The names of the ops, not of the tensors, that feed each argument."""
+    """Each argument lists the names of the ops, not of the tensors, that feed it."""
 
     @property
     def inputs(self) -> list[str]:
-        """The ops that feed any argument."""
+        """Names the ops that feed any argument."""
         return [name for names in self.arguments.values() for name in names]
 
 
@@ -86,13 +86,13 @@ class Graph(Element):
         return {op.name: op for op in self.ops}
 
     def sorted_ops(self) -> list[Op]:
-        """The ops, each after those that feed it, and otherwise in file order."""
+        """Returns the ops, each after those that feed it, and otherwise in file order."""
         places = {op.name: place for place, op in enumerate(self.ops)}
         needs = [{places[name] for name in op.inputs} for op in self.ops]
         return [self.ops[place] for place in _topological_order(needs, "operators")]
 
     def sorted_subgraphs(self) -> list[XirSubgraph]:
-        """The root's children, each after those that feed it, and otherwise in file order."""
+        """Returns the root's children, each after those that feed it, and otherwise in file order."""
         children = self.root.children if self.root else []
         ops = self.ops_by_name()
         places = {name: place for place, child in enumerate(children) for name in child.all_op_names()}

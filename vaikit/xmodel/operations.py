@@ -1,4 +1,4 @@
-"""Each of vaikit's DPU operators as XIR operators, in the terms that the compiled and the quantized file share."""
+"""This module states vaikit's DPU operators as XIR operators, for the compiled and the quantized file alike."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _PAD_MODES = {mode: name for name, mode in conventions.PAD_MODES.items()} | {"ed
 
 @dataclass(frozen=True)
 class Operation:
-    """An XIR operator in its fixed-point form."""
+    """An Operation is an XIR operator in its fixed-point form."""
 
     type: str
     arguments: dict[str, list[Tensor]]
@@ -24,7 +24,7 @@ class Operation:
 
 
 def operations(step: Step) -> list[Operation]:
-    """The last one gives the step's output."""
+    """Returns a step's XIR operators, of which the last gives its output."""
     if isinstance(step.op, ops.Convolution):
         return [_convolution(step, step.op)]
     if isinstance(step.op, ops.Tile):
@@ -38,7 +38,7 @@ def operations(step: Step) -> list[Operation]:
 def _convolution(step: Step, op: ops.Convolution) -> Operation:
     image, weights, bias = step.inputs
     op_type = _CONVOLUTION_TYPES[type(op)]
-    if op_type.startswith("transposed"):
+    if op.is_transposed:
         assert weights.data is not None
         weights = Tensor(weights.name, weights.shape, weights.position, conventions.flipped(weights.data))
     attributes = {
@@ -90,7 +90,7 @@ def _paddings(step: Step, op: ops.Pad) -> Iterator[Operation]:
 
 
 def _type_and_attributes(step: Step) -> tuple[str, dict[str, Any]]:
-    """Only types that XIR 2.5 defines: it has a slice and a transpose, but none named "-fix"."""
+    """Uses only the types that XIR 2.5 defines, which has a slice and a transpose but none named "-fix"."""
     op = step.op
     match op:
         case ops.Pool():

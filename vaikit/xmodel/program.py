@@ -1,4 +1,4 @@
-"""A DPU subgraph as the board's runtime sees it: code, DDR regions, and where inputs and outputs lie."""
+"""This module reads a DPU subgraph as VART sees it: code, DDR regions, and where inputs and outputs lie."""
 
 import math
 import re
@@ -21,7 +21,7 @@ class RegionKind(StrEnum):
 
 @dataclass(frozen=True)
 class DdrRegion:
-    """A range of DDR that the runtime allocates. Only a CONST region has `data`."""
+    """A region is a range of DDR that the runtime allocates. Only a CONST region has `data`."""
 
     kind: RegionKind
     size: int
@@ -30,7 +30,7 @@ class DdrRegion:
 
 @dataclass(frozen=True)
 class DdrTensor:
-    """An int8 input or output, dense in DDR, whose real value is `integer * 2**-position`."""
+    """An input or output is dense in DDR, and its real value is `integer * 2**-position`."""
 
     name: str
     shape: tuple[int, ...]
@@ -45,7 +45,7 @@ class DdrTensor:
 
 @dataclass(frozen=True)
 class DpuProgram:
-    """Everything needed to run one DPU subgraph. `regions` is keyed by the instructions' `reg_id`."""
+    """A program holds all that is needed to run one DPU subgraph. `regions` is keyed by the instructions' `reg_id`."""
 
     name: str
     fingerprint: int
@@ -68,13 +68,13 @@ class RuntimeCheckError(ModelError):
 
 
 def dpu_subgraphs(graph: Graph) -> list[DpuProgram]:
-    """The programs of the DPU subgraphs, in an order that they can run in. Ports are sorted by name, as in VART."""
+    """Returns the DPU subgraphs' programs, in an order that can run. Their tensors are sorted by name, as in VART."""
     wiring = Wiring(graph)
     return [read_program(child, wiring) for child in graph.sorted_subgraphs() if child.get("device") == "DPU"]
 
 
 def program_attributes(program: DpuProgram) -> Attributes:
-    """A DPU subgraph's attributes, apart from `workload` and `children_topological_sort`, which depend on its ops."""
+    """Returns a DPU subgraph's attributes, apart from the two that depend on its ops."""
     regions = {f"REG_{number}": region for number, region in program.regions.items()}
     constants = {name: region.data for name, region in regions.items() if region.kind == RegionKind.CONST}
     return infer_attributes(
@@ -92,7 +92,7 @@ def program_attributes(program: DpuProgram) -> Attributes:
 
 
 class Wiring:
-    """Which ops feed and read each op."""
+    """The wiring tells which ops feed and read each op."""
 
     def __init__(self, graph: Graph) -> None:
         self.ops = graph.ops_by_name()
@@ -102,7 +102,7 @@ class Wiring:
                 self.readers[source].add(op.name)
 
     def inputs(self, subgraph: XirSubgraph) -> Iterator[tuple[XirTensor, XirTensor]]:
-        """For each input, the tensor that names it and the tensor that has its address."""
+        """Yields, for each input, the tensor that names it and the tensor that has its address."""
         inside = set(subgraph.all_op_names())
         for source in sorted({source for name in inside for source in self.ops[name].inputs} - inside):
             tensor = self.ops[source].output
@@ -112,7 +112,7 @@ class Wiring:
             yield tensor, readers[0].output
 
     def outputs(self, subgraph: XirSubgraph) -> Iterator[tuple[XirTensor, XirTensor]]:
-        """The same for outputs, which are the tensors that are read outside the subgraph or not at all."""
+        """Yields the same for outputs, which are the tensors that are read outside the subgraph or not at all."""
         inside = set(subgraph.all_op_names())
         for name in sorted(inside):
             if not self.readers[name] or not self.readers[name] <= inside:
@@ -127,7 +127,7 @@ class Wiring:
 
 
 def require(element: XirSubgraph | XirTensor, name: str, expected: AttrType) -> Any:
-    """An attribute's value, which must be present with exactly this type."""
+    """Returns an attribute's value, which must be present with exactly this type."""
     attribute = element.attributes.get(name)
     subject = f"{'tensor' if isinstance(element, XirTensor) else 'subgraph'} {element.name!r}"
     if attribute is None:

@@ -33,7 +33,7 @@ _OPTIONAL_ATTRIBUTES = {
 
 
 def runtime_problems(graph: Graph) -> list[str]:
-    """Every way in which a compiled graph would fail on the board's runtime; empty if there is none."""
+    """Lists every way in which a compiled graph would fail on the board's runtime."""
     if problems := list(graph.structure_problems()):
         return problems
     if graph.root is None or not graph.root.children:

@@ -1,4 +1,4 @@
-"""The xmodel's protobuf schema, built at import so that no generated code ties vaikit to one protobuf version."""
+"""The xmodel's protobuf schema is built at import, so that no generated code ties vaikit to one protobuf version."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Reading and writing xmodel files."""
+"""This module reads and writes xmodel files."""
 
 import os
 from pathlib import Path
@@ -27,7 +27,7 @@ def read_xmodel(source: str | os.PathLike[str] | bytes) -> Graph:
 
 
 def write_xmodel(graph: Graph) -> bytes:
-    """The file's bytes, which depend on nothing but the graph."""
+    """Returns the file's bytes, which depend on nothing but the graph."""
     message = GraphMessage(name=graph.name)
     _write_element(graph, message)
     for op in graph.ops:
@@ -139,7 +139,7 @@ def _unwrap(stored: Any, type_name: str) -> Any:
 
 
 def _wrap(value: Any, type_name: str) -> Any:
-    """The value in the nested dicts that protobuf's constructors take."""
+    """Returns the value in the nested dicts that protobuf's constructors take."""
     item, _, container = type_name.rpartition("_")
     if container == "MAP":
         return {"value": {key: _wrap(each, item) for key, each in value.items()}}

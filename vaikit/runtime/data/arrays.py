@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import DataError, DeploymentError
+from ..files import staged_file
 from ..manifest import Arrays
 
 
@@ -31,23 +32,11 @@ def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray])
     is_npy = Path(path).suffix.lower() == ".npy"
     if is_npy and len(arrays) != 1:
         raise DeploymentError(f"There are {len(arrays)} outputs, but {path} would hold one. Name a .npz file.")
-    path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        if path.exists() and not path.is_file():
-            raise DeploymentError(f"Cannot write {path}: it is not a plain file. Name a .npz file.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") if is_npy else zipfile.ZipFile(partial, "w") as file:
-            for name, array in arrays.items():
-                plain = array.astype(str) if array.dtype.kind == "O" else array
-                if isinstance(file, zipfile.ZipFile):
-                    with file.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                        np.save(member, plain)
-                else:
-                    np.save(file, plain)
-        os.replace(partial, path)
-    except OSError as error:
-        raise DeploymentError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        if os.path.lexists(partial):
-            partial.unlink()
+    with staged_file(Path(path)) as partial, open(partial, "wb") if is_npy else zipfile.ZipFile(partial, "w") as file:
+        for name, array in arrays.items():
+            plain = array.astype(str) if array.dtype.kind == "O" else array
+            if isinstance(file, zipfile.ZipFile):
+                with file.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                    np.save(member, plain)
+            else:
+                np.save(file, plain)

@@ -1,0 +1,27 @@
+"""This module writes a file whole or not at all."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import DeploymentError
+
+
+@contextlib.contextmanager
+def staged_file(destination: Path) -> Iterator[Path]:
+    """Yields a hidden file to write, which replaces `destination` if the block succeeds."""
+    destination = Path(os.path.realpath(destination))
+    partial = destination.with_name(f".{secrets.token_hex(8)}.partial{destination.suffix}")
+    try:
+        if destination.exists() and not destination.is_file():
+            raise DeploymentError(f"Cannot write {destination}: it is not a plain file. Name a file.")
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            os.replace(partial, destination)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise DeploymentError(f"Cannot write {destination}: {error.strerror or error}.") from error
