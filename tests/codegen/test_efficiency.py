@@ -1,4 +1,4 @@
-"""What makes the code fast, judged by the yardstick."""
+"""What makes the code fast, judged by the cost model."""
 
 from tests.codegen.graphs import B4096, GraphBuilder
 from tests.codegen.running import assert_exact

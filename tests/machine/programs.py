@@ -3,7 +3,7 @@
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.isa import FORMS, Engine, Instruction, encode
+from vaikit.isa import ENCODINGS, Engine, Instruction, encode
 from vaikit.xmodel import (
     Attribute,
     AttrType,
@@ -25,7 +25,7 @@ B4096 = Target.from_fingerprint(0x101000056010407)
 
 
 def make(name, waits=(), posts=(), **fields):
-    own = 1 << FORMS[name].engine
+    own = 1 << ENCODINGS[name].engine
     masks = {"dpdon": own + sum(1 << engine for engine in waits), "dpdby": own + sum(1 << engine for engine in posts)}
     return Instruction(name, masks | fields)
 
@@ -128,7 +128,7 @@ class RandomCode:
             fields[before], fields[after] = self.between(0, size - 1), self.between(0, size)
         length, stride_out = self.between(1, 6), self.between(1, 4)
         jump_write = lines_out + self.between(0, 2)
-        fields |= {name: self.line() for name in FORMS["CONV"].fields if name.startswith("bank_addr")}
+        fields |= {name: self.line() for name in ENCODINGS["CONV"].fields if name.startswith("bank_addr")}
         fields |= {
             "valid_pixel_parallel": self.between(1, rows),
             "length": length,
@@ -144,7 +144,7 @@ class RandomCode:
             "jump_write_endl": length * jump_write + self.between(0, 3),
         }
         return [
-            make(kind, **{field: value for field, value in fields.items() if field in FORMS[kind].fields})
+            make(kind, **{field: value for field, value in fields.items() if field in ENCODINGS[kind].fields})
             for kind in (f"{name}INIT", name)
         ]
 

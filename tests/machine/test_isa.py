@@ -6,7 +6,7 @@ import pytest
 from tests.machine.programs import B4096, make
 from tests.shared_data import SHARED, needs_shared
 from vaikit.errors import MachineCodeError
-from vaikit.isa import FORMS, Engine, Instruction, decode, disassemble, encode, estimate
+from vaikit.isa import ENCODINGS, Engine, Instruction, decode, disassemble, encode, estimate
 
 
 @needs_shared
@@ -14,9 +14,19 @@ def test_table_equals_the_reference():
     with (SHARED / "dpu/isa1-fields.tsv").open() as file:
         reference = {tuple(row) for row in list(csv.reader(file, delimiter="\t"))[1:]}
     ours = {
-        (form.name, form.opcode, form.engine.name.lower(), form.words, name, f.word, f.lowest_bit, f.bits, f.minimum)
-        for form in FORMS.values()
-        for name, f in form.fields.items()
+        (
+            encoding.name,
+            encoding.opcode,
+            encoding.engine.name.lower(),
+            encoding.words,
+            name,
+            f.word,
+            f.lowest_bit,
+            f.bits,
+            f.minimum,
+        )
+        for encoding in ENCODINGS.values()
+        for name, f in encoding.fields.items()
     }
     assert {tuple(map(str, row)) for row in ours} == reference
 
@@ -25,9 +35,9 @@ def test_round_trip_over_every_field_range():
     rng = np.random.default_rng(0)
     choices = (lambda f: f.minimum, lambda f: f.maximum, *[lambda f: int(rng.integers(f.minimum, f.maximum))] * 9)
     instructions = [
-        Instruction(form.name, {name: choose(field) for name, field in form.fields.items()})
+        Instruction(encoding.name, {name: choose(field) for name, field in encoding.fields.items()})
         for choose in choices
-        for form in FORMS.values()
+        for encoding in ENCODINGS.values()
     ]
     assert decode(encode(instructions)) == instructions
     assert decode(encode([])) == []

@@ -1,4 +1,4 @@
-"""The simulator, the checks and the yardstick, against programs that AMD's compiler built."""
+"""The simulator, the checks and the timing model, against programs that AMD's compiler built."""
 
 import csv
 from functools import cache
@@ -36,7 +36,7 @@ def test_outputs(row):
 
 
 @each_program
-def test_yardstick(row):
+def test_timing(row):
     programs = dpu_subgraphs(load(row["name"]))
     timings = [estimate(decode_listing(program.code), program.target) for program in programs]
     assert {program.target.fingerprint_hex for program in programs} == {row["fingerprint"]}

@@ -1,6 +1,7 @@
-"""Machine code for a quantized DPU subgraph: lower, plan, schedule, derive tokens, encode."""
+"""Generates machine code for a quantized DPU subgraph. docs/code-generation.md follows one through every stage."""
 
 from vaikit.arch import Target
+from vaikit.codegen.checks import check_lowered, check_planned, check_scheduled
 from vaikit.codegen.lowering import lower
 from vaikit.codegen.scheduling.ddr import REGION_LIMIT
 from vaikit.codegen.scheduling.program import write_program
@@ -14,8 +15,11 @@ __all__ = ["generate"]
 
 
 def generate(graph: DpuGraph, target: Target, *, progress: Progress = no_progress) -> MachineCode:
-    layers, ports = lower(graph, target)
-    built = best_schedule(layers, list(ports.values()), target, progress).built
+    ops, ports = lower(graph, target)
+    check_lowered(ops, target)
+    _, order, built = best_schedule(ops, list(ports.values()), target, progress)
+    check_planned(order.live_ranges.values(), target)
+    check_scheduled(built.tasks)
     instructions, steps = write_program(built.tasks)
     constants = bytes(built.ddr.constants.data)
     sizes = {

@@ -1,4 +1,4 @@
-"""How a layer's work divides among banks and instructions, and what it costs by the cost model.
+"""How an operation's work divides among banks and instructions, and what it costs by the cost model.
 
 A stripe is `pixel_parallel` output rows. In the banks, an image lies in blocks: with `rows_per_bank` rows in each
 bank of a group, a block holds `pixel_parallel * rows_per_bank` rows. A window reads with its stride as
@@ -6,26 +6,26 @@ bank of a group, a block holds `pixel_parallel * rows_per_bank` rows. A window r
 """
 
 from vaikit.arch import Target
-from vaikit.codegen.layers import Kind, Layer
-from vaikit.codegen.views import View, ceil_div
+from vaikit.codegen.operations import EngineOp, Kind
+from vaikit.codegen.views import ImageView, ceil_div
 from vaikit.constraints.hardware import MAX_BANK_LAPS
 from vaikit.isa import Engine
 
 MAX_LENGTH = 1024
 
 
-def groups(view: View, target: Target) -> int:
+def groups(view: ImageView, target: Target) -> int:
     """Bank lines in each pixel."""
     return ceil_div(view.channels, target.channel_parallel)
 
 
-def stripes(layer: Layer, target: Target) -> int:
-    return ceil_div(layer.output.rows, target.pixel_parallel)
+def stripes(op: EngineOp, target: Target) -> int:
+    return ceil_div(op.output.rows, target.pixel_parallel)
 
 
-def stripe_rows(layer: Layer, stripe: int, target: Target) -> range:
+def stripe_rows(op: EngineOp, stripe: int, target: Target) -> range:
     first = stripe * target.pixel_parallel
-    return range(first, min(first + target.pixel_parallel, layer.output.rows))
+    return range(first, min(first + target.pixel_parallel, op.output.rows))
 
 
 def clipped(wanted: range, size: int) -> range:
@@ -46,61 +46,61 @@ def block_numbers(rows: range, rows_per_bank: int, target: Target) -> range:
     return range(rows[0] // block_rows, rows[-1] // block_rows + 1)
 
 
-def laps(layer: Layer, rows: range, target: Target) -> int:
+def laps(op: EngineOp, rows: range, target: Target) -> int:
     """How many blocks lie under some output rows, padding included."""
-    return len(block_numbers(layer.window.reach(0, rows), layer.window.strides[0], target))
+    return len(block_numbers(op.window.reach(0, rows), op.window.strides[0], target))
 
 
-def blocks_under_stripe(layer: Layer, target: Target) -> int:
-    in_all = ceil_div(layer.inputs[0].rows, target.pixel_parallel * layer.window.strides[0])
-    return min(laps(layer, stripe_rows(layer, 0, target), target), in_all)
+def blocks_under_stripe(op: EngineOp, target: Target) -> int:
+    in_all = ceil_div(op.inputs[0].rows, target.pixel_parallel * op.window.strides[0])
+    return min(laps(op, stripe_rows(op, 0, target), target), in_all)
 
 
-def window_fits(layer: Layer, target: Target) -> bool:
-    source = layer.inputs[0]
-    row = min(layer.window.kernel[1], source.columns) * groups(source, target)
-    return blocks_under_stripe(layer, target) * layer.window.strides[0] * row <= target.bank_depth
+def window_fits(op: EngineOp, target: Target) -> bool:
+    source = op.inputs[0]
+    row = min(op.window.kernel[1], source.columns) * groups(source, target)
+    return blocks_under_stripe(op, target) * op.window.strides[0] * row <= target.bank_depth
 
 
-def rows_at_once(layer: Layer, target: Target) -> int:
+def rows_at_once(op: EngineOp, target: Target) -> int:
     """Output rows of one instruction, or 0 if the window is too tall even for one."""
-    stripe = stripe_rows(layer, 0, target)
-    most = target.alu_parallel if layer.kind in (Kind.ALU, Kind.ELEW) else target.pixel_parallel
+    stripe = stripe_rows(op, 0, target)
+    most = target.alu_parallel if op.kind in (Kind.ALU, Kind.ELEW) else target.pixel_parallel
     for count in range(most, 0, -1):
-        if all(laps(layer, rows, target) <= MAX_BANK_LAPS for rows in pieces(stripe, count)):
+        if all(laps(op, rows, target) <= MAX_BANK_LAPS for rows in pieces(stripe, count)):
             return count
     return 0
 
 
-def weight_lines(layer: Layer, target: Target) -> int:
+def weight_lines(op: EngineOp, target: Target) -> int:
     """Lines that one group of output channels takes in each conv weight bank."""
-    if layer.kind == Kind.CONV:
-        return layer.window.taps * groups(layer.inputs[0], target)
-    return layer.window.taps if layer.kind == Kind.DIAGONAL_CONV else 0
+    if op.kind == Kind.CONV:
+        return op.window.taps * groups(op.inputs[0], target)
+    return op.window.taps if op.kind == Kind.DIAGONAL_CONV else 0
 
 
-def cycles_per_line(layer: Layer, target: Target) -> int:
+def cycles_per_line(op: EngineOp, target: Target) -> int:
     """For each line that an instruction writes in one of its rows."""
-    return weight_lines(layer, target) or layer.window.taps * len(layer.inputs)
+    return weight_lines(op, target) or op.window.taps * len(op.inputs)
 
 
-def run_cycles(layer: Layer, columns: int, count: int, target: Target) -> int:
+def run_cycles(op: EngineOp, columns: int, count: int, target: Target) -> int:
     """Returns the time for `count` channel groups of one run of rows. The conv engine needs an instruction for each."""
-    costs, reads = target.costs.dpu, cycles_per_line(layer, target)
-    if layer.engine == Engine.CONV:
+    costs, reads = target.costs.dpu, cycles_per_line(op, target)
+    if op.engine == Engine.CONV:
         return count * costs.compute_cycles(columns, reads)
     return costs.compute_cycles(columns * count, reads)
 
 
-def compute_cycles(layer: Layer, target: Target, strips: int = 1) -> int:
-    full, rest = divmod(layer.output.rows, target.pixel_parallel)
-    at_once = rows_at_once(layer, target) or 1
+def compute_cycles(op: EngineOp, target: Target, strips: int = 1) -> int:
+    full, rest = divmod(op.output.rows, target.pixel_parallel)
+    at_once = rows_at_once(op, target) or 1
     runs = full * ceil_div(target.pixel_parallel, at_once) + ceil_div(rest, at_once)
-    count = groups(layer.output, target)
-    cuts = (strips - 1) * run_cycles(layer, 0, count, target)
-    return runs * (run_cycles(layer, layer.output.columns, count, target) + cuts)
+    count = groups(op.output, target)
+    cuts = (strips - 1) * run_cycles(op, 0, count, target)
+    return runs * (run_cycles(op, op.output.columns, count, target) + cuts)
 
 
-def transfer_cycles(view: View, target: Target) -> int:
+def transfer_cycles(view: ImageView, target: Target) -> int:
     gaps = (view.columns - 1) * (view.column_stride > view.channels)
     return view.rows * target.costs.dpu.transfer_cycles(view.columns * groups(view, target), gaps)

@@ -1,29 +1,31 @@
-"""Schedules the layers under several strategies, and then under the best parts of each."""
+"""Schedules the operations under several strategies, and then under the best parts of each."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vaikit.arch import Target
-from vaikit.codegen.layers import Layer
-from vaikit.codegen.planning.allocation import allocate
+from vaikit.codegen.operations import EngineOp
+from vaikit.codegen.planning.addresses import assign_addresses
+from vaikit.codegen.planning.candidates import CandidateTable
 from vaikit.codegen.planning.cascades import Cascade, CascadeChooser, Strategy, cheapest_path
-from vaikit.codegen.planning.frames import Layout
-from vaikit.codegen.planning.residency import choose_stays
-from vaikit.codegen.planning.spans import Spans
-from vaikit.codegen.planning.visits import Tour
+from vaikit.codegen.planning.layouts import OpGraph
+from vaikit.codegen.planning.residency import choose_residency
+from vaikit.codegen.planning.tiles import TileOrder
 from vaikit.codegen.scheduling.builder import TaskBuilder
 from vaikit.codegen.views import Buffer
 from vaikit.errors import MachineCodeError
 from vaikit.isa import Engine
 from vaikit.records import Progress
 
+# The cascade chooser's estimate rests on guesses, and each strategy errs in another direction. They are heuristics,
+# tuned on the networks of docs/performance.md. Their order matters, since a large graph gets only the first few.
 STRATEGIES = (
     Strategy(),
-    Strategy(room=0.8, largest_kept=0.25, traffic_price=0.1, chunk=0.48),
-    Strategy(room=1.25, chunk=0.25),
+    Strategy(room=0.8, largest_kept=0.25, traffic_price=0.1, chunk=0.48),  # Free lines let loads run ahead.
+    Strategy(room=1.25, chunk=0.25),  # The estimate of bank use counts spare blocks, which a plan can do without.
     Strategy(shares_depthwise=False, chunk=0.48),
-    Strategy(chunk=0.06),
+    Strategy(chunk=0.06),  # Small chunks start a layer early, where it waits for its weights.
     Strategy(room=0.6, chunk=0.12),
     Strategy(largest_kept=0.7, traffic_price=0.5, chunk=0.02),
     Strategy(room=0.9, largest_kept=0.1, traffic_price=0.03),
@@ -41,6 +43,7 @@ Chooser = Callable[[Sequence[float]], list[Cascade]]
 
 class Schedule(NamedTuple):
     cascades: Sequence[Cascade]
+    order: TileOrder
     built: TaskBuilder
 
     def costed_cascades(self) -> list[tuple[float, Cascade]]:
@@ -53,9 +56,9 @@ class Schedule(NamedTuple):
         return costed
 
 
-def best_schedule(layers: Sequence[Layer], ports: Sequence[Buffer], target: Target, progress: Progress) -> Schedule:
-    layout = Layout(layers, target)
-    spans = Spans(layout)
+def best_schedule(ops: Sequence[EngineOp], ports: Sequence[Buffer], target: Target, progress: Progress) -> Schedule:
+    graph = OpGraph(ops, target)
+    candidates = CandidateTable(graph)
     measured: list[tuple[float, Cascade]] = []
     best: tuple[float, Schedule] | None = None
     spent = 0
@@ -64,15 +67,15 @@ def best_schedule(layers: Sequence[Layer], ports: Sequence[Buffer], target: Targ
         for tried, strategy in enumerate(STRATEGIES):
             if tried < _FEWEST_STRATEGIES or spent < _TASK_BUDGET:
                 progress("Generating code", tried, len(STRATEGIES))
-                yield CascadeChooser(spans, target, strategy).choose
+                yield CascadeChooser(candidates, target, strategy).choose
         if best and (mixed := cheapest_path(measured)) != best[1].cascades:
             yield lambda _: mixed
 
     for choose in choosers():
-        if not (fitted := _fit(layout, spans, choose)):
+        if not (fitted := _fit(graph, candidates, choose)):
             continue
-        cascades, tour = fitted
-        schedule = Schedule(cascades, TaskBuilder(tour.visits, ports, target))
+        cascades, order = fitted
+        schedule = Schedule(cascades, order, TaskBuilder(order.tiles, ports, target))
         schedule.built.tasks.schedule()
         spent += len(schedule.built.tasks)
         costed = schedule.costed_cascades()
@@ -87,16 +90,16 @@ def best_schedule(layers: Sequence[Layer], ports: Sequence[Buffer], target: Targ
     return best[1]
 
 
-def _fit(layout: Layout, spans: Spans, choose: Chooser) -> tuple[list[Cascade], Tour] | None:
+def _fit(graph: OpGraph, candidates: CandidateTable, choose: Chooser) -> tuple[list[Cascade], TileOrder] | None:
     """The room that a cascade needs is only estimated, so those that turn out too large are planned again with less."""
-    squeeze = [1.0] * len(layout.layers)
+    squeeze = [1.0] * len(graph.ops)
     for _ in range(_ATTEMPTS):
         cascades = choose(squeeze)
-        tour = Tour(layout, spans.twins, cascades, choose_stays(cascades, squeeze, layout.target))
-        crowded = allocate(list(tour.stays.values()), layout.target)
+        order = TileOrder(graph, candidates.twins, cascades, choose_residency(cascades, squeeze, graph.target))
+        crowded = assign_addresses(list(order.live_ranges.values()), graph.target)
         if not crowded:
-            return cascades, tour
+            return cascades, order
         for index in crowded:
-            for layer in range(cascades[index].span.first, cascades[index].span.stop):
-                squeeze[layer] *= _SQUEEZE
+            for op in range(cascades[index].candidate.first, cascades[index].candidate.stop):
+                squeeze[op] *= _SQUEEZE
     return None

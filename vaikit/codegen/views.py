@@ -1,4 +1,4 @@
-"""Buffers in DDR, and the strided images that layers see in them."""
+"""Buffers in DDR, and the strided images that operations see in them."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ class Buffer:
         return math.prod(self.shape)
 
     @property
-    def view(self) -> View:
+    def view(self) -> ImageView:
         rows, columns, channels = self.shape
-        return View(self, 0, rows, columns, channels, columns * channels, channels).canonical()
+        return ImageView(self, 0, rows, columns, channels, columns * channels, channels).canonical()
 
 
-class View(NamedTuple):
+class ImageView(NamedTuple):
     """An image whose pixel (y, x) is the `channels` bytes at `offset + y*row_stride + x*column_stride`."""
 
     buffer: Buffer
@@ -88,13 +88,13 @@ class View(NamedTuple):
             return (self.row_stride or None) if self.rows > 1 else self.channels
         return self.column_stride if self.rows == 1 or self.row_stride == self.columns * self.column_stride else None
 
-    def canonical(self) -> View:
+    def canonical(self) -> ImageView:
         """Strides that are never taken become 0, so that equal images compare equal."""
         return self._replace(
             row_stride=self.row_stride * (self.rows > 1), column_stride=self.column_stride * (self.columns > 1)
         )
 
-    def part(self, rows: range | None = None, columns: range | None = None, channels: range | None = None) -> View:
+    def part(self, rows: range | None = None, columns: range | None = None, channels: range | None = None) -> ImageView:
         rows = range(self.rows) if rows is None else rows
         columns = range(self.columns) if columns is None else columns
         channels = range(self.channels) if channels is None else channels
@@ -109,16 +109,16 @@ class View(NamedTuple):
             row_bounds=self.row_bounds and (self.row_bounds[0] + down, self.row_bounds[1] + down),
         ).canonical()
 
-    def along(self, axis: int, which: range) -> View:
+    def along(self, axis: int, which: range) -> ImageView:
         """The part that has these rows (axis 0), columns (1) or channels (2)."""
         return self.part(*(which if candidate == axis else None for candidate in range(3)))
 
-    def swapped(self) -> View:
+    def swapped(self) -> ImageView:
         return self._replace(
             rows=self.columns, columns=self.rows, row_stride=self.column_stride, column_stride=self.row_stride
         )
 
-    def reshaped(self, shape: ImageShape) -> View | None:
+    def reshaped(self, shape: ImageShape) -> ImageView | None:
         """The same bytes in the same order, if strides can express that."""
         if shape == self.shape:
             return self
@@ -129,7 +129,7 @@ class View(NamedTuple):
             stride = self.pixel_stride
         else:
             return None
-        return View(self.buffer, self.offset, rows, columns, channels, columns * stride, stride).canonical()
+        return ImageView(self.buffer, self.offset, rows, columns, channels, columns * stride, stride).canonical()
 
     def channel_range(self) -> range | None:
         """Which of the buffer's channels it has, if its pixels are the buffer's pixels."""
@@ -139,7 +139,7 @@ class View(NamedTuple):
             return None
         return range(first, first + self.channels)
 
-    def may_overlap(self, other: View) -> bool:
+    def may_overlap(self, other: ImageView) -> bool:
         if self.buffer is not other.buffer or self.span[1] <= other.span[0] or other.span[1] <= self.span[0]:
             return False
         mine, theirs = self.channel_range(), other.channel_range()
@@ -155,6 +155,6 @@ class View(NamedTuple):
         return range(first, max(first, last + 1))
 
 
-def constant_image(value: int, shape: ImageShape) -> View:
+def constant_image(value: int, shape: ImageShape) -> ImageView:
     """An image of one value, which stores a single row."""
     return Buffer.constant(np.full((1, *shape[1:]), value, np.int8)).view._replace(rows=shape[0])

@@ -2,19 +2,16 @@
 
 from vaikit.isa.codec import decode, decode_listing, disassemble, encode
 from vaikit.isa.columns import Columns, Listing, select
-from vaikit.isa.table import FORMS, Activation, AluMode, Engine, Field, Form, Instruction
+from vaikit.isa.table import ENCODINGS, Activation, AluMode, Engine, Instruction
 from vaikit.isa.timing import Timing, estimate
-from vaikit.isa.tokens import Channel, awaited_instructions, token_channels
+from vaikit.isa.tokens import awaited_instructions, token_channels
 
 __all__ = [
-    "FORMS",
+    "ENCODINGS",
     "Activation",
     "AluMode",
-    "Channel",
     "Columns",
     "Engine",
-    "Field",
-    "Form",
     "Instruction",
     "Listing",
     "Timing",

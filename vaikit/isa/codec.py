@@ -6,10 +6,12 @@ import numpy as np
 
 from vaikit.errors import MachineCodeError
 from vaikit.isa.columns import Columns, Listing
-from vaikit.isa.table import FORMS, OPCODE_SHIFT, Form, Instruction
+from vaikit.isa.table import ENCODINGS, OPCODE_SHIFT, Encoding, Instruction
 
 _WORD = np.dtype("<u4")
-_WORDS_BY_OPCODE = [next((form.words for form in FORMS.values() if form.opcode == code), 0) for code in range(16)]
+_WORDS_BY_OPCODE = [
+    next((encoding.words for encoding in ENCODINGS.values() if encoding.opcode == code), 0) for code in range(16)
+]
 _DAMAGED = "The code is damaged, or is not for the DPUCZDX8G ISA1."
 
 
@@ -20,8 +22,8 @@ def encode(instructions: Sequence[Instruction] | Listing) -> bytes:
     offsets = np.cumsum(sizes) - sizes
     words = np.zeros(sizes.sum(), _WORD)
     for name, columns in listing.columns.items():
-        form = FORMS[name]
-        words[offsets[columns["index"], None] + np.arange(form.words)] = _pack(form, columns)
+        encoding = ENCODINGS[name]
+        words[offsets[columns["index"], None] + np.arange(encoding.words)] = _pack(encoding, columns)
     return words.tobytes()
 
 
@@ -29,7 +31,7 @@ def decode(code: bytes) -> list[Instruction]:
     """The instructions in some machine code, each with all its fields."""
     by_index = {}
     for name, columns in decode_listing(code).columns.items():
-        names = list(FORMS[name].fields)
+        names = list(ENCODINGS[name].fields)
         rows = zip(*(columns[field].tolist() for field in names), strict=True)
         for index, row in zip(columns["index"].tolist(), rows, strict=True):
             by_index[index] = Instruction(name, dict(zip(names, row, strict=True)))
@@ -44,32 +46,34 @@ def decode_listing(code: bytes) -> Listing:
     offsets = np.array(_instruction_offsets((words >> OPCODE_SHIFT).tolist()), np.int64)
     opcodes = words[offsets] >> OPCODE_SHIFT
     kinds = {}
-    for form in FORMS.values():
-        indices = np.flatnonzero(opcodes == form.opcode)
-        stored = words[offsets[indices, None] + np.arange(form.words)]
-        kinds[form.name] = {"index": indices} | {
+    for encoding in ENCODINGS.values():
+        indices = np.flatnonzero(opcodes == encoding.opcode)
+        stored = words[offsets[indices, None] + np.arange(encoding.words)]
+        kinds[encoding.name] = {"index": indices} | {
             name: ((stored[:, field.word] >> field.lowest_bit) & ((1 << field.bits) - 1)) + field.minimum
-            for name, field in form.fields.items()
+            for name, field in encoding.fields.items()
         }
-        stray = indices[(_pack(form, kinds[form.name]) != stored).any(axis=1)]
+        stray = indices[(_pack(encoding, kinds[encoding.name]) != stored).any(axis=1)]
         if len(stray):
-            raise MachineCodeError(f"{form.name} #{stray[0]} sets bits that belong to no field. {_DAMAGED}")
+            raise MachineCodeError(f"{encoding.name} #{stray[0]} sets bits that belong to no field. {_DAMAGED}")
     return Listing(kinds)
 
 
 def disassemble(instructions: Sequence[Instruction]) -> list[str]:
     """One line for each instruction, in the text that AMD's tools keep in `ac_code`."""
     templates = {
-        form.name: " ".join([form.name, "{:04b} {:04b}", *(f"{name} {{}}" for name in list(form.fields)[2:])])
-        for form in FORMS.values()
+        encoding.name: " ".join(
+            [encoding.name, "{:04b} {:04b}", *(f"{name} {{}}" for name in list(encoding.fields)[2:])]
+        )
+        for encoding in ENCODINGS.values()
     }
     return [templates[each.name].format(*each.complete_fields().values()) for each in instructions]
 
 
-def _pack(form: Form, columns: Columns) -> np.ndarray:
-    words = np.zeros((form.words, len(columns["index"])), np.int64)
-    words[0] = form.opcode << OPCODE_SHIFT
-    for name, field in form.fields.items():
+def _pack(encoding: Encoding, columns: Columns) -> np.ndarray:
+    words = np.zeros((encoding.words, len(columns["index"])), np.int64)
+    words[0] = encoding.opcode << OPCODE_SHIFT
+    for name, field in encoding.fields.items():
         words[field.word] |= (columns[name] - field.minimum) << field.lowest_bit
     return words.T
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from vaikit.errors import MachineCodeError
-from vaikit.isa.table import FORMS, Form, Instruction
+from vaikit.isa.table import ENCODINGS, Encoding, Instruction
 
 Columns = dict[str, np.ndarray]
 """The fields of some instructions of one kind, by name. "index" holds their places in the program."""
@@ -24,8 +24,8 @@ class Listing:
         self.count = sum(len(kind["index"]) for kind in columns.values())
         self.opcodes, self.engines, self.dpdon, self.dpdby = np.zeros((4, self.count), np.int64)
         for name, kind in columns.items():
-            self.opcodes[kind["index"]] = FORMS[name].opcode
-            self.engines[kind["index"]] = FORMS[name].engine
+            self.opcodes[kind["index"]] = ENCODINGS[name].opcode
+            self.engines[kind["index"]] = ENCODINGS[name].engine
             self.dpdon[kind["index"]] = kind["dpdon"]
             self.dpdby[kind["index"]] = kind["dpdby"]
 
@@ -33,16 +33,18 @@ class Listing:
     def of(cls, instructions: Sequence[Instruction] | Listing) -> Listing:
         if isinstance(instructions, Listing):
             return instructions
-        places: dict[str, list[int]] = {name: [] for name in FORMS}
+        places: dict[str, list[int]] = {name: [] for name in ENCODINGS}
         for index, instruction in enumerate(instructions):
             if instruction.name not in places:
                 raise MachineCodeError(f"Instruction {index} has the unknown name {instruction.name!r}.")
             places[instruction.name].append(index)
-        return cls({name: _tabulate(FORMS[name], instructions, indices) for name, indices in places.items()})
+        return cls({name: _tabulate(ENCODINGS[name], instructions, indices) for name, indices in places.items()})
 
     def describe(self, index: int) -> str:
         """An instruction's name and place, such as "CONV #12", for messages."""
-        return next(f"{form.name} #{index}" for form in FORMS.values() if form.opcode == self.opcodes[index])
+        return next(
+            f"{encoding.name} #{index}" for encoding in ENCODINGS.values() if encoding.opcode == self.opcodes[index]
+        )
 
     def configured(self, name: str) -> Columns:
         """The CONV or ALU instructions, each with the fields of the INIT that governs it."""
@@ -67,30 +69,30 @@ def _governing(inits: Columns, users: Columns, user_name: str, init_name: str) -
     return select(inits, latest)
 
 
-def _tabulate(form: Form, instructions: Sequence[Instruction], indices: list[int]) -> Columns:
-    defaults = form.defaults
+def _tabulate(encoding: Encoding, instructions: Sequence[Instruction], indices: list[int]) -> Columns:
+    defaults = encoding.defaults
     rows = ((defaults | instructions[index].fields).values() for index in indices)
     try:
         # Unlike NumPy, `array` refuses floats instead of truncating them.
         flat = np.frombuffer(array("q", list(chain.from_iterable(rows))), np.int64)
         table = flat.reshape(len(indices), len(defaults))
     except (TypeError, OverflowError, ValueError):
-        _raise_for_bad_field(form, instructions, indices)
-    limits = np.array([(field.minimum, field.maximum) for field in form.fields.values()])
+        _raise_for_bad_field(encoding, instructions, indices)
+    limits = np.array([(field.minimum, field.maximum) for field in encoding.fields.values()])
     if ((table < limits[:, 0]) | (table > limits[:, 1])).any():
-        _raise_for_bad_field(form, instructions, indices)
+        _raise_for_bad_field(encoding, instructions, indices)
     return dict(zip(defaults, table.T, strict=True)) | {"index": np.array(indices, np.int64)}
 
 
-def _raise_for_bad_field(form: Form, instructions: Sequence[Instruction], indices: list[int]) -> NoReturn:
+def _raise_for_bad_field(encoding: Encoding, instructions: Sequence[Instruction], indices: list[int]) -> NoReturn:
     for index in indices:
         for name, value in instructions[index].fields.items():
-            field = form.fields.get(name)
+            field = encoding.fields.get(name)
             if field is None:
-                raise MachineCodeError(f"{form.name} #{index} has no field {name!r}.")
+                raise MachineCodeError(f"{encoding.name} #{index} has no field {name!r}.")
             if not isinstance(value, int | np.integer) or not field.minimum <= value <= field.maximum:
                 raise MachineCodeError(
-                    f"{form.name} #{index}: {name} is {value!r}, but must be an integer "
+                    f"{encoding.name} #{index}: {name} is {value!r}, but must be an integer "
                     f"from {field.minimum} to {field.maximum}."
                 )
     raise AssertionError("every field is in range")

@@ -51,7 +51,7 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Form:
+class Encoding:
     """The layout of one kind of instruction. `fields` are in assembly order."""
 
     name: str
@@ -62,7 +62,7 @@ class Form:
     defaults: dict[str, int]
 
 
-def _form(name: str, opcode: int, engine: Engine, *words: str) -> Form:
+def _encoding(name: str, opcode: int, engine: Engine, *words: str) -> Encoding:
     """Each word lists its fields as `name[high:low]`, or `name-1[high:low]` where the value less one is stored."""
     layouts = (f"dpdon[27:24] dpdby[23:20] {words[0]}", *words[1:])
     fields = {
@@ -70,11 +70,11 @@ def _form(name: str, opcode: int, engine: Engine, *words: str) -> Form:
         for word, layout in enumerate(layouts)
         for field, less_one, high, low in re.findall(r"(\w+)(-1)?\[(\d+):(\d+)\]", layout)
     }
-    return Form(name, opcode, engine, len(words), fields, {field.name: field.minimum for field in fields.values()})
+    return Encoding(name, opcode, engine, len(words), fields, {field.name: field.minimum for field in fields.values()})
 
 
-_FORMS = (
-    _form(
+_ENCODINGS = (
+    _encoding(
         "LOAD",
         0,
         Engine.LOAD,
@@ -84,7 +84,7 @@ _FORMS = (
         "pad_start[31:27] pad_end[26:22] mode_avg[21:20] broadcast[19:16] const_value[15:8] reg_id[2:0]",
         "ddr_addr[28:0]",
     ),
-    _form(
+    _encoding(
         "SAVE",
         4,
         Engine.SAVE,
@@ -94,7 +94,7 @@ _FORMS = (
         "const_en[16:16] const_value[15:8] reg_id[2:0]",
         "ddr_addr[28:0]",
     ),
-    _form(
+    _encoding(
         "CONVINIT",
         9,
         Engine.CONV,
@@ -103,7 +103,7 @@ _FORMS = (
         "stride_h-1[31:28] kernel_h-1[27:24] valid_pixel_parallel-1[15:13] stride_offset_in[12:10] jump_write-1[9:0]",
         "stride_w-1[31:28] kernel_w-1[27:24] stride_offset_out[12:10] jump_write_endl-1[9:0]",
     ),
-    _form(
+    _encoding(
         "CONV",
         8,
         Engine.CONV,
@@ -113,7 +113,7 @@ _FORMS = (
         "bank_addr_in_1[29:18] bank_id_out[17:12] bank_addr_bias[11:0]",
         "channel_offset[28:24] bank_addr_in_3[23:12] bank_addr_in_2[11:0]",
     ),
-    _form(
+    _encoding(
         "ALUINIT",
         1,
         Engine.MISC,
@@ -124,7 +124,7 @@ _FORMS = (
         "multi_factor[30:23] jump_read-1[22:13] jump_read_endl-1[12:0]",
         "jump_read_weights[31:23] jump_write-1[22:13] jump_write_endl-1[12:0]",
     ),
-    _form(
+    _encoding(
         "ALU",
         2,
         Engine.MISC,
@@ -134,7 +134,7 @@ _FORMS = (
         "kernel_d-1[31:28] bank_addr_weights[27:14] bank_addr_in_2[13:0]",
         "bank_addr_bias[27:14] bank_addr_in_3[13:0]",
     ),
-    _form(
+    _encoding(
         "ELEWINIT",
         13,
         Engine.MISC,
@@ -142,7 +142,7 @@ _FORMS = (
         "jump_bank-1[31:29] id[28:27] jump_read_endl-1[26:14] bank_addr_in[13:0]",
         "shift_read[15:12] jump_read[11:0]",
     ),
-    _form(
+    _encoding(
         "ELEW",
         14,
         Engine.MISC,
@@ -150,10 +150,10 @@ _FORMS = (
         "valid_pixel_parallel-1[31:29] num-1[28:27] jump_write_endl-1[26:14] bank_addr_out[13:0]",
         "channel_group-1[24:17] shift_write[16:12] jump_write-1[11:0]",
     ),
-    _form("END", 7, Engine.SAVE, ""),
+    _encoding("END", 7, Engine.SAVE, ""),
 )
 
-FORMS = {form.name: form for form in _FORMS}
+ENCODINGS = {encoding.name: encoding for encoding in _ENCODINGS}
 
 
 @dataclass(slots=True)
@@ -165,8 +165,8 @@ class Instruction:
 
     @property
     def engine(self) -> Engine:
-        return FORMS[self.name].engine
+        return ENCODINGS[self.name].engine
 
     def complete_fields(self) -> dict[str, int]:
         """Every field, in assembly order."""
-        return FORMS[self.name].defaults | self.fields
+        return ENCODINGS[self.name].defaults | self.fields

@@ -5,8 +5,8 @@ a mistake in `constraints` or `ir` cannot pass its own check.
 """
 
 from vaikit.sim.checks import check_program
-from vaikit.sim.forms import find_unproven_forms
 from vaikit.sim.races import find_races
 from vaikit.sim.simulator import Simulator, simulate
+from vaikit.sim.verifier import find_unproven_forms
 
 __all__ = ["Simulator", "check_program", "find_races", "find_unproven_forms", "simulate"]

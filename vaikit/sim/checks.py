@@ -2,22 +2,22 @@
 
 from vaikit.errors import MachineCodeError
 from vaikit.isa import decode_listing
-from vaikit.sim.forms import find_unproven_forms
 from vaikit.sim.limits import find_stray_accesses
+from vaikit.sim.program import ResolvedProgram
 from vaikit.sim.races import find_races
-from vaikit.sim.work import Work
+from vaikit.sim.verifier import find_unproven_forms
 from vaikit.xmodel import DpuProgram
 
 
 def check_program(program: DpuProgram) -> list[str]:
     """Races, unproven forms and accesses outside the declared regions; empty if the code is sound."""
     try:
-        work = Work(decode_listing(program.code), program.target)
+        code = ResolvedProgram(decode_listing(program.code), program.target)
     except MachineCodeError as error:
         return [str(error)]
     problems = (
-        *find_races(work.listing, work.target),
-        *find_unproven_forms(work.listing, work.target),
-        *find_stray_accesses(work, program.regions),
+        *find_races(code.listing, code.target),
+        *find_unproven_forms(code.listing, code.target),
+        *find_stray_accesses(code, program.regions),
     )
     return list(dict.fromkeys(problems))

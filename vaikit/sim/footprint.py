@@ -9,7 +9,7 @@ import numpy as np
 
 from vaikit.isa import AluMode, Columns, select
 from vaikit.sim.geometry import has_masks, lines_for, operand_rows, output_rows, spread, unmasked_end, window_rows
-from vaikit.sim.work import Work
+from vaikit.sim.program import ResolvedProgram
 
 Values = np.ndarray | int
 
@@ -37,17 +37,17 @@ class Footprint(NamedTuple):
     writes: Runs
 
 
-def bank_footprint(work: Work) -> Footprint:
-    depth = work.target.bank_depth
-    return Footprint(_unwrapped(_joined(_bank_reads(work)), depth), _unwrapped(_joined(_bank_writes(work)), depth))
+def bank_footprint(code: ResolvedProgram) -> Footprint:
+    depth = code.target.bank_depth
+    return Footprint(_unwrapped(_joined(_bank_reads(code)), depth), _unwrapped(_joined(_bank_writes(code)), depth))
 
 
-def ddr_footprint(work: Work) -> Footprint:
-    saves = work.saves
+def ddr_footprint(code: ResolvedProgram) -> Footprint:
+    saves = code.saves
     writes = _runs(
         saves["index"], saves["reg_id"], saves["ddr_addr"], saves["length"], saves["jump_write"], saves["channel"]
     )
-    return Footprint(_ddr_reads(work), writes)
+    return Footprint(_ddr_reads(code), writes)
 
 
 def _runs(index: np.ndarray, space: Values, start: Values, count: Values, stride: Values, width: Values) -> Runs:
@@ -71,41 +71,41 @@ def _unwrapped(runs: Runs, depth: int) -> Runs:
     return runs._replace(start=runs.start - lap * depth)
 
 
-def _ddr_reads(work: Work) -> Runs:
-    loads = work.loads
+def _ddr_reads(code: ResolvedProgram) -> Runs:
+    loads = code.loads
     masks = has_masks(loads)
     start = loads["ddr_addr"] + masks * loads["pad_start"]
-    width = np.where(masks, unmasked_end(loads, work.target) - start, loads["channel"])
+    width = np.where(masks, unmasked_end(loads, code.target) - start, loads["channel"])
     return _runs(loads["index"], loads["reg_id"], start, np.where(masks, 1, loads["length"]), loads["jump_read"], width)
 
 
-def _transfer(work: Work, kind: Columns, jump: str) -> Runs:
-    lines = lines_for(kind["channel"], work.target)
+def _transfer(code: ResolvedProgram, kind: Columns, jump: str) -> Runs:
+    lines = lines_for(kind["channel"], code.target)
     return _runs(kind["index"], kind["bank_id"], kind["bank_addr"], kind["length"], kind[jump], lines)
 
 
-def _bank_writes(work: Work) -> Iterator[Runs]:
-    yield _transfer(work, work.loads, "jump_write")
-    for kind in (work.convs, work.alus, work.elews):
-        owner, _, bank, line = output_rows(kind, work.target)
-        width = 1 if kind is work.convs else kind["channel_group"][owner]
+def _bank_writes(code: ResolvedProgram) -> Iterator[Runs]:
+    yield _transfer(code, code.loads, "jump_write")
+    for kind in (code.convs, code.alus, code.elews):
+        owner, _, bank, line = output_rows(kind, code.target)
+        width = 1 if kind is code.convs else kind["channel_group"][owner]
         yield _runs(kind["index"][owner], bank, line, kind["length"][owner], kind["jump_write"][owner], width)
 
 
-def _bank_reads(work: Work) -> Iterator[Runs]:
-    yield _transfer(work, work.saves, "jump_read")
-    yield _window_reads(work, work.convs)
-    yield _window_reads(work, work.alus)
-    yield from _parameter_reads(work)
-    for kind in work.operands:
-        owner, _, bank, line = operand_rows(kind, work.target)
+def _bank_reads(code: ResolvedProgram) -> Iterator[Runs]:
+    yield _transfer(code, code.saves, "jump_read")
+    yield _window_reads(code, code.convs)
+    yield _window_reads(code, code.alus)
+    yield from _parameter_reads(code)
+    for kind in code.operands:
+        owner, _, bank, line = operand_rows(kind, code.target)
         length, jump, width = (kind[field][owner] for field in ("length", "jump_read", "channel_group"))
         yield _runs(kind["index"][owner], bank, line, length, jump, width)
 
 
-def _window_reads(work: Work, kind: Columns) -> Runs:
+def _window_reads(code: ResolvedProgram, kind: Columns) -> Runs:
     """Padding is not read, and nor is what a stride larger than the kernel steps over."""
-    rows = window_rows(kind, work.target)
+    rows = window_rows(kind, code.target)
     is_used = rows.number % kind["stride_h"][rows.owner] < kind["kernel_h"][rows.owner]
     has_gaps = kind["stride_w"] > kind["kernel_w"]
     row, column = spread(is_used * np.where(has_gaps, kind["kernel_w"], 1)[rows.owner])
@@ -118,8 +118,8 @@ def _window_reads(work: Work, kind: Columns) -> Runs:
     return _runs(kind["index"][owner], rows.bank[row], start, count, step * jump, kind["channel_group"][owner])
 
 
-def _parameter_reads(work: Work) -> Iterator[Runs]:
-    convs, alus, target = work.convs, work.alus, work.target
+def _parameter_reads(code: ResolvedProgram) -> Iterator[Runs]:
+    convs, alus, target = code.convs, code.alus, code.target
     lines = convs["kernel_h"] * convs["kernel_w"] * convs["channel_group"]
     for bank in range(target.conv_weight_bank, target.alu_weight_bank):
         yield _runs(convs["index"], bank, convs["bank_addr_weights"], 1, 1, lines)

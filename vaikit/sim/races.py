@@ -17,7 +17,7 @@ from vaikit.isa import Engine, Instruction, Listing, awaited_instructions, token
 from vaikit.sim.footprint import Footprint, Runs, bank_footprint, ddr_footprint
 from vaikit.sim.geometry import spread
 from vaikit.sim.limits import find_broken_limits
-from vaikit.sim.work import Work
+from vaikit.sim.program import ResolvedProgram
 
 MAX_REPORTED = 20
 _BATCH = 1 << 18
@@ -36,30 +36,30 @@ class _Race(NamedTuple):
 def find_races(instructions: Sequence[Instruction] | Listing, target: Target) -> list[str]:
     """The program's first races, deadlocks and left-over tokens; empty if it has none."""
     try:
-        work = Work(Listing.of(instructions), target)
-        clocks = _vector_clocks(work.listing)
+        code = ResolvedProgram(Listing.of(instructions), target)
+        clocks = _vector_clocks(code.listing)
     except MachineCodeError as error:
         return [str(error)]
-    if broken := find_broken_limits(work):
+    if broken := find_broken_limits(code):
         return broken
-    banks = bank_footprint(work)
+    banks = bank_footprint(code)
     races = chain(
-        _self_overwrites(work, banks),
-        _describe_races(work.listing, clocks, banks, target.bank_depth, "line {1} of bank {0}"),
-        _describe_races(work.listing, clocks, ddr_footprint(work), _DDR_REACH, "byte {1} of region {0}"),
+        _self_overwrites(code, banks),
+        _describe_races(code.listing, clocks, banks, target.bank_depth, "line {1} of bank {0}"),
+        _describe_races(code.listing, clocks, ddr_footprint(code), _DDR_REACH, "byte {1} of region {0}"),
     )
-    return [*islice(races, MAX_REPORTED), *_left_over_tokens(work.listing)]
+    return [*islice(races, MAX_REPORTED), *_left_over_tokens(code.listing)]
 
 
-def _self_overwrites(work: Work, banks: Footprint) -> Iterator[str]:
+def _self_overwrites(code: ResolvedProgram, banks: Footprint) -> Iterator[str]:
     """An engine writes results while it is still reading, so only an ELEW may work in place, and only exactly."""
-    indices = np.arange(work.listing.count)
-    elews = set(work.elews["index"].tolist())
+    indices = np.arange(code.listing.count)
+    elews = set(code.elews["index"].tolist())
     seen = set()
-    for race in _collisions(banks.writes, banks.reads, (indices - 1, indices + 1), work.target.bank_depth):
+    for race in _collisions(banks.writes, banks.reads, (indices - 1, indices + 1), code.target.bank_depth):
         if race.writer not in seen and not (race.in_step and race.writer in elews):
             seen.add(race.writer)
-            yield f"race: {work.listing.describe(race.writer)} overwrites its own input in bank {race.space}"
+            yield f"race: {code.listing.describe(race.writer)} overwrites its own input in bank {race.space}"
 
 
 def _left_over_tokens(listing: Listing) -> Iterator[str]:

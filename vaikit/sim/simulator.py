@@ -13,8 +13,8 @@ from vaikit.sim.engines import Engines, Step
 from vaikit.sim.geometry import Rows, ddr_end, operand_rows, output_rows, window_rows
 from vaikit.sim.limits import find_broken_limits, find_stray_accesses
 from vaikit.sim.memory import Banks, garbage
-from vaikit.sim.work import Work
-from vaikit.xmodel import DdrTensor, DpuProgram, Graph, RegionKind, dpu_subgraphs
+from vaikit.sim.program import ResolvedProgram
+from vaikit.xmodel import DpuProgram, Graph, DdrTensor, RegionKind, dpu_subgraphs
 
 _Action = tuple[Callable[[Engines, Step], None], Step]
 
@@ -26,16 +26,16 @@ class Simulator:
         self.program = program
         self._seed = seed
         self._target = program.target
-        work = Work(decode_listing(program.code), self._target)
+        code = ResolvedProgram(decode_listing(program.code), self._target)
         # AMD's compiler lets the masked tail of a load hang over the end of its region.
-        if problems := find_broken_limits(work) + find_stray_accesses(work, program.regions, allow_masked=True):
+        if problems := find_broken_limits(code) + find_stray_accesses(code, program.regions, allow_masked=True):
             raise MachineCodeError(f"Subgraph {program.name!r} cannot be simulated: {'; '.join(problems)}.")
-        ends = work.listing.columns["END"]["index"]
+        ends = code.listing.columns["END"]["index"]
         if not len(ends):
             raise MachineCodeError(f"Subgraph {program.name!r} cannot be simulated: its code has no END.")
-        actions = dict(_actions(work))
+        actions = dict(_actions(code))
         self._actions = [actions[index] for index in range(ends[0]) if index in actions]
-        self._used_sizes = {number: _used_size(work, program, number) for number in program.regions}
+        self._used_sizes = {number: _used_size(code, program, number) for number in program.regions}
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The int8 outputs for some int8 inputs, both by tensor name."""
@@ -88,15 +88,15 @@ def _require_inputs(ports: tuple[DdrTensor, ...], inputs: Mapping[str, np.ndarra
             raise DataError(f"Input {port.name!r} has the shape {values.shape}, but the DPU takes {port.shape}.")
 
 
-def _used_size(work: Work, program: DpuProgram, region: int) -> int:
+def _used_size(code: ResolvedProgram, program: DpuProgram, region: int) -> int:
     ends = [port.address + port.size for port in (*program.inputs, *program.outputs) if port.region == region]
-    for kind, jump in ((work.loads, "jump_read"), (work.saves, "jump_write")):
+    for kind, jump in ((code.loads, "jump_read"), (code.saves, "jump_write")):
         ends.append(int(ddr_end(kind, jump)[kind["reg_id"] == region].max(initial=0)))
     return max(ends)
 
 
-def _actions(work: Work) -> Iterator[tuple[int, _Action]]:
-    target = work.target
+def _actions(code: ResolvedProgram) -> Iterator[tuple[int, _Action]]:
+    target = code.target
 
     def steps(kind: Columns, **extras: Any) -> dict[int, Step]:
         columns = {name: values.tolist() for name, values in kind.items()}
@@ -108,14 +108,14 @@ def _actions(work: Work) -> Iterator[tuple[int, _Action]]:
     def windowed(kind: Columns) -> dict[int, Step]:
         return steps(kind, input_rows=window_rows(kind, target), output_rows=output_rows(kind, target))
 
-    by_id = [steps(kind, input_rows=operand_rows(kind, target)) for kind in work.operands]
-    operands = [[each[index] for each in by_id if index in each] for index in work.elews["index"].tolist()]
+    by_id = [steps(kind, input_rows=operand_rows(kind, target)) for kind in code.operands]
+    operands = [[each[index] for each in by_id if index in each] for index in code.elews["index"].tolist()]
     for action, found in (
-        (Engines.load, steps(work.loads)),
-        (Engines.save, steps(work.saves)),
-        (Engines.conv, windowed(work.convs)),
-        (Engines.alu, windowed(work.alus)),
-        (Engines.elew, steps(work.elews, operands=operands, output_rows=output_rows(work.elews, target))),
+        (Engines.load, steps(code.loads)),
+        (Engines.save, steps(code.saves)),
+        (Engines.conv, windowed(code.convs)),
+        (Engines.alu, windowed(code.alus)),
+        (Engines.elew, steps(code.elews, operands=operands, output_rows=output_rows(code.elews, target))),
     ):
         yield from ((index, (action, step)) for index, step in found.items())
 

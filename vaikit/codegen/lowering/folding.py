@@ -1,6 +1,6 @@
 """Lays sequences and badly shaped maps across all of the engines' rows, and thin pixels side by side in a line.
 
-Layers that work pixel by pixel do not care where a pixel lies. Those that feed each other are re-laid together, so
+Operations that work pixel by pixel do not care where a pixel lies. Those that feed each other are re-laid together, so
 that they can still pass their results on in the banks.
 """
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import MAX_LENGTH, compute_cycles, groups, transfer_cycles
-from vaikit.codegen.layers import POINT, Kind, Layer, Parameters, Reading, Window, producers_of, readers_of
-from vaikit.codegen.views import View, ceil_div
+from vaikit.codegen.operations import POINT, EngineOp, KernelWindow, Kind, Parameters, Reading, producers_of, readers_of
+from vaikit.codegen.views import ImageView, ceil_div
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.isa import AluMode
 
@@ -23,55 +23,55 @@ _WORTHWHILE = 0.85
 _MAX_POOL_PADDING = -128
 
 
-def fold_sequences(layers: Sequence[Layer], target: Target) -> list[Layer]:
-    producers = producers_of(layers)
+def fold_sequences(ops: Sequence[EngineOp], target: Target) -> list[EngineOp]:
+    producers = producers_of(ops)
     readers = readers_of(producers)
-    folded: dict[Layer, Layer] = {}
-    for family in _families(layers, producers):
-        natural = {layer: layer for layer in family}
+    folded: dict[EngineOp, EngineOp] = {}
+    for family in _families(ops, producers):
+        natural = {op: op for op in family}
         cheapest = _WORTHWHILE * _cost(natural, folded, producers, readers, target)
-        for layout in _layouts(family, target):
-            if (cost := _cost(layout, folded, producers, readers, target)) < cheapest:
+        for folding in _foldings(family, target):
+            if (cost := _cost(folding, folded, producers, readers, target)) < cheapest:
                 cheapest = cost
-                folded |= layout
-    return [folded.get(layer, layer) for layer in layers]
+                folded |= folding
+    return [folded.get(op, op) for op in ops]
 
 
-def _is_foldable(layer: Layer) -> bool:
-    if any(view.pixel_stride is None for view in (*layer.inputs, *layer.writes)) or layer.output.pixels == 1:
+def _is_foldable(op: EngineOp) -> bool:
+    if any(view.pixel_stride is None for view in (*op.inputs, *op.writes)) or op.output.pixels == 1:
         return False
-    return layer.is_pointwise or _sequence_axis(layer) is not None
+    return op.is_pointwise or _sequence_axis(op) is not None
 
 
-def _sequence_axis(layer: Layer) -> int | None:
-    """The only axis along which a layer's input and output extend, if there is just one."""
+def _sequence_axis(op: EngineOp) -> int | None:
+    """The only axis along which an operation's input and output extend, if there is just one."""
     for axis in (0, 1):
-        if layer.inputs[0].shape[1 - axis] == layer.output.shape[1 - axis] == layer.window.kernel[1 - axis] == 1:
+        if op.inputs[0].shape[1 - axis] == op.output.shape[1 - axis] == op.window.kernel[1 - axis] == 1:
             return axis
     return None
 
 
-def _families(layers: Sequence[Layer], producers: dict[Layer, list[list[Layer]]]) -> list[list[Layer]]:
-    family_of: dict[Layer, list[Layer]] = {}
-    for layer in filter(_is_foldable, layers):
-        family_of[layer] = [layer]
-        sources = (source for group in producers[layer][: len(layer.inputs)] for source in group)
-        for source in sources if layer.is_pointwise else ():
-            if source not in family_of or source.output.pixels != layer.output.pixels:
+def _families(ops: Sequence[EngineOp], producers: dict[EngineOp, list[list[EngineOp]]]) -> list[list[EngineOp]]:
+    family_of: dict[EngineOp, list[EngineOp]] = {}
+    for op in filter(_is_foldable, ops):
+        family_of[op] = [op]
+        sources = (source for group in producers[op][: len(op.inputs)] for source in group)
+        for source in sources if op.is_pointwise else ():
+            if source not in family_of or source.output.pixels != op.output.pixels:
                 continue
-            smaller, larger = sorted((family_of[layer], family_of[source]), key=len)
+            smaller, larger = sorted((family_of[op], family_of[source]), key=len)
             if smaller is not larger:
                 larger += smaller
                 family_of.update(dict.fromkeys(smaller, larger))
     return list({id(family): family for family in family_of.values()}.values())
 
 
-def _layouts(family: list[Layer], target: Target) -> Iterator[dict[Layer, Layer]]:
+def _foldings(family: list[EngineOp], target: Target) -> Iterator[dict[EngineOp, EngineOp]]:
     pixels = family[0].output.pixels
-    views = [view for layer in family for view in (*layer.inputs, *layer.writes)]
+    views = [view for op in family for view in (*op.inputs, *op.writes)]
     widest = max(views, key=lambda view: view.channels)
     can_pack = all(view.pixel_stride == view.channels for view in views) and all(
-        layer.is_pointwise and not layer.gate for layer in family
+        op.is_pointwise and not op.gate for op in family
     )
     thin = can_pack and any(view.channels % target.channel_parallel for view in views)
     for packed in range(1, target.channel_parallel + 1 if thin else 2):
@@ -79,53 +79,53 @@ def _layouts(family: list[Layer], target: Target) -> Iterator[dict[Layer, Layer]
         if packed > 1 and (pixels % packed or lines > MAX_CHANNEL_GROUPS // 8):
             continue
         count = pixels // packed
-        stride = max(math.prod(layer.window.strides) for layer in family)
+        stride = max(math.prod(op.window.strides) for op in family)
         longest = min(max(_ROW_LINES // (lines * stride), target.channel_parallel // stride, 1), MAX_LENGTH)
         columns = ceil_div(count, target.pixel_parallel * ceil_div(count, target.pixel_parallel * longest))
-        yield {layer: _folded(_packed(layer, packed), columns) for layer in family}
+        yield {op: _folded(_packed(op, packed), columns) for op in family}
 
 
-def _packed(layer: Layer, count: int) -> Layer:
+def _packed(op: EngineOp, count: int) -> EngineOp:
     """Takes `count` pixels as one."""
     if count == 1:
-        return layer
+        return op
 
-    def packed(view: View) -> View:
+    def packed(view: ImageView) -> ImageView:
         channels = view.channels * count
-        return View(view.buffer, view.offset, view.pixels // count, 1, channels, channels, 0).canonical()
+        return ImageView(view.buffer, view.offset, view.pixels // count, 1, channels, channels, 0).canonical()
 
-    parameters = layer.parameters
-    if parameters and layer.kind == Kind.CONV:
+    parameters = op.parameters
+    if parameters and op.kind == Kind.CONV:
         blocks = np.kron(np.eye(count, dtype=np.int8), parameters.weights[:, 0, 0])
         parameters = Parameters(blocks[:, None, None], np.tile(parameters.bias, count))
     elif parameters:
         parameters = Parameters(np.tile(parameters.weights, count), np.tile(parameters.bias, count))
-    inputs, mirrors = tuple(map(packed, layer.inputs)), tuple(map(packed, layer.mirrors))
-    return replace(layer, inputs=inputs, output=packed(layer.output), mirrors=mirrors, parameters=parameters)
+    inputs, mirrors = tuple(map(packed, op.inputs)), tuple(map(packed, op.mirrors))
+    return replace(op, inputs=inputs, output=packed(op.output), mirrors=mirrors, parameters=parameters)
 
 
-def _folded(layer: Layer, columns: int) -> Layer:
-    rows = ceil_div(layer.output.pixels, columns)
-    output, *mirrors = (_across_rows(view, rows, range(columns), columns) for view in layer.writes)
-    axis = None if layer.is_pointwise else _sequence_axis(layer)
+def _folded(op: EngineOp, columns: int) -> EngineOp:
+    rows = ceil_div(op.output.pixels, columns)
+    output, *mirrors = (_across_rows(view, rows, range(columns), columns) for view in op.writes)
+    axis = None if op.is_pointwise else _sequence_axis(op)
     if axis is None:
-        inputs = tuple(_across_rows(view, rows, range(columns), columns) for view in layer.inputs)
-        return replace(layer, inputs=inputs, output=output, mirrors=tuple(mirrors), window=POINT)
+        inputs = tuple(_across_rows(view, rows, range(columns), columns) for view in op.inputs)
+        return replace(op, inputs=inputs, output=output, mirrors=tuple(mirrors), window=POINT)
     # Each row is loaded with the neighbours that its windows need, so only the sequence's two ends are padding.
-    kernel, stride = layer.window.kernel[axis], layer.window.strides[axis]
-    source = _across_rows(layer.inputs[0], rows, layer.window.reach(axis, range(columns)), columns * stride)
-    reach = layer.window.reach(axis, range(layer.output.pixels))
-    if reach.start < 0 or reach.stop > layer.inputs[0].pixels:
-        is_max_pool = layer.arithmetic.get("exec_mode") == AluMode.MAX_POOL
+    kernel, stride = op.window.kernel[axis], op.window.strides[axis]
+    source = _across_rows(op.inputs[0], rows, op.window.reach(axis, range(columns)), columns * stride)
+    reach = op.window.reach(axis, range(op.output.pixels))
+    if reach.start < 0 or reach.stop > op.inputs[0].pixels:
+        is_max_pool = op.arithmetic.get("exec_mode") == AluMode.MAX_POOL
         source = source._replace(fill=_MAX_POOL_PADDING if is_max_pool else 0)
-    parameters = layer.parameters
+    parameters = op.parameters
     if parameters and axis == 0:
         parameters = parameters.swapped()
-    window = Window((1, kernel), (1, stride))
-    return replace(layer, inputs=(source,), output=output, mirrors=tuple(mirrors), window=window, parameters=parameters)
+    window = KernelWindow((1, kernel), (1, stride))
+    return replace(op, inputs=(source,), output=output, mirrors=tuple(mirrors), window=window, parameters=parameters)
 
 
-def _across_rows(view: View, rows: int, first_row: range, row_step: int) -> View:
+def _across_rows(view: ImageView, rows: int, first_row: range, row_step: int) -> ImageView:
     """A view whose row 0 has the pixels `first_row` of a sequence, and whose later rows each start `row_step` on."""
     stride = view.pixel_stride or view.channels
     bounds = None
@@ -134,30 +134,32 @@ def _across_rows(view: View, rows: int, first_row: range, row_step: int) -> View
         inset = view.offset % stride if view.offset % stride + view.channels <= stride else 0
         bounds = (view.offset - inset, view.offset - inset + view.pixels * stride)
     offset = view.offset + first_row.start * stride
-    return View(view.buffer, offset, rows, len(first_row), view.channels, row_step * stride, stride, bounds).canonical()
+    return ImageView(
+        view.buffer, offset, rows, len(first_row), view.channels, row_step * stride, stride, bounds
+    ).canonical()
 
 
 def _cost(
-    layout: dict[Layer, Layer],
-    folded: dict[Layer, Layer],
-    producers: dict[Layer, list[list[Layer]]],
-    readers: dict[Layer, list[Reading]],
+    folding: dict[EngineOp, EngineOp],
+    folded: dict[EngineOp, EngineOp],
+    producers: dict[EngineOp, list[list[EngineOp]]],
+    readers: dict[EngineOp, list[Reading]],
     target: Target,
 ) -> int:
     """Compute, and the traffic of whatever cannot be handed over in the banks. `folded` has the choices so far."""
     cycles = 0
-    for layer, laid in layout.items():
-        moved = laid is not layer
+    for op, laid in folding.items():
+        moved = laid is not op
         cycles += compute_cycles(laid, target)
         cycles += laid.parameters.weights.size // target.channel_parallel if laid.parameters else 0
-        for view, sources in zip(laid.inputs, producers[layer], strict=False):
-            others = [source for source in sources if source not in layout]
+        for view, sources in zip(laid.inputs, producers[op], strict=False):
+            others = [source for source in sources if source not in folding]
             if not sources or (others and (moved or any(source in folded for source in others))):
                 cycles += transfer_cycles(view, target)
                 cycles += sum(transfer_cycles(source.output, target) for source in others if source not in folded)
-            elif moved and not layer.is_pointwise:
+            elif moved and not op.is_pointwise:
                 cycles += transfer_cycles(view, target)
-        outside = [reader for reader, _ in readers[layer] if reader not in layout]
-        if not readers[layer] or (moved and outside):
+        outside = [reader for reader, _ in readers[op] if reader not in folding]
+        if not readers[op] or (moved and outside):
             cycles += transfer_cycles(laid.output, target) * (1 + any(not _is_foldable(reader) for reader in outside))
     return cycles

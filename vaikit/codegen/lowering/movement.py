@@ -4,18 +4,19 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
 from typing import NamedTuple
 
-from vaikit.codegen.views import Buffer, ImageShape, View, constant_image
+from vaikit.codegen.views import Buffer, ImageShape, ImageView, constant_image
+from vaikit.errors import MachineCodeError
 from vaikit.ir import ops
 
 
 class Move(NamedTuple):
     operand: int | None
     """The input whose values are rescaled; None where they need not be."""
-    source: View
-    destinations: tuple[View, ...]
+    source: ImageView
+    destinations: tuple[ImageView, ...]
 
 
-def input_places(op: ops.DpuOp, output: View, shapes: Sequence[ImageShape]) -> list[View | None]:
+def input_places(op: ops.DpuOp, output: ImageView, shapes: Sequence[ImageShape]) -> list[ImageView | None]:
     """Where each input could be written in the first place, so that it is already part of the output."""
     match op:
         case ops.Concat(axis=axis):
@@ -33,7 +34,7 @@ def input_places(op: ops.DpuOp, output: View, shapes: Sequence[ImageShape]) -> l
     return [None] * len(shapes)
 
 
-def output_view(op: ops.DpuOp, source: View, shape: ImageShape) -> View | None:
+def output_view(op: ops.DpuOp, source: ImageView, shape: ImageShape) -> ImageView | None:
     """The output as a view of the input, if it is one."""
     match op:
         case ops.Slice():
@@ -45,7 +46,7 @@ def output_view(op: ops.DpuOp, source: View, shape: ImageShape) -> View | None:
     return None
 
 
-def moves(op: ops.DpuOp, inputs: Sequence[View], output: View) -> Iterator[Move]:
+def moves(op: ops.DpuOp, inputs: Sequence[ImageView], output: ImageView) -> Iterator[Move]:
     source = inputs[0]
     places = input_places(op, output, [view.shape for view in inputs])
     if viewed := output_view(op, source, output.shape):
@@ -67,9 +68,11 @@ def moves(op: ops.DpuOp, inputs: Sequence[View], output: View) -> Iterator[Move]
             yield from (Move(0, deep, (wide,)) for deep, wide in _block_parts(source, output, block))
         case ops.SpaceToDepth(block=block):
             yield from (Move(0, wide, (deep,)) for deep, wide in _block_parts(output, source, block))
+        case _ if not any(places):
+            raise MachineCodeError(f"The code generator does not know how {type(op).__name__} moves its values.")
 
 
-def _borders(op: ops.Pad, source: View, output: View) -> Iterator[Move]:
+def _borders(op: ops.Pad, source: ImageView, output: ImageView) -> Iterator[Move]:
     rows = _border_runs(op.mode, source.rows, op.pads[0], op.pads[2])
     columns = _border_runs(op.mode, source.columns, op.pads[1], op.pads[3])
     for (to_rows, from_rows), (to_columns, from_columns) in list(product(rows, columns))[1:]:
@@ -99,7 +102,7 @@ def _mirrored(mode: str, index: int, size: int) -> int:
     return index if index < size else period - index - repeats_edge
 
 
-def _repeats(source: View, output: View, counts: ImageShape, *, interleaved: bool) -> Iterator[Move]:
+def _repeats(source: ImageView, output: ImageView, counts: ImageShape, *, interleaved: bool) -> Iterator[Move]:
     if counts[0] > 2 and counts[1] * counts[2] > 2:
         # Widening first leaves whole rows to repeat, which takes far fewer instructions.
         wide = Buffer((source.rows, output.columns, output.channels)).view
@@ -117,7 +120,7 @@ def _repeats(source: View, output: View, counts: ImageShape, *, interleaved: boo
     yield Move(0, source, tuple(output.part(*ranges) for ranges in product(*copies)))
 
 
-def _block_parts(deep: View, wide: View, block: int) -> Iterator[tuple[View, View]]:
+def _block_parts(deep: ImageView, wide: ImageView, block: int) -> Iterator[tuple[ImageView, ImageView]]:
     """Matching parts of the two sides of a depth-to-space."""
     if wide.column_stride == wide.channels:
         channels = block * wide.channels

@@ -1,4 +1,4 @@
-"""Gives each tensor a place in a buffer, and turns each operator into layers."""
+"""Gives each tensor a place in a buffer, and turns each operator into operations."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,10 +8,10 @@ import numpy as np
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import compute_cycles
-from vaikit.codegen.layers import Kind, Layer, Parameters, Window
 from vaikit.codegen.lowering import arithmetic, movement
 from vaikit.codegen.lowering.phases import Phase, forward_phases, transposed_phases
-from vaikit.codegen.views import Buffer, View, constant_image, image_shape
+from vaikit.codegen.operations import EngineOp, KernelWindow, Kind, Parameters
+from vaikit.codegen.views import Buffer, ImageView, constant_image, image_shape
 from vaikit.errors import MachineCodeError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import INPUT_REGION, OUTPUT_REGION, DpuGraph, Step, Tensor
@@ -20,7 +20,7 @@ from vaikit.ir.dpu_graph import INPUT_REGION, OUTPUT_REGION, DpuGraph, Step, Ten
 _SEPARABLE_GAIN = 0.8
 
 
-def lower_operators(graph: DpuGraph, target: Target) -> tuple[list[Layer], dict[str, Buffer]]:
+def lower_operators(graph: DpuGraph, target: Target) -> tuple[list[EngineOp], dict[str, Buffer]]:
     places = {tensor: Buffer(image_shape(tensor.shape), INPUT_REGION).view for tensor in graph.inputs}
     places |= {tensor: Buffer(image_shape(tensor.shape), OUTPUT_REGION).view for tensor in graph.outputs}
     ports = {tensor.name: place.buffer for tensor, place in places.items()}
@@ -29,10 +29,12 @@ def lower_operators(graph: DpuGraph, target: Target) -> tuple[list[Layer], dict[
     for step in reversed(graph.steps):
         _place_inputs_in_output(step, places)
     lowering = _Lowering(places, target)
-    return [layer for index, step in enumerate(graph.steps) for layer in lowering.layers(index, step)], ports
+    return [
+        operation for index, step in enumerate(graph.steps) for operation in lowering.operations(index, step)
+    ], ports
 
 
-def _place_inputs_in_output(step: Step, places: dict[Tensor, View]) -> None:
+def _place_inputs_in_output(step: Step, places: dict[Tensor, ImageView]) -> None:
     if isinstance(step.op, ops.Concat | ops.Pad):
         places.setdefault(step.output, Buffer(image_shape(step.output.shape)).view)
     if step.output not in places:
@@ -44,11 +46,11 @@ def _place_inputs_in_output(step: Step, places: dict[Tensor, View]) -> None:
 
 
 class _Lowering:
-    def __init__(self, places: dict[Tensor, View], target: Target) -> None:
+    def __init__(self, places: dict[Tensor, ImageView], target: Target) -> None:
         self._places = places
         self._target = target
 
-    def layers(self, index: int, step: Step) -> Iterator[Layer]:
+    def operations(self, index: int, step: Step) -> Iterator[EngineOp]:
         op = step.op
         if isinstance(op, ops.MOVEMENT_OPS):
             yield from self._copies(index, step)
@@ -58,24 +60,30 @@ class _Lowering:
             case ops.Convolution():
                 yield from _convolution(index, step, op, image, output, self._target)
             case ops.Pool():
-                yield from _pool(Layer(index, Kind.ALU, (image,), output, arithmetic.pool(step, op)), op, self._target)
+                yield from _pool(
+                    EngineOp(index, Kind.ALU, (image,), output, arithmetic.pool(step, op)), op, self._target
+                )
             case ops.HardSigmoid():
-                yield Layer(index, Kind.ALU, (image,), output, arithmetic.hard_sigmoid(step))
+                yield EngineOp(index, Kind.ALU, (image,), output, arithmetic.hard_sigmoid(step))
             case ops.ChannelMul():
                 gate = self._place(step.inputs[1])
-                yield Layer(index, Kind.ALU, (image,), output, arithmetic.channel_product(step), gate=gate)
-            case _:
+                yield EngineOp(index, Kind.ALU, (image,), output, arithmetic.channel_product(step), gate=gate)
+            case ops.Add() | ops.Mul():
                 fields, shifts = arithmetic.elementwise(step, step.inputs)
-                yield Layer(index, Kind.ELEW, (image, self._place(step.inputs[1])), output, fields, read_shifts=shifts)
+                yield EngineOp(
+                    index, Kind.ELEW, (image, self._place(step.inputs[1])), output, fields, read_shifts=shifts
+                )
+            case _:
+                raise MachineCodeError(f"The code generator does not know {type(op).__name__}, in {step.name!r}.")
 
-    def _place(self, tensor: Tensor) -> View:
+    def _place(self, tensor: Tensor) -> ImageView:
         if tensor not in self._places:
             shape = image_shape(tensor.shape)
             buffer = Buffer(shape) if tensor.data is None else Buffer.constant(tensor.data.reshape(shape))
             self._places[tensor] = buffer.view
         return self._places[tensor]
 
-    def _copies(self, index: int, step: Step) -> Iterator[Layer]:
+    def _copies(self, index: int, step: Step) -> Iterator[EngineOp]:
         inputs = [self._place(tensor) for tensor in step.inputs]
         unchanged = step.inputs[0].position == step.output.position and getattr(step.op, "activation", "none") == "none"
         if unchanged and (alias := movement.output_view(step.op, inputs[0], image_shape(step.output.shape))):
@@ -85,24 +93,24 @@ class _Lowering:
                 fields, shifts = arithmetic.elementwise(
                     step, (step.output if operand is None else step.inputs[operand],)
                 )
-                yield Layer(index, Kind.ELEW, (source,), output, fields, read_shifts=shifts, mirrors=tuple(mirrors))
+                yield EngineOp(index, Kind.ELEW, (source,), output, fields, read_shifts=shifts, mirrors=tuple(mirrors))
 
 
-def _windowed(layer: Layer, rows: Phase, columns: Phase) -> Layer:
-    window = Window((len(rows.taps), len(columns.taps)), (rows.stride, columns.stride), rows.pad, columns.pad)
-    source = layer.inputs[0].part(rows.inputs, columns.inputs)
-    return replace(layer.writing(rows.outputs, columns.outputs), inputs=(source,), window=window)
+def _windowed(operation: EngineOp, rows: Phase, columns: Phase) -> EngineOp:
+    window = KernelWindow((len(rows.taps), len(columns.taps)), (rows.stride, columns.stride), rows.pad, columns.pad)
+    source = operation.inputs[0].part(rows.inputs, columns.inputs)
+    return replace(operation.writing(rows.outputs, columns.outputs), inputs=(source,), window=window)
 
 
 def _convolution(
-    index: int, step: Step, op: ops.Convolution, image: View, output: View, target: Target
-) -> Iterator[Layer]:
+    index: int, step: Step, op: ops.Convolution, image: ImageView, output: ImageView, target: Target
+) -> Iterator[EngineOp]:
     weights, bias = step.inputs[1].data, step.inputs[2].data
     if weights is None or bias is None:
         raise MachineCodeError(f"The weights and bias of {step.name!r} must be constants.")
     depthwise = isinstance(op, ops.DEPTHWISE)
     fields = arithmetic.convolution(step, op, target, on_alu=depthwise)
-    layer = Layer(index, Kind.ALU if depthwise else Kind.CONV, (image,), output, fields)
+    operation = EngineOp(index, Kind.ALU if depthwise else Kind.CONV, (image,), output, fields)
 
     def phases(axis: int) -> list[Phase]:
         sizes = (image.shape[axis], output.shape[axis], step.inputs[1].shape[1 + axis], op.strides[axis], op.pads[axis])
@@ -113,42 +121,42 @@ def _convolution(
     shared: dict[tuple[range, range], Parameters] = {}
     for rows, columns in product(phases(0), phases(1)):
         if not rows.taps or not columns.taps:
-            yield _bias_alone(layer.writing(rows.outputs, columns.outputs), bias)
+            yield _bias_alone(operation.writing(rows.outputs, columns.outputs), bias)
             continue
         if (rows.taps, columns.taps) not in shared:
             taps = weights[:, _as_slice(rows.taps), _as_slice(columns.taps)]
             shared[rows.taps, columns.taps] = Parameters(taps[0] if depthwise else taps, bias)
-        yield replace(_windowed(layer, rows, columns), parameters=shared[rows.taps, columns.taps])
+        yield replace(_windowed(operation, rows, columns), parameters=shared[rows.taps, columns.taps])
 
 
 def _as_slice(taps: range) -> slice:
     return slice(taps.start, taps.stop if taps.stop >= 0 else None, taps.step)
 
 
-def _bias_alone(layer: Layer, bias: np.ndarray) -> Layer:
-    zeros = constant_image(0, (layer.output.rows, layer.output.columns, 1))
-    fields = {name: value for name, value in layer.arithmetic.items() if name != "exec_mode"}
+def _bias_alone(operation: EngineOp, bias: np.ndarray) -> EngineOp:
+    zeros = constant_image(0, (operation.output.rows, operation.output.columns, 1))
+    fields = {name: value for name, value in operation.arithmetic.items() if name != "exec_mode"}
     parameters = Parameters(np.zeros((len(bias), 1, 1, 1), np.int8), bias)
-    return replace(layer, kind=Kind.CONV, inputs=(zeros,), arithmetic=fields, parameters=parameters)
+    return replace(operation, kind=Kind.CONV, inputs=(zeros,), arithmetic=fields, parameters=parameters)
 
 
-def _pool(layer: Layer, op: ops.Pool, target: Target) -> list[Layer]:
-    image, output = layer.inputs[0], layer.output
+def _pool(operation: EngineOp, op: ops.Pool, target: Target) -> list[EngineOp]:
+    image, output = operation.inputs[0], operation.output
     rows, columns = (
         forward_phases(image.shape[axis], output.shape[axis], op.kernel[axis], op.strides[axis], op.pads[axis])
         for axis in (0, 1)
     )
     if len(rows) > 1 or len(columns) > 1 or not rows[0].taps or not columns[0].taps:
         raise MachineCodeError(f"A pool's padding {op.pads} must be smaller than its kernel {op.kernel}.")
-    direct = _windowed(layer, rows[0], columns[0])
+    direct = _windowed(operation, rows[0], columns[0])
     if isinstance(op, ops.AveragePool) or 1 in direct.window.kernel:
         return [direct]
     # The maximum of a window is the maximum of its rows' maxima.
     narrow = Buffer((image.rows, output.columns, image.channels)).view
-    across = replace(layer, output=narrow, arithmetic=arithmetic.max_pool(0))
+    across = replace(operation, output=narrow, arithmetic=arithmetic.max_pool(0))
     passes = [
         _windowed(across, _unchanged(image.rows), columns[0]),
-        _windowed(replace(layer, inputs=(narrow,)), rows[0], _unchanged(output.columns)),
+        _windowed(replace(operation, inputs=(narrow,)), rows[0], _unchanged(output.columns)),
     ]
     cycles = sum(compute_cycles(part, target) for part in passes)
     return passes if cycles < _SEPARABLE_GAIN * compute_cycles(direct, target) else [direct]

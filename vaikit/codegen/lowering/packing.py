@@ -7,38 +7,38 @@ import numpy as np
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import compute_cycles, transfer_cycles, weight_lines
-from vaikit.codegen.layers import Kind, Layer, Parameters, Window, producers_of, readers_of
+from vaikit.codegen.operations import EngineOp, KernelWindow, Kind, Parameters, producers_of, readers_of
 from vaikit.codegen.views import ceil_div
 from vaikit.constraints.hardware import MAX_CONV_KERNEL, MAX_CONV_STRIDE
 
 
-def pack_thin_channels(layers: Sequence[Layer], target: Target) -> list[Layer]:
+def pack_thin_channels(ops: Sequence[EngineOp], target: Target) -> list[EngineOp]:
     """Packed pixels do not suit a neighbour in the banks, so only what passes through DDR anyway is packed."""
-    producers = producers_of(layers)
+    producers = producers_of(ops)
     readers = readers_of(producers)
     packed = []
-    for layer in layers:
-        candidates = [layer]
-        if layer.kind == Kind.CONV and layer.parameters:
-            if not readers[layer]:
-                candidates += _with_outputs_side_by_side(layer, layer.parameters, target)
-            if all(source.output.shape[:2] != layer.inputs[0].shape[:2] for source in producers[layer][0]):
+    for op in ops:
+        candidates = [op]
+        if op.kind == Kind.CONV and op.parameters:
+            if not readers[op]:
+                candidates += _with_outputs_side_by_side(op, op.parameters, target)
+            if all(source.output.shape[:2] != op.inputs[0].shape[:2] for source in producers[op][0]):
                 candidates += [
                     option for candidate in candidates for option in _with_columns_as_channels(candidate, target)
                 ]
-        packed.append(min(candidates, key=lambda candidate: _cost(candidate, target)) if candidates[1:] else layer)
+        packed.append(min(candidates, key=lambda candidate: _cost(candidate, target)) if candidates[1:] else op)
     return packed
 
 
-def _cost(layer: Layer, target: Target) -> int:
-    weights = weight_lines(layer, target) * layer.output.channels
-    transfers = transfer_cycles(layer.inputs[0], target) + transfer_cycles(layer.output, target)
-    return 2 * compute_cycles(layer, target) + transfers + weights
+def _cost(op: EngineOp, target: Target) -> int:
+    weights = weight_lines(op, target) * op.output.channels
+    transfers = transfer_cycles(op.inputs[0], target) + transfer_cycles(op.output, target)
+    return 2 * compute_cycles(op, target) + transfers + weights
 
 
-def _with_outputs_side_by_side(layer: Layer, parameters: Parameters, target: Target) -> Iterator[Layer]:
+def _with_outputs_side_by_side(op: EngineOp, parameters: Parameters, target: Target) -> Iterator[EngineOp]:
     """Computes several neighbouring pixels as the channels of one, with a wider kernel."""
-    output, window = layer.output, layer.window
+    output, window = op.output, op.window
     kernel, stride = window.kernel[1], window.strides[1]
     if output.column_stride != output.channels or output.bounds:
         return
@@ -49,7 +49,7 @@ def _with_outputs_side_by_side(layer: Layer, parameters: Parameters, target: Tar
         shifted = [_widened(parameters.weights, index * stride, width) for index in range(count)]
         channels = output.channels * count
         candidate = replace(
-            layer,
+            op,
             output=output._replace(
                 columns=output.columns // count, channels=channels, column_stride=channels
             ).canonical(),
@@ -60,8 +60,8 @@ def _with_outputs_side_by_side(layer: Layer, parameters: Parameters, target: Tar
             yield candidate
 
 
-def _with_columns_as_channels(layer: Layer, target: Target) -> Iterator[Layer]:
-    source, window, parameters = layer.inputs[0], layer.window, layer.parameters
+def _with_columns_as_channels(op: EngineOp, target: Target) -> Iterator[EngineOp]:
+    source, window, parameters = op.inputs[0], op.window, op.parameters
     kernel, stride, channels = window.kernel[1], window.strides[1], source.channels
     if (
         not parameters
@@ -73,19 +73,19 @@ def _with_columns_as_channels(layer: Layer, target: Target) -> Iterator[Layer]:
     weights = parameters.weights
     if target.channel_augmentation and stride <= kernel and kernel * channels <= 2 * target.channel_parallel:
         # Channel augmentation: each loaded pixel is one window's row, and masks make the padding.
-        reach = window.reach(1, range(layer.output.columns))
+        reach = window.reach(1, range(op.output.columns))
         is_padded = reach.start < 0 or reach.stop > source.columns
         overlapping = source._replace(
             offset=source.offset + reach.start * channels,
-            columns=layer.output.columns,
+            columns=op.output.columns,
             channels=kernel * channels,
             column_stride=stride * channels,
             row_bounds=(source.offset, source.offset + source.columns * channels) if is_padded else None,
         )
         yield replace(
-            layer,
+            op,
             inputs=(overlapping.canonical(),),
-            window=Window((window.kernel[0], 1), (window.strides[0], 1), window.top),
+            window=KernelWindow((window.kernel[0], 1), (window.strides[0], 1), window.top),
             parameters=Parameters(weights.reshape(*weights.shape[:2], 1, -1), parameters.bias),
         )
     if stride > 1 and source.columns % stride == 0 and not source.bounds and window.left >= 0:
@@ -98,15 +98,15 @@ def _with_columns_as_channels(layer: Layer, target: Target) -> Iterator[Layer]:
         )
         yield (
             replace(
-                layer,
+                op,
                 inputs=(joined.canonical(),),
-                window=Window((window.kernel[0], width), (window.strides[0], 1), window.top, left),
+                window=KernelWindow((window.kernel[0], width), (window.strides[0], 1), window.top, left),
                 parameters=Parameters(
                     _widened(weights, lead, width * stride).reshape(*weights.shape[:2], width, -1), parameters.bias
                 ),
             )
             if left < width
-            else layer
+            else op
         )
 
 

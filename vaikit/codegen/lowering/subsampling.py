@@ -1,46 +1,46 @@
-"""Computes only the pixels that are read: a stride is pushed up into the layers before it."""
+"""Computes only the pixels that are read: a stride is pushed up into the operations before it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vaikit.codegen.layers import Layer, Window
-from vaikit.codegen.views import Buffer, View
+from vaikit.codegen.operations import EngineOp, KernelWindow
+from vaikit.codegen.views import Buffer, ImageView
 from vaikit.constraints.hardware import MAX_CONV_STRIDE
 from vaikit.ir.dpu_graph import WORKSPACE_REGION
 
 
-def drop_unread_pixels(layers: Sequence[Layer]) -> list[Layer]:
-    writers = Counter(layer.output.buffer for layer in layers)
-    read_as: dict[Buffer, set[View]] = defaultdict(set)
-    moved: dict[View, View] = {}
+def drop_unread_pixels(ops: Sequence[EngineOp]) -> list[EngineOp]:
+    writers = Counter(op.output.buffer for op in ops)
+    read_as: dict[Buffer, set[ImageView]] = defaultdict(set)
+    moved: dict[ImageView, ImageView] = {}
     narrowed = []
-    for layer in reversed(layers):
-        buffer = layer.output.buffer
+    for op in reversed(ops):
+        buffer = op.output.buffer
         if buffer.region == WORKSPACE_REGION and writers[buffer] == 1 and len(read_as[buffer]) == 1:
             (wanted,) = read_as[buffer]
-            if smaller := _computing_only(layer, wanted):
-                layer = smaller
-                moved[wanted] = layer.output
-        for view in layer.reads:
+            if smaller := _computing_only(op, wanted):
+                op = smaller
+                moved[wanted] = op.output
+        for view in op.reads:
             read_as[view.buffer].add(view)
-        narrowed.append(layer)
+        narrowed.append(op)
     return [
         replace(
-            layer,
-            inputs=tuple(moved.get(view, view) for view in layer.inputs),
-            gate=layer.gate and moved.get(layer.gate, layer.gate),
+            op,
+            inputs=tuple(moved.get(view, view) for view in op.inputs),
+            gate=op.gate and moved.get(op.gate, op.gate),
         )
-        for layer in reversed(narrowed)
+        for op in reversed(narrowed)
     ]
 
 
-def _computing_only(layer: Layer, wanted: View) -> Layer | None:
+def _computing_only(op: EngineOp, wanted: ImageView) -> EngineOp | None:
     grid = _grid(wanted)
-    if grid is None or layer.mirrors or layer.output != wanted.buffer.view or wanted.pixels == layer.output.pixels:
+    if grid is None or op.mirrors or op.output != wanted.buffer.view or wanted.pixels == op.output.pixels:
         return None
-    window = layer.window
-    inputs, strides, pads = layer.inputs, [1, 1], [0, 0]
+    window = op.window
+    inputs, strides, pads = op.inputs, [1, 1], [0, 0]
     for axis, kept in enumerate(grid):
         if window.kernel[axis] == 1:
             inputs = tuple(view.along(axis, kept) for view in inputs)
@@ -49,11 +49,11 @@ def _computing_only(layer: Layer, wanted: View) -> Layer | None:
             pads[axis] = -window.reach(axis, kept).start
     if max(strides) > MAX_CONV_STRIDE:
         return None
-    window = Window(window.kernel, (strides[0], strides[1]), *pads)
-    return replace(layer, inputs=inputs, output=Buffer(wanted.shape).view, window=window)
+    window = KernelWindow(window.kernel, (strides[0], strides[1]), *pads)
+    return replace(op, inputs=inputs, output=Buffer(wanted.shape).view, window=window)
 
 
-def _grid(view: View) -> tuple[range, range] | None:
+def _grid(view: ImageView) -> tuple[range, range] | None:
     """The rows and columns of its buffer that a view has, if it is such a part, with every channel."""
     rows, columns, channels = view.buffer.shape
     top, left = divmod(view.offset // channels, columns)

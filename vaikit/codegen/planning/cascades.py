@@ -1,14 +1,14 @@
-"""Cuts the layers into cascades by estimated cost, and chooses how each is tiled.
+"""Cuts the operations into cascades by estimated cost, and chooses how each is tiled.
 
-A cascade's layers go down the image together, so that what lies between them never leaves the banks and the conv and
-misc engines both have work. Where the banks are too small for whole rows, it does so once for each strip of columns.
+A cascade's operations go down the image together, so that what lies between them never leaves the banks and both
+compute engines have work. Where the banks are too small for whole rows, it does so once for each strip of columns.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vaikit.arch import Target
-from vaikit.codegen.planning.spans import Crossing, Footprint, Span, Spans
+from vaikit.codegen.planning.candidates import BankUse, CandidateTable, CascadeCandidate, Crossing
 from vaikit.codegen.views import ceil_div
 from vaikit.isa import Engine
 
@@ -28,10 +28,10 @@ class Strategy(NamedTuple):
 
 
 class Cascade(NamedTuple):
-    span: Span
+    candidate: CascadeCandidate
     strips: int
     batch: int
-    """Stripes that a layer computes with one chunk of weights before it turns to the next chunk."""
+    """Stripes that an operation computes with one chunk of weights before it turns to the next chunk."""
     depthwise_on_conv: float
     """The share of depthwise work that the conv engine takes."""
     chunk_lines: int
@@ -39,68 +39,68 @@ class Cascade(NamedTuple):
 
 
 class CascadeChooser:
-    def __init__(self, spans: Spans, target: Target, strategy: Strategy) -> None:
-        self._spans = spans
+    def __init__(self, candidates: CandidateTable, target: Target, strategy: Strategy) -> None:
+        self._candidates = candidates
         self._target = target
         self._strategy = strategy
         self._capacity = target.image_groups * target.bank_depth
         self._best: dict[tuple[int, int, float], tuple[float, Cascade] | None] = {}
 
     def choose(self, squeeze: Sequence[float]) -> list[Cascade]:
-        """`squeeze` lessens the room for each layer, where an earlier choice did not fit."""
+        """`squeeze` lessens the room for each operation, where an earlier choice did not fit."""
         options = []
-        for stop, spans in self._spans.ending.items():
+        for stop, candidates in self._candidates.ending.items():
             room = self._strategy.room * squeeze[stop - 1]
-            for span in spans:
-                room = min(room, self._strategy.room * squeeze[span.first])
-                key = (span.first, stop, room)
+            for candidate in candidates:
+                room = min(room, self._strategy.room * squeeze[candidate.first])
+                key = (candidate.first, stop, room)
                 if key not in self._best:
-                    self._best[key] = min(self._tilings(span, room), key=lambda option: option[0], default=None)
+                    self._best[key] = min(self._tilings(candidate, room), key=lambda option: option[0], default=None)
                 if option := self._best[key]:
                     options.append(option)
         return cheapest_path(options)
 
-    def _tilings(self, span: Span, room: float) -> Iterator[tuple[float, Cascade]]:
-        streams_weights = span.work.weight_lines > self._target.bank_depth
-        batches = {min(batch, span.stripes) for batch in (1, 2, 4, span.stripes)} if streams_weights else {1}
+    def _tilings(self, candidate: CascadeCandidate, room: float) -> Iterator[tuple[float, Cascade]]:
+        streams_weights = candidate.work.weight_lines > self._target.bank_depth
+        batches = {min(batch, candidate.stripes) for batch in (1, 2, 4, candidate.stripes)} if streams_weights else {1}
         fits = False
         for batch in sorted(batches):
-            footprints = span.usual_footprints if batch == 1 else span.footprints(batch)
-            strips = self._strips(span, footprints, room)
+            bank_use = candidate.usual_bank_use if batch == 1 else candidate.bank_use(batch)
+            strips = self._strips(candidate, bank_use, room)
             if strips:
                 fits = True
-                yield from self._costed(span, strips, batch, room, ())
-            if kept := self._kept(span, batch, footprints[1], room):
-                yield from self._costed(span, 1, batch, room, kept)
-        if not fits and span.stop - span.first == 1:
-            strips = self._strips(span, span.footprints(1, spare=0), room) or span.columns
-            yield from self._costed(span, strips, 1, room, ())
+                yield from self._costed(candidate, strips, batch, room, ())
+            if kept := self._kept(candidate, batch, bank_use[1], room):
+                yield from self._costed(candidate, 1, batch, room, kept)
+        if not fits and candidate.stop - candidate.first == 1:
+            strips = self._strips(candidate, candidate.bank_use(1, spare=0), room) or candidate.columns
+            yield from self._costed(candidate, strips, 1, room, ())
 
-    def _strips(self, span: Span, footprints: tuple[Footprint, Footprint], room: float) -> int | None:
-        in_all = footprints[0].strips(room * self._capacity)
-        in_group = footprints[1].strips(min(room, 1) * self._target.bank_depth)
-        return max(in_all, in_group) if in_all and in_group and max(in_all, in_group) <= span.columns else None
+    def _strips(self, candidate: CascadeCandidate, bank_use: tuple[BankUse, BankUse], room: float) -> int | None:
+        in_all = bank_use[0].strips(room * self._capacity)
+        in_group = bank_use[1].strips(min(room, 1) * self._target.bank_depth)
+        return max(in_all, in_group) if in_all and in_group and max(in_all, in_group) <= candidate.columns else None
 
     def _may_stay(self, crossing: Crossing) -> bool:
-        return crossing.can_stay and crossing.frame.lines <= self._strategy.largest_kept * self._capacity
+        return crossing.can_stay and crossing.layout.lines <= self._strategy.largest_kept * self._capacity
 
-    def _kept(self, span: Span, batch: int, largest: Footprint, room: float) -> list[Crossing]:
-        """The images that cross its ends and may stay in the banks, if there is room for them all."""
-        kept = [crossing for crossing in span.crossings if self._may_stay(crossing)]
+    def _kept(self, candidate: CascadeCandidate, batch: int, largest: BankUse, room: float) -> list[Crossing]:
+        """Returns the images that cross its ends and may stay in the banks, if there is room for them all."""
+        kept = [crossing for crossing in candidate.crossings if self._may_stay(crossing)]
         if not kept:
             return []
-        held = span.held(batch) | {crossing.frame: crossing.frame.blocks for crossing in kept}
-        lines = sum(blocks * frame.block_lines for frame, blocks in held.items())
+        held = candidate.held(batch) | {crossing.layout: crossing.layout.blocks for crossing in kept}
+        lines = sum(blocks * layout.block_lines for layout, blocks in held.items())
         fits_a_group = largest.divisible <= min(room, 1) * self._target.bank_depth
         return kept if lines <= room * self._capacity and fits_a_group else []
 
     def _costed(
-        self, span: Span, strips: int, batch: int, room: float, kept: Sequence[Crossing]
+        self, candidate: CascadeCandidate, strips: int, batch: int, room: float, kept: Sequence[Crossing]
     ) -> Iterator[tuple[float, Cascade]]:
-        work, depthwise, depth = span.work, span.depthwise, self._target.bank_depth
+        work, depthwise, depth = candidate.work, candidate.depthwise, self._target.bank_depth
         moved = {Engine.LOAD: 0.0, Engine.SAVE: 0.0}
         forced = 0.0
-        for crossing in span.crossings:
+        for crossing in candidate.crossings:
             if crossing not in kept:
                 moved[crossing.engine] += crossing.cycles.at(strips)
                 # The cascade at its other end counts on keeping it, so this one pays for both.
@@ -121,21 +121,21 @@ class CascadeChooser:
             load, save = moved[Engine.LOAD] + share * depthwise.weight_cycles, moved[Engine.SAVE]
             engines = (conv + share * added, misc - share * relieved, load, save)
             # The other engines overlap the busiest, but for the time that the pipeline takes to fill and drain.
-            filling = (sum(engines) - max(engines)) / (1 + strips * span.stripes)
+            filling = (sum(engines) - max(engines)) / (1 + strips * candidate.stripes)
             cost = max(engines) + filling + self._strategy.traffic_price * (load + save + forced)
-            yield cost, Cascade(span, strips, batch, share, int(self._strategy.chunk * depth), room)
+            yield cost, Cascade(candidate, strips, batch, share, int(self._strategy.chunk * depth), room)
 
 
 def cheapest_path(options: Sequence[tuple[float, Cascade]]) -> list[Cascade]:
-    """The cascades that cover every layer at the least total cost."""
+    """Returns the cascades that cover every operation at the least total cost."""
     best: dict[int, tuple[float, Cascade | None]] = {0: (0, None)}
-    for cost, cascade in sorted(options, key=lambda option: option[1].span.stop):
-        total = best[cascade.span.first][0] + cost
-        if cascade.span.stop not in best or total < best[cascade.span.stop][0]:
-            best[cascade.span.stop] = (total, cascade)
+    for cost, cascade in sorted(options, key=lambda option: option[1].candidate.stop):
+        total = best[cascade.candidate.first][0] + cost
+        if cascade.candidate.stop not in best or total < best[cascade.candidate.stop][0]:
+            best[cascade.candidate.stop] = (total, cascade)
     path = []
     last = best[max(best)][1]
     while last:
         path.append(last)
-        last = best[last.span.first][1]
+        last = best[last.candidate.first][1]
     return path[::-1]

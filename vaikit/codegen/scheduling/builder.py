@@ -1,4 +1,4 @@
-"""Makes the tasks of each visit. A task waits for exactly those whose memory it touches."""
+"""Makes the tasks of each tile. A task waits for exactly those whose memory it touches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,20 +17,20 @@ from vaikit.codegen.geometry import (
     run_cycles,
     transfer_cycles,
 )
-from vaikit.codegen.layers import Kind, Layer
-from vaikit.codegen.planning.visits import Block, Held, Visit
+from vaikit.codegen.operations import EngineOp, Kind
+from vaikit.codegen.planning.tiles import Block, OutputTile, TileOperand
+from vaikit.codegen.scheduling.allocations import AddressSpace, Allocation
 from vaikit.codegen.scheduling.compute import compute, row_runs
 from vaikit.codegen.scheduling.ddr import Ddr
-from vaikit.codegen.scheduling.leases import Lease, Space
 from vaikit.codegen.scheduling.parameters import ParameterBanks
 from vaikit.codegen.scheduling.tasks import Task, Tasks
 from vaikit.codegen.scheduling.transfers import image_loads, image_saves
-from vaikit.codegen.views import Buffer, View
+from vaikit.codegen.views import Buffer, ImageView
 from vaikit.isa import Engine
 
-# A layer is cut by channels into about this many tasks, so that the next engine can start on the first of them,
+# An operation is cut by channels into about this many tasks, so that the next engine can start on the first of them,
 # but not into tasks so short that their start-up shows.
-_TASKS_IN_A_LAYER = 16
+_TASKS_IN_AN_OP = 16
 _SHORTEST_TASK = 400
 
 
@@ -43,33 +43,37 @@ class _Write(NamedTuple):
 
 @dataclass
 class _Contents:
-    lease: Lease
+    allocation: Allocation
     writes: list[_Write] = field(default_factory=list)
     groups_in_row: dict[int, int] = field(default_factory=dict)
 
     def note(self, rows: Sequence[int], mask: int, task: Task) -> None:
         self.writes.append(_Write(range(rows[0], rows[-1] + 1), mask, task))
-        self.lease.users.append(task)
+        self.allocation.users.append(task)
         for row in rows:
             self.groups_in_row[row] = self.groups_in_row.get(row, 0) | mask
 
     def writers(self, rows: range, mask: int) -> list[Task]:
         first, last = rows[0], rows[-1]
-        return [task for span, bits, task in self.writes if bits & mask and span.start <= last and first < span.stop]
+        return [
+            task
+            for part_rows, bits, task in self.writes
+            if bits & mask and part_rows.start <= last and first < part_rows.stop
+        ]
 
 
 class TaskBuilder:
-    def __init__(self, visits: Sequence[Visit], ports: Sequence[Buffer], target: Target) -> None:
+    def __init__(self, tiles: Sequence[OutputTile], ports: Sequence[Buffer], target: Target) -> None:
         self.tasks = Tasks()
-        self.ddr = Ddr(self.tasks, visits, ports, target.pixel_parallel)
+        self.ddr = Ddr(self.tasks, tiles, ports, target.pixel_parallel)
         self._first_of_cascade: dict[int, int] = {}
         self._target = target
         self._parameters = ParameterBanks(self.tasks, self.ddr, target)
-        self._bank_groups = [Space(self.tasks, target.bank_depth) for _ in range(target.image_groups)]
+        self._bank_groups = [AddressSpace(self.tasks, target.bank_depth) for _ in range(target.image_groups)]
         self._contents: dict[Block, _Contents] = {}
-        self._grain: dict[Layer, int] = {}
-        for visit in visits:
-            self._add(visit)
+        self._grain: dict[EngineOp, int] = {}
+        for tile in tiles:
+            self._add(tile)
         # END waits for nothing, so a last save has to wait for everything.
         last_save = self.tasks.pop()
         for task in last_save.after:
@@ -80,92 +84,100 @@ class TaskBuilder:
     def tasks_by_cascade(self) -> list[list[Task]]:
         return [self.tasks[start:stop] for start, stop in pairwise((*self._first_of_cascade.values(), None))]
 
-    def _add(self, visit: Visit) -> None:
-        layer = visit.layer
-        self._first_of_cascade.setdefault(visit.cascade, len(self.tasks))
-        for view, held in zip(layer.inputs, visit.inputs, strict=True):
-            self._load(visit, view, held)
-        computing = self._compute(visit)
-        for view in layer.reads:
+    def _add(self, tile: OutputTile) -> None:
+        op = tile.op
+        self._first_of_cascade.setdefault(tile.cascade, len(self.tasks))
+        for view, held in zip(op.inputs, tile.inputs, strict=True):
+            self._load(tile, view, held)
+        computing = self._compute(tile)
+        for view in op.reads:
             self.ddr.note_readers(view.buffer, computing)
-        if visit.saved_columns:
-            for view in layer.writes:
-                self._save(visit, view)
+        if tile.saved_columns:
+            for view in op.writes:
+                self._save(tile, view)
 
-    def _blocks(self, held: Held, rows: range) -> Iterator[tuple[_Contents, range]]:
-        """The blocks under some rows, with their part of those."""
+    def _blocks(self, held: TileOperand, rows: range) -> Iterator[tuple[_Contents, range]]:
+        """Yields the blocks under some rows, each with its part of those rows."""
         strip = held.strip
-        size = self._target.pixel_parallel * strip.frame.rows_per_bank
-        for number in block_numbers(rows, strip.frame.rows_per_bank, self._target):
+        size = self._target.pixel_parallel * strip.layout.rows_per_bank
+        for number in block_numbers(rows, strip.layout.rows_per_bank, self._target):
             block = strip.blocks[number]
             if block not in self._contents:
-                lease = self._bank_groups[block.bank_group].lease(block.address, strip.stay.block_lines)
-                self._contents[block] = _Contents(lease)
+                allocation = self._bank_groups[block.bank_group].allocate(block.address, strip.live_range.block_lines)
+                self._contents[block] = _Contents(allocation)
             yield self._contents[block], range(max(rows[0], number * size), min(rows[-1] + 1, (number + 1) * size))
 
-    def _load(self, visit: Visit, view: View, held: Held) -> None:
-        """Loads what the visit reads of an operand and the banks lack."""
-        target, window = self._target, visit.layer.window
-        reach = window.reach(0, visit.rows)
+    def _load(self, tile: OutputTile, view: ImageView, held: TileOperand) -> None:
+        """Loads what the tile reads of an operand and the banks lack."""
+        target, window = self._target, tile.op.window
+        reach = window.reach(0, tile.rows)
         needed = _mask(held, range(groups(view, target)))
-        for contents, span in self._blocks(held, clipped(reach, view.rows)):
-            read = (row for row in span if (row - reach.start) % window.strides[0] < window.kernel[0])
+        for contents, part_rows in self._blocks(held, clipped(reach, view.rows)):
+            read = (row for row in part_rows if (row - reach.start) % window.strides[0] < window.kernel[0])
             lacks = [(needed & ~contents.groups_in_row.get(row, 0), row) for row in read]
             for missing, run in groupby(lacks, key=lambda lack: lack[0]):
                 rows = [row for _, row in run]
                 for which in _runs_of_bits(missing >> held.first_group):
                     channels = range(which.start * target.channel_parallel, which.stop * target.channel_parallel)
                     part = view.part(range(rows[0], rows[-1] + 1), held.strip.columns, clipped(channels, view.channels))
-                    after = contents.lease.before_writing() + self.ddr.before_loading(part)
+                    after = contents.allocation.before_writing() + self.ddr.before_loading(part)
                     cycles = transfer_cycles(part, target) * len(rows) // part.rows
                     emit = partial(image_loads, view, held, rows, which, self.ddr, target)
-                    task = self.tasks.add(Engine.LOAD, cycles, after, emit, visit.layer.step)
+                    task = self.tasks.add(Engine.LOAD, cycles, after, emit, tile.op.step)
                     contents.note(rows, _mask(held, which), task)
 
-    def _compute(self, visit: Visit) -> list[Task]:
-        layer, target, tasks = visit.layer, self._target, self.tasks
-        loaded = self._parameters.load(layer, visit.groups)
-        leases = [lease for lease in loaded if lease]
-        ((result, _),) = self._blocks(visit.output, visit.rows)
-        before = [task for lease in leases for task in lease.written] + result.lease.before_writing()
-        per_group = len(visit.columns) * cycles_per_line(layer, target)
-        if layer not in self._grain:
-            self._grain[layer] = max(_SHORTEST_TASK, compute_cycles(layer, target) // _TASKS_IN_A_LAYER)
-        count = min(len(visit.groups), max(1, per_group * len(visit.groups) // self._grain[layer]))
-        runs = row_runs(visit, target)
-        reaches = [clipped(layer.window.reach(0, rows), layer.inputs[0].rows) for rows in runs]
-        sources = [
-            [(held, *found) for held in visit.inputs for found in self._blocks(held, reach)] for reach in reaches
-        ]
+    def _compute(self, tile: OutputTile) -> list[Task]:
+        """Makes a task for each run of rows and each piece of the channel groups."""
+        op, target = tile.op, self._target
+        loaded = self._parameters.load(op, tile.groups)
+        parameters = [allocation for allocation in loaded if allocation]
+        ((result, _),) = self._blocks(tile.output, tile.rows)
+        # All of them wait for the weights and the bias, and for the last users of the lines that they overwrite.
+        before = [task for allocation in parameters for task in allocation.written] + result.allocation.before_writing()
+        runs = {rows: self._sources(tile, rows) for rows in row_runs(tile, target)}
         made = []
-        for which in even_pieces(visit.groups, count):
-            read = range(groups(layer.inputs[0], target)) if layer.kind == Kind.CONV else which
-            for rows, blocks in zip(runs, sources, strict=True):
-                after = [task for held, contents, span in blocks for task in contents.writers(span, _mask(held, read))]
-                cycles = run_cycles(layer, len(visit.columns), len(which), target) + 1  # The INIT takes a cycle.
-                emit = partial(compute, visit, rows, which, loaded, target)
-                made.append((rows, which, tasks.add(layer.engine, cycles, before + after, emit, layer.step)))
-                for lease in (*leases, *(contents.lease for _, contents, _ in blocks)):
-                    lease.users.append(made[-1][2])
+        for which in self._channel_pieces(tile):
+            # A convolution sums over all input channels. Anything else reads only the channels that it writes.
+            read = range(groups(op.inputs[0], target)) if op.kind == Kind.CONV else which
+            cycles = run_cycles(op, len(tile.columns), len(which), target) + 1  # The INIT takes a cycle.
+            for rows, sources in runs.items():
+                after = [task for held, contents, part in sources for task in contents.writers(part, _mask(held, read))]
+                emit = partial(compute, tile, rows, which, loaded, target)
+                made.append((rows, which, self.tasks.add(op.engine, cycles, before + after, emit, op.step)))
+                for allocation in (*parameters, *(contents.allocation for _, contents, _ in sources)):
+                    allocation.users.append(made[-1][2])
+        # The writes are noted last, or else an operation that works in place would wait for itself.
         for rows, which, task in made:
-            result.note(rows, _mask(visit.output, which), task)
+            result.note(rows, _mask(tile.output, which), task)
         return [task for _, _, task in made]
 
-    def _save(self, visit: Visit, view: View) -> None:
+    def _sources(self, tile: OutputTile, rows: range) -> list[tuple[TileOperand, _Contents, range]]:
+        """Returns the blocks of each operand that lie under some output rows, each with the rows read from it."""
+        reach = clipped(tile.op.window.reach(0, rows), tile.op.inputs[0].rows)
+        return [(held, *found) for held in tile.inputs for found in self._blocks(held, reach)]
+
+    def _channel_pieces(self, tile: OutputTile) -> list[range]:
+        op, target = tile.op, self._target
+        if op not in self._grain:
+            self._grain[op] = max(_SHORTEST_TASK, compute_cycles(op, target) // _TASKS_IN_AN_OP)
+        cycles = len(tile.columns) * len(tile.groups) * cycles_per_line(op, target)
+        return even_pieces(tile.groups, min(len(tile.groups), max(1, cycles // self._grain[op])))
+
+    def _save(self, tile: OutputTile, view: ImageView) -> None:
         target = self._target
-        ((contents, _),) = self._blocks(visit.output, visit.rows)
-        writers = contents.writers(visit.rows, _mask(visit.output, range(groups(view, target))))
+        ((contents, _),) = self._blocks(tile.output, tile.rows)
+        writers = contents.writers(tile.rows, _mask(tile.output, range(groups(view, target))))
         after = [task for task in writers if task.engine != Engine.LOAD] + self.ddr.before_saving(
-            view.buffer, visit.cascade
+            view.buffer, tile.cascade
         )
-        part = view.part(visit.rows, visit.saved_columns)
-        emit = partial(image_saves, view, visit.output, visit.rows, visit.saved_columns, self.ddr, target)
-        task = self.tasks.add(Engine.SAVE, transfer_cycles(part, target), after, emit, visit.layer.step)
-        contents.lease.users.append(task)
+        part = view.part(tile.rows, tile.saved_columns)
+        emit = partial(image_saves, view, tile.output, tile.rows, tile.saved_columns, self.ddr, target)
+        task = self.tasks.add(Engine.SAVE, transfer_cycles(part, target), after, emit, tile.op.step)
+        contents.allocation.users.append(task)
         self.ddr.note_save(part, task)
 
 
-def _mask(held: Held, which: range) -> int:
+def _mask(held: TileOperand, which: range) -> int:
     return ((1 << len(which)) - 1) << (held.first_group + which.start)
 
 

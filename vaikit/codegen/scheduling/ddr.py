@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from vaikit.codegen.planning.visits import Visit
-from vaikit.codegen.scheduling.leases import Lease, Space
+from vaikit.codegen.planning.tiles import OutputTile
+from vaikit.codegen.scheduling.allocations import AddressSpace, Allocation
 from vaikit.codegen.scheduling.tasks import Task, Tasks
-from vaikit.codegen.views import Buffer, View, ceil_div
+from vaikit.codegen.views import Buffer, ImageView, ceil_div
 from vaikit.ir.dpu_graph import CONSTANT_REGION, WORKSPACE_REGION, Address
 
 REGION_LIMIT = 1 << 29
@@ -32,33 +32,33 @@ class Constants:
 
 
 class Ddr:
-    def __init__(self, tasks: Tasks, visits: Sequence[Visit], ports: Sequence[Buffer], stripe_rows: int) -> None:
+    def __init__(self, tasks: Tasks, tiles: Sequence[OutputTile], ports: Sequence[Buffer], stripe_rows: int) -> None:
         self.constants = Constants()
         self.sizes: dict[int, int] = defaultdict(int)
         self._tasks = tasks
         self._stripe_rows = stripe_rows
-        self._workspace = Space(tasks, 1 << 62)
-        self._leases: dict[Buffer, Lease] = {}
+        self._workspace = AddressSpace(tasks, 1 << 62)
+        self._allocations: dict[Buffer, Allocation] = {}
         self._living: list[Buffer] = []
         self._saves: dict[tuple[Buffer, int], list[Task]] = defaultdict(list)
         self._last_cascade: dict[Buffer, int] = {}
         # A masked load reaches a little past both ends of its image.
         self._margins: dict[Buffer, int] = defaultdict(int)
-        for layer, cascade in {visit.layer: visit.cascade for visit in visits}.items():
-            for view in (*layer.reads, layer.output):
+        for op, cascade in {tile.op: tile.cascade for tile in tiles}.items():
+            for view in (*op.reads, op.output):
                 self._last_cascade[view.buffer] = cascade
                 if view.row_bounds:
                     self._margins[view.buffer] = _ALIGNMENT
         for port in ports:
-            self._leases[port] = Lease(_aligned(self.sizes[port.region]), self._size(port))
-            self.sizes[port.region] = self._leases[port].address + self._size(port)
+            self._allocations[port] = Allocation(_aligned(self.sizes[port.region]), self._size(port))
+            self.sizes[port.region] = self._allocations[port].address + self._size(port)
 
     def address(self, buffer: Buffer) -> Address:
         if (data := buffer.data) is not None:
             return self.constants.address(buffer, lambda: data, self._margins[buffer])
-        return Address(buffer.region, self._leases[buffer].address + self._margins[buffer])
+        return Address(buffer.region, self._allocations[buffer].address + self._margins[buffer])
 
-    def before_loading(self, view: View) -> list[Task]:
+    def before_loading(self, view: ImageView) -> list[Task]:
         waits = []
         for page in self._pages(view):
             if page in self._saves:
@@ -68,35 +68,37 @@ class Ddr:
 
     def note_readers(self, buffer: Buffer, tasks: Sequence[Task]) -> None:
         """No token may pass from load to save, so a later save waits for the tasks that used what was loaded."""
-        if buffer in self._leases:
-            self._leases[buffer].users += tasks
+        if buffer in self._allocations:
+            self._allocations[buffer].users += tasks
 
     def before_saving(self, buffer: Buffer, cascade: int) -> list[Task]:
-        if buffer not in self._leases:
-            self._leases[buffer] = self._allocate(buffer, cascade)
-        return self._leases[buffer].before_writing()
+        if buffer not in self._allocations:
+            self._allocations[buffer] = self._allocate(buffer, cascade)
+        return self._allocations[buffer].before_writing()
 
-    def note_save(self, view: View, task: Task) -> None:
-        self._leases[view.buffer].users.append(task)
+    def note_save(self, view: ImageView, task: Task) -> None:
+        self._allocations[view.buffer].users.append(task)
         for page in self._pages(view):
             self._saves[page] = [*self._saves[page], task]
 
     def _size(self, buffer: Buffer) -> int:
         return buffer.size + 2 * self._margins[buffer]
 
-    def _allocate(self, buffer: Buffer, cascade: int) -> Lease:
+    def _allocate(self, buffer: Buffer, cascade: int) -> Allocation:
         """Reuses no buffer that the previous cascade read, since that may still be running."""
         self._living = [other for other in self._living if self._last_cascade[other] >= cascade - 1]
         address, size = 0, self._size(buffer)
-        for lease in sorted((self._leases[other] for other in self._living), key=lambda lease: lease.address):
-            if lease.address - address >= size:
+        for allocation in sorted(
+            (self._allocations[other] for other in self._living), key=lambda allocation: allocation.address
+        ):
+            if allocation.address - address >= size:
                 break
-            address = _aligned(lease.address + lease.size)
+            address = _aligned(allocation.address + allocation.size)
         self._living.append(buffer)
         self.sizes[WORKSPACE_REGION] = max(self.sizes[WORKSPACE_REGION], address + size)
-        return self._workspace.lease(address, size)
+        return self._workspace.allocate(address, size)
 
-    def _pages(self, view: View) -> list[tuple[Buffer, int]]:
+    def _pages(self, view: ImageView) -> list[tuple[Buffer, int]]:
         """Saves and loads are matched by pages, each a whole number of the buffer's stripes."""
         rows, columns, channels = view.buffer.shape
         size = self._stripe_rows * ceil_div(rows, self._stripe_rows * _MOST_PAGES) * columns * channels

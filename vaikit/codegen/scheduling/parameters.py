@@ -8,9 +8,9 @@ import numpy as np
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import groups, weight_lines
-from vaikit.codegen.layers import Kind, Layer, Parameters
+from vaikit.codegen.operations import EngineOp, Kind, Parameters
+from vaikit.codegen.scheduling.allocations import Allocation, Ring
 from vaikit.codegen.scheduling.ddr import Ddr
-from vaikit.codegen.scheduling.leases import Lease, Ring
 from vaikit.codegen.scheduling.tasks import Tasks
 from vaikit.codegen.scheduling.transfers import dense_loads
 from vaikit.codegen.views import ceil_div
@@ -19,8 +19,8 @@ from vaikit.isa import Engine, Instruction
 
 
 class Loaded(NamedTuple):
-    weights: Lease | None = None
-    bias: Lease | None = None
+    weights: Allocation | None = None
+    bias: Allocation | None = None
 
 
 class ParameterBanks:
@@ -30,53 +30,51 @@ class ParameterBanks:
         self._alu_weights = Ring(tasks, target.bank_depth)
         self._biases = Ring(tasks, target.bank_depth, wraps=False)
 
-    def load(self, layer: Layer, chunk: range) -> Loaded:
-        """A conv engine's weights are those of the chunk; the ALU's, and biases, are those of the whole layer."""
-        target, parameters = self._target, layer.parameters
-        if gate := layer.gate:
-            lease = self._alu_weights.lease(gate, groups(gate, target))
-            if not lease.written:
+    def load(self, op: EngineOp, chunk: range) -> Loaded:
+        """A conv engine's weights are those of the chunk; the ALU's, and biases, are those of the whole operation."""
+        target, parameters = self._target, op.parameters
+        if gate := op.gate:
+            allocation = self._alu_weights.allocate(gate, groups(gate, target))
+            if not allocation.written:
 
                 def source() -> Address:
                     base = self._ddr.address(gate.buffer)
                     return Address(base.region, base.offset + gate.offset)
 
-                lease.earlier += ((0, task) for task in self._ddr.before_loading(gate))
-                self._fill(lease, layer, source, target.alu_weight_bank)
-            return Loaded(lease)
+                allocation.earlier += ((0, task) for task in self._ddr.before_loading(gate))
+                self._fill(allocation, op, source, target.alu_weight_bank)
+            return Loaded(allocation)
         if not parameters:
             return Loaded()
-        bias = self._biases.lease(parameters, groups(layer.output, target))
+        bias = self._biases.allocate(parameters, groups(op.output, target))
         if not bias.written:
-            self._fill(bias, layer, self._constant((parameters, "bias"), lambda: parameters.bias), target.bias_bank)
-        if layer.engine == Engine.CONV:
-            weights = self._conv_weights.lease((parameters, chunk), len(chunk) * weight_lines(layer, target))
+            self._fill(bias, op, self._constant((parameters, "bias"), lambda: parameters.bias), target.bias_bank)
+        if op.engine == Engine.CONV:
+            weights = self._conv_weights.allocate((parameters, chunk), len(chunk) * weight_lines(op, target))
             if not weights.written:
-                self._fill_lanes(weights, layer, parameters, chunk)
+                self._fill_lanes(weights, op, parameters, chunk)
         else:
-            weights = self._alu_weights.lease(parameters, layer.window.taps * groups(layer.output, target))
+            weights = self._alu_weights.allocate(parameters, op.window.taps * groups(op.output, target))
             if not weights.written:
-                self._fill(
-                    weights, layer, self._constant(parameters, lambda: parameters.weights), target.alu_weight_bank
-                )
+                self._fill(weights, op, self._constant(parameters, lambda: parameters.weights), target.alu_weight_bank)
         return Loaded(weights, bias)
 
     def _constant(self, contents: Hashable, values: Callable[[], np.ndarray]) -> Callable[[], Address]:
         return partial(self._ddr.constants.address, contents, values)
 
-    def _fill(self, lease: Lease, layer: Layer, source: Callable[[], Address], bank: int) -> None:
-        """Loads rows of one byte for each of the layer's channels."""
-        pitch, size = groups(layer.output, self._target), layer.output.channels
+    def _fill(self, allocation: Allocation, op: EngineOp, source: Callable[[], Address], bank: int) -> None:
+        """Loads rows of one byte for each of the operation's channels."""
+        pitch, size = groups(op.output, self._target), op.output.channels
 
         def emit() -> list[Instruction]:
-            return dense_loads(source(), lease.size // pitch, size, bank, lease.address, pitch, self._target)
+            return dense_loads(source(), allocation.size // pitch, size, bank, allocation.address, pitch, self._target)
 
-        cycles = self._target.costs.dpu.transfer_cycles(lease.size, 0)
-        lease.written = [self._tasks.add(Engine.LOAD, cycles, lease.before_writing(), emit, layer.step)]
+        cycles = self._target.costs.dpu.transfer_cycles(allocation.size, 0)
+        allocation.written = [self._tasks.add(Engine.LOAD, cycles, allocation.before_writing(), emit, op.step)]
 
-    def _fill_lanes(self, lease: Lease, layer: Layer, parameters: Parameters, chunk: range) -> None:
+    def _fill_lanes(self, allocation: Allocation, op: EngineOp, parameters: Parameters, chunk: range) -> None:
         target, lanes = self._target, self._target.channel_parallel
-        size = layer.inputs[0].channels if layer.kind == Kind.CONV else lanes
+        size = op.inputs[0].channels if op.kind == Kind.CONV else lanes
         pitch = ceil_div(size, lanes)
 
         def emit(channels: range, taps: range) -> list[Instruction]:
@@ -85,19 +83,19 @@ class ParameterBanks:
             )
             source = Address(base.region, base.offset + taps.start * size)
             bank = target.conv_weight_bank + channels.start % lanes
-            return dense_loads(source, len(taps), size, bank, lease.address + taps.start * pitch, pitch, target)
+            return dense_loads(source, len(taps), size, bank, allocation.address + taps.start * pitch, pitch, target)
 
         # Weights that take over half of the bank cannot be fetched whole while the last ones are still in use.
-        early = (target.bank_depth - lease.size) // pitch if 2 * lease.size > target.bank_depth else 0
+        early = (target.bank_depth - allocation.size) // pitch if 2 * allocation.size > target.bank_depth else 0
         loads = []
-        for part in filter(None, (range(early), range(early, lease.size // pitch))):
-            after = self._tasks.join(lease.before_writing(part.stop * pitch))
+        for part in filter(None, (range(early), range(early, allocation.size // pitch))):
+            after = self._tasks.join(allocation.before_writing(part.stop * pitch))
             for lane in range(lanes):
-                channels = range(chunk.start * lanes + lane, min(chunk.stop * lanes, layer.output.channels), lanes)
-                if taps := range(part.start, min(part.stop, len(channels) * layer.window.taps)):
+                channels = range(chunk.start * lanes + lane, min(chunk.stop * lanes, op.output.channels), lanes)
+                if taps := range(part.start, min(part.stop, len(channels) * op.window.taps)):
                     cycles = target.costs.dpu.transfer_cycles(len(taps) * pitch, 0)
-                    loads.append(self._tasks.add(Engine.LOAD, cycles, after, partial(emit, channels, taps), layer.step))
-        lease.written = self._tasks.join(loads)
+                    loads.append(self._tasks.add(Engine.LOAD, cycles, after, partial(emit, channels, taps), op.step))
+        allocation.written = self._tasks.join(loads)
 
 
 def _lane_weights(parameters: Parameters, channels: range, lanes: int) -> np.ndarray:

@@ -11,7 +11,7 @@ Emitter = Callable[[], list[Instruction]]
 
 @dataclass(eq=False, slots=True)
 class Task:
-    """A few instructions for one engine. With no engine it is a join, which only gathers other tasks."""
+    """A task is a few instructions for one engine. With no engine it is a join, which only gathers other tasks."""
 
     number: int
     engine: Engine | None
@@ -25,7 +25,7 @@ class Task:
 
 
 class Tasks(list[Task]):
-    """Tasks in an order that could run one at a time. Where two are ready at once, the earlier goes first."""
+    """The tasks are in an order that could run one at a time. Where two are ready at once, the earlier goes first."""
 
     def add(
         self, engine: Engine | None, cycles: int, after: Sequence[Task], emit: Emitter = list, step: int = 0
@@ -37,7 +37,7 @@ class Tasks(list[Task]):
         return task
 
     def join(self, tasks: Iterable[Task]) -> list[Task]:
-        """The same wait as for all of the tasks, as at most one."""
+        """Returns at most one task that ends when all of these have, which keeps the number of edges linear."""
         distinct = list(dict.fromkeys(tasks))
         return [self.add(None, 0, distinct)] if len(distinct) > 1 else distinct
 
@@ -52,6 +52,7 @@ class Tasks(list[Task]):
         while True:
             for task in released:
                 if task.engine is None:
+                    task.start = now
                     heapq.heappush(running, (now, task.number))
                 else:
                     heapq.heappush(ready[task.engine], task.number)

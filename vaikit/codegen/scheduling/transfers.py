@@ -7,25 +7,25 @@ import numpy as np
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import MAX_LENGTH, groups, pieces
-from vaikit.codegen.planning.visits import Held
+from vaikit.codegen.planning.tiles import TileOperand
 from vaikit.codegen.scheduling.ddr import Ddr
-from vaikit.codegen.views import View, ceil_div
+from vaikit.codegen.views import ImageView, ceil_div
 from vaikit.ir.dpu_graph import Address
 from vaikit.isa import Instruction
 
 _MAX_DDR_JUMP = 1 << 16
 
 
-def place(held: Held, row: int, column: int, group: int, target: Target) -> tuple[int, int]:
+def place(held: TileOperand, row: int, column: int, group: int, target: Target) -> tuple[int, int]:
     """The bank and the line, not yet wrapped, of one group of a pixel's channels."""
-    strip, frame = held.strip, held.strip.frame
-    turn, stacked = divmod(row, frame.rows_per_bank)
+    strip, layout = held.strip, held.strip.layout
+    turn, stacked = divmod(row, layout.rows_per_bank)
     number, bank = divmod(turn, target.pixel_parallel)
     block = strip.blocks[number]
     pixel = stacked * len(strip.columns) + column - strip.columns.start
     return (
         block.bank_group * target.pixel_parallel + bank,
-        block.address + pixel * frame.pitch + held.first_group + group,
+        block.address + pixel * layout.pitch + held.first_group + group,
     )
 
 
@@ -52,10 +52,10 @@ def dense_loads(
 
 
 def image_loads(
-    view: View, held: Held, rows: Sequence[int], which: range, ddr: Ddr, target: Target
+    view: ImageView, held: TileOperand, rows: Sequence[int], which: range, ddr: Ddr, target: Target
 ) -> list[Instruction]:
     """Loads the channel groups `which` of some rows, across the whole strip."""
-    lanes, columns, pitch = target.channel_parallel, held.strip.columns, held.strip.frame.pitch
+    lanes, columns, pitch = target.channel_parallel, held.strip.columns, held.strip.layout.pitch
     part = view.part(channels=range(which.start * lanes, min(which.stop * lanes, view.channels)))
     loads = []
     for row in rows:
@@ -77,14 +77,16 @@ def image_loads(
     return loads
 
 
-def image_saves(view: View, held: Held, rows: range, columns: range, ddr: Ddr, target: Target) -> list[Instruction]:
-    frame = held.strip.frame
+def image_saves(
+    view: ImageView, held: TileOperand, rows: range, columns: range, ddr: Ddr, target: Target
+) -> list[Instruction]:
+    layout = held.strip.layout
     saves = []
     # Rows that share a bank are kept apart, so that neighbours can go out through both memory ports at once.
-    for row in sorted(rows, key=lambda row: row % frame.rows_per_bank):
+    for row in sorted(rows, key=lambda row: row % layout.rows_per_bank):
         for run, fields in _row_transfers(view, row, _common(view.present_columns(row), columns), ddr):
             bank, line = place(held, row, run.start, 0, target)
-            fields |= {"jump_write": fields.pop("jump"), "bank_id": bank, "bank_addr": line, "jump_read": frame.pitch}
+            fields |= {"jump_write": fields.pop("jump"), "bank_id": bank, "bank_addr": line, "jump_read": layout.pitch}
             saves.append(Instruction("SAVE", fields))
     return saves
 
@@ -93,7 +95,7 @@ def _common(one: range, other: range) -> range:
     return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
-def _row_transfers(view: View, row: int, columns: range, ddr: Ddr) -> Iterator[tuple[range, dict[str, int]]]:
+def _row_transfers(view: ImageView, row: int, columns: range, ddr: Ddr) -> Iterator[tuple[range, dict[str, int]]]:
     """The DDR side of the instructions for some columns of a row."""
     base = ddr.address(view.buffer)
     is_far = view.column_stride > _MAX_DDR_JUMP
@@ -108,7 +110,7 @@ def _row_transfers(view: View, row: int, columns: range, ddr: Ddr) -> Iterator[t
         yield run, fields
 
 
-def _masks(view: View, run: range, target: Target) -> dict[str, int]:
+def _masks(view: ImageView, run: range, target: Target) -> dict[str, int]:
     """Zeroes the bytes that an augmented load takes from before and after its row."""
     if not view.row_bounds:
         return {}

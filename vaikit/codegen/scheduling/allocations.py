@@ -8,7 +8,7 @@ from vaikit.codegen.scheduling.tasks import Task, Tasks
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class Allocation:
     address: int
     size: int
     earlier: list[tuple[int, Task]] = field(default_factory=list)
@@ -21,30 +21,30 @@ class Lease:
         return [task for offset, task in self.earlier if size is None or offset < size]
 
 
-class Space:
-    """A range of addresses that wraps. The caller leases only what no later task needs of its old contents."""
+class AddressSpace:
+    """A range of addresses that wraps. The caller allocates only what no later task needs of its old contents."""
 
     def __init__(self, tasks: Tasks, size: int) -> None:
         self.size = size
         self._tasks = tasks
         self._starts = [0]
-        self._holders: list[Lease | None] = [None]
+        self._holders: list[Allocation | None] = [None]
 
-    def lease(self, address: int, size: int) -> Lease:
-        lease = Lease(address, size)
+    def allocate(self, address: int, size: int) -> Allocation:
+        allocation = Allocation(address, size)
         unwrapped = min(size, self.size - address)
         for start, length, offset in ((address, unwrapped, 0), (0, size - unwrapped, unwrapped)):
-            for first, holder in self._replace(start, start + length, lease) if length else ():
+            for first, holder in self._replace(start, start + length, allocation) if length else ():
                 holder.is_overwritten = True
                 holder.users = self._tasks.join(holder.users)
-                lease.earlier += ((offset + first - start, task) for task in holder.users)
-        return lease
+                allocation.earlier += ((offset + first - start, task) for task in holder.users)
+        return allocation
 
-    def _replace(self, start: int, stop: int, lease: Lease) -> Iterator[tuple[int, Lease]]:
+    def _replace(self, start: int, stop: int, allocation: Allocation) -> Iterator[tuple[int, Allocation]]:
         first, last = bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)
         covered = list(zip(self._starts[first:last], self._holders[first:last], strict=True))
         parts = [covered[0]] if covered[0][0] < start else []
-        parts.append((start, lease))
+        parts.append((start, allocation))
         if last == len(self._starts) or self._starts[last] > stop:
             parts.append((stop, covered[-1][1]))
         self._starts[first:last], self._holders[first:last] = zip(*parts, strict=True)
@@ -55,15 +55,15 @@ class Ring:
     """A bank that is filled in a circle, so that loads can run as far ahead of their use as it has room for."""
 
     def __init__(self, tasks: Tasks, size: int, *, wraps: bool = True) -> None:
-        self._space = Space(tasks, size)
+        self._space = AddressSpace(tasks, size)
         self._wraps = wraps
         self._next = 0
-        self._leases: dict[Hashable, Lease] = {}
+        self._allocations: dict[Hashable, Allocation] = {}
 
-    def lease(self, contents: Hashable, size: int) -> Lease:
-        """The lease has nothing `written` unless the contents are still there."""
-        if contents not in self._leases or self._leases[contents].is_overwritten:
+    def allocate(self, contents: Hashable, size: int) -> Allocation:
+        """The allocation has nothing `written` unless the contents are still there."""
+        if contents not in self._allocations or self._allocations[contents].is_overwritten:
             address = self._next if self._wraps or self._next + size <= self._space.size else 0
-            self._leases[contents] = self._space.lease(address, size)
+            self._allocations[contents] = self._space.allocate(address, size)
             self._next = (address + size) % self._space.size
-        return self._leases[contents]
+        return self._allocations[contents]

@@ -1,4 +1,4 @@
-"""Layers: the few things that an engine can do to an image. Every operator is lowered to some of them."""
+"""Operations: the few things that an engine can do to an image. Every operator is lowered to some of them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vaikit.codegen.views import Buffer, View
+from vaikit.codegen.views import Buffer, ImageView
 from vaikit.isa import Engine
 
 
@@ -22,7 +22,7 @@ class Kind(Enum):
     ELEW = auto()
 
 
-class Window(NamedTuple):
+class KernelWindow(NamedTuple):
     """Output (y, x) reads from input (y*stride - top, x*stride - left) on. What lies outside the input is padding."""
 
     kernel: tuple[int, int] = (1, 1)
@@ -41,12 +41,12 @@ class Window(NamedTuple):
         return range(outputs.start * stride - pad, outputs[-1] * stride - pad + self.kernel[axis])
 
 
-POINT = Window()
+POINT = KernelWindow()
 
 
 @dataclass(frozen=True, eq=False)
 class Parameters:
-    """OHWI weights, or HWC for a depthwise layer, and a bias. Layers that share them load them once."""
+    """OHWI weights, or HWC for a depthwise operation, and a bias. Operations that share them load them once."""
 
     weights: np.ndarray
     bias: np.ndarray
@@ -61,21 +61,21 @@ class Parameters:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class EngineOp:
     step: int
     """The index of the graph's step that it serves."""
     kind: Kind
-    inputs: tuple[View, ...]
-    output: View
+    inputs: tuple[ImageView, ...]
+    output: ImageView
     arithmetic: dict[str, int]
     """The instruction fields that say what is computed: mode, activation and shifts."""
-    window: Window = POINT
+    window: KernelWindow = POINT
     parameters: Parameters | None = field(default=None, repr=False)
     read_shifts: tuple[int, ...] = ()
     """For each operand of an ELEW."""
-    gate: View | None = None
+    gate: ImageView | None = None
     """Computed depthwise weights."""
-    mirrors: tuple[View, ...] = ()
+    mirrors: tuple[ImageView, ...] = ()
     """Further places that the output is saved to."""
 
     @property
@@ -87,42 +87,44 @@ class Layer:
         return self.window == POINT and self.inputs[0].shape[:2] == self.output.shape[:2]
 
     @property
-    def reads(self) -> tuple[View, ...]:
+    def reads(self) -> tuple[ImageView, ...]:
         return (*self.inputs, self.gate) if self.gate else self.inputs
 
     @property
-    def writes(self) -> tuple[View, ...]:
+    def writes(self) -> tuple[ImageView, ...]:
         return (self.output, *self.mirrors)
 
-    def writing(self, rows: range | None = None, columns: range | None = None, channels: range | None = None) -> Layer:
-        """The layer with only this part of its output; the caller adjusts what it reads."""
+    def writing(
+        self, rows: range | None = None, columns: range | None = None, channels: range | None = None
+    ) -> EngineOp:
+        """The operation with only this part of its output; the caller adjusts what it reads."""
         output, *mirrors = (view.part(rows, columns, channels) for view in self.writes)
         return replace(self, output=output, mirrors=tuple(mirrors))
 
 
 class Reading(NamedTuple):
-    layer: Layer
+    op: EngineOp
     operand: int
-    """An index into the layer's `reads`."""
+    """An index into the operation's `reads`."""
 
 
-def producers_of(layers: Sequence[Layer]) -> dict[Layer, list[list[Layer]]]:
-    """For each of each layer's `reads`, the earlier layers that may have written it."""
-    writers: dict[Buffer, list[Layer]] = defaultdict(list)
+def producers_of(ops: Sequence[EngineOp]) -> dict[EngineOp, list[list[EngineOp]]]:
+    """For each of each operation's `reads`, the earlier operations that may have written it."""
+    writers: dict[Buffer, list[EngineOp]] = defaultdict(list)
     producers = {}
-    for layer in layers:
-        producers[layer] = [
+    for op in ops:
+        producers[op] = [
             [writer for writer in writers[view.buffer] if any(view.may_overlap(part) for part in writer.writes)]
-            for view in layer.reads
+            for view in op.reads
         ]
-        writers[layer.output.buffer].append(layer)
+        writers[op.output.buffer].append(op)
     return producers
 
 
-def readers_of(producers: dict[Layer, list[list[Layer]]]) -> dict[Layer, list[Reading]]:
-    readers: dict[Layer, list[Reading]] = {layer: [] for layer in producers}
-    for layer, found in producers.items():
+def readers_of(producers: dict[EngineOp, list[list[EngineOp]]]) -> dict[EngineOp, list[Reading]]:
+    readers: dict[EngineOp, list[Reading]] = {op: [] for op in producers}
+    for op, found in producers.items():
         for operand, sources in enumerate(found):
             for source in sources:
-                readers[source].append(Reading(layer, operand))
+                readers[source].append(Reading(op, operand))
     return readers

@@ -1,4 +1,4 @@
-"""Gives every block its lines in a bank group. The blocks of a stay take turns in a few slots."""
+"""Gives every block its lines in a bank group. The blocks of a live range take turns in a few slots."""
 
 import heapq
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vaikit.arch import Target
-from vaikit.codegen.planning.visits import Stay
+from vaikit.codegen.planning.tiles import LiveRange
 
 # Lines that were in use this few cycles ago would make their next writer wait, so they are avoided where possible.
 _CLEARANCES = (30_000, 8_000, 2_000, 1)
@@ -16,7 +16,7 @@ _SPARE_SLOTS = 2
 
 @dataclass(eq=False)
 class _Slot:
-    stay: Stay
+    live_range: LiveRange
     start: int
     end: int
     bank_group: int = -1
@@ -26,62 +26,67 @@ class _Slot:
 
     def taken(self, bank_group: int, clearance: int) -> list[tuple[int, int]]:
         return sorted(
-            (other.address, other.address + other.stay.block_lines)
+            (other.address, other.address + other.live_range.block_lines)
             for distance, other in self.neighbours
             if other.bank_group == bank_group and distance < clearance
         )
 
 
-def allocate(stays: Sequence[Stay], target: Target) -> set[int]:
+def assign_addresses(live_ranges: Sequence[LiveRange], target: Target) -> set[int]:
     """Sets the place of every block, or returns the cascades in which some do not fit."""
-    slots = {stay: _slots(stay) for stay in stays}
-    spares = {stay: _spare_slots(stay, len(slots[stay])) for stay in stays}
-    _find_neighbours([slot for stay in stays for slot in (*slots[stay], *spares[stay])])
+    slots = {live_range: _slots(live_range) for live_range in live_ranges}
+    spares = {live_range: _spare_slots(live_range, len(slots[live_range])) for live_range in live_ranges}
+    _find_neighbours([slot for live_range in live_ranges for slot in (*slots[live_range], *spares[live_range])])
     units = [
-        unit for stay in stays for unit in ([slots[stay]] if stay.is_straddled else ([slot] for slot in slots[stay]))
+        unit
+        for live_range in live_ranges
+        for unit in ([slots[live_range]] if live_range.is_straddled else ([slot] for slot in slots[live_range]))
     ]
     crowded: set[int] = set()
     for unit in sorted(
-        units, key=lambda unit: -(len(unit) + min(1, len(spares[unit[0].stay]))) * unit[0].stay.block_lines
+        units, key=lambda unit: -(len(unit) + min(1, len(spares[unit[0].live_range]))) * unit[0].live_range.block_lines
     ):
         if not _place(unit, range(target.image_groups), target):
-            crowded.update(unit[0].stay.cascades)
+            crowded.update(unit[0].live_range.cascades)
     if crowded:
         return crowded
     for turn in range(_SPARE_SLOTS):
-        for stay in sorted(stays, key=lambda stay: -stay.block_lines):
-            for spare in spares[stay][turn : turn + 1]:
-                if _place([spare], _allowed_groups(slots[stay][0], target), target):
-                    slots[stay].append(spare)
-    for stay in stays:
-        for slot in slots[stay]:
+        for live_range in sorted(live_ranges, key=lambda live_range: -live_range.block_lines):
+            for spare in spares[live_range][turn : turn + 1]:
+                if _place([spare], _allowed_groups(slots[live_range][0], target), target):
+                    slots[live_range].append(spare)
+    for live_range in live_ranges:
+        for slot in slots[live_range]:
             _move_apart(slot, target)
-    for stay in stays:
-        _take_turns(stay, slots[stay])
+    for live_range in live_ranges:
+        _take_turns(live_range, slots[live_range])
     return set()
 
 
-def _slots(stay: Stay) -> list[_Slot]:
+def _slots(live_range: LiveRange) -> list[_Slot]:
     ends: list[int] = []
-    for block in stay.blocks:
+    for block in live_range.blocks:
         (heapq.heapreplace if ends and ends[0] <= block.start else heapq.heappush)(ends, block.end)
-    if len(ends) == len(stay.blocks):
-        return [_Slot(stay, block.start, block.end) for block in stay.blocks]
-    return [_Slot(stay, stay.blocks[0].start, max(ends)) for _ in ends]
+    if len(ends) == len(live_range.blocks):
+        return [_Slot(live_range, block.start, block.end) for block in live_range.blocks]
+    return [_Slot(live_range, live_range.blocks[0].start, max(ends)) for _ in ends]
 
 
-def _spare_slots(stay: Stay, needed: int) -> list[_Slot]:
-    end = max(block.end for block in stay.blocks)
-    return [_Slot(stay, stay.blocks[0].start, end) for _ in range(min(_SPARE_SLOTS, len(stay.blocks) - needed))]
+def _spare_slots(live_range: LiveRange, needed: int) -> list[_Slot]:
+    end = max(block.end for block in live_range.blocks)
+    return [
+        _Slot(live_range, live_range.blocks[0].start, end)
+        for _ in range(min(_SPARE_SLOTS, len(live_range.blocks) - needed))
+    ]
 
 
 def _find_neighbours(slots: Sequence[_Slot]) -> None:
     starting: dict[int, list[_Slot]] = defaultdict(list)
     for slot in slots:
-        starting[slot.stay.cascades.start].append(slot)
+        starting[slot.live_range.cascades.start].append(slot)
     for first, together in starting.items():
         for index, slot in enumerate(together):
-            later = range(first + 1, slot.stay.cascades.stop + _NEARBY_CASCADES)
+            later = range(first + 1, slot.live_range.cascades.stop + _NEARBY_CASCADES)
             for other in (*together[index + 1 :], *(other for cascade in later for other in starting.get(cascade, ()))):
                 distance = max(slot.start - other.end, other.start - slot.end)
                 if distance < _CLEARANCES[0]:
@@ -90,7 +95,7 @@ def _find_neighbours(slots: Sequence[_Slot]) -> None:
 
 
 def _allowed_groups(slot: _Slot, target: Target) -> Sequence[int]:
-    return [slot.bank_group] if slot.stay.is_straddled else range(target.image_groups)
+    return [slot.bank_group] if slot.live_range.is_straddled else range(target.image_groups)
 
 
 def _place(unit: Sequence[_Slot], bank_groups: Iterable[int], target: Target) -> bool:
@@ -101,7 +106,7 @@ def _place(unit: Sequence[_Slot], bank_groups: Iterable[int], target: Target) ->
 
     for bank_group in sorted(bank_groups, key=use):
         for slot in unit:
-            address = _gap(slot.taken(bank_group, 0), slot.stay.block_lines, target)
+            address = _gap(slot.taken(bank_group, 0), slot.live_range.block_lines, target)
             if address is None:
                 break
             slot.bank_group, slot.address = bank_group, address
@@ -123,7 +128,7 @@ def _gap(taken: Sequence[tuple[int, int]], lines: int, target: Target) -> int | 
 
 
 def _move_apart(slot: _Slot, target: Target) -> None:
-    lines = slot.stay.block_lines
+    lines = slot.live_range.block_lines
     for clearance in _CLEARANCES:
         if all(
             stop <= slot.address or slot.address + lines <= start
@@ -136,10 +141,10 @@ def _move_apart(slot: _Slot, target: Target) -> None:
                 return
 
 
-def _take_turns(stay: Stay, slots: Sequence[_Slot]) -> None:
+def _take_turns(live_range: LiveRange, slots: Sequence[_Slot]) -> None:
     """Each block takes the slot that has been free the longest."""
     free = [(-1, index) for index in range(len(slots))]
-    for block in stay.blocks:
+    for block in live_range.blocks:
         slot = slots[free[0][1]]
         heapq.heapreplace(free, (block.end, free[0][1]))
         block.bank_group, block.address = slot.bank_group, slot.address

@@ -2,7 +2,7 @@ import pytest
 
 from tests.machine.programs import B512, B4096, copy_program, make, make_program
 from vaikit.arch import Target
-from vaikit.isa import FORMS, Engine
+from vaikit.isa import ENCODINGS, Engine
 from vaikit.sim import check_program, find_unproven_forms
 
 BARE = Target.from_fingerprint(0x101000A02010407)  # no augmentation or leaky ReLU, and a quarter of the write ports
@@ -10,8 +10,10 @@ FIRST_SAVE, SECOND_SAVE = make("SAVE", dpdby=0), make("SAVE", hp_id=1, dpdon=0)
 
 
 def configured(name, **fields):
-    kinds = [kind for kind in (f"{name}INIT", name) if kind in FORMS]
-    return [make(kind, **{key: value for key, value in fields.items() if key in FORMS[kind].fields}) for kind in kinds]
+    kinds = [kind for kind in (f"{name}INIT", name) if kind in ENCODINGS]
+    return [
+        make(kind, **{key: value for key, value in fields.items() if key in ENCODINGS[kind].fields}) for kind in kinds
+    ]
 
 
 def problems(instructions, target=B4096):

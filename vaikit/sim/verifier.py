@@ -9,7 +9,7 @@ from vaikit.errors import MachineCodeError
 from vaikit.isa import Activation, Columns, Engine, Instruction, Listing, token_channels
 from vaikit.sim.geometry import has_masks
 from vaikit.sim.limits import find_broken_limits
-from vaikit.sim.work import Offence, Work, at_most, one_of
+from vaikit.sim.program import Offence, ResolvedProgram, at_most, one_of
 
 MAX_CONV_SHIFT_CUT = 16
 MAX_CONV_SHIFT_BIAS = 17
@@ -19,29 +19,29 @@ MAX_PENDING_TOKENS = 32
 def find_unproven_forms(instructions: Sequence[Instruction] | Listing, target: Target) -> list[str]:
     """One line for each limit of the DPU, and each proven form, that the program departs from."""
     try:
-        work = Work(Listing.of(instructions), target)
+        code = ResolvedProgram(Listing.of(instructions), target)
     except MachineCodeError as error:
         return [str(error)]
     rules = (_fields, _augmentation, _wrapping, _own_bits, _fresh_settings)
-    offences = (*(offence for rule in rules for offence in rule(work)), *_save_pairs(work.saves))
-    return [*find_broken_limits(work), *work.report(offences), *_token_problems(work.listing), *_ending(work.listing)]
+    offences = (*(offence for rule in rules for offence in rule(code)), *_save_pairs(code.saves))
+    return [*find_broken_limits(code), *code.report(offences), *_token_problems(code.listing), *_ending(code.listing)]
 
 
-def _fields(work: Work) -> Iterator[Offence]:
-    yield at_most(work.convs, "shift_cut", MAX_CONV_SHIFT_CUT)
-    yield at_most(work.convs, "shift_bias", MAX_CONV_SHIFT_BIAS)
-    yield one_of(work.alus, "act_type", (Activation.NONE, Activation.RELU, Activation.RELU6))
-    yield at_most(work.elews, "num", 2)
+def _fields(code: ResolvedProgram) -> Iterator[Offence]:
+    yield at_most(code.convs, "shift_cut", MAX_CONV_SHIFT_CUT)
+    yield at_most(code.convs, "shift_bias", MAX_CONV_SHIFT_BIAS)
+    yield one_of(code.alus, "act_type", (Activation.NONE, Activation.RELU, Activation.RELU6))
+    yield at_most(code.elews, "num", 2)
     for kind, fields in (
-        (work.loads, ("const_value",)),
-        (work.saves, ("const_value",)),
-        (work.alus, ("shift_prelu_n", "shift_prelu_p", "stride_offset_out")),
+        (code.loads, ("const_value",)),
+        (code.saves, ("const_value",)),
+        (code.alus, ("shift_prelu_n", "shift_prelu_p", "stride_offset_out")),
     ):
         yield from (one_of(kind, field, [0]) for field in fields)
 
 
-def _augmentation(work: Work) -> Iterator[Offence]:
-    loads, target = work.loads, work.target
+def _augmentation(code: ResolvedProgram) -> Iterator[Offence]:
+    loads, target = code.loads, code.target
     masked = (loads["pad_start"] > 0) | (loads["pad_end"] > 0) | (loads["pad_idx"] > 1)
     augmenting = masked | ((loads["jump_read"] < loads["channel"]) & (loads["length"] > 1))
     shown = ("jump_read", "channel")
@@ -53,20 +53,20 @@ def _augmentation(work: Work) -> Iterator[Offence]:
     yield Offence("masks have no effect on this load", loads, masked & ~has_masks(loads), shown)
 
 
-def _wrapping(work: Work) -> Iterator[Offence]:
-    banks = work.target.pixel_parallel
-    for kind in (work.convs, work.alus, work.elews):
+def _wrapping(code: ResolvedProgram) -> Iterator[Offence]:
+    banks = code.target.pixel_parallel
+    for kind in (code.convs, code.alus, code.elews):
         steps = (kind["valid_pixel_parallel"] - 1 + kind["stride_offset_out"]) // kind["stride_out"]
         wraps = kind["bank_id_out"] % banks + steps >= banks
         yield Offence("its output rows wrap round their bank group", kind, wraps, ("bank_id_out",))
-    for kind in work.operands:
+    for kind in code.operands:
         wraps = kind["bank_id_in"] % banks + (kind["valid_pixel_parallel"] - 1) * kind["jump_bank"] >= banks
         yield Offence("an operand's rows wrap round their bank group", kind, wraps, ("bank_id_in",))
 
 
-def _own_bits(work: Work) -> Iterator[Offence]:
-    for name, kind in work.listing.columns.items():
-        own = 1 << work.listing.engines[kind["index"]]
+def _own_bits(code: ResolvedProgram) -> Iterator[Offence]:
+    for name, kind in code.listing.columns.items():
+        own = 1 << code.listing.engines[kind["index"]]
         shown = ("dpdon", "dpdby")
         if name.endswith("INIT") or name == "END":
             others = (kind["dpdon"] != own) | (kind["dpdby"] != own)
@@ -76,20 +76,20 @@ def _own_bits(work: Work) -> Iterator[Offence]:
             yield Offence("dpdon and dpdby must hold its own engine's bit", kind, lacking, shown)
 
 
-def _fresh_settings(work: Work) -> Iterator[Offence]:
+def _fresh_settings(code: ResolvedProgram) -> Iterator[Offence]:
     """AMD's simulator queues ELEWINITs, and each ELEW takes its own from the queue."""
-    columns = work.listing.columns
-    inits, elews = columns["ELEWINIT"], work.elews
+    columns = code.listing.columns
+    inits, elews = columns["ELEWINIT"], code.elews
     is_next = inits["id"] == np.arange(len(inits["id"])) - _before_last_elew(
         inits["index"], elews["index"], inits["index"]
     )
     yield Offence("the ELEWINITs of an ELEW must count up from 0", inits, ~is_next, ("id",))
     counts = np.diff(np.searchsorted(inits["index"], elews["index"]), prepend=0)
     yield Offence("it needs a new ELEWINIT for each operand", elews, counts != elews["num"], ("num",))
-    is_stale = _before_last_elew(work.alus["index"], elews["index"], columns["ALUINIT"]["index"]) == np.searchsorted(
-        columns["ALUINIT"]["index"], work.alus["index"]
+    is_stale = _before_last_elew(code.alus["index"], elews["index"], columns["ALUINIT"]["index"]) == np.searchsorted(
+        columns["ALUINIT"]["index"], code.alus["index"]
     )
-    yield Offence("after an ELEW it needs a new ALUINIT", work.alus, is_stale)
+    yield Offence("after an ELEW it needs a new ALUINIT", code.alus, is_stale)
 
 
 def _before_last_elew(indices: np.ndarray, elews: np.ndarray, counted: np.ndarray) -> np.ndarray:

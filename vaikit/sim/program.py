@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.isa import FORMS, Columns, Listing
+from vaikit.isa import ENCODINGS, Columns, Listing
 from vaikit.sim.geometry import with_window
 
 
@@ -19,7 +19,7 @@ class Offence(NamedTuple):
     shown: tuple[str, ...] = ()
 
 
-class Work:
+class ResolvedProgram:
     def __init__(self, listing: Listing, target: Target) -> None:
         self.listing = listing
         self.target = target
@@ -30,7 +30,7 @@ class Work:
         elews = listing.columns["ELEW"]
         ones = np.ones_like(elews["index"])
         self.elews = elews | {"stride_out": ones, "stride_offset_out": ones - 1}
-        self.operands = [listing.elew_operand(number) for number in range(FORMS["ELEW"].fields["num"].maximum)]
+        self.operands = [listing.elew_operand(number) for number in range(ENCODINGS["ELEW"].fields["num"].maximum)]
 
     def report(self, offences: Iterable[Offence]) -> Iterator[str]:
         """One line for each broken rule, naming the first instruction that breaks it."""
