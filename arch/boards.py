@@ -9,7 +9,7 @@ _IMAGE_TITLES = {"3.0": "Vitis AI 3.0 and 3.5", "2.5": "Vitis AI 2.5", "pynq": "
 
 @dataclass(frozen=True)
 class Board:
-    """A board running one image."""
+    """A board runs one image."""
 
     name: str
     image: str
@@ -23,7 +23,7 @@ class Board:
 
     @property
     def spec(self) -> str:
-        """The shortest --arch value that selects this board and image."""
+        """This is the shortest --arch value that selects this board and image."""
         default = next(board for board in BOARDS if board.name == self.name)
         return self.name if self == default else f"{self.name}:{self.image}"
 

@@ -17,7 +17,7 @@ Count = TypeVar("Count", int, np.ndarray)
 
 @dataclass(frozen=True)
 class DpuCosts:
-    """The DPU's part of the cost model, in cycles of its clock."""
+    """This is the DPU's part of the cost model, in cycles of its clock."""
 
     compute_startup: int = 16
     """A CONV, ALU or ELEW takes this long before its first line."""
@@ -39,7 +39,7 @@ class DpuCosts:
 
 @dataclass(frozen=True)
 class CostModel:
-    """What things cost on one target."""
+    """The model says what things cost on one target."""
 
     dpu: DpuCosts = field(default_factory=DpuCosts)
     host: HostCosts = field(default_factory=HostCosts)

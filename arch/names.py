@@ -14,7 +14,7 @@ _DPU_NAME = re.compile(rf"(?:{FAMILY}_ISA1_)?(B[0-9]+)(?:_([0-9A-F]{{15,16}}))?"
 
 
 def target_from_name(text: str) -> Target | None:
-    """The target that a word names, or None if the word has no known form."""
+    """Returns the target that a word names, or None if the word has no known form."""
     word = text.strip().upper()
     if re.fullmatch(r"0X[0-9A-F]{1,20}|[0-9A-F]{15,16}", word):
         return Target.from_fingerprint(int(word, 16))

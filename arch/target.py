@@ -34,7 +34,7 @@ NAMED_FINGERPRINTS = {
 
 @dataclass(frozen=True)
 class Target:
-    """One DPUCZDX8G configuration. The fingerprint fixes everything but the board, cores, clock and costs."""
+    """A target is one DPUCZDX8G. The fingerprint fixes everything but the board, cores, clock and costs."""
 
     fingerprint: int
     pixel_parallel: int
@@ -58,7 +58,7 @@ class Target:
     def from_fingerprint(
         cls, fingerprint: int, *, board: str | None = None, cores: int = 1, clock_mhz: int = DEFAULT_CLOCK_MHZ
     ) -> Target:
-        """Decode a fingerprint, refusing other DPUs and impossible configurations."""
+        """Decodes a fingerprint, refusing other DPUs and impossible configurations."""
         _require_isa1(fingerprint)
 
         def bits(lowest: int, count: int = 1) -> int:
@@ -100,18 +100,18 @@ class Target:
 
     @property
     def size(self) -> str:
-        """The peak operations a cycle, such as "B4096"."""
+        """This is the peak operations a cycle, such as "B4096"."""
         return f"B{2 * self.pixel_parallel * self.channel_parallel**2}"
 
     @property
     def name(self) -> str:
-        """The DPU's name as AMD's tools spell it."""
+        """This is the DPU's name as AMD's tools spell it."""
         plain = f"{FAMILY}_ISA1_{self.size}"
         return plain if NAMED_FINGERPRINTS.get(plain) == self.fingerprint else f"{plain}_{self.fingerprint:016X}"
 
     @property
     def conv_weight_bank(self) -> int:
-        """The first of the conv weight banks, which is also the number of image banks."""
+        """This is the first of the conv weight banks, which is also the number of image banks."""
         return self.image_groups * self.pixel_parallel
 
     @property

@@ -18,7 +18,7 @@ def lower_bound(graph: DpuGraph, target: Target) -> float:
     computing = [_compute_cycles(*done, target) for done in work]
     loaded = _bytes_first_loaded(ops)
     saved = sum(math.prod(view.shape) for op in ops for view in op.writes if view.buffer.region == OUTPUT_REGION)
-    # Weights that are needed after an operation's last pixel can be fetched before it only as far as the banks hold them.
+    # Weights that are needed after an operation can be fetched before its end only as far as the banks hold them.
     banks = target.bank_count * target.bank_depth * lanes
     weights = [op.parameters.weights.size if op.parameters else 0 for op in ops]
     fetched = list(accumulate(weights))

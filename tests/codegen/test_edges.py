@@ -66,9 +66,18 @@ def test_a_convolution_beyond_the_hardware_is_refused():
         generate(build.graph(), B4096)
 
 
+@pytest.mark.parametrize("base", [ops.DpuOp, ops.Movement])
+def test_an_unknown_operator_is_refused(base):
+    build = GraphBuilder()
+    image = build.input(4, 4, 4)
+    build.apply(type("Novel", (base,), {"shift_limits": lambda *_: []})(), image, image)
+    with pytest.raises(MachineCodeError, match="Novel"):
+        generate(build.graph(), B4096)
+
+
 def test_a_shift_beyond_the_hardware_is_refused():
     build = GraphBuilder()
     image = build.input(4, 4, 4)
     build.apply(ops.Conv(), image, build.constant((4, 1, 1, 4), 20), build.constant((4,), 10), position=2)
-    with pytest.raises(MachineCodeError, match="shift of 22 for its output"):
+    with pytest.raises(MachineCodeError, match="output must be 0 to 16, but is 22"):
         generate(build.graph(), B4096)

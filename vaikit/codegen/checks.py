@@ -1,4 +1,4 @@
-"""What must hold after each stage of code generation, so that a fault is reported where it arises.
+"""Checks what must hold after each stage of code generation, so that a fault is reported where it arises.
 
 The finished machine code is checked again, independently, by `vaikit.sim`.
 """

@@ -1,4 +1,4 @@
-"""How an operation's work divides among banks and instructions, and what it costs by the cost model.
+"""Says how an operation's work divides among banks and instructions, and what it costs by the cost model.
 
 A stripe is `pixel_parallel` output rows. In the banks, an image lies in blocks: with `rows_per_bank` rows in each
 bank of a group, a block holds `pixel_parallel * rows_per_bank` rows. A window reads with its stride as
@@ -15,7 +15,7 @@ MAX_LENGTH = 1024
 
 
 def groups(view: ImageView, target: Target) -> int:
-    """Bank lines in each pixel."""
+    """Returns bank lines in each pixel."""
     return ceil_div(view.channels, target.channel_parallel)
 
 
@@ -41,13 +41,13 @@ def even_pieces(whole: range, count: int) -> list[range]:
 
 
 def block_numbers(rows: range, rows_per_bank: int, target: Target) -> range:
-    """The blocks that hold some rows of an image."""
+    """Returns the blocks that hold some rows of an image."""
     block_rows = target.pixel_parallel * rows_per_bank
     return range(rows[0] // block_rows, rows[-1] // block_rows + 1)
 
 
 def laps(op: EngineOp, rows: range, target: Target) -> int:
-    """How many blocks lie under some output rows, padding included."""
+    """Returns how many blocks lie under some output rows, padding included."""
     return len(block_numbers(op.window.reach(0, rows), op.window.strides[0], target))
 
 
@@ -63,7 +63,7 @@ def window_fits(op: EngineOp, target: Target) -> bool:
 
 
 def rows_at_once(op: EngineOp, target: Target) -> int:
-    """Output rows of one instruction, or 0 if the window is too tall even for one."""
+    """Returns output rows of one instruction, or 0 if the window is too tall even for one."""
     stripe = stripe_rows(op, 0, target)
     most = target.alu_parallel if op.kind in (Kind.ALU, Kind.ELEW) else target.pixel_parallel
     for count in range(most, 0, -1):
@@ -73,14 +73,14 @@ def rows_at_once(op: EngineOp, target: Target) -> int:
 
 
 def weight_lines(op: EngineOp, target: Target) -> int:
-    """Lines that one group of output channels takes in each conv weight bank."""
+    """Returns lines that one group of output channels takes in each conv weight bank."""
     if op.kind == Kind.CONV:
         return op.window.taps * groups(op.inputs[0], target)
     return op.window.taps if op.kind == Kind.DIAGONAL_CONV else 0
 
 
 def cycles_per_line(op: EngineOp, target: Target) -> int:
-    """For each line that an instruction writes in one of its rows."""
+    """Returns the cycles for each line that an instruction writes in one of its rows."""
     return weight_lines(op, target) or op.window.taps * len(op.inputs)
 
 

@@ -1,4 +1,4 @@
-"""Operations: the few things that an engine can do to an image. Every operator is lowered to some of them."""
+"""Engine operations are the few things that an engine can do to an image. Every operator is lowered to some of them."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class KernelWindow(NamedTuple):
         return self.kernel[0] * self.kernel[1]
 
     def reach(self, axis: int, outputs: range) -> range:
-        """The input rows (axis 0) or columns (1) under some outputs, padding included."""
+        """Returns the input rows (axis 0) or columns (1) under some outputs, padding included."""
         pad = self.left if axis else self.top
         stride = self.strides[axis]
         return range(outputs.start * stride - pad, outputs[-1] * stride - pad + self.kernel[axis])
@@ -46,13 +46,13 @@ POINT = KernelWindow()
 
 @dataclass(frozen=True, eq=False)
 class Parameters:
-    """OHWI weights, or HWC for a depthwise operation, and a bias. Operations that share them load them once."""
+    """The weights are OHWI, or HWC for a depthwise operation. Operations that share them load them once."""
 
     weights: np.ndarray
     bias: np.ndarray
 
     def swapped(self) -> Parameters:
-        """With the kernel's rows and columns exchanged."""
+        """Returns them with the kernel's rows and columns exchanged."""
         return Parameters(self.weights.swapaxes(-3, -2), self.bias)
 
     def for_channels(self, channels: range) -> Parameters:
@@ -97,7 +97,7 @@ class EngineOp:
     def writing(
         self, rows: range | None = None, columns: range | None = None, channels: range | None = None
     ) -> EngineOp:
-        """The operation with only this part of its output; the caller adjusts what it reads."""
+        """Returns the operation with only this part of its output; the caller adjusts what it reads."""
         output, *mirrors = (view.part(rows, columns, channels) for view in self.writes)
         return replace(self, output=output, mirrors=tuple(mirrors))
 
@@ -109,7 +109,7 @@ class Reading(NamedTuple):
 
 
 def producers_of(ops: Sequence[EngineOp]) -> dict[EngineOp, list[list[EngineOp]]]:
-    """For each of each operation's `reads`, the earlier operations that may have written it."""
+    """Returns, for each of each operation's `reads`, the earlier operations that may have written it."""
     writers: dict[Buffer, list[EngineOp]] = defaultdict(list)
     producers = {}
     for op in ops:

@@ -1,4 +1,4 @@
-"""Buffers in DDR, and the strided images that operations see in them."""
+"""Describes buffers in DDR, and the strided images that operations see in them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def ceil_div(amount: int, unit: int) -> int:
 
 
 def image_shape(shape: tuple[int, ...]) -> ImageShape:
-    """A tensor of any rank as rows, columns and channels. Axis 0 is 1 and is dropped."""
+    """Returns a tensor of any rank as rows, columns and channels. Axis 0 is 1 and is dropped."""
     inner = shape[1:] or (1,)
     if len(inner) <= 2:
         return (math.prod(inner[:-1]), 1, inner[-1])
@@ -27,7 +27,10 @@ def image_shape(shape: tuple[int, ...]) -> ImageShape:
 
 @dataclass(eq=False)
 class Buffer:
-    """Dense bytes, each given one value. A workspace buffer gets DDR only if some of it has to leave the banks."""
+    """A buffer's bytes are dense and written once.
+
+    A workspace buffer gets DDR only if some of it has to leave the banks.
+    """
 
     shape: ImageShape
     region: int = WORKSPACE_REGION
@@ -49,7 +52,7 @@ class Buffer:
 
 
 class ImageView(NamedTuple):
-    """An image whose pixel (y, x) is the `channels` bytes at `offset + y*row_stride + x*column_stride`."""
+    """The image's pixel (y, x) is the `channels` bytes at `offset + y*row_stride + x*column_stride`."""
 
     buffer: Buffer
     offset: int
@@ -75,13 +78,13 @@ class ImageView(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """From its first byte to just past its last."""
+        """The view reaches from its first byte to just past its last."""
         end = self.offset + (self.rows - 1) * self.row_stride + (self.columns - 1) * self.column_stride + self.channels
         return max(self.offset, 0), min(end, self.buffer.size)
 
     @property
     def pixel_stride(self) -> int | None:
-        """The distance from each pixel to the next in reading order, if it is always the same."""
+        """This is the distance from each pixel to the next in reading order, if it is always the same."""
         if self.bounds or self.row_bounds:
             return None
         if self.columns == 1:
@@ -110,7 +113,7 @@ class ImageView(NamedTuple):
         ).canonical()
 
     def along(self, axis: int, which: range) -> ImageView:
-        """The part that has these rows (axis 0), columns (1) or channels (2)."""
+        """Returns the part that has these rows (axis 0), columns (1) or channels (2)."""
         return self.part(*(which if candidate == axis else None for candidate in range(3)))
 
     def swapped(self) -> ImageView:
@@ -119,7 +122,7 @@ class ImageView(NamedTuple):
         )
 
     def reshaped(self, shape: ImageShape) -> ImageView | None:
-        """The same bytes in the same order, if strides can express that."""
+        """Returns the same bytes in the same order, if strides can express that."""
         if shape == self.shape:
             return self
         rows, columns, channels = shape
@@ -132,7 +135,7 @@ class ImageView(NamedTuple):
         return ImageView(self.buffer, self.offset, rows, columns, channels, columns * stride, stride).canonical()
 
     def channel_range(self) -> range | None:
-        """Which of the buffer's channels it has, if its pixels are the buffer's pixels."""
+        """Returns which of the buffer's channels it has, if its pixels are the buffer's pixels."""
         pitch = self.buffer.shape[2]
         first = self.offset % pitch
         if self.row_stride % pitch or self.column_stride % pitch or first + self.channels > pitch:
@@ -146,7 +149,7 @@ class ImageView(NamedTuple):
         return mine is None or theirs is None or (mine.start < theirs.stop and theirs.start < mine.stop)
 
     def present_columns(self, row: int) -> range:
-        """The pixels of a row that lie within `bounds`."""
+        """Returns the pixels of a row that lie within `bounds`."""
         if self.bounds is None:
             return range(self.columns)
         start, stride = self.offset + row * self.row_stride, self.column_stride or self.buffer.size
@@ -156,5 +159,5 @@ class ImageView(NamedTuple):
 
 
 def constant_image(value: int, shape: ImageShape) -> ImageView:
-    """An image of one value, which stores a single row."""
+    """Returns an image of one value, which stores a single row."""
     return Buffer.constant(np.full((1, *shape[1:]), value, np.int8)).view._replace(rows=shape[0])

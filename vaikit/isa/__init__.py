@@ -1,4 +1,4 @@
-"""The DPUCZDX8G's instruction set: machine code, assembly text and the timing of programs."""
+"""Defines the DPUCZDX8G's instruction set: machine code, assembly text and the timing of programs."""
 
 from vaikit.isa.codec import decode, decode_listing, disassemble, encode
 from vaikit.isa.columns import Columns, Listing, select

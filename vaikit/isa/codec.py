@@ -1,4 +1,4 @@
-"""Between instructions, machine code and AMD's assembly text."""
+"""Converts between instructions, machine code and AMD's assembly text."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _DAMAGED = "The code is damaged, or is not for the DPUCZDX8G ISA1."
 
 
 def encode(instructions: Sequence[Instruction] | Listing) -> bytes:
-    """Machine code for the instructions. A field that is unknown or out of range is an error."""
+    """Returns machine code for the instructions. A field that is unknown or out of range is an error."""
     listing = Listing.of(instructions)
     sizes = np.array(_WORDS_BY_OPCODE)[listing.opcodes]
     offsets = np.cumsum(sizes) - sizes
@@ -28,7 +28,7 @@ def encode(instructions: Sequence[Instruction] | Listing) -> bytes:
 
 
 def decode(code: bytes) -> list[Instruction]:
-    """The instructions in some machine code, each with all its fields."""
+    """Returns the instructions in some machine code, each with all its fields."""
     by_index = {}
     for name, columns in decode_listing(code).columns.items():
         names = list(ENCODINGS[name].fields)
@@ -39,7 +39,7 @@ def decode(code: bytes) -> list[Instruction]:
 
 
 def decode_listing(code: bytes) -> Listing:
-    """Like `decode`, but much quicker where the program is only to be checked or timed."""
+    """Works like `decode`, but is much quicker where the program is only to be checked or timed."""
     if len(code) % _WORD.itemsize:
         raise MachineCodeError(f"Machine code of {len(code)} bytes is not a whole number of words. {_DAMAGED}")
     words = np.frombuffer(code, _WORD).astype(np.int64)
@@ -60,7 +60,7 @@ def decode_listing(code: bytes) -> Listing:
 
 
 def disassemble(instructions: Sequence[Instruction]) -> list[str]:
-    """One line for each instruction, in the text that AMD's tools keep in `ac_code`."""
+    """Returns one line for each instruction, in the text that AMD's tools keep in `ac_code`."""
     templates = {
         encoding.name: " ".join(
             [encoding.name, "{:04b} {:04b}", *(f"{name} {{}}" for name in list(encoding.fields)[2:])]

@@ -1,4 +1,4 @@
-"""A program as one array for each field, so that long programs are encoded and checked at NumPy's speed."""
+"""Holds a program as one array for each field, so that long programs are encoded and checked at NumPy's speed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Columns = dict[str, np.ndarray]
 
 
 class Listing:
-    """A program whose every field is known to be in range."""
+    """A listing is a program whose every field is known to be in range."""
 
     def __init__(self, columns: dict[str, Columns]) -> None:
         self.columns = columns
@@ -41,18 +41,18 @@ class Listing:
         return cls({name: _tabulate(ENCODINGS[name], instructions, indices) for name, indices in places.items()})
 
     def describe(self, index: int) -> str:
-        """An instruction's name and place, such as "CONV #12", for messages."""
+        """Returns an instruction's name and place, such as "CONV #12", for messages."""
         return next(
             f"{encoding.name} #{index}" for encoding in ENCODINGS.values() if encoding.opcode == self.opcodes[index]
         )
 
     def configured(self, name: str) -> Columns:
-        """The CONV or ALU instructions, each with the fields of the INIT that governs it."""
+        """Returns the CONV or ALU instructions, each with the fields of the INIT that governs it."""
         kind = self.columns[name]
         return _governing(self.columns[f"{name}INIT"], kind, name, f"{name}INIT") | kind
 
     def elew_operand(self, number: int) -> Columns:
-        """The ELEW instructions that have this operand, each with the fields of that operand's ELEWINIT."""
+        """Returns the ELEW instructions that have this operand, each with the fields of that operand's ELEWINIT."""
         elews, inits = self.columns["ELEW"], self.columns["ELEWINIT"]
         elews = select(elews, elews["num"] > number)
         return _governing(select(inits, inits["id"] == number), elews, "ELEW", f"ELEWINIT with id {number}") | elews

@@ -1,4 +1,4 @@
-"""The instruction set: the one table behind encoding, decoding and disassembly."""
+"""This is the one table of the instruction set, behind encoding, decoding and disassembly."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ OPCODE_SHIFT = 28
 
 
 class Engine(IntEnum):
-    """The four engines that run at once. The value is the engine's bit number in `dpdon` and `dpdby`."""
+    """The four engines run at once. The value is the engine's bit number in `dpdon` and `dpdby`."""
 
     LOAD = 0
     SAVE = 1
@@ -17,7 +17,7 @@ class Engine(IntEnum):
 
 
 class Activation(IntEnum):
-    """Values of `act_type`."""
+    """These are the values of `act_type`."""
 
     NONE = 0
     RELU = 1
@@ -26,7 +26,7 @@ class Activation(IntEnum):
 
 
 class AluMode(IntEnum):
-    """Values of ALUINIT's `exec_mode`."""
+    """These are the values of ALUINIT's `exec_mode`."""
 
     DEPTHWISE = 0
     AVERAGE_POOL = 2
@@ -37,7 +37,7 @@ class AluMode(IntEnum):
 
 @dataclass(frozen=True)
 class Field:
-    """Where a field lies. It is stored as its value less `minimum`."""
+    """A field lies in one word, and is stored as its value less `minimum`."""
 
     name: str
     word: int
@@ -52,7 +52,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Encoding:
-    """The layout of one kind of instruction. `fields` are in assembly order."""
+    """An encoding is the layout of one kind of instruction. `fields` are in assembly order."""
 
     name: str
     opcode: int
@@ -158,7 +158,7 @@ ENCODINGS = {encoding.name: encoding for encoding in _ENCODINGS}
 
 @dataclass(slots=True)
 class Instruction:
-    """One instruction. `fields` hold true values, all unsigned; a field left out takes its smallest value."""
+    """An instruction's `fields` hold true values, all unsigned; a field left out takes its smallest value."""
 
     name: str
     fields: dict[str, int]
@@ -168,5 +168,5 @@ class Instruction:
         return ENCODINGS[self.name].engine
 
     def complete_fields(self) -> dict[str, int]:
-        """Every field, in assembly order."""
+        """Returns every field, in assembly order."""
         return ENCODINGS[self.name].defaults | self.fields

@@ -13,7 +13,7 @@ from vaikit.isa.tokens import awaited_instructions
 
 @dataclass(frozen=True)
 class Timing:
-    """A program's estimated cost. `starts` and `ends` hold a cycle for each instruction."""
+    """This is a program's estimated cost. `starts` and `ends` hold a cycle for each instruction."""
 
     cycles: int
     ddr_bytes: int

@@ -1,4 +1,4 @@
-"""Which instruction's token each waiting instruction takes."""
+"""Finds which instruction's token each waiting instruction takes."""
 
 from dataclasses import dataclass
 from itertools import permutations
@@ -12,7 +12,10 @@ from vaikit.isa.table import Engine
 
 @dataclass(frozen=True)
 class Channel:
-    """The token counter from one engine to another. The n-th of `takes` takes the token of the n-th of `posts`."""
+    """A channel counts tokens from one engine to another.
+
+    The n-th of `takes` takes the token of the n-th of `posts`.
+    """
 
     source: Engine
     sink: Engine
@@ -20,7 +23,7 @@ class Channel:
     takes: np.ndarray
 
     def first_starved(self) -> int | None:
-        """The first instruction that waits for a token which no earlier instruction posts."""
+        """Returns the first instruction that waits for a token which no earlier instruction posts."""
         starved = self.takes[np.searchsorted(self.posts, self.takes) <= np.arange(len(self.takes))]
         return int(starved[0]) if len(starved) else None
 
@@ -38,7 +41,7 @@ def token_channels(listing: Listing) -> list[Channel]:
 
 
 def awaited_instructions(listing: Listing) -> dict[int, list[int]]:
-    """For each instruction that takes tokens, the earlier ones that post them. A missing token is an error."""
+    """Returns, for each instruction that takes tokens, the earlier ones that post them. A missing token is an error."""
     awaited: dict[int, list[int]] = {}
     for channel in token_channels(listing):
         if (starved := channel.first_starved()) is not None:

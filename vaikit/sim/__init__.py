@@ -1,4 +1,4 @@
-"""Running and checking DPU machine code.
+"""Runs and checks DPU machine code.
 
 Nothing here sees the graph or the code generator. It states the DPU's limits and arithmetic again on purpose, so that
 a mistake in `constraints` or `ir` cannot pass its own check.

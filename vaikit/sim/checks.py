@@ -1,4 +1,4 @@
-"""Every check of one program's machine code."""
+"""Runs every check of one program's machine code."""
 
 from vaikit.errors import MachineCodeError
 from vaikit.isa import decode_listing
@@ -10,7 +10,7 @@ from vaikit.xmodel import DpuProgram
 
 
 def check_program(program: DpuProgram) -> list[str]:
-    """Races, unproven forms and accesses outside the declared regions; empty if the code is sound."""
+    """Returns races, unproven forms and accesses outside the declared regions; empty if the code is sound."""
     try:
         code = ResolvedProgram(decode_listing(program.code), program.target)
     except MachineCodeError as error:

@@ -1,4 +1,4 @@
-"""What each instruction does. All arithmetic is exact: floats are used only where they hold every bit."""
+"""Executes each instruction. All arithmetic is exact: floats are used only where they hold every bit."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _EXACT_FLOAT32_TERMS = 1024  # this many products of two int8 sum to at most 2**
 
 
 class Engines:
-    """The state of one run, with a method for each kind of instruction."""
+    """This holds the state of one run, with a method for each kind of instruction."""
 
     def __init__(self, target: Target, banks: Banks, ddr: dict[int, np.ndarray]) -> None:
         self.target = target
@@ -85,7 +85,7 @@ class Engines:
         return (byte >= step.pad_start - pixel * step.jump_read) & ((past_first_masked < 0) | (byte < end))
 
     def _window(self, step: Step, pad_value: int) -> np.ndarray:
-        """The padded input, as [row, pixel, channel]."""
+        """Returns the padded input, as [row, pixel, channel]."""
         banks, starts = step.input_rows
         pixels = max(step.pixels_end - step.pad_left, 0)
         starts = starts + step.pad_left * step.jump_read
@@ -99,7 +99,10 @@ class Engines:
         return window
 
     def _conv_patches(self, step: Step) -> np.ndarray:
-        """A row of inputs for each output pixel. Successive CONVs mostly differ only in weights, and share this."""
+        """Returns a row of inputs for each output pixel.
+
+        Successive CONVs mostly differ only in weights, and share this.
+        """
         window = self._window(step, pad_value=0)
         key = (step.kernel_h, step.kernel_w, step.stride_h, step.stride_w, window.shape, window.tobytes())
         if key != self._patches_key:
@@ -119,13 +122,13 @@ class Engines:
         return _activate(total * 2.0**-step.shift_cut, step.act_type)
 
     def _bias(self, step: Step, lines: int) -> np.ndarray:
-        """In the units of the sum of products, where it can be a half."""
+        """Returns the bias in the units of the sum of products, where it can be a half."""
         return self.banks.read_row(self.target.bias_bank, step.bank_addr_bias, 1, 1, lines) * 2.0 ** (
             step.shift_bias - 1
         )
 
     def _write(self, step: Step, result: np.ndarray) -> None:
-        """Round half up, saturate, and store."""
+        """Rounds half up, saturates, and stores."""
         result += 0.5
         np.floor(result, out=result)
         values = result.clip(-128, 127, out=result).astype(np.int8)
@@ -135,14 +138,14 @@ class Engines:
 
 
 def _taps(window: np.ndarray, step: Step) -> np.ndarray:
-    """A view as [output row, output pixel, kernel row, kernel column, channel]."""
+    """Returns a view as [output row, output pixel, kernel row, kernel column, channel]."""
     row, pixel, channel = window.strides
     shape = (step.valid_pixel_parallel, step.length, step.kernel_h, step.kernel_w, window.shape[2])
     return np.ndarray(shape, window.dtype, window, 0, (row * step.stride_h, pixel * step.stride_w, row, pixel, channel))
 
 
 def _signed_shift(stored: int, sign_bit: int) -> float:
-    """The factor for a shift that goes left below `sign_bit`, and right from there on."""
+    """Returns the factor for a shift that goes left below `sign_bit`, and right from there on."""
     return 2.0**stored if stored < sign_bit else 2.0 ** (sign_bit - stored)
 
 

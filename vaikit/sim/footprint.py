@@ -1,4 +1,4 @@
-"""The exact bank lines and DDR bytes that each instruction reads and writes."""
+"""Finds the exact bank lines and DDR bytes that each instruction reads and writes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where the rows of CONV, ALU and ELEW instructions lie in the banks, for all instructions of a kind at once."""
+"""Finds where the rows of CONV, ALU and ELEW instructions lie in the banks, for all instructions of a kind at once."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
 
 
 def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every pair (i, n) with n below counts[i], in order."""
+    """Returns every pair (i, n) with n below counts[i], in order."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
@@ -33,7 +33,7 @@ def lines_for(byte_counts: np.ndarray, target: Target) -> np.ndarray:
 
 
 def has_masks(loads: Columns) -> np.ndarray:
-    """Whether each LOAD's `pad_start` and `pad_end` take effect."""
+    """Returns whether each LOAD's `pad_start` and `pad_end` take effect."""
     return (loads["jump_read"] <= loads["channel"]) & (loads["channel"] <= MAX_MASKED_CHANNEL)
 
 
@@ -42,7 +42,10 @@ def ddr_end(kind: Columns, jump: str) -> np.ndarray:
 
 
 def unmasked_end(loads: Columns, target: Target) -> np.ndarray:
-    """Where the bytes that each LOAD keeps end. Masked pixels touch or overlap, so masks only trim one solid run."""
+    """Returns where the bytes that each LOAD keeps end.
+
+    Masked pixels touch or overlap, so masks only trim one solid run.
+    """
     first_masked = loads["length"] - loads["pad_idx"]
     address = loads["ddr_addr"] + first_masked * loads["jump_read"]
     before = np.where(first_masked > 0, address - loads["jump_read"] + loads["channel"], 0)
@@ -52,7 +55,7 @@ def unmasked_end(loads: Columns, target: Target) -> np.ndarray:
 
 
 def with_window(kind: Columns) -> Columns:
-    """Add the size of the CONV or ALU input window, and the ends of the part that is not padding."""
+    """Adds the size of the CONV or ALU input window, and the ends of the part that is not padding."""
     last_row = (kind["valid_pixel_parallel"] - 1) * kind["stride_h"]
     last_pixel = (kind["length"] - 1) * kind["stride_w"]
     return kind | {
@@ -64,7 +67,7 @@ def with_window(kind: Columns) -> Columns:
 
 
 def window_rows(kind: Columns, target: Target) -> Rows:
-    """The rows of each input window that are not padding."""
+    """Returns the rows of each input window that are not padding."""
     owner, number = spread(np.maximum(kind["rows_end"] - kind["pad_top"], 0))
     number += kind["pad_top"][owner]
     step, offset = np.divmod(number + kind["stride_offset_in"][owner], kind["stride_h"][owner])
@@ -74,7 +77,7 @@ def window_rows(kind: Columns, target: Target) -> Rows:
 
 
 def operand_rows(operands: Columns, target: Target) -> Rows:
-    """The rows of one operand of each ELEW."""
+    """Returns the rows of one operand of each ELEW."""
     owner, number = spread(operands["valid_pixel_parallel"])
     lap, bank = _step_banks(operands["bank_id_in"][owner], number * operands["jump_bank"][owner], target)
     return Rows(owner, number, bank, operands["bank_addr_in"][owner] + lap * operands["jump_read_endl"][owner])

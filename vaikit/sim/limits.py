@@ -1,4 +1,4 @@
-"""What code must keep to before it means anything: the DPU's limits, and the features that vaikit models."""
+"""Checks what code must keep to before it means anything: the DPU's limits, and the features that vaikit models."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The simulated banks and DDR."""
+"""Simulates the banks and DDR."""
 
 from functools import cache, lru_cache
 
@@ -15,12 +15,12 @@ def _garbage_block(seed: int) -> np.ndarray:
 
 
 def garbage(size: int, seed: int) -> np.ndarray:
-    """What memory holds before it is written, so that code which depends on that gives wrong answers."""
+    """Returns what memory holds before it is written, so that code which depends on that gives wrong answers."""
     return np.resize(_garbage_block(seed), size)
 
 
 def strided(array: np.ndarray, offset: int, count: int, jump: int, width: int) -> np.ndarray:
-    """A view of `count` pieces of `width` bytes."""
+    """Returns a view of `count` pieces of `width` bytes."""
     return np.ndarray((count, width), np.int8, array, offset, (jump, 1))
 
 
@@ -30,7 +30,7 @@ def _line_offsets(pixels: int, jump: int, lines: int) -> np.ndarray:
 
 
 class Banks:
-    """The on-chip banks. Pixels are `jump` lines apart, and line addresses wrap."""
+    """In the on-chip banks, pixels are `jump` lines apart, and line addresses wrap."""
 
     def __init__(self, target: Target, seed: int) -> None:
         self.depth, self.lanes = target.bank_depth, target.channel_parallel
@@ -39,13 +39,13 @@ class Banks:
         self.lines = self.bytes.view(f"V{self.lanes}")
 
     def read_row(self, bank: int, line: int, pixels: int, jump: int, lines: int) -> np.ndarray:
-        """[pixel, byte], which may be a view of the bank."""
+        """Returns [pixel, byte], which may be a view of the bank."""
         if (view := self._view(bank, line, pixels, jump, lines)) is not None:
             return view
         return self.read_rows(np.array([bank]), np.array([line]), pixels, jump, lines)[0]
 
     def write_row(self, bank: int, line: int, jump: int, values: np.ndarray) -> None:
-        """Write [pixel, byte], filling the rest of each pixel's last line with zeros."""
+        """Writes [pixel, byte], filling the rest of each pixel's last line with zeros."""
         pixels, width = values.shape
         lines = -(-width // self.lanes)
         view = self._view(bank, line, pixels, jump, lines)
@@ -57,17 +57,17 @@ class Banks:
             self.write_rows(np.array([bank]), np.array([line]), jump, row[None])
 
     def read_rows(self, banks: np.ndarray, starts: np.ndarray, pixels: int, jump: int, lines: int) -> np.ndarray:
-        """A copy of [row, pixel, byte]."""
+        """Returns a copy of [row, pixel, byte]."""
         found = self.lines.take(self._places(banks, starts, pixels, jump, lines))
         return found.view(np.int8).reshape(len(banks), pixels, lines * self.lanes)
 
     def write_rows(self, banks: np.ndarray, starts: np.ndarray, jump: int, values: np.ndarray) -> None:
-        """Write [row, pixel, byte], in whole lines."""
+        """Writes [row, pixel, byte], in whole lines."""
         places = self._places(banks, starts, values.shape[1], jump, values.shape[2] // self.lanes)
         self.lines.put(places, values.ravel().view(self.lines.dtype))
 
     def _view(self, bank: int, line: int, pixels: int, jump: int, lines: int) -> np.ndarray | None:
-        """The row itself, unless it wraps."""
+        """Returns the row itself, unless it wraps."""
         if line + (pixels - 1) * jump + lines > self.depth:
             return None
         lanes = self.lanes

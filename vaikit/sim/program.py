@@ -1,4 +1,4 @@
-"""A program's working instructions, each with the settings of the INIT instructions that govern it."""
+"""Gives a program's working instructions, each with the settings of the INIT instructions that govern it."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from vaikit.sim.geometry import with_window
 
 
 class Offence(NamedTuple):
-    """A rule, which instructions of one kind break it, and the fields that show how."""
+    """An offence holds a rule, which instructions of one kind break it, and the fields that show how."""
 
     rule: str
     kind: Columns
@@ -33,7 +33,7 @@ class ResolvedProgram:
         self.operands = [listing.elew_operand(number) for number in range(ENCODINGS["ELEW"].fields["num"].maximum)]
 
     def report(self, offences: Iterable[Offence]) -> Iterator[str]:
-        """One line for each broken rule, naming the first instruction that breaks it."""
+        """Yields one line for each broken rule, naming the first instruction that breaks it."""
         for rule, kind, broken, shown in offences:
             places = np.flatnonzero(broken)
             if len(places):

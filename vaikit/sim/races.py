@@ -34,7 +34,7 @@ class _Race(NamedTuple):
 
 
 def find_races(instructions: Sequence[Instruction] | Listing, target: Target) -> list[str]:
-    """The program's first races, deadlocks and left-over tokens; empty if it has none."""
+    """Returns the program's first races, deadlocks and left-over tokens; empty if it has none."""
     try:
         code = ResolvedProgram(Listing.of(instructions), target)
         clocks = _vector_clocks(code.listing)
@@ -72,7 +72,7 @@ def _left_over_tokens(listing: Listing) -> Iterator[str]:
 
 
 def _vector_clocks(listing: Listing) -> np.ndarray:
-    """For each instruction and engine, the last instruction of that engine that is certain to come first, or -1."""
+    """Returns, for each instruction and engine, that engine's last instruction that is certain to come first, or -1."""
     awaited = awaited_instructions(listing)
     latest = [[-1] * len(Engine) for _ in Engine]
     clocks: list[list[int]] = []
@@ -133,7 +133,7 @@ def _cells(runs: Runs, cell_size: int, size: int) -> tuple[np.ndarray, np.ndarra
 
 
 def _overlaps(ones: Runs, others: Runs) -> Iterator[_Race]:
-    """Compare the runs pair by pair: each piece of the one against the first piece of the other that could meet it."""
+    """Compares the runs pair by pair: each piece of the one against the first piece of the other that could meet it."""
     in_reach = (ones.start < others.end) & (others.start < ones.end)
     for pair, piece in _spread_in_batches(ones.pieces * in_reach):
         one, other = ones.take(pair), others.take(pair)
@@ -150,7 +150,7 @@ def _overlaps(ones: Runs, others: Runs) -> Iterator[_Race]:
 
 
 def _spread_in_batches(counts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """`spread`, a bounded number of pairs at a time."""
+    """Works like `spread`, a bounded number of pairs at a time."""
     ends = np.cumsum(counts)
     total = int(counts.sum())
     for first in range(0, total, _BATCH):

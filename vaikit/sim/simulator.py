@@ -20,7 +20,7 @@ _Action = tuple[Callable[[Engines, Step], None], Step]
 
 
 class Simulator:
-    """One DPU program, decoded once and run any number of times. Every run starts from the same seeded garbage."""
+    """A simulator decodes a program once, to run it often. Every run starts from the same seeded garbage."""
 
     def __init__(self, program: DpuProgram, seed: int = 0) -> None:
         self.program = program
@@ -38,7 +38,7 @@ class Simulator:
         self._used_sizes = {number: _used_size(code, program, number) for number in program.regions}
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The int8 outputs for some int8 inputs, both by tensor name."""
+        """Returns the int8 outputs for some int8 inputs, both by tensor name."""
         _require_inputs(self.program.inputs, inputs)
         ddr = {number: self._initial_region(number) for number in self.program.regions}
         for port in self.program.inputs:
@@ -61,7 +61,10 @@ class Simulator:
 
 
 def simulate(graph: Graph, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The outputs of every DPU subgraph. CPU subgraphs are not run, so `inputs` must hold what they would supply."""
+    """Returns the outputs of every DPU subgraph.
+
+    CPU subgraphs are not run, so `inputs` must hold what they would supply.
+    """
     programs = dpu_subgraphs(graph)
     if not programs:
         raise ModelError("The xmodel has no DPU subgraph. If it is only quantized, compile it first.")
@@ -121,6 +124,6 @@ def _actions(code: ResolvedProgram) -> Iterator[tuple[int, _Action]]:
 
 
 def _split(rows: Rows, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The banks and lines of each instruction's rows."""
+    """Returns the banks and lines of each instruction's rows."""
     bounds = np.searchsorted(rows.owner, np.arange(count + 1)).tolist()
     return [(rows.bank[first:stop], rows.line[first:stop]) for first, stop in pairwise(bounds)]

@@ -1,4 +1,4 @@
-"""Proven forms: with no board to try others on, generated code keeps to what AMD's own programs do."""
+"""The verifier: with no board to try other forms on, generated code keeps to what AMD's own programs do."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +17,7 @@ MAX_PENDING_TOKENS = 32
 
 
 def find_unproven_forms(instructions: Sequence[Instruction] | Listing, target: Target) -> list[str]:
-    """One line for each limit of the DPU, and each proven form, that the program departs from."""
+    """Returns one line for each limit of the DPU, and each proven form, that the program departs from."""
     try:
         code = ResolvedProgram(Listing.of(instructions), target)
     except MachineCodeError as error:
@@ -93,7 +93,7 @@ def _fresh_settings(code: ResolvedProgram) -> Iterator[Offence]:
 
 
 def _before_last_elew(indices: np.ndarray, elews: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """For each instruction, how many of `counted` come before the last ELEW before it."""
+    """Returns, for each instruction, how many of `counted` come before the last ELEW before it."""
     return np.append(0, np.searchsorted(counted, elews))[np.searchsorted(elews, indices)]
 
 

@@ -1,4 +1,4 @@
-"""From a graph's operators to operations that fit the engines and keep them full. Every change here is exact."""
+"""Lowers a graph's operators to operations that fit the engines and keep them full. Every change here is exact."""
 
 from vaikit.arch import Target
 from vaikit.codegen.lowering.folding import fold_sequences
@@ -14,7 +14,7 @@ from vaikit.ir.dpu_graph import DpuGraph
 
 
 def lower(graph: DpuGraph, target: Target) -> tuple[list[EngineOp], dict[str, Buffer]]:
-    """The operations in running order, and the buffers of the graph's inputs and outputs by name."""
+    """Returns the operations in running order, and the buffers of the graph's inputs and outputs by name."""
     ops, ports = lower_operators(graph, target)
     ops = drop_unread_pixels(depth_first(ops))
     ops = fold_sequences(ops, target)

@@ -44,7 +44,7 @@ def _is_foldable(op: EngineOp) -> bool:
 
 
 def _sequence_axis(op: EngineOp) -> int | None:
-    """The only axis along which an operation's input and output extend, if there is just one."""
+    """Returns the only axis along which an operation's input and output extend, if there is just one."""
     for axis in (0, 1):
         if op.inputs[0].shape[1 - axis] == op.output.shape[1 - axis] == op.window.kernel[1 - axis] == 1:
             return axis
@@ -126,7 +126,7 @@ def _folded(op: EngineOp, columns: int) -> EngineOp:
 
 
 def _across_rows(view: ImageView, rows: int, first_row: range, row_step: int) -> ImageView:
-    """A view whose row 0 has the pixels `first_row` of a sequence, and whose later rows each start `row_step` on."""
+    """Returns a view whose row 0 has the pixels `first_row` of a sequence, and each next row starts `row_step` on."""
     stride = view.pixel_stride or view.channels
     bounds = None
     if first_row.start < 0 or first_row.stop + (rows - 1) * row_step > view.pixels:
@@ -146,7 +146,7 @@ def _cost(
     readers: dict[EngineOp, list[Reading]],
     target: Target,
 ) -> int:
-    """Compute, and the traffic of whatever cannot be handed over in the banks. `folded` has the choices so far."""
+    """Adds up compute, and the traffic of what cannot be handed over in the banks. `folded` has the choices so far."""
     cycles = 0
     for op, laid in folding.items():
         moved = laid is not op

@@ -1,4 +1,4 @@
-"""Operators that only move values, as pairs of views. Where a pair is one view, nothing has to be copied."""
+"""Expresses operators that only move values as pairs of views. Where a pair is one view, nothing has to be copied."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
@@ -17,7 +17,7 @@ class Move(NamedTuple):
 
 
 def input_places(op: ops.DpuOp, output: ImageView, shapes: Sequence[ImageShape]) -> list[ImageView | None]:
-    """Where each input could be written in the first place, so that it is already part of the output."""
+    """Returns where each input could be written in the first place, so that it is already part of the output."""
     match op:
         case ops.Concat(axis=axis):
             ends = accumulate(shape[axis - 1] for shape in shapes)
@@ -35,7 +35,7 @@ def input_places(op: ops.DpuOp, output: ImageView, shapes: Sequence[ImageShape])
 
 
 def output_view(op: ops.DpuOp, source: ImageView, shape: ImageShape) -> ImageView | None:
-    """The output as a view of the input, if it is one."""
+    """Returns the output as a view of the input, if it is one."""
     match op:
         case ops.Slice():
             return source.part(*(range(*bounds) for bounds in zip(op.starts, op.ends, op.steps, strict=True)))
@@ -121,7 +121,7 @@ def _repeats(source: ImageView, output: ImageView, counts: ImageShape, *, interl
 
 
 def _block_parts(deep: ImageView, wide: ImageView, block: int) -> Iterator[tuple[ImageView, ImageView]]:
-    """Matching parts of the two sides of a depth-to-space."""
+    """Yields matching parts of the two sides of a depth-to-space."""
     if wide.column_stride == wide.channels:
         channels = block * wide.channels
         wide = wide._replace(columns=deep.columns, channels=channels, column_stride=channels).canonical()

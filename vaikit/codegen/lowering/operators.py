@@ -26,6 +26,11 @@ def lower_operators(graph: DpuGraph, target: Target) -> tuple[list[EngineOp], di
     ports = {tensor.name: place.buffer for tensor, place in places.items()}
     if unmade := set(graph.outputs) - {step.output for step in graph.steps}:
         raise MachineCodeError(f"No operator of {graph.name!r} computes its output {unmade.pop().name!r}.")
+    if violations := [sentence for step in graph.steps for sentence in step.shift_violations()]:
+        raise MachineCodeError(
+            f"The DPU cannot shift by these positions. {violations[0]} "
+            "Compile from the float model, so that vaikit chooses the positions."
+        )
     for step in reversed(graph.steps):
         _place_inputs_in_output(step, places)
     lowering = _Lowering(places, target)
@@ -52,7 +57,7 @@ class _Lowering:
 
     def operations(self, index: int, step: Step) -> Iterator[EngineOp]:
         op = step.op
-        if isinstance(op, ops.MOVEMENT_OPS):
+        if isinstance(op, ops.Movement):
             yield from self._copies(index, step)
             return
         image, output = self._place(step.inputs[0]), self._place(step.output)
@@ -85,7 +90,7 @@ class _Lowering:
 
     def _copies(self, index: int, step: Step) -> Iterator[EngineOp]:
         inputs = [self._place(tensor) for tensor in step.inputs]
-        unchanged = step.inputs[0].position == step.output.position and getattr(step.op, "activation", "none") == "none"
+        unchanged = step.inputs[0].position == step.output.position and step.op.fused_activation == "none"
         if unchanged and (alias := movement.output_view(step.op, inputs[0], image_shape(step.output.shape))):
             self._places.setdefault(step.output, alias)
         for operand, source, (output, *mirrors) in movement.moves(step.op, inputs, self._place(step.output)):
@@ -108,8 +113,8 @@ def _convolution(
     weights, bias = step.inputs[1].data, step.inputs[2].data
     if weights is None or bias is None:
         raise MachineCodeError(f"The weights and bias of {step.name!r} must be constants.")
-    depthwise = isinstance(op, ops.DEPTHWISE)
-    fields = arithmetic.convolution(step, op, target, on_alu=depthwise)
+    depthwise = op.is_depthwise
+    fields = arithmetic.convolution(step, target, on_alu=depthwise)
     operation = EngineOp(index, Kind.ALU if depthwise else Kind.CONV, (image,), output, fields)
 
     def phases(axis: int) -> list[Phase]:

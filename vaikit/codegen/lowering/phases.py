@@ -1,4 +1,4 @@
-"""One axis of any convolution or pool as plain sliding windows over evenly spaced inputs and outputs."""
+"""Expresses one axis of any convolution or pool as plain sliding windows over evenly spaced inputs and outputs."""
 
 import math
 from collections.abc import Iterator

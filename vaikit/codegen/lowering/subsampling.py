@@ -54,7 +54,7 @@ def _computing_only(op: EngineOp, wanted: ImageView) -> EngineOp | None:
 
 
 def _grid(view: ImageView) -> tuple[range, range] | None:
-    """The rows and columns of its buffer that a view has, if it is such a part, with every channel."""
+    """Returns the rows and columns of its buffer that a view has, if it is such a part, with every channel."""
     rows, columns, channels = view.buffer.shape
     top, left = divmod(view.offset // channels, columns)
     down, across = view.row_stride // (columns * channels) or 1, view.column_stride // channels or 1

@@ -118,7 +118,7 @@ def _place(unit: Sequence[_Slot], bank_groups: Iterable[int], target: Target) ->
 
 
 def _gap(taken: Sequence[tuple[int, int]], lines: int, target: Target) -> int | None:
-    """The start of the smallest gap that is large enough."""
+    """Returns the start of the smallest gap that is large enough."""
     gaps, free_from = [], 0
     for start, stop in (*taken, (target.bank_depth, target.bank_depth)):
         if start - free_from >= lines:

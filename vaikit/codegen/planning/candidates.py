@@ -31,7 +31,7 @@ class Cycles(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """How far a layout's users lie from the last operation: stripes ahead of it, and columns beyond its strip."""
+    """A layout's users lie some stripes ahead of the last operation, and some columns beyond its strip."""
 
     front: int
     tail: int
@@ -46,7 +46,7 @@ class Reach(NamedTuple):
 
 
 class Crossing(NamedTuple):
-    """An image that enters or leaves the candidate."""
+    """An image enters or leaves the candidate."""
 
     layout: BankLayout
     engine: Engine
@@ -79,7 +79,7 @@ class Workload(NamedTuple):
 
 
 class BankUse(NamedTuple):
-    """Lines of image banks: those that strips divide, and those that each strip needs in full."""
+    """Strips divide some lines of the image banks, and each strip needs the others in full."""
 
     divisible: int = 0
     fixed: int = 0

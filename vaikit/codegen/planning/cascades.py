@@ -14,7 +14,7 @@ from vaikit.isa import Engine
 
 
 class Strategy(NamedTuple):
-    """The guesses in the cost estimate. No one set suits every network, so several are tried."""
+    """A strategy is the guesses in the cost estimate. No one set suits every network, so several are tried."""
 
     room: float = 1.0
     """The share of the image banks to plan with."""

@@ -24,7 +24,7 @@ class BankLayout:
 
     @property
     def column_lines(self) -> int:
-        """What one column of a block takes in each bank."""
+        """This is what one column of a block takes in each bank."""
         return self.pitch * self.rows_per_bank
 
     @property
@@ -74,7 +74,7 @@ class OpGraph:
         )
 
     def _shared_views(self) -> set[ImageView]:
-        """Returns the whole-pixel views of which a writer and a reader use different channels, as in a concat or a split."""
+        """Returns the whole-pixel views of which a writer and a reader use different channels, as in a concat."""
         shared, cramped = set(), set()
         for op in self.ops:
             for view, sources in zip(op.inputs, self.sources[op], strict=False):

@@ -1,4 +1,4 @@
-"""Who used a piece of memory last. Every wait that protects old data from a new writer comes from here."""
+"""Tracks who used a piece of memory last. Every wait that protects old data from a new writer comes from here."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator
@@ -22,7 +22,7 @@ class Allocation:
 
 
 class AddressSpace:
-    """A range of addresses that wraps. The caller allocates only what no later task needs of its old contents."""
+    """The addresses wrap. The caller allocates only what no later task needs of its old contents."""
 
     def __init__(self, tasks: Tasks, size: int) -> None:
         self.size = size
@@ -52,7 +52,7 @@ class AddressSpace:
 
 
 class Ring:
-    """A bank that is filled in a circle, so that loads can run as far ahead of their use as it has room for."""
+    """A ring fills a bank in a circle, so that loads can run as far ahead of their use as it has room for."""
 
     def __init__(self, tasks: Tasks, size: int, *, wraps: bool = True) -> None:
         self._space = AddressSpace(tasks, size)

@@ -1,4 +1,4 @@
-"""The CONV, ALU and ELEW instructions for some rows and channel groups of a tile, each after its INIT."""
+"""Makes the CONV, ALU and ELEW instructions for some rows and channel groups of a tile, each after its INIT."""
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import MAX_LENGTH, block_numbers, clipped, groups, pieces, rows_at_once, weight_lines
@@ -12,7 +12,10 @@ _LAP_FIELDS = ("bank_addr_in", "bank_addr_in_1", "bank_addr_in_2", "bank_addr_in
 
 
 def row_runs(tile: OutputTile, target: Target) -> list[range]:
-    """The rows of each instruction. An ELEW writes one row to a bank, so it stacks rows by taking every other one."""
+    """Returns the rows of each instruction.
+
+    An ELEW writes one row to a bank, so it stacks rows by taking every other one.
+    """
     if tile.op.kind != Kind.ELEW:
         return pieces(tile.rows, rows_at_once(tile.op, target))
     stacked = tile.output.strip.layout.rows_per_bank
@@ -92,7 +95,7 @@ def _elew(tile: OutputTile, rows: range, which: range, target: Target) -> list[I
 
 
 def _settings(tile: OutputTile, rows: range) -> dict[str, int]:
-    """The fields that CONVINIT and ALUINIT have in common."""
+    """Returns the fields that CONVINIT and ALUINIT have in common."""
     window, source, result = tile.op.window, tile.inputs[0].strip, tile.output.strip
     read_endl, write_endl = (
         len(strip.columns) * strip.layout.pitch if strip.layout.rows_per_bank > 1 else 1 for strip in (source, result)
@@ -112,7 +115,7 @@ def _settings(tile: OutputTile, rows: range) -> dict[str, int]:
 
 
 def _window(tile: OutputTile, rows: range, columns: range, group: int, target: Target) -> dict[str, int]:
-    """Where the input window lies, and which of it is padding."""
+    """Returns where the input window lies, and which of it is padding."""
     window, source, held = tile.op.window, tile.op.inputs[0], tile.inputs[0]
     down, across = window.reach(0, rows), window.reach(1, columns)
     block_rows = target.pixel_parallel * window.strides[0]

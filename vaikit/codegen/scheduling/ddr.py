@@ -1,4 +1,4 @@
-"""Addresses in DDR, and the order of the saves and loads that meet there."""
+"""Assigns addresses in DDR, and orders the saves and loads that meet there."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -17,7 +17,7 @@ _MOST_PAGES = 256
 
 
 class Constants:
-    """The constant region. It grows as the chosen schedule's instructions are made."""
+    """The constant region grows as the chosen schedule's instructions are made."""
 
     def __init__(self) -> None:
         self.data = bytearray()

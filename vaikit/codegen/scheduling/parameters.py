@@ -99,7 +99,7 @@ class ParameterBanks:
 
 
 def _lane_weights(parameters: Parameters, channels: range, lanes: int) -> np.ndarray:
-    """What one lane's bank holds for the output channels that it computes."""
+    """Returns what one lane's bank holds for the output channels that it computes."""
     which = slice(channels.start, channels.stop, channels.step)
     if parameters.weights.ndim == 4:
         return parameters.weights[which]

@@ -1,4 +1,4 @@
-"""From scheduled tasks to a program: file order, tokens, pairs of saves, and no INIT that changes nothing."""
+"""Turns scheduled tasks into a program: file order, tokens, pairs of saves, and no INIT that changes nothing."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -18,7 +18,7 @@ class _Line(NamedTuple):
 
 
 def write_program(tasks: Tasks) -> tuple[list[Instruction], list[int]]:
-    """The instructions in file order, and the step that each serves."""
+    """Returns the instructions in file order, and the step that each serves."""
     working = sorted((task for task in tasks if task.engine is not None), key=lambda task: task.start)
     settings: dict[Engine, Instruction] = {}
     lines: list[_Line] = []
@@ -68,7 +68,7 @@ def _set_own_bits(instructions: Sequence[Instruction]) -> None:
 
 
 def _waits(tasks: Tasks, spans: dict[Task, tuple[int, int]]) -> dict[tuple[Engine, Engine], list[tuple[int, int]]]:
-    """For each pair of engines, the positions of an instruction that waits and of the last one that it waits for."""
+    """Returns, for each pair of engines, the place of each waiting instruction and of the last that it awaits."""
     waits: dict[tuple[Engine, Engine], list[tuple[int, int]]] = defaultdict(list)
     stands_for: dict[Task, dict[Engine, int]] = {}
     for task in tasks:
@@ -89,7 +89,10 @@ def _waits(tasks: Tasks, spans: dict[Task, tuple[int, int]]) -> dict[tuple[Engin
 
 
 def _tokens(waits: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """The posts and takes of one pair of engines. Engines work in order, so most waits need no token of their own."""
+    """Yields the posts and takes of one pair of engines.
+
+    Engines work in order, so most waits need no token of their own.
+    """
     posts: list[int] = []
     takes: list[int] = []
     for take, post in sorted(waits):

@@ -1,4 +1,4 @@
-"""Tasks, what each must wait for, and the list scheduler that gives them their start times."""
+"""Defines tasks, what each must wait for, and the list scheduler that gives them their start times."""
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence

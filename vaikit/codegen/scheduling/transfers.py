@@ -1,4 +1,4 @@
-"""The LOAD and SAVE instructions that move images between DDR and the banks."""
+"""Makes the LOAD and SAVE instructions that move images between DDR and the banks."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -17,7 +17,7 @@ _MAX_DDR_JUMP = 1 << 16
 
 
 def place(held: TileOperand, row: int, column: int, group: int, target: Target) -> tuple[int, int]:
-    """The bank and the line, not yet wrapped, of one group of a pixel's channels."""
+    """Returns the bank and the line, not yet wrapped, of one group of a pixel's channels."""
     strip, layout = held.strip, held.strip.layout
     turn, stacked = divmod(row, layout.rows_per_bank)
     number, bank = divmod(turn, target.pixel_parallel)
@@ -96,7 +96,7 @@ def _common(one: range, other: range) -> range:
 
 
 def _row_transfers(view: ImageView, row: int, columns: range, ddr: Ddr) -> Iterator[tuple[range, dict[str, int]]]:
-    """The DDR side of the instructions for some columns of a row."""
+    """Yields the DDR side of the instructions for some columns of a row."""
     base = ddr.address(view.buffer)
     is_far = view.column_stride > _MAX_DDR_JUMP
     for run in pieces(columns, 1 if is_far else MAX_LENGTH):
