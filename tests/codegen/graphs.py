@@ -196,7 +196,8 @@ class _RandomGraph(GraphBuilder):
             *(ops.DepthToSpace(block) for block in (2, 3) if channels % block**2 == 0),
             *(ops.SpaceToDepth(block) for block in (2, 3) if rows % block == columns % block == 0),
         ]
-        self.apply(self.random.choice(choices), image, position=self.near(image))
+        op, position = self.random.choice(choices), self.near(image)
+        self.apply(op, image, position=image.position if isinstance(op, ops.Reshape) else position)
 
     def sliced(self, image):
         starts = [self.random.choice((0, 0, self.random.randrange(size))) for size in image.shape[1:]]

@@ -21,7 +21,9 @@ def find_broken_limits(code: ResolvedProgram) -> list[str]:
     return list(code.report((*_transfers(code), *_convs(code), *_alus(code), *_elews(code), *_unmodelled(code))))
 
 
-def find_stray_accesses(code: ResolvedProgram, regions: dict[int, DdrRegion], *, allow_masked: bool = False) -> list[str]:
+def find_stray_accesses(
+    code: ResolvedProgram, regions: dict[int, DdrRegion], *, allow_masked: bool = False
+) -> list[str]:
     """Loads and saves outside the declared DDR regions, and saves to constants."""
     loads, saves = code.loads, code.saves
     load_ends = unmasked_end(loads, code.target) if allow_masked else ddr_end(loads, "jump_read")

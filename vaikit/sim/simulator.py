@@ -14,7 +14,7 @@ from vaikit.sim.geometry import Rows, ddr_end, operand_rows, output_rows, window
 from vaikit.sim.limits import find_broken_limits, find_stray_accesses
 from vaikit.sim.memory import Banks, garbage
 from vaikit.sim.program import ResolvedProgram
-from vaikit.xmodel import DpuProgram, Graph, DdrTensor, RegionKind, dpu_subgraphs
+from vaikit.xmodel import DdrTensor, DpuProgram, Graph, RegionKind, dpu_subgraphs
 
 _Action = tuple[Callable[[Engines, Step], None], Step]
 
