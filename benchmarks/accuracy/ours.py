@@ -30,7 +30,7 @@ def quantized(source: Path, calibration: np.ndarray, effort: str = "default") ->
 def outputs_of(executor: FloatExecutor, inputs: np.ndarray) -> np.ndarray:
     """For a model with one input and one output."""
     interface = interface_of(executor.model)
-    runs = (executor.run_many(chunk) for chunk in chunks(executor.model, open_samples(inputs, interface)))
+    runs = (executor.run_many(chunk) for chunk in chunks(executor, open_samples(inputs, interface)))
     return np.concatenate([np.asarray(results[interface.outputs[0].name])[:, 0] for results in runs])
 
 

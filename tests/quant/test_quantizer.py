@@ -1,6 +1,7 @@
 import tracemalloc
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from tests.graph.building import Net, random
@@ -11,7 +12,7 @@ from vaikit.ir import ops
 from vaikit.ir.interface import State, interface_of
 from vaikit.ir.nodes import constant_of, position_of, set_position
 from vaikit.ir.storage import save_model
-from vaikit.quantize import calibrated_ranges, quantize
+from vaikit.quantize import calibrated_ranges, quantize, quantize_body
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 
 SPREAD = np.geomspace(1e-3, 1, 8, dtype=np.float32)
@@ -218,3 +219,14 @@ def test_memory_does_not_grow_with_the_data():
             tracemalloc.stop()
 
     assert peak(2000) < 1.2 * peak(200)
+
+
+def test_a_body_is_quantized_with_what_it_captures():
+    net = Net()
+    model = finished(net, conv(net, net.input(), 4))
+    body, (captured,) = model.graph, model.graph.inputs
+    body.inputs.clear()
+    outer = ir.Model(ir.Graph([captured], [], nodes=[], name="outer"), ir_version=model.ir_version)
+    exact = outputs(FloatExecutor(outer, body=body), images(seed=2))
+    quantize_body(outer, body, [{"x": image[None]} for image in images()])
+    assert decibels(exact, outputs(QuantizedExecutor(outer, body=body), images(seed=2))) > 30

@@ -9,7 +9,6 @@ from vaikit.arch import Target
 from vaikit.constraints.checks import ConstraintSet
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, known_shape
-from vaikit.ir.ops import DEPTHWISE, TRANSPOSED
 
 MAX_CONV_KERNEL = 16
 MAX_CONV_STRIDE = 8
@@ -23,6 +22,7 @@ MAX_BIAS_SHIFT = 16
 MAX_ELEMENTWISE_SHIFT = 15
 
 CONV_ENGINE = (ops.Conv, ops.ConvTranspose)
+DEPTHWISE = (ops.DepthwiseConv, ops.DepthwiseConvTranspose)
 ALU_ENGINE = (*DEPTHWISE, ops.MaxPool, ops.AveragePool)
 
 HARDWARE = ConstraintSet()
@@ -30,7 +30,7 @@ HARDWARE = ConstraintSet()
 
 @dataclass(frozen=True)
 class Window:
-    """How a convolution or a pool reads its input."""
+    """A window tells how a convolution or a pool reads its input."""
 
     image: ops.Shape
     kernel: ops.Pair
@@ -45,14 +45,14 @@ class Window:
 
     @property
     def taps(self) -> ops.Pair:
-        """The kernel that one instruction applies: for a transposed convolution, that of one output phase."""
+        """One instruction applies this kernel: for a transposed convolution, that of one output phase."""
         if not self.transposed:
             return self.kernel
         return (math.ceil(self.kernel[0] / self.strides[0]), math.ceil(self.kernel[1] / self.strides[1]))
 
     @property
     def steps(self) -> ops.Pair:
-        """How far one instruction moves over the input for each output pixel."""
+        """One instruction moves this far over the input for each output pixel."""
         return (1, 1) if self.transposed else self.strides
 
     @property
@@ -69,7 +69,7 @@ def window_of(node: ir.Node) -> Window:
         raise ValueError(f"{node.name} has no window")
     _, rows, columns, _ = known_shape(node.inputs[1])
     dilations = op.dilations if isinstance(op, ops.Conv | ops.DepthwiseConv) else (1, 1)
-    return Window(image, (rows, columns), op.strides, dilations, op.pads, isinstance(op, TRANSPOSED))
+    return Window(image, (rows, columns), op.strides, dilations, op.pads, op.is_transposed)
 
 
 def _pair(pair: ops.Pair) -> str:
@@ -174,6 +174,6 @@ def leaky_relu_engine(node: ir.Node, target: Target) -> str | None:
     op = dpu_op(node)
     if not isinstance(op, ops.Convolution) or op.activation != "leaky_relu":
         return None
-    if isinstance(op, DEPTHWISE):
+    if not op.applies(op.activation):
         return "This convolution is depthwise."
     return None if target.conv_leaky_relu else f"{target.fingerprint_hex} does not."

@@ -118,7 +118,7 @@ def _activated(name: str, activation: str, emit: Emit) -> str:
 
 def _convolution(op: ops.Convolution, inputs: Sequence[Operand], shapes: Sequence[ops.Shape], emit: Emit) -> str:
     image, weights, bias = inputs
-    depthwise = isinstance(op, ops.DEPTHWISE)
+    depthwise = op.is_depthwise
     order = (0, 3, 1, 2) if isinstance(op, ops.Conv) else (3, 0, 1, 2)
     weights = emit("Transpose", weights, perm=order) if isinstance(weights, str) else weights.transpose(order)
     common = {"strides": op.strides, "group": shapes[2][0] if depthwise else 1, "kernel_shape": shapes[1][1:3]}

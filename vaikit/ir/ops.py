@@ -10,7 +10,7 @@ to int8. The exceptions are stated on AveragePool, Add and HardSigmoid.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, dataclass_transform
 
 from vaikit.ir.shift_limits import EITHER_WAY, HIGHEST, MAX_BIAS_SHIFT, MAX_CUT, OUTPUT, SUMS, ShiftLimit
 
@@ -34,6 +34,10 @@ NO_PADS: Pads = (0, 0, 0, 0)
 _POOL_SHIFTS = (-55, 7)
 
 
+OPS_BY_NAME: dict[str, type["DpuOp"]] = {}
+
+
+@dataclass_transform(frozen_default=True)
 @dataclass(frozen=True)
 class DpuOp:
     """An operator has one output, of its first input's shape unless the subclass says otherwise."""
@@ -42,6 +46,11 @@ class DpuOp:
     is_transposed: ClassVar[bool] = False
     selects: ClassVar[bool] = False
     """Every output value is one of the only input's values, or zero, so the operator commutes with rounding."""
+
+    def __init_subclass__(cls) -> None:
+        """Makes each operator a frozen dataclass, whose fields are its node's attributes, and registers it."""
+        OPS_BY_NAME[cls.__name__] = dataclass(frozen=True)(cls)
+        OPS_BY_NAME.pop(cls.__bases__[0].__name__, None)  # A class with subclasses is abstract.
 
     @property
     def fused_activation(self) -> Activation:
@@ -58,7 +67,6 @@ class DpuOp:
         raise NotImplementedError(f"{self} states no shift limits")
 
 
-@dataclass(frozen=True)
 class Movement(DpuOp):
     """A movement only moves values, and rescales them where the positions differ."""
 
@@ -75,7 +83,6 @@ def _slid_shape(shape: Shape, kernel: Sequence[int], strides: Pair, pads: Pads, 
     return (shape[0], rows, columns, channels)
 
 
-@dataclass(frozen=True)
 class Convolution(DpuOp):
     """The inputs are the image, the weights and a constant bias of one value for each output channel.
 
@@ -85,6 +92,11 @@ class Convolution(DpuOp):
     strides: Pair = (1, 1)
     pads: Pads = NO_PADS
     activation: Activation = "none"
+
+    @classmethod
+    def applies(cls, activation: str) -> bool:
+        """Tells whether the operator's engine can fuse an activation. The ALU has no leaky ReLU."""
+        return not (cls.is_depthwise and activation == "leaky_relu")
 
     @property
     def output_axis(self) -> int:
@@ -102,7 +114,6 @@ class Convolution(DpuOp):
         return limits
 
 
-@dataclass(frozen=True)
 class _ForwardConvolution(Convolution):
     dilations: Pair = (1, 1)
 
@@ -115,19 +126,16 @@ class _ForwardConvolution(Convolution):
         return math.prod(self.output_shape(inputs)[:3]) * math.prod(inputs[1])
 
 
-@dataclass(frozen=True)
 class Conv(_ForwardConvolution):
     """Weights are OHWI."""
 
 
-@dataclass(frozen=True)
 class DepthwiseConv(_ForwardConvolution):
     """Weights are 1HWC."""
 
     is_depthwise = True
 
 
-@dataclass(frozen=True)
 class _TransposedConvolution(Convolution):
     """Input pixel (y, x) adds tap (i, j) to pixel (y*stride + i, x*stride + j), and `pads` crop that result.
 
@@ -148,19 +156,16 @@ class _TransposedConvolution(Convolution):
         return math.prod(inputs[0][:3]) * math.prod(inputs[1])
 
 
-@dataclass(frozen=True)
 class ConvTranspose(_TransposedConvolution):
     """Weights are OHWI."""
 
 
-@dataclass(frozen=True)
 class DepthwiseConvTranspose(_TransposedConvolution):
     """Weights are 1HWC."""
 
     is_depthwise = True
 
 
-@dataclass(frozen=True)
 class Pool(DpuOp):
     kernel: Pair
     strides: Pair = (1, 1)
@@ -170,7 +175,6 @@ class Pool(DpuOp):
         return _slid_shape(inputs[0], self.kernel, self.strides, self.pads, inputs[0][3])
 
 
-@dataclass(frozen=True)
 class MaxPool(Pool):
     """Padding never wins."""
 
@@ -183,7 +187,6 @@ class MaxPool(Pool):
 _FIXED_AVERAGE_FACTORS = {(3, 3): (7, 6), (5, 5): (10, 8), (6, 6): (7, 8), (7, 7): (21, 10), (14, 14): (21, 12)}
 
 
-@dataclass(frozen=True)
 class AveragePool(Pool):
     """Padding counts as zeros. Quantized, the sum is multiplied by `factor` instead of being divided."""
 
@@ -208,7 +211,6 @@ class AveragePool(Pool):
         return [ShiftLimit("output - input", (OUTPUT,), (0,), low, high)]
 
 
-@dataclass(frozen=True)
 class Add(DpuOp):
     """It takes two inputs of one shape. The second may be a constant, with 1 on axis 0.
 
@@ -224,7 +226,6 @@ class Add(DpuOp):
         ]
 
 
-@dataclass(frozen=True)
 class Mul(DpuOp):
     """It takes two inputs of one shape. The second may be a constant, with 1 on axis 0."""
 
@@ -234,7 +235,6 @@ class Mul(DpuOp):
         return [ShiftLimit("output - both inputs", (OUTPUT,), (0, 1), *EITHER_WAY)]
 
 
-@dataclass(frozen=True)
 class ChannelMul(DpuOp):
     """An image is multiplied by a computed Nx1x1xC gate, as in squeeze-and-excite."""
 
@@ -242,7 +242,6 @@ class ChannelMul(DpuOp):
         return [ShiftLimit("both inputs - output", (0, 1), (OUTPUT,), 0, MAX_CUT)]
 
 
-@dataclass(frozen=True)
 class HardSigmoid(DpuOp):
     """It computes clip(x + 3, 0, 6) / 6. Quantized, 1/6 is 2731 / 2**14 and saturation alone gives the upper bound."""
 
@@ -254,14 +253,12 @@ class HardSigmoid(DpuOp):
         ]
 
 
-@dataclass(frozen=True)
 class Identity(Movement):
     """It copies its input, and can change the position."""
 
     activation: Literal["none", "relu"] = "none"
 
 
-@dataclass(frozen=True)
 class Reshape(Movement):
     """`shape` leaves out axis 0, which stays."""
 
@@ -274,7 +271,6 @@ class Reshape(Movement):
         return [ShiftLimit("output - input", (OUTPUT,), (0,), 0, 0)]
 
 
-@dataclass(frozen=True)
 class Concat(Movement):
     """It joins its inputs along axis 1, 2 or 3. All but one may be constants, with 1 on axis 0."""
 
@@ -288,7 +284,6 @@ class Concat(Movement):
         return tuple(shape)
 
 
-@dataclass(frozen=True)
 class Slice(Movement):
     """It takes rows, columns and channels from `starts` up to `ends`. Steps are positive, and 1 for channels."""
 
@@ -301,7 +296,6 @@ class Slice(Movement):
         return (inputs[0][0], *sizes)
 
 
-@dataclass(frozen=True)
 class Pad(Movement):
     pads: Pads
     mode: Literal["zero", "edge", "reflect", "symmetric"] = "zero"
@@ -310,7 +304,6 @@ class Pad(Movement):
         return _slid_shape(inputs[0], (1, 1), (1, 1), self.pads, inputs[0][3])
 
 
-@dataclass(frozen=True)
 class Tile(Movement):
     """It repeats the whole image along rows, columns and channels."""
 
@@ -320,7 +313,6 @@ class Tile(Movement):
         return (inputs[0][0], *(size * count for size, count in zip(inputs[0][1:], self.repeats, strict=True)))
 
 
-@dataclass(frozen=True)
 class Upsample(Movement):
     """It repeats each pixel."""
 
@@ -331,7 +323,6 @@ class Upsample(Movement):
         return (batch, rows * self.scales[0], columns * self.scales[1], channels)
 
 
-@dataclass(frozen=True)
 class DepthToSpace(Movement):
     """The channels are in TensorFlow's order: block row, block column, channel."""
 
@@ -342,7 +333,6 @@ class DepthToSpace(Movement):
         return (batch, rows * self.block, columns * self.block, channels // self.block**2)
 
 
-@dataclass(frozen=True)
 class SpaceToDepth(Movement):
     """It is the inverse of DepthToSpace."""
 
@@ -353,7 +343,6 @@ class SpaceToDepth(Movement):
         return (batch, rows // self.block, columns // self.block, channels * self.block**2)
 
 
-@dataclass(frozen=True)
 class SwapRowsAndColumns(Movement):
     def output_shape(self, inputs: Sequence[Shape]) -> Shape:
         batch, rows, columns, channels = inputs[0]
@@ -365,20 +354,3 @@ TRANSPOSED = (ConvTranspose, DepthwiseConvTranspose)
 
 # These only move values, and rescale them where the positions differ.
 MOVEMENT_OPS = (Identity, Reshape, Concat, Slice, Pad, Tile, Upsample, DepthToSpace, SpaceToDepth, SwapRowsAndColumns)
-
-OPS_BY_NAME: dict[str, type[DpuOp]] = {
-    op.__name__: op
-    for op in (
-        Conv,
-        DepthwiseConv,
-        ConvTranspose,
-        DepthwiseConvTranspose,
-        MaxPool,
-        AveragePool,
-        Add,
-        Mul,
-        ChannelMul,
-        HardSigmoid,
-        *MOVEMENT_OPS,
-    )
-}

@@ -9,7 +9,7 @@ from vaikit.ir import ops
 from vaikit.ir.names import UniqueNames
 from vaikit.qat import rounding
 from vaikit.qat.libraries import keras
-from vaikit.qat.plan import Node, Plan, Tensor
+from vaikit.qat.plan import CallResult, Plan, UnitCall
 from vaikit.qat.units import AFFINE, CONVOLUTIONS, Unit
 
 _AVERAGES = ("AveragePooling1D", "AveragePooling2D", "GlobalAveragePooling1D", "GlobalAveragePooling2D")
@@ -33,7 +33,7 @@ def rounding_model(plan: Plan, batch: list[np.ndarray]) -> Any:
 class _Assembly:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.results: dict[Node, list[Any]] = {}
+        self.results: dict[UnitCall, list[Any]] = {}
         self._layers: dict[Unit, Any] = {}
         self._names = UniqueNames()
         edges = [tensor.node.unit for tensor in leaves([plan.inputs, plan.outputs])]
@@ -49,12 +49,14 @@ class _Assembly:
         return keras.Model(self.resolve(self.plan.inputs), self.resolve(self.plan.outputs), name=self.plan.name)
 
     def resolve(self, nest: Any) -> Any:
-        return map_leaves(lambda leaf: self.results[leaf.node][leaf.index] if isinstance(leaf, Tensor) else leaf, nest)
+        return map_leaves(
+            lambda leaf: self.results[leaf.node][leaf.index] if isinstance(leaf, CallResult) else leaf, nest
+        )
 
-    def _arguments(self, node: Node) -> Any:
+    def _arguments(self, node: UnitCall) -> Any:
         return self.resolve([node.args, node.kwargs])
 
-    def _call(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, node: UnitCall, args: list[Any], kwargs: dict[str, Any]) -> Any:
         unit = node.unit
         if unit.kind == AFFINE and len(args[0].shape) == 2:  # The DPU scales channels with a depthwise convolution.
             name = self.name_of[unit]
@@ -63,7 +65,7 @@ class _Assembly:
             return flatten(self._apply(node, [steps], {}, self._names.claim(f"{name}_scale")))
         return self._apply(node, args, kwargs, self.name_of[unit])
 
-    def _apply(self, node: Node, args: list[Any], kwargs: dict[str, Any], name: str) -> Any:
+    def _apply(self, node: UnitCall, args: list[Any], kwargs: dict[str, Any], name: str) -> Any:
         unit = node.unit
         if unit in self._layers:
             return self._layers[unit](*args, **kwargs)
@@ -78,28 +80,28 @@ class _Assembly:
                 variable.assign(array)
         return result
 
-    def _new_layer(self, node: Node, unit: Unit, name: str, args: list[Any]) -> Any:
+    def _new_layer(self, node: UnitCall, unit: Unit, name: str, args: list[Any]) -> Any:
         return _convolution(unit, name) if unit.kind in CONVOLUTIONS else unit.new_layer(name)
 
 
 class _RoundingAssembly(_Assembly):
     def __init__(self, plan: Plan) -> None:
         self._readers = plan.only_readers()
-        self._on_grid: set[Node] = set()
-        self._rounded: dict[Tensor, Any] = {}
+        self._on_grid: set[UnitCall] = set()
+        self._rounded: dict[CallResult, Any] = {}
         super().__init__(plan)
 
-    def _arguments(self, node: Node) -> Any:
+    def _arguments(self, node: UnitCall) -> Any:
         if not _is_arithmetic(node):
             if node.unit.selects and all(source.node in self._on_grid for source in node.sources):
                 self._on_grid.add(node)
             return super()._arguments(node)
         self._on_grid.add(node)
         return map_leaves(
-            lambda leaf: self._on_dpu(leaf) if isinstance(leaf, Tensor) else leaf, [node.args, node.kwargs]
+            lambda leaf: self._on_dpu(leaf) if isinstance(leaf, CallResult) else leaf, [node.args, node.kwargs]
         )
 
-    def _on_dpu(self, tensor: Tensor) -> Any:
+    def _on_dpu(self, tensor: CallResult) -> Any:
         """Whatever enters the DPU is rounded, once."""
         if tensor.node in self._on_grid:
             return self.resolve(tensor)
@@ -108,7 +110,7 @@ class _RoundingAssembly(_Assembly):
             self._rounded[tensor] = rounding.rounding_layer(name)(self.resolve(tensor))
         return self._rounded[tensor]
 
-    def _new_layer(self, node: Node, unit: Unit, name: str, args: list[Any]) -> Any:
+    def _new_layer(self, node: UnitCall, unit: Unit, name: str, args: list[Any]) -> Any:
         inner_name = f"{name}_float"
         if unit.kind in CONVOLUTIONS:
             kernel = "depthwise_kernel" if unit.kind.startswith("Depthwise") else "kernel"
@@ -120,7 +122,7 @@ class _RoundingAssembly(_Assembly):
             return rounding.wrapped(unit.new_layer(inner_name), name, start=unit.position)
         return unit.new_layer(name)
 
-    def _defers(self, node: Node) -> bool:
+    def _defers(self, node: UnitCall) -> bool:
         """The DPU rounds a sum or a product after the ReLU that follows it."""
         reader = self._readers.get(node)
         if node.unit.kind not in ("Add", "Multiply") or reader is None:
@@ -128,7 +130,7 @@ class _RoundingAssembly(_Assembly):
         return reader.unit.is_relu and node.unit.calls == reader.unit.calls == 1
 
 
-def _is_arithmetic(node: Node) -> bool:
+def _is_arithmetic(node: UnitCall) -> bool:
     """The DPU computes it, and rounds its result."""
     return node.unit.kind in (*CONVOLUTIONS, AFFINE, *_AVERAGES, *_MERGES)
 

@@ -52,7 +52,7 @@ def _stays_as_it_is(unit: Unit) -> bool:
 
 
 def _has_weights(node: ir.Node) -> bool:
-    is_sum_or_move = isinstance(dpu_op(node), (ops.Add, ops.MaxPool, *ops.MOVEMENT_OPS))
+    is_sum_or_move = isinstance(dpu_op(node), ops.Add | ops.MaxPool | ops.Movement)
     return not is_sum_or_move or any(value.const_value is not None for value in node.inputs if value is not None)
 
 

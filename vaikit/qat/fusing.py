@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from vaikit.frontends.keras.network import map_leaves
-from vaikit.qat.plan import Node, Plan, Tensor
+from vaikit.ir import ops
+from vaikit.qat.plan import CallResult, Plan, UnitCall
 from vaikit.qat.units import AFFINE, CONVOLUTIONS, Unit
 
 
@@ -34,8 +35,8 @@ def _absorb_affine(first: Unit, second: Unit) -> bool:
 
 
 def _absorb_activation(first: Unit, second: Unit) -> bool:
-    on_alu = first.kind == AFFINE or first.kind.startswith("Depthwise")  # It has no leaky ReLU.
-    if first.activation or not second.activation or second.weights or (on_alu and second.activation == "leaky_relu"):
+    op = ops.DepthwiseConv if first.kind == AFFINE or first.kind.startswith("Depthwise") else ops.Conv
+    if first.activation or not second.activation or second.weights or not op.applies(second.activation):
         return False
     first.activation, first.slope = second.activation, second.config.get("alpha", 0.0)
     return True
@@ -43,7 +44,7 @@ def _absorb_activation(first: Unit, second: Unit) -> bool:
 
 def _merge_chains(plan: Plan, absorb: Callable[[Unit, Unit], bool]) -> None:
     readers = plan.only_readers()
-    merged: dict[Node, Node] = {}
+    merged: dict[UnitCall, UnitCall] = {}
     for node in plan.nodes:
         if node in merged or node.unit.kind not in (*CONVOLUTIONS, AFFINE) or node.unit.calls > 1:
             continue
@@ -55,7 +56,7 @@ def _merge_chains(plan: Plan, absorb: Callable[[Unit, Unit], bool]) -> None:
             node.unit.name = last.unit.name
 
     def redirect(leaf: Any) -> Any:
-        return Tensor(merged[leaf.node]) if isinstance(leaf, Tensor) and leaf.node in merged else leaf
+        return CallResult(merged[leaf.node]) if isinstance(leaf, CallResult) and leaf.node in merged else leaf
 
     plan.nodes = [node for node in plan.nodes if node not in merged]
     for node in plan.nodes:

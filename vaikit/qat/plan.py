@@ -12,19 +12,19 @@ from vaikit.qat.units import Unit, units_of
 
 
 @dataclass(eq=False)
-class Node:
+class UnitCall:
     unit: Unit
     args: list[Any]
     kwargs: dict[str, Any]
 
     @property
-    def sources(self) -> list["Tensor"]:
-        return [leaf for leaf in leaves([self.args, self.kwargs]) if isinstance(leaf, Tensor)]
+    def sources(self) -> list["CallResult"]:
+        return [leaf for leaf in leaves([self.args, self.kwargs]) if isinstance(leaf, CallResult)]
 
 
 @dataclass(frozen=True)
-class Tensor:
-    node: Node
+class CallResult:
+    node: UnitCall
     index: int = 0
     """Which of the node's outputs. While the plan is made, -1 stands for all of them."""
 
@@ -32,13 +32,13 @@ class Tensor:
 @dataclass
 class Plan:
     name: str
-    nodes: list[Node]
+    nodes: list[UnitCall]
     """In an order that runs."""
     inputs: Any
     outputs: Any
 
     @property
-    def input_nodes(self) -> list[Node]:
+    def input_nodes(self) -> list[UnitCall]:
         return [tensor.node for tensor in leaves(self.inputs)]
 
     def as_inputs(self, items: list[Any]) -> Any:
@@ -46,9 +46,9 @@ class Plan:
         by_node = dict(zip(self.input_nodes, items, strict=True))
         return map_leaves(lambda tensor: by_node[tensor.node], self.inputs)
 
-    def only_readers(self) -> dict[Node, Node]:
+    def only_readers(self) -> dict[UnitCall, UnitCall]:
         """For each node that is read once and is no output, its reader."""
-        readers: dict[Node, list[Node | None]] = defaultdict(list)
+        readers: dict[UnitCall, list[UnitCall | None]] = defaultdict(list)
         for node in self.nodes:
             for source in node.sources:
                 readers[source.node].append(node)
@@ -90,11 +90,11 @@ def _check_has_no_rounding(model: KerasLayer) -> None:
 
 class _Flattener:
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[UnitCall] = []
         self.problems: dict[KerasLayer, str] = {}
         self._units: dict[KerasLayer, list[Unit]] = {}
 
-    def run(self, network: LayerGraph, inputs: list[Tensor]) -> Any:
+    def run(self, network: LayerGraph, inputs: list[CallResult]) -> Any:
         results: dict[tuple[str, int], Any] = {
             (ref.layer, ref.call): tensor for ref, tensor in zip(refs(network.inputs), inputs, strict=True)
         }
@@ -103,8 +103,8 @@ class _Flattener:
             if not isinstance(leaf, TensorRef):
                 return leaf
             result = results[leaf.layer, leaf.call]
-            is_layers = isinstance(result, Tensor) and result.index == -1
-            return Tensor(result.node, leaf.output) if is_layers else leaves(result)[leaf.output]
+            is_layers = isinstance(result, CallResult) and result.index == -1
+            return CallResult(result.node, leaf.output) if is_layers else leaves(result)[leaf.output]
 
         for key, step in network.steps.items():
             args, kwargs = map_leaves(resolve, [step.args, step.kwargs])
@@ -123,6 +123,6 @@ class _Flattener:
         kwargs = {name: item for name, item in kwargs.items() if name not in ("training", "mask")}
         for unit in self._units[layer]:
             unit.calls += 1
-            self.nodes.append(Node(unit, args, kwargs))
-            args, kwargs = [Tensor(self.nodes[-1])], {}
-        return Tensor(self.nodes[-1], index)
+            self.nodes.append(UnitCall(unit, args, kwargs))
+            args, kwargs = [CallResult(self.nodes[-1])], {}
+        return CallResult(self.nodes[-1], index)

@@ -16,7 +16,7 @@ from vaikit.qat.libraries import keras, tf
 
 CONVOLUTIONS = ("Dense", "Conv1D", "Conv2D", "DepthwiseConv1D", "DepthwiseConv2D", "Conv1DTranspose", "Conv2DTranspose")
 AFFINE = "Affine"
-"""x * weights[0] + weights[1], by channel."""
+"""An affine unit computes x * weights[0] + weights[1], by channel."""
 
 _SEPARABLE = ("SeparableConv1D", "SeparableConv2D")
 _GEOMETRY = ("kernel_size", "strides", "padding", "dilation_rate", "depth_multiplier")
@@ -56,14 +56,14 @@ class Unit:
     weights: list[np.ndarray] = field(default_factory=list)
     """A convolution has a kernel and a bias."""
     activation: str | None = None
-    """One that the DPU applies for free: in a convolution, or on its own before it is fused."""
+    """The DPU applies this for free. It is a unit of its own until it is fused into a convolution."""
     make: Callable[..., Any] | None = None
     """Makes the Keras 2 layer from `config`, where `kind` does not name its class."""
     slope: float = 0.0
-    """Of a fused leaky ReLU."""
+    """A fused leaky ReLU has this slope."""
     calls: int = 0
     position: int | None = None
-    """Of its output, where calibration has found one."""
+    """Calibration may find this position for the output."""
 
     @property
     def is_relu(self) -> bool:
@@ -81,7 +81,7 @@ class Unit:
 
 
 def units_of(layer: KerasLayer) -> list[Unit]:
-    """A chain of units that computes what the layer does. The last has the layer's name."""
+    """Returns a chain of units that computes what the layer does. The last has the layer's name."""
     name = layer.label.replace("/", "_")
     if layer.kind == "InputLayer":
         tensor = layer.live.output

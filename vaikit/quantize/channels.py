@@ -5,19 +5,21 @@ import onnx_ir as ir
 
 from vaikit.ir import ops
 from vaikit.ir.nodes import position_of
-from vaikit.quantize.network import Layer, Network, channels_of
+from vaikit.quantize.network import DpuLayer, DpuNetwork, channels_of
 
 FIXED = 0
 
 
-def channel_sources(layer: Layer, index: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """Pairs of (input channel, output channel) such that scaling the first scales the second alike.
+def channel_sources(layer: DpuLayer, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns pairs of (input channel, output channel) such that scaling the first scales the second alike.
 
-    None where the operator does not carry the scales of that input.
+    It returns None where the operator does not carry the scales of that input.
     """
     op, inputs, outputs = layer.op, channels_of(layer.inputs[index]), channels_of(layer.output)
     if isinstance(op, ops.Convolution | ops.HardSigmoid) or (isinstance(op, ops.Mul | ops.ChannelMul) and index):
         return None
+    if not isinstance(op, ops.Movement | ops.Pool | ops.Add | ops.Mul | ops.ChannelMul):
+        raise NotImplementedError(f"It is not known whether {op} carries channel scales")
     if isinstance(op, ops.Slice):
         return np.arange(op.starts[2], op.ends[2]), np.arange(outputs)
     if isinstance(op, ops.Concat) and op.axis == 3:
@@ -29,7 +31,7 @@ def channel_sources(layer: Layer, index: int) -> tuple[np.ndarray, np.ndarray] |
 
 
 def connected(count: int, pairs: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """For each of `count` items, the lowest item that a chain of pairs joins it to."""
+    """Returns, for each of `count` items, the lowest item that a chain of pairs joins it to."""
     roots = np.arange(count)
     first, second = (np.concatenate([[0], *(pair[side] for pair in pairs)]) for side in (0, 1))
     while (roots[first] != roots[second]).any():
@@ -40,8 +42,8 @@ def connected(count: int, pairs: list[tuple[np.ndarray, np.ndarray]]) -> np.ndar
     return roots
 
 
-def scale_numbers(network: Network) -> dict[ir.Value, np.ndarray]:
-    """For each channel of each tensor, the number of its scale. Scale FIXED must stay 1."""
+def scale_numbers(network: DpuNetwork) -> dict[ir.Value, np.ndarray]:
+    """Returns, for each channel of each tensor, the number of its scale. Scale FIXED must stay 1."""
     numbers, count = {}, FIXED + 1
     for value in network.values:
         numbers[value] = np.arange(count, count + channels_of(value))

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from vaikit.ir import ops
 from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import layers_of, real_constant
-from vaikit.quantize.network import Layer, Network, scales_of
+from vaikit.quantize.network import DpuLayer, DpuNetwork, scales_of
 from vaikit.quantize.runs import chunks
 from vaikit.quantize.saturation import felt
 from vaikit.records import LayerError, Note, Progress, main_layer, no_progress
@@ -91,15 +91,15 @@ class LayerComparison:
 
     def __init__(self, floats: FloatExecutor, quantized: QuantizedExecutor) -> None:
         self._floats, self._quantized = floats, quantized
-        self._network = Network(quantized.model)
-        passing_on = {layer.output for layer in self._network.layers if layer.selects}
+        self._network = DpuNetwork(quantized.graph)
+        passing_on = {layer.output for layer in self._network.layers if layer.op.selects}
         self._rounded = {value.name: value for value in self._network.values if value not in passing_on}
         self._tallies = {name: _Tally(Noise(), Noise(), Noise()) for name in self._rounded}
         self._harm: dict[str | None, float] = {}
         self.outputs = OutputNoise(quantized.model)
 
     def measure(self, samples: Sequence[Feeds]) -> None:
-        for chunk in chunks(self._floats.model, samples):
+        for chunk in chunks(self._floats, samples):
             exact, found = self._floats.start(chunk), self._quantized.start(chunk)
             steps = zip(self._floats.steps(exact, len(chunk)), self._quantized.steps(found, len(chunk)), strict=True)
             for made, _ in steps:
@@ -123,7 +123,7 @@ class LayerComparison:
             return kernels.pool(layer.op, inputs[0]) * (multiplier / 2**shift)
         result = kernels.compute_float(layer.op, inputs)
         # A scaled ReLU6 is clipped by saturation.
-        return np.minimum(result, 6 * scales_of(twin)) if layer.activation == "relu6" else result
+        return np.minimum(result, 6 * scales_of(twin)) if layer.op.fused_activation == "relu6" else result
 
     def _tally(self, value: ir.Value, floats: Mapping[ir.Value, Stack], integers: np.ndarray) -> None:
         twin, tally = self._rounded[value.name], self._tallies[value.name]
@@ -149,7 +149,7 @@ class LayerComparison:
         """Runs the float model with one layer quantized at a time, for the `most` layers with the worst own error."""
         suspects = set(sorted(self._tallies, key=lambda name: -self._tallies[name].own.ratio)[:most])
         outputs = {name: OutputNoise(self._floats.model) for name in suspects}
-        runs = len(suspects) * len(list(chunks(self._floats.model, samples)))
+        runs = len(suspects) * len(list(chunks(self._floats, samples)))
         for done, (name, exact, found) in enumerate(self._runs_with_one_rounded(samples, suspects)):
             outputs[name].add(exact, found)
             progress("Ranking layers", done + 1, runs)
@@ -159,7 +159,7 @@ class LayerComparison:
     def _runs_with_one_rounded(
         self, samples: Sequence[Feeds], suspects: set[str | None]
     ) -> Iterator[tuple[str | None, Mapping[str, Stack], Mapping[str, Stack]]]:
-        for chunk in chunks(self._floats.model, samples):
+        for chunk in chunks(self._floats, samples):
             exact, floats = self._floats.run_many(chunk), self._floats.start(chunk)
             for done, made in enumerate(self._floats.steps(floats, len(chunk))):
                 for value in (value for value in made if value.name in suspects):
@@ -195,7 +195,7 @@ class LayerComparison:
         return tuple(sorted(errors, key=lambda error: (-error.harm_share, error.own_sqnr_db)))
 
 
-def _remedy(layer: Layer | None, tally: _Tally) -> str:
+def _remedy(layer: DpuLayer | None, tally: _Tally) -> str:
     if tally.clipping > tally.own.error / 2:
         return "Its values run past the range of int8. Calibrate on more data, and on data like this."
     if layer is None:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from vaikit.ir.nodes import real_constant
 from vaikit.quantize.channels import FIXED, connected, scale_numbers
-from vaikit.quantize.network import Layer, Network, set_scales
+from vaikit.quantize.network import DpuLayer, DpuNetwork, set_scales
 from vaikit.quantize.profile import Profile
 from vaikit.quantize.statistics import Calibration
 
@@ -33,7 +33,7 @@ _OCTAVE_FRACTIONS = np.arange(16) / 16
 
 @dataclass
 class _Forces:
-    """How much the noise would grow, and how much shrink, with the logarithm of each scale."""
+    """The forces say how much the noise would grow, and how much shrink, with the logarithm of each scale."""
 
     growing: np.ndarray
     shrinking: np.ndarray
@@ -49,7 +49,7 @@ def _shares(values: np.ndarray) -> np.ndarray:
 
 @dataclass
 class _VectorGrid:
-    """The rounding of an activation, a bias or depthwise weights, whose channel c is scaled by out[c] / in[c]."""
+    """This grid rounds an activation, a bias or depthwise weights, whose channel c is scaled by out[c] / in[c]."""
 
     outputs: np.ndarray
     inputs: np.ndarray
@@ -58,7 +58,7 @@ class _VectorGrid:
     fixed_peak: float | None = None
 
     def measure(self, scales: np.ndarray) -> tuple[float, float]:
-        """The peak, and the noise for a unit peak."""
+        """Returns the peak, and the noise for a unit peak."""
         factors = scales[self.outputs] / scales[self.inputs]
         return self.fixed_peak or (self.peaks * factors).max(), (self.costs / factors**2).sum()
 
@@ -76,10 +76,10 @@ class _VectorGrid:
 
 
 class _MatrixGrid:
-    """The rounding of a full convolution's weights."""
+    """This grid rounds a full convolution's weights."""
 
     def __init__(
-        self, layer: Layer, numbers: dict[ir.Value, np.ndarray], profile: Profile, weight_noise: float
+        self, layer: DpuLayer, numbers: dict[ir.Value, np.ndarray], profile: Profile, weight_noise: float
     ) -> None:
         weights = real_constant(layer.inputs[1])
         self.outputs, self.inputs = numbers[layer.output], numbers[layer.inputs[0]]
@@ -110,7 +110,7 @@ class _MatrixGrid:
 _Grid = _VectorGrid | _MatrixGrid
 
 
-def equalize(network: Network, calibration: Calibration, profile: Profile, weight_noise: float) -> set[ir.Value]:
+def equalize(network: DpuNetwork, calibration: Calibration, profile: Profile, weight_noise: float) -> set[ir.Value]:
     """Records each tensor's scales, and returns the scaled ReLU6 outputs, which need SATURATING_POSITION.
 
     `weight_noise` is the share of the weights' rounding noise that is expected to be left after fitting.
@@ -141,9 +141,9 @@ def equalize(network: Network, calibration: Calibration, profile: Profile, weigh
     return clipped
 
 
-def _free_relu6_outputs(network: Network, numbers: dict[ir.Value, np.ndarray]) -> set[ir.Value]:
+def _free_relu6_outputs(network: DpuNetwork, numbers: dict[ir.Value, np.ndarray]) -> set[ir.Value]:
     """A ReLU6 with one fixed channel needs its clip at 6, and so has all its channels fixed here."""
-    free = {layer.output for layer in network.layers if layer.activation == "relu6"}
+    free = {layer.output for layer in network.layers if layer.op.fused_activation == "relu6"}
     while stuck := [value for value in free if (numbers[value] == FIXED).any()]:
         free.difference_update(stuck)
         fixed = np.concatenate([numbers[value] for value in stuck])
@@ -160,9 +160,9 @@ def _reaches_six(value: ir.Value, calibration: Calibration) -> np.ndarray:
 
 
 def _grids(
-    layer: Layer, numbers: dict[ir.Value, np.ndarray], profile: Profile, is_clipped: bool, weight_noise: float
+    layer: DpuLayer, numbers: dict[ir.Value, np.ndarray], profile: Profile, is_clipped: bool, weight_noise: float
 ) -> list[_Grid]:
-    if layer.selects:
+    if layer.op.selects:
         return []
     outputs, made = numbers[layer.output], profile[layer.output]
     unscaled = np.full_like(outputs, FIXED)
@@ -172,7 +172,7 @@ def _grids(
     image, weights, bias = layer.inputs
     if real_constant(bias).any():
         grids.append(_VectorGrid(outputs, unscaled, np.abs(real_constant(bias)), _BIAS_NOISE * made.cost))
-    if layer.is_depthwise:
+    if layer.op.is_depthwise:
         taps = np.abs(real_constant(weights)).reshape(-1, len(outputs))
         costs = weight_noise * len(taps) * made.cost * profile[image].power
         grids.append(_VectorGrid(outputs, numbers[image], taps.max(0), costs))

@@ -11,8 +11,8 @@ from vaikit.ir.nodes import known_shape, position_of, real_constant
 from vaikit.quantize.comparison import Noise
 from vaikit.quantize.effort import Effort
 from vaikit.quantize.network import (
-    Layer,
-    Network,
+    DpuLayer,
+    DpuNetwork,
     finest_position_of,
     is_on_grid,
     scaled_constants,
@@ -42,7 +42,7 @@ _PIECE_VALUES = 1 << 19
 _DEPTHWISE_COST = 30
 
 
-def round_plainly(layer: Layer, intervals: Intervals) -> None:
+def round_plainly(layer: DpuLayer, intervals: Intervals) -> None:
     arrays = scaled_constants(layer) if layer.is_convolution else map(real_constant, layer.constants)
     for constant, array in zip(layer.constants, list(arrays), strict=True):
         position = intervals[constant][1]
@@ -50,7 +50,7 @@ def round_plainly(layer: Layer, intervals: Intervals) -> None:
 
 
 def fit_constants(
-    network: Network,
+    network: DpuNetwork,
     executor: FloatExecutor,
     samples: Sequence[Feeds],
     apart: int,
@@ -91,7 +91,7 @@ def fit_constants(
     return float(np.mean([noise.sqnr_db for noise in exits]))
 
 
-def _is_prescribed(layer: Layer) -> bool:
+def _is_prescribed(layer: DpuLayer) -> bool:
     """A quantized source's constants, and the exact ones of a rewrite, stay as they are."""
     bias = layer.inputs[2]
     return layer.has_exact_weights and (position_of(bias) is not None or is_on_grid(real_constant(bias)))
@@ -108,8 +108,8 @@ def _in_pieces(stage: Stage, values: Mapping[ir.Value, Stack], count: int, dtype
     return [result]
 
 
-def _gather(layer: Layer, images: np.ndarray, pixels: tuple[np.ndarray, ...]) -> np.ndarray:
-    """The windows of some output pixels, as (pixel, kernel row, kernel column, channel). `pixels` are in order."""
+def _gather(layer: DpuLayer, images: np.ndarray, pixels: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Returns the windows of some ordered output pixels, as (pixel, kernel row, kernel column, channel)."""
     assert isinstance(layer.op, ops.Convolution)
     kernel = known_shape(layer.inputs[1])[1:3]
     result = np.empty((len(pixels[0]), *kernel, images.shape[3]), np.float32)
@@ -121,23 +121,23 @@ def _gather(layer: Layer, images: np.ndarray, pixels: tuple[np.ndarray, ...]) ->
     return result
 
 
-def _grouped(layer: Layer, windows: np.ndarray) -> np.ndarray:
-    """As (group, row, tap), with the taps of one input channel together, since they are the most alike."""
+def _grouped(layer: DpuLayer, windows: np.ndarray) -> np.ndarray:
+    """Returns (group, row, tap), with the taps of one input channel together, since they are the most alike."""
     flat = windows.reshape(len(windows), -1, windows.shape[3])
-    if layer.is_depthwise:
+    if layer.op.is_depthwise:
         return np.ascontiguousarray(flat.transpose(2, 0, 1))
     return np.ascontiguousarray(flat.mT).reshape(1, len(flat), -1)
 
 
 def _fit_convolution(
-    layer: Layer,
+    layer: DpuLayer,
     floats: np.ndarray,
     integers: np.ndarray,
     intervals: Intervals,
     effort: Effort,
     random: np.random.Generator,
 ) -> None:
-    """All in units of the integer sums."""
+    """Rounds weights and bias so that `integers` give what `floats` gave. All is in units of the integer sums."""
     image, weight_value, bias_value = layer.inputs
     real_weights, real_bias = scaled_constants(layer)
     weight_position = intervals[weight_value][1]
@@ -146,14 +146,14 @@ def _fit_convolution(
     weights = np.ascontiguousarray(_grouped(layer, real_weights).mT)
 
     grid = (len(floats), *known_shape(layer.output)[1:3])
-    work = real_weights.size * (_DEPTHWISE_COST if layer.is_depthwise else 1)
+    work = real_weights.size * (_DEPTHWISE_COST if layer.op.is_depthwise else 1)
     rows = int(np.clip(effort.layer_macs / work, 512, effort.rows))
     chosen = np.sort(random.choice(math.prod(grid), min(rows, math.prod(grid)), replace=False))
     pixels = np.unravel_index(chosen, grid)
     seen, lacking = _gather(layer, integers, pixels), _gather(layer, floats, pixels)
     lacking *= scales_of(image) * np.float32(2.0 ** placed_position(image))
     lacking -= seen
-    if layer.is_depthwise:
+    if layer.op.is_depthwise:
         residual = np.einsum("rijc,ijc->cr", lacking, real_weights[0], order="C")[:, :, None]
     else:
         residual = (lacking.reshape(len(chosen), -1) @ real_weights.reshape(len(real_weights), -1).T)[None]
@@ -171,13 +171,13 @@ def _fit_convolution(
 
     outputs, height, width, channels = real_weights.shape
     flat = nearest(weights).astype(np.int8)
-    flat = flat.reshape(1, channels, -1) if layer.is_depthwise else flat[0].T.reshape(outputs, channels, -1)
+    flat = flat.reshape(1, channels, -1) if layer.op.is_depthwise else flat[0].T.reshape(outputs, channels, -1)
     store_integers(weight_value, flat.mT.reshape(outputs, height, width, channels), weight_position)
     store_integers(bias_value, stored.reshape(-1), bias_position)
 
 
 def _drift(residual: np.ndarray) -> np.ndarray:
-    """Each output's mean error, less the part that so few rows would show by chance."""
+    """Returns each output's mean error, less the part that so few rows would show by chance."""
     rows = residual.shape[1]
     mean = residual.mean(1, keepdims=True)
     chance = residual.var(1).mean() / (rows - 1) if rows > 1 else np.inf

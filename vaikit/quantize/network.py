@@ -26,8 +26,8 @@ _SCALES = "vaikit.channel_scales"
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    """A node on the DPU."""
+class DpuLayer:
+    """A layer is a node that is placed on the DPU."""
 
     node: ir.Node
     op: ops.DpuOp
@@ -39,25 +39,8 @@ class Layer:
         return isinstance(self.op, ops.Convolution)
 
     @property
-    def is_depthwise(self) -> bool:
-        return isinstance(self.op, ops.DEPTHWISE)
-
-    @property
-    def selects(self) -> bool:
-        """Every output value is one of the only input's values, or zero."""
-        return isinstance(self.op, (*ops.MOVEMENT_OPS, ops.MaxPool)) and not isinstance(self.op, ops.Concat)
-
-    @property
-    def activation(self) -> str:
-        return getattr(self.op, "activation", "none")
-
-    @property
     def constants(self) -> list[ir.Value]:
         return [value for value in self.inputs if value.const_value is not None]
-
-    @property
-    def macs(self) -> int:
-        return self.op.macs([known_shape(value) for value in self.inputs])
 
     @cached_property
     def has_exact_weights(self) -> bool:
@@ -66,32 +49,35 @@ class Layer:
 
     @cached_property
     def tap_energy(self) -> np.ndarray:
-        """Squared weights summed over the kernel: outputs by inputs, or one for each channel if depthwise."""
+        """The squared weights are summed over the kernel, to outputs by inputs, or to channels if depthwise."""
         weights = real_constant(self.inputs[1])
         energy = np.einsum("ohwi,ohwi->oi", weights, weights)
-        return energy[0] if self.is_depthwise else energy
+        return energy[0] if self.op.is_depthwise else energy
 
     def forward(self, per_input: np.ndarray) -> np.ndarray:
-        """The variance that independent noise in a convolution's input channels gives each output channel."""
-        return self.tap_energy * per_input if self.is_depthwise else np.einsum("oi,i->o", self.tap_energy, per_input)
+        """Returns the variance that independent noise in the input channels gives each output channel."""
+        return self.tap_energy * per_input if self.op.is_depthwise else np.einsum("oi,i->o", self.tap_energy, per_input)
 
     def backward(self, per_output: np.ndarray) -> np.ndarray:
-        """The transpose of `forward`."""
-        return self.tap_energy * per_output if self.is_depthwise else np.einsum("oi,o->i", self.tap_energy, per_output)
+        """Applies the transpose of `forward`."""
+        return (
+            self.tap_energy * per_output if self.op.is_depthwise else np.einsum("oi,o->i", self.tap_energy, per_output)
+        )
 
 
-class Network:
-    def __init__(self, model: ir.Model) -> None:
-        self.model = model
+class DpuNetwork:
+    """These are the DPU's layers in one graph, which may be a loop's body, and the tensors between them."""
+
+    def __init__(self, graph: ir.Graph) -> None:
         self.layers = [
-            Layer(node, op, tuple(value for value in node.inputs if value is not None), node.outputs[0])
-            for node in model.graph
+            DpuLayer(node, op, tuple(value for value in node.inputs if value is not None), node.outputs[0])
+            for node in graph
             if is_on_dpu(node) and (op := dpu_op(node))
         ]
         self.maker = {layer.output: layer for layer in self.layers}
         read = (value for layer in self.layers for value in computed_inputs(layer.node))
         self.entries = [value for value in dict.fromkeys(read) if value not in self.maker]
-        """What the DPU is given."""
+        """The DPU is given these values by the CPU or the user."""
         self.values = [*self.entries, *self.maker]
 
     def leaves_dpu(self, value: ir.Value) -> bool:
@@ -99,13 +85,13 @@ class Network:
 
     @property
     def macs(self) -> int:
-        return sum(layer.macs for layer in self.layers)
+        return sum(layer.op.macs(list(map(known_shape, layer.inputs))) for layer in self.layers)
 
 
 class Snapshot:
-    """All that quantizing changes in a network, to go back to."""
+    """A snapshot keeps all that quantizing changes in a network, so that an attempt can be undone."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: DpuNetwork) -> None:
         values = [*network.values, *(constant for layer in network.layers for constant in layer.constants)]
         self._saved = [(value, value.const_value, dict(value.metadata_props)) for value in values]
 
@@ -127,7 +113,7 @@ def only_reader(value: ir.Value) -> ir.Node | None:
 
 
 def finest_position(peak: float) -> int:
-    """The finest position at which a magnitude fits int8."""
+    """Returns the finest position at which a magnitude fits int8."""
     return int(np.clip(np.floor(np.log2(127.5 / float(peak))), LOWEST, HIGHEST)) if peak > 0 else HIGHEST
 
 
@@ -141,12 +127,12 @@ def is_on_grid(array: np.ndarray) -> bool:
     return all(np.array_equal(part * factor, np.rint(part * factor)) for part in (flat[:64], flat))
 
 
-def give_constants_one_reader(model: ir.Model) -> None:
+def give_constants_one_reader(model: ir.Model, graph: ir.Graph) -> None:
     """Each reader of a shared constant needs its own scale and position."""
     made = (value for node in model.graph.all_nodes() for value in node.outputs)
-    values = (*model.graph.inputs, *model.graph.initializers.values(), *made)
+    values = (*made, *(value for each in model.graphs() for value in (*each.inputs, *each.initializers.values())))
     names = UniqueNames(value.name or "" for value in values)
-    for node in filter(is_on_dpu, model.graph):
+    for node in filter(is_on_dpu, graph):
         for index, value in enumerate(node.inputs):
             array = constant_of(value)
             if value is None or array is None:
@@ -159,7 +145,7 @@ def give_constants_one_reader(model: ir.Model) -> None:
                 name = names.claim(value.name or "constant")
                 copy = ir.val(name, value.dtype, value.shape, const_value=ir.Tensor(array, name=name))
                 copy.metadata_props.update(value.metadata_props)
-                model.graph.register_initializer(copy)
+                graph.register_initializer(copy)
                 node.replace_input_with(index, copy)
 
 
@@ -170,7 +156,7 @@ def store_integers(constant: ir.Value, integers: np.ndarray, position: int) -> N
 
 
 def scales_of(value: ir.Value) -> np.ndarray:
-    """The factors by which equalization has multiplied each channel of a value in the quantized model."""
+    """Returns the factors by which equalization has multiplied each channel of a value in the quantized model."""
     stored = value.metadata_props.get(_SCALES)
     return np.ones(channels_of(value), np.float32) if stored is None else np.frombuffer(base64.b64decode(stored), "<f4")
 
@@ -180,10 +166,10 @@ def set_scales(value: ir.Value, scales: np.ndarray) -> None:
         value.metadata_props[_SCALES] = base64.b64encode(scales.astype("<f4").tobytes()).decode()
 
 
-def scaled_constants(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
-    """A convolution's float weights and bias, for its equalized input and output."""
+def scaled_constants(layer: DpuLayer) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a convolution's float weights and bias, for its equalized input and output."""
     image, weights, bias = layer.inputs
     outward = scales_of(layer.output)
     scaled = real_constant(weights) * (1 / scales_of(image))
-    scaled *= outward if layer.is_depthwise else outward[:, None, None, None]
+    scaled *= outward if layer.op.is_depthwise else outward[:, None, None, None]
     return scaled, real_constant(bias) * outward

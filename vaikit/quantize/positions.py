@@ -8,8 +8,8 @@ import onnx_ir as ir
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, position_of, real_constant, set_position
 from vaikit.quantize.network import (
-    Layer,
-    Network,
+    DpuLayer,
+    DpuNetwork,
     finest_position,
     finest_position_of,
     only_reader,
@@ -30,13 +30,13 @@ _DEAD_POSITION = 4
 class Ties:
     """Tensors that only pass values on share the position of the tensor that made them: their leader's."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: DpuNetwork) -> None:
         self._leader = {value: value for value in network.values}
         self.pinned = {value: position for value in network.values if (position := position_of(value)) is not None}
-        """By leader."""
+        """The model prescribes these positions, by leader."""
         for layer in network.layers:
             source, pin = layer.inputs[0], position_of(layer.output)
-            if not layer.selects or source not in self._leader:
+            if not layer.op.selects or source not in self._leader:
                 continue
             leader = self._leader[source]
             if pin is None or self.pinned.get(leader) == pin:
@@ -48,22 +48,22 @@ class Ties:
     def leader(self, value: ir.Value) -> ir.Value:
         return self._leader.get(value, value)
 
-    def _is_only_path(self, leader: ir.Value, layer: Layer) -> bool:
+    def _is_only_path(self, leader: ir.Value, layer: DpuLayer) -> bool:
         reader = only_reader(leader)
         while reader is not None and reader is not layer.node:
             reader = only_reader(reader.outputs[0])
         return reader is layer.node
 
     def only_arithmetic_reader(self, value: ir.Value) -> ir.Node | None:
-        """The one node that reads a leader, after any that only pass it on."""
+        """Returns the one node that reads a leader, after any that only pass it on."""
         reader = only_reader(value)
         while reader is not None and self.leader(reader.outputs[0]) is value:
             reader = only_reader(reader.outputs[0])
         return reader
 
 
-def given_positions(network: Network, ties: Ties) -> dict[ir.Value, int]:
-    """The leaders' positions that need no data."""
+def given_positions(network: DpuNetwork, ties: Ties) -> dict[ir.Value, int]:
+    """Returns the leaders' positions that need no data."""
     given = dict(ties.pinned)
     for layer in reversed(network.layers):
         if isinstance(layer.op, ops.HardSigmoid):
@@ -76,9 +76,9 @@ def given_positions(network: Network, ties: Ties) -> dict[ir.Value, int]:
 
 
 def best_positions(
-    network: Network, ties: Ties, given: dict[ir.Value, int], calibration: Calibration, profile: Profile
+    network: DpuNetwork, ties: Ties, given: dict[ir.Value, int], calibration: Calibration, profile: Profile
 ) -> dict[ir.Value, int]:
-    """For every leader, and for the weights that will be rounded."""
+    """Returns the best position for every leader, and for the weights that will be rounded."""
     wanted = {
         value: given[value] if value in given else _activation_position(value, network, calibration, profile)
         for value in ties.leaders
@@ -105,7 +105,7 @@ def best_positions(
 
 
 def _least_error(magnitudes: np.ndarray, costs: np.ndarray) -> int:
-    """The position at which rounding and clipping these magnitudes costs least."""
+    """Returns the position at which rounding and clipping these magnitudes costs least."""
     first = finest_position(float(magnitudes.max()))
     units = magnitudes * np.float32(2.0**first)
     errors: list[float] = []
@@ -119,7 +119,7 @@ def _least_error(magnitudes: np.ndarray, costs: np.ndarray) -> int:
     return first + int(np.argmin(errors))
 
 
-def _activation_position(value: ir.Value, network: Network, calibration: Calibration, profile: Profile) -> int:
+def _activation_position(value: ir.Value, network: DpuNetwork, calibration: Calibration, profile: Profile) -> int:
     statistics, scales = calibration.statistics[value], scales_of(value)
     if not statistics.peak.any():
         return _DEAD_POSITION
@@ -127,7 +127,7 @@ def _activation_position(value: ir.Value, network: Network, calibration: Calibra
     magnitudes, costs = histogram.magnitudes(statistics.peak), histogram.counts
     if value in network.maker:
         magnitudes = magnitudes * np.float32(headroom(network.maker[value], calibration.samples))
-        if network.maker[value].activation == "relu6":
+        if network.maker[value].op.fused_activation == "relu6":
             magnitudes = np.minimum(magnitudes, 6)
         gain = profile[value].gain / scales**2
         magnitudes, costs = magnitudes * scales[:, None], costs * (gain / gain.max()).astype(np.float32)[:, None]
@@ -140,11 +140,11 @@ def _activation_position(value: ir.Value, network: Network, calibration: Calibra
     return position
 
 
-def _weight_position(layer: Layer, profile: Profile) -> int:
+def _weight_position(layer: DpuLayer, profile: Profile) -> int:
     weights, _ = scaled_constants(layer)
     costs = profile[layer.output].cost / scales_of(layer.output) ** 2
     power = profile[layer.inputs[0]].power * scales_of(layer.inputs[0]) ** 2
-    rows, columns = (np.ones(1), costs * power) if layer.is_depthwise else (costs, power)
+    rows, columns = (np.ones(1), costs * power) if layer.op.is_depthwise else (costs, power)
     first = finest_position_of(weights)
     units = np.abs(weights, out=weights)
     units *= np.float32(2.0**first)
@@ -160,7 +160,7 @@ def _weight_position(layer: Layer, profile: Profile) -> int:
     return first + int(np.argmin(errors))
 
 
-def settle_positions(network: Network, ties: Ties, wanted: dict[ir.Value, int]) -> dict[ir.Value, tuple[int, int]]:
+def settle_positions(network: DpuNetwork, ties: Ties, wanted: dict[ir.Value, int]) -> dict[ir.Value, tuple[int, int]]:
     """Sets the position of every computed value. Returns, for each constant, its coarsest and finest legal position."""
     limits = [
         limit
@@ -191,13 +191,13 @@ def settle_positions(network: Network, ties: Ties, wanted: dict[ir.Value, int]) 
     return {value: solver.interval(value) for value in constants}
 
 
-def _soften_gate(layer: Layer, excess: int) -> None:
+def _soften_gate(layer: DpuLayer, excess: int) -> None:
     """Logits too huge for a hard sigmoid's shifts are scaled down: unlike clipped weights, that keeps their signs."""
     if excess > 0 and isinstance(dpu_op(only_reader(layer.output)), ops.HardSigmoid):
         set_scales(layer.output, scales_of(layer.output) * 2.0**-excess)
 
 
-def _constant_position(layer: Layer, constant: ir.Value) -> int:
+def _constant_position(layer: DpuLayer, constant: ir.Value) -> int:
     array = real_constant(constant)
     if layer.is_convolution and constant is layer.inputs[2]:
         array = array * scales_of(layer.output)

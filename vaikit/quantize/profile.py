@@ -9,7 +9,7 @@ import onnx_ir as ir
 from vaikit.ir import ops
 from vaikit.ir.nodes import real_constant
 from vaikit.quantize.channels import channel_sources
-from vaikit.quantize.network import Layer, Network, channels_of
+from vaikit.quantize.network import DpuLayer, DpuNetwork, channels_of
 from vaikit.quantize.statistics import Calibration
 
 # A channel that calibration never woke may still wake on other data.
@@ -21,27 +21,27 @@ _HEADROOM_OF_ONE_SAMPLE = 1.3
 
 @dataclass
 class Channels:
-    """For each channel of one tensor, before equalization."""
+    """Each field has a figure for every channel of one tensor, before equalization."""
 
     reach: np.ndarray
-    """The magnitude that other data than the calibration set may be expected to stay below."""
+    """Data other than the calibration set is expected to stay below this magnitude."""
     power: np.ndarray
     passing: np.ndarray
-    """The share of values that the activation lets noise through to."""
+    """The activation lets noise through to this share of the values."""
     gain: np.ndarray
-    """The relative error at the outputs for unit variance of noise."""
+    """Noise of unit variance gives this relative error at the outputs."""
 
     @property
     def cost(self) -> np.ndarray:
-        """As `gain`, for noise that comes before the activation."""
+        """This is `gain` for noise that comes before the activation."""
         return self.gain * self.passing
 
 
 Profile = dict[ir.Value, Channels]
 
 
-def headroom(maker: Layer | None, samples: int) -> float:
-    """How far unseen data is assumed to go past what this many samples showed.
+def headroom(maker: DpuLayer | None, samples: int) -> float:
+    """Returns how far unseen data is assumed to go past what this many samples showed.
 
     An average has no rare large values to leave room, so a kind of input that calibration lacked clips much of it.
     """
@@ -49,7 +49,7 @@ def headroom(maker: Layer | None, samples: int) -> float:
     return (1 + _HEADROOM_OF_ONE_SAMPLE / math.sqrt(samples)) * min(averaged**0.15, 2)
 
 
-def profile_network(network: Network, calibration: Calibration) -> Profile:
+def profile_network(network: DpuNetwork, calibration: Calibration) -> Profile:
     profile = {value: _channels(value, network.maker.get(value), calibration) for value in network.values}
     for value in filter(network.leaves_dpu, network.maker):
         profile[value].gain += 1 / profile[value].power.sum()
@@ -62,7 +62,7 @@ def profile_network(network: Network, calibration: Calibration) -> Profile:
     return profile
 
 
-def _channels(value: ir.Value, maker: Layer | None, calibration: Calibration) -> Channels:
+def _channels(value: ir.Value, maker: DpuLayer | None, calibration: Calibration) -> Channels:
     statistics = calibration.statistics[value]
     reach = statistics.peak.astype(np.float64) * headroom(maker, calibration.samples)
     if maker is not None and maker.is_convolution:
@@ -70,14 +70,14 @@ def _channels(value: ir.Value, maker: Layer | None, calibration: Calibration) ->
         spread = np.sqrt(maker.forward(np.maximum(source.power - source.mean**2, 0)))
         reach = np.maximum(reach, _LEAST_SPREADS * spread)
     reach = np.maximum(reach, 1e-5 * (reach.max() or 1))
-    activation = maker.activation if maker else "none"
+    activation = maker.op.fused_activation if maker else "none"
     if activation == "relu6":
         reach = np.minimum(reach, 6)
     passing = np.maximum(statistics.active, _LEAST_ACTIVE) if activation in ("relu", "relu6") else np.ones_like(reach)
     return Channels(reach, np.maximum(statistics.power, _LEAST_POWER * reach**2), passing, np.zeros_like(reach))
 
 
-def _gain_through(layer: Layer, index: int, profile: Profile) -> np.ndarray:
+def _gain_through(layer: DpuLayer, index: int, profile: Profile) -> np.ndarray:
     """Noise is taken to be independent from value to value."""
     cost = profile[layer.output].cost
     match layer.op:

@@ -1,7 +1,8 @@
 """The steps of quantization, in order."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from vaikit.quantize.comparison import LayerComparison, collapse_notes
 from vaikit.quantize.effort import EFFORTS, Effort
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
 from vaikit.quantize.fitting import fit_constants, round_plainly
-from vaikit.quantize.network import Network, Snapshot, give_constants_one_reader
+from vaikit.quantize.network import DpuNetwork, Snapshot, give_constants_one_reader
 from vaikit.quantize.positions import Ties, best_positions, given_positions, settle_positions
 from vaikit.quantize.profile import profile_network
 from vaikit.quantize.runs import (
@@ -48,8 +49,8 @@ def quantize(
     if effort not in EFFORTS:
         raise VaikitError(f"The effort {effort!r} is unknown. Choose one of: {', '.join(EFFORTS)}.")
     budget = EFFORTS[effort]
-    give_constants_one_reader(model)
-    network = Network(model)
+    give_constants_one_reader(model, model.graph)
+    network = DpuNetwork(model.graph)
     ties = Ties(network)
     given = given_positions(network, ties)
     needs_data = any(value not in given for value in ties.leaders)
@@ -70,58 +71,80 @@ def quantize(
         calibration, held, ranges = _calibrate(network, executor, samples, budget, progress)
     notes = [*samples.notes, *_data_notes(network, samples, calibration, ranges, needs_data)]
 
-    # The first few samples are kept out of the fitting, to judge it by.
-    apart = 0 if len(held) < _FEW_SAMPLES // 2 else max(1, len(held) // _FEW_SAMPLES)
-    profile = profile_network(network, calibration)
-
-    def attempt(weight_noise: float | None) -> float:
-        clipped = () if weight_noise is None else equalize(network, calibration, profile, weight_noise)
-        wanted = best_positions(
-            network, ties, given | dict.fromkeys(clipped, SATURATING_POSITION), calibration, profile
-        )
-        return fit_constants(network, executor, held, apart, settle_positions(network, ties, wanted), budget, progress)
-
     if samples.synthetic or not needs_data:
-        attempt(budget.weight_noises[0])
-    else:
-        _keep_best(network, attempt, budget)
+        budget = dataclasses.replace(budget, weight_noises=budget.weight_noises[:1])
+    _fit(network, executor, calibration, held, budget, progress)
 
     if samples.synthetic:
         ranges = {}
     elif needs_data:
         set_calibrated_ranges(model, ranges)
-    comparison = _compare(original, model, held, apart or len(held), progress)
+    comparison = _compare(original, model, held, _judges(held) or len(held), progress)
     accuracy = Accuracy(
         calibration.samples, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges
     )
     return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)
 
 
-def _keep_best(network: Network, attempt: Callable[[float | None], float], effort: Effort) -> None:
-    unquantized = Snapshot(network)
+def quantize_body(model: ir.Model, body: ir.Graph, iterations: Sequence[Feeds], *, effort: str = "default") -> None:
+    """Quantizes what a loop's body has on the DPU. Each iteration feeds its inputs and captured values, by name."""
+    give_constants_one_reader(model, body)
+    network, executor = DpuNetwork(body), FloatExecutor(model, body=body)
+    calibration, reservoir = Calibration(network), Reservoir(_held_samples(network, body, EFFORTS[effort]))
+    for chunk in chunks(executor, iterations):
+        executor.run_many(chunk, calibration.observe)
+    calibration.samples = len(iterations)
+    for feeds in iterations:
+        reservoir.offer(feeds)
+    _fit(network, executor, calibration, reservoir.shuffled(), EFFORTS[effort], no_progress)
+
+
+def _judges(held: Sequence[Feeds]) -> int:
+    """Returns how many of the first samples are kept out of the fitting, to judge it by."""
+    return 0 if len(held) < _FEW_SAMPLES // 2 else max(1, len(held) // _FEW_SAMPLES)
+
+
+def _fit(
+    network: DpuNetwork,
+    executor: FloatExecutor,
+    calibration: Calibration,
+    held: Sequence[Feeds],
+    effort: Effort,
+    progress: Progress,
+) -> None:
+    """Equalizes, chooses positions and rounds the weights, once for each of the effort's attempts. The best is kept."""
+    ties, profile, unquantized = Ties(network), profile_network(network, calibration), Snapshot(network)
+    given = given_positions(network, ties)
     best_sqnr, best = -math.inf, unquantized
     for weight_noise in effort.weight_noises:
         unquantized.restore()
-        if (sqnr := attempt(weight_noise)) > best_sqnr:
+        clipped = () if weight_noise is None else equalize(network, calibration, profile, weight_noise)
+        wanted = best_positions(
+            network, ties, given | dict.fromkeys(clipped, SATURATING_POSITION), calibration, profile
+        )
+        intervals = settle_positions(network, ties, wanted)
+        sqnr = fit_constants(network, executor, held, _judges(held), intervals, effort, progress)
+        if sqnr > best_sqnr or best is unquantized:
             best_sqnr, best = sqnr, Snapshot(network)
         if best_sqnr >= effort.enough_db:
             break
     best.restore()
 
 
-def _held_samples(network: Network, effort: Effort) -> int:
-    size = largest_tensor(network.model)
+def _held_samples(network: DpuNetwork, graph: ir.Graph, effort: Effort) -> int:
+    size = largest_tensor(graph)
     most = max(effort.samples, min(_FREE_VALUES // size, _MOST_FREE_SAMPLES))
     return int(np.clip(min(effort.macs / max(network.macs, 1), effort.held_values / size), 4, most))
 
 
 def _calibrate(
-    network: Network, executor: FloatExecutor, samples: Samples, effort: Effort, progress: Progress
+    network: DpuNetwork, executor: FloatExecutor, samples: Samples, effort: Effort, progress: Progress
 ) -> tuple[Calibration, list[Feeds], Ranges]:
-    """One pass over all the data, which also draws the samples to fit the weights to."""
-    stream, calibration, reservoir = Stream(executor), Calibration(network), Reservoir(_held_samples(network, effort))
+    """Makes one pass over all the data, and also draws the samples to fit the weights to."""
+    stream, calibration = Stream(executor), Calibration(network)
+    reservoir = Reservoir(_held_samples(network, executor.graph, effort))
     ranges: Ranges = {}
-    for chunk in chunks(executor.model, samples.calls()):
+    for chunk in chunks(executor, samples.calls()):
         for call in chunk:
             reservoir.offer(stream.with_state(call.feeds))
             widen_ranges(ranges, call.feeds)
@@ -148,7 +171,7 @@ def _compare(
 
 
 def _data_notes(
-    network: Network, samples: Samples, calibration: Calibration, ranges: Ranges, needs_data: bool
+    network: DpuNetwork, samples: Samples, calibration: Calibration, ranges: Ranges, needs_data: bool
 ) -> list[Note]:
     if samples.synthetic:
         return [SYNTHETIC_WARNING]
@@ -166,10 +189,10 @@ def _data_notes(
     return [Note(text, "warning") for text in texts]
 
 
-def _is_overdriven(network: Network, calibration: Calibration) -> bool:
+def _is_overdriven(network: DpuNetwork, calibration: Calibration) -> bool:
     """Trained activations are of the order of 1."""
     convolutions = [layer for layer in network.layers if layer.is_convolution]
     levels = [float(np.sqrt(calibration.statistics[layer.output].power.mean())) for layer in convolutions]
-    if convolutions and convolutions[0].activation == "relu6":
+    if convolutions and convolutions[0].op.fused_activation == "relu6":
         return levels[0] > 3.5
     return bool(levels) and float(np.median(levels)) > 15

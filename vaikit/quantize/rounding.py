@@ -20,7 +20,7 @@ def nearest(values: np.ndarray) -> np.ndarray:
 
 
 def round_weights(weights: np.ndarray, inputs: np.ndarray, residual: np.ndarray, block: int) -> np.ndarray:
-    """Whole numbers near `weights` (groups, taps, outputs) that cancel `residual` (groups, rows, outputs) on `inputs`.
+    """Rounds `weights` (groups, taps, outputs) so as to cancel `residual` (groups, rows, outputs) on `inputs`.
 
     `residual` is what the outputs lack with the weights as they are, and is left as what they lack after rounding.
     Correlations are used within blocks of at most `block` taps; a later block sees the error of earlier ones.

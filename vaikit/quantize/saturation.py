@@ -17,13 +17,13 @@ _CURVES: dict[str, Reader] = {"Sigmoid": lambda rows: np.tanh(rows / 2), "Tanh":
 
 
 def _tempered_softmax(rows: np.ndarray) -> np.ndarray:
-    """Softer than the real one, so that runners-up, which may win on other data, are kept apart too."""
+    """This softmax is softer than the real one, so that runners-up, which may win on other data, stay apart."""
     powers = np.exp((rows - rows.max(1, keepdims=True)) / 3)
     return powers / powers.sum(1, keepdims=True)
 
 
 def saturating_reader(value: ir.Value) -> Reader | None:
-    """The function of rows of channels that is all that becomes of a value, if it is one that saturates."""
+    """Returns the saturating function, of rows of channels, that alone reads a value, if there is one."""
     channels, reader = channels_of(value), only_reader(value)
     keeps_rows = True
     while reader is not None and reader.op_type in ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"):
@@ -40,6 +40,6 @@ def saturating_reader(value: ir.Value) -> Reader | None:
 
 
 def felt(value: ir.Value, array: np.ndarray) -> np.ndarray:
-    """A value's contents as the rest of the model feels them."""
+    """Returns a value's contents as the rest of the model feels them."""
     reader = saturating_reader(value)
     return reader(array.reshape(-1, channels_of(value))) if reader else array

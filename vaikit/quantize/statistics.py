@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from vaikit.errors import DataError
 from vaikit.ir.nodes import known_shape, layers_of
-from vaikit.quantize.network import Network, channels_of
+from vaikit.quantize.network import DpuNetwork, channels_of
 from vaikit.quantize.saturation import Reader, saturating_reader
 from vaikit.reference.stages import Stack
 
@@ -21,7 +21,7 @@ _LARGEST_VALUE = 2.0**50
 
 
 class Statistics:
-    """The peak and the moments of each channel."""
+    """The statistics keep the peak and the moments of each channel."""
 
     def __init__(self, channels: int) -> None:
         self.peak = np.zeros(channels, np.float32)
@@ -38,7 +38,7 @@ class Statistics:
 
     @property
     def active(self) -> np.ndarray:
-        """The share of values that are not zero."""
+        """This share of the values is not zero."""
         return self._sums[2] / self.pixels
 
     def add(self, drawn: np.ndarray, pixels: int, peak: np.ndarray) -> None:
@@ -50,7 +50,7 @@ class Statistics:
 
 
 class Histogram:
-    """Magnitudes in logarithmic bins, for each channel or for all together. Bin 0 takes what is too small."""
+    """It counts magnitudes in logarithmic bins, by channel or all together. Bin 0 takes what is too small."""
 
     def __init__(self, channels: int) -> None:
         self.counts = np.zeros((channels, _BINS), np.float32)
@@ -70,7 +70,7 @@ class Histogram:
         np.add.at(self.counts.reshape(-1), keys.reshape(-1), np.float32(weight))
 
     def magnitudes(self, peak: np.ndarray) -> np.ndarray:
-        """The value that each of `counts` stands for."""
+        """Returns the value that each of `counts` stands for."""
         keys = np.arange(self._first_key, self._first_key + _BINS, dtype=np.int32)
         centres = ((keys << _KEY_SHIFT) + (1 << (_KEY_SHIFT - 1))).view(np.float32)
         centres[0] = 0
@@ -78,7 +78,7 @@ class Histogram:
 
 
 class ErrorAfterReader:
-    """For a tensor whose only reader saturates: the error that each position leaves in that reader's result."""
+    """It sums the error that each position of a tensor leaves in the result of its saturating reader."""
 
     POSITIONS = range(-4, 13)
 
@@ -94,18 +94,18 @@ class ErrorAfterReader:
 
 
 class Calibration:
-    """An observer of the float model's runs."""
+    """A calibration observes the float model's runs."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: DpuNetwork) -> None:
         self.samples = 0
         self.statistics = {value: Statistics(channels_of(value)) for value in network.values}
         self.histograms = {value: Histogram(1) for value in network.entries}
         self.histograms |= {
-            layer.output: Histogram(channels_of(layer.output)) for layer in network.layers if not layer.selects
+            layer.output: Histogram(channels_of(layer.output)) for layer in network.layers if not layer.op.selects
         }
         readers = {value: saturating_reader(value) for value in self.histograms}
         self.after_reader = {value: ErrorAfterReader(reader) for value, reader in readers.items() if reader}
-        self._unsigned = {layer.output for layer in network.layers if layer.activation in ("relu", "relu6")}
+        self._unsigned = {layer.output for layer in network.layers if layer.op.fused_activation in ("relu", "relu6")}
         self._random = np.random.default_rng(0)
 
     def observe(self, value: ir.Value, samples: Stack) -> None:

@@ -72,14 +72,14 @@ class _Convolution:
 
 
 def _exact_parts(op: ops.Convolution, weights: np.ndarray) -> list[np.ndarray]:
-    """Arrays that add up to the weights, each light enough that no int8 image can take a sum past 2**24."""
-    axes = (0, 1, 2) if isinstance(op, ops.DEPTHWISE) else (1, 2, 3)
+    """Splits the weights into terms so light that no int8 image can take a sum past 2**24."""
+    axes = (0, 1, 2) if op.is_depthwise else (1, 2, 3)
     values = weights.astype(np.float32)
     if 128 * np.abs(values).sum(axes, dtype=np.float64).max() <= _EXACT_LIMIT:
         return [values]
     # Each channel's taps are dealt out in runs whose magnitudes add up to less than the limit.
     magnitudes = np.abs(weights.astype(np.int32))
-    if isinstance(op, ops.DEPTHWISE):
+    if op.is_depthwise:
         running = magnitudes.reshape(-1, weights.shape[3]).cumsum(0)
     else:
         running = magnitudes.reshape(len(weights), -1).cumsum(1)
@@ -109,16 +109,18 @@ def _compute(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
         case ops.Add():
             return _add(op, step, inputs)
         case ops.Mul() | ops.ChannelMul():
-            return _rescale(inputs[0] * inputs[1], shift - step.inputs[1].position, getattr(op, "activation", "none"))
+            return _rescale(inputs[0] * inputs[1], shift - step.inputs[1].position, op.fused_activation)
         case ops.HardSigmoid():
             lifted = np.maximum(inputs[0].astype(np.float64) + 3 * 2.0 ** step.inputs[0].position, 0)
             return _floor_and_clip(lifted * ops.HARD_SIGMOID_SLOPE * 2.0**shift + 0.5)
-    shifts = [step.output.position - tensor.position for tensor in step.inputs]
-    return kernels.move(op, [_rescaled_copy(*pair) for pair in zip(inputs, shifts, strict=True)])
+        case ops.Movement():
+            shifts = [step.output.position - tensor.position for tensor in step.inputs]
+            return kernels.move(op, [_rescaled_copy(*pair) for pair in zip(inputs, shifts, strict=True)])
+    raise NotImplementedError(f"{op} has no exact arithmetic")
 
 
 def prepare(step: Step) -> Callable[[Sequence[np.ndarray | None]], np.ndarray]:
-    """A function of the step's inputs, as float32 whole numbers with None for constants. It leaves them unchanged."""
+    """Returns the step as a function of float32 whole numbers, with None for constants. It changes no input."""
     if isinstance(step.op, ops.Convolution):
         kernel: Kernel = _Convolution(step.op, step)
         operands = step.inputs[:1]
@@ -135,7 +137,7 @@ def prepare(step: Step) -> Callable[[Sequence[np.ndarray | None]], np.ndarray]:
 
 
 class ReferenceExecutor:
-    """Runs one DpuGraph many times, with its weights prepared once."""
+    """The executor runs one DpuGraph many times, with its weights prepared once."""
 
     def __init__(self, graph: DpuGraph) -> None:
         self.graph = graph
@@ -143,7 +145,7 @@ class ReferenceExecutor:
         self._last_reader = {tensor: step for step in graph.steps for tensor in step.inputs}
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """int8 in and out, by tensor name, with any size on axis 0."""
+        """Inputs and outputs are int8, by tensor name, with any size on axis 0."""
         values = {tensor: self._input(tensor, inputs) for tensor in self.graph.inputs}
         kept = set(self.graph.outputs)
         for step, kernel in zip(self.graph.steps, self._kernels, strict=True):
@@ -163,5 +165,5 @@ class ReferenceExecutor:
 
 
 def execute(graph: DpuGraph, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """One run of a ReferenceExecutor."""
+    """Runs a graph once."""
     return ReferenceExecutor(graph).run(inputs)

@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from vaikit.errors import DataError
 from vaikit.ir.dpu_graph import Step, Tensor
-from vaikit.ir.interface import interface_of
+from vaikit.ir.interface import State, interface_of
 from vaikit.ir.nodes import constant_of, dpu_op, is_on_dpu, known_shape, position_of, real_constant
 from vaikit.reference.exact import prepare
 from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stages, stack
-from vaikit.runtime import quantize
+from vaikit.runtime import dequantize, quantize
 
 Feeds = Mapping[str, np.ndarray]
 Observer = Callable[[ir.Value, Stack], None]
@@ -29,7 +29,7 @@ def placed_position(value: ir.Value) -> int:
 
 
 def exact_stage(stage: Stage) -> Stage:
-    """A quantized node's stage, which takes and gives whole numbers instead of real values."""
+    """Returns a quantized node's stage, which takes and gives whole numbers instead of real values."""
     node, op = stage.dpu_node, dpu_op(stage.dpu_node)
     assert node is not None and op is not None
     *operands, output = (
@@ -55,22 +55,22 @@ def integers_of(value: ir.Value, held: Stack) -> np.ndarray:
 
 
 def reals_of(value: ir.Value, held: Stack) -> Stack:
-    return np.asarray(held) * np.float32(2.0 ** -placed_position(value)) if _is_exact(value.producer()) else held
+    return dequantize(np.asarray(held), placed_position(value)) if _is_exact(value.producer()) else held
 
 
 def run_quantized(stage: Stage, values: Mapping[ir.Value, Stack], count: int) -> list[Stack]:
-    """One stage of a quantized model; an exact_stage where it is on the DPU."""
+    """Runs one stage of a quantized model. On the DPU, that must be an `exact_stage`."""
     convert = integers_of if _is_exact(stage.dpu_node) else reals_of
     return stage.run([convert(value, values[value]) for value in stage.inputs], count)
 
 
 class FloatExecutor:
-    """Runs a model of any stage without rounding its activations. Feeds and results are the graph's, by name."""
+    """The executor runs a model of any stage without rounding its activations. Feeds and results go by name."""
 
-    def __init__(self, model: ir.Model, seconds: float = 120) -> None:
-        """A loop is stopped after `seconds` on one sample."""
-        self.model = model
-        self.stages = plan_stages(model, seconds)
+    def __init__(self, model: ir.Model, seconds: float = 120, *, body: ir.Graph | None = None) -> None:
+        """A loop is stopped after `seconds` on one sample. A `body` is run alone, and is fed what it captures too."""
+        self.model, self.graph = model, model.graph if body is None else body
+        self.stages = plan_stages(self.graph, seconds)
         last_reader = {value: stage for stage in self.stages for value in stage.inputs}
         self.spent = {
             stage: [
@@ -80,14 +80,18 @@ class FloatExecutor:
             ]
             for stage in self.stages
         }
-        """The values that nothing needs after each stage."""
+        """Nothing needs these values after their stage."""
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return interface_of(self.model).states if self.graph is self.model.graph else ()
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
         """A state that is not fed is zero."""
         return {name: np.asarray(samples[0]) for name, samples in self.run_many([feeds]).items()}
 
     def run_many(self, samples: Sequence[Feeds], observe: Observer | None = None) -> dict[str, Stack]:
-        """Independent runs, done together. `observe` sees the inputs and every value that passes between stages."""
+        """Runs independent samples together. `observe` sees the inputs and every value that passes between stages."""
         values = self.start(samples)
         for made in self.steps(values, len(samples)):
             if observe:
@@ -108,13 +112,14 @@ class FloatExecutor:
                 del values[value]
 
     def start(self, samples: Sequence[Feeds]) -> dict[ir.Value, Stack]:
-        inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
+        captured = [value for stage in self.stages for value in stage.inputs if value.graph is not self.graph]
+        inputs = [value for value in (*self.graph.inputs, *captured) if not value.is_initializer()]
         return {value: stack([self._input(value, feeds) for feeds in samples]) for value in inputs}
 
     def results(self, values: Mapping[ir.Value, Stack], count: int) -> dict[str, Stack]:
         return {
             value.name or "": values[value] if value in values else stack([real_constant(value)] * count)
-            for value in self.model.graph.outputs
+            for value in self.graph.outputs
         }
 
     def _run_stage(self, stage: Stage, values: Mapping[ir.Value, Stack], count: int) -> list[Stack]:
@@ -124,16 +129,16 @@ class FloatExecutor:
         dtype = (value.dtype or ir.DataType.FLOAT).numpy()
         if value.name and value.name in feeds:
             return np.asarray(feeds[value.name], dtype)
-        if any(state.input == value.name for state in interface_of(self.model).states):
+        if any(state.input == value.name for state in self.states):
             return np.zeros(known_shape(value), dtype)
         raise DataError(f"The model needs the input {value.name!r}, but was given {sorted(feeds)}.")
 
 
 class QuantizedExecutor(FloatExecutor):
-    """Runs a quantized model as its deployment does. An observer is shown what is held: see `reals_of`."""
+    """The executor runs a quantized model as its deployment does. Observers see what is held: see `reals_of`."""
 
-    def __init__(self, model: ir.Model) -> None:
-        super().__init__(model)
+    def __init__(self, model: ir.Model, *, body: ir.Graph | None = None) -> None:
+        super().__init__(model, body=body)
         self._exact = {stage: exact_stage(stage) for stage in self.stages if _is_exact(stage.dpu_node)}
 
     def results(self, values: Mapping[ir.Value, Stack], count: int) -> dict[str, Stack]:

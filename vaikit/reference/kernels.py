@@ -24,14 +24,14 @@ def padded(image: np.ndarray, pads: ops.Pads, fill: float = 0) -> np.ndarray:
 
 
 def windows(image: np.ndarray, kernel: Sequence[int], strides: ops.Pair, dilations: ops.Pair = (1, 1)) -> np.ndarray:
-    """A view with the axes (batch, row, column, kernel row, kernel column, channel)."""
+    """Returns a view with the axes (batch, row, column, kernel row, kernel column, channel)."""
     extent = tuple((size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True))
     view = sliding_window_view(image, extent, axis=(1, 2))
     return view[:, :: strides[0], :: strides[1], :, :: dilations[0], :: dilations[1]].transpose(0, 1, 2, 4, 5, 3)
 
 
 def convolution_windows(op: ops.Convolution, image: np.ndarray, kernel: Sequence[int]) -> np.ndarray:
-    """For each output pixel, the input that each tap of the weights multiplies, laid out as by `windows`."""
+    """Returns, for each output pixel, the input that each tap of the weights multiplies, laid out as by `windows`."""
     if isinstance(op, ops.Conv | ops.DepthwiseConv):
         return windows(padded(image, op.pads), kernel, op.strides, op.dilations)
     batch, rows, columns, channels = image.shape
@@ -43,11 +43,11 @@ def convolution_windows(op: ops.Convolution, image: np.ndarray, kernel: Sequence
 
 
 def convolve(op: ops.Convolution, image: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The sums of products, without bias or activation, in a new array."""
-    if isinstance(op, ops.TRANSPOSED):
+    """Returns the sums of products, without bias or activation, in a new array."""
+    if op.is_transposed:
         return _scatter(op, image, weights)
     view = convolution_windows(op, image, weights.shape[1:3])
-    if isinstance(op, ops.DEPTHWISE):
+    if op.is_depthwise:
         return np.einsum("nhwijc,ijc->nhwc", view, weights[0])
     matrix = weights.reshape(len(weights), -1).T
     batch, rows, columns = view.shape[:3]
@@ -66,7 +66,7 @@ def _scatter(op: ops.Convolution, image: np.ndarray, weights: np.ndarray) -> np.
     kernel_rows, kernel_columns = weights.shape[1:3]
     row_step, column_step = op.strides
     height, width = (rows - 1) * row_step + 1, (columns - 1) * column_step + 1
-    depthwise = isinstance(op, ops.DEPTHWISE)
+    depthwise = op.is_depthwise
     outputs = channels if depthwise else len(weights)
     full = np.zeros((batch, height + kernel_rows - 1, width + kernel_columns - 1, outputs), image.dtype)
     pixels = image.reshape(-1, channels)
@@ -80,7 +80,7 @@ def _scatter(op: ops.Convolution, image: np.ndarray, weights: np.ndarray) -> np.
 
 
 def pool(op: ops.Pool, image: np.ndarray) -> np.ndarray:
-    """Each window's maximum for a MaxPool, and its sum for an AveragePool, in a new array."""
+    """Returns each window's maximum for a MaxPool, and its sum for an AveragePool, in a new array."""
     combine, fill = (np.maximum, -np.inf) if isinstance(op, ops.MaxPool) else (np.add, 0.0)
     result = padded(image, op.pads, fill)
     for axis, size, stride in zip((1, 2), op.kernel, op.strides, strict=True):
@@ -93,7 +93,7 @@ def pool(op: ops.Pool, image: np.ndarray) -> np.ndarray:
 
 
 def activate(values: np.ndarray, activation: ops.Activation, six: float = 6.0) -> np.ndarray:
-    """In place."""
+    """Applies an activation in place."""
     if activation == "relu":
         np.maximum(values, 0, out=values)
     elif activation == "relu6":
@@ -103,8 +103,8 @@ def activate(values: np.ndarray, activation: ops.Activation, six: float = 6.0) -
     return values
 
 
-def move(op: ops.DpuOp, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    """One of the MOVEMENT_OPS. The result may be a view of its input."""
+def move(op: ops.Movement, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    """The result may be a view of its input."""
     image = inputs[0]
     batch = max(len(part) for part in inputs)
     match op:
@@ -132,11 +132,11 @@ def move(op: ops.DpuOp, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return blocks.swapaxes(2, 3).reshape(op.output_shape([image.shape]))
         case ops.SwapRowsAndColumns():
             return image.swapaxes(1, 2)
-    raise NotImplementedError(f"{op} is not a movement operator")
+    raise NotImplementedError(f"{op} has no kernel")
 
 
 def compute_float(op: ops.DpuOp, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    """What any DPU operator means before quantization."""
+    """Computes what a DPU operator means before quantization."""
     match op:
         case ops.Convolution():
             image, weights, bias = inputs
@@ -155,4 +155,6 @@ def compute_float(op: ops.DpuOp, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return inputs[0] * inputs[1]
         case ops.HardSigmoid():
             return np.clip(inputs[0] + 3, 0, 6) / 6
-    return move(op, inputs)
+        case ops.Movement():
+            return move(op, inputs)
+    raise NotImplementedError(f"{op} has no kernel")

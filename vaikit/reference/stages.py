@@ -5,13 +5,10 @@ shapes differ.
 """
 
 import itertools
-import sys
 import threading
-import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -19,17 +16,11 @@ import onnxruntime
 
 from vaikit.errors import ModelError
 from vaikit.ir.export import export_nodes
-from vaikit.ir.nodes import (
-    DOMAIN,
-    FIX_POINT,
-    bodies_of,
-    computed_inputs,
-    dpu_op,
-    real_constant,
-)
-from vaikit.ir.sessions import plain_session
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, computed_inputs, dpu_op, real_constant
 from vaikit.reference.kernels import compute_float
-from vaikit.runtime import quantize
+from vaikit.runtime import dequantize, quantize
+from vaikit.runtime.functions import call_function, run_source
+from vaikit.runtime.sessions import open_session
 
 Stack = np.ndarray | list[np.ndarray]
 
@@ -37,12 +28,12 @@ Stack = np.ndarray | list[np.ndarray]
 @dataclass(frozen=True, eq=False)
 class Stage:
     inputs: tuple[ir.Value, ...]
-    """Computed values only."""
+    """Constants are not among the inputs."""
     outputs: tuple[ir.Value, ...]
     run: Callable[[Sequence[Stack], int], list[Stack]]
-    """Takes the inputs and the number of samples."""
+    """It takes the inputs and the number of samples."""
     dpu_node: ir.Node | None = None
-    """The node, where the stage is one DPU operator, wherever that is placed."""
+    """This is set where the stage is one DPU operator, wherever that is placed."""
 
 
 def stack(arrays: Sequence[np.ndarray]) -> Stack:
@@ -51,7 +42,7 @@ def stack(arrays: Sequence[np.ndarray]) -> Stack:
 
 
 def as_batch(samples: Stack) -> np.ndarray:
-    """All samples joined along axis 0, as DPU operators take them."""
+    """Joins all samples along axis 0, as DPU operators take them."""
     array = np.asarray(samples)
     return array.reshape(-1, *array.shape[2:])
 
@@ -60,10 +51,10 @@ def as_stack(batch: np.ndarray, count: int) -> np.ndarray:
     return batch.reshape(count, -1, *batch.shape[1:])
 
 
-def plan_stages(model: ir.Model, seconds: float) -> list[Stage]:
-    last_reader = {value: node for node in model.graph for value in computed_inputs(node)}
+def plan_stages(graph: ir.Graph, seconds: float) -> list[Stage]:
+    last_reader = {value: node for node in graph for value in computed_inputs(node)}
     stages = []
-    for is_own, group in itertools.groupby(model.graph, lambda node: node.domain == DOMAIN):
+    for is_own, group in itertools.groupby(graph, lambda node: node.domain == DOMAIN):
         nodes = list(group)
         if is_own:
             stages += [_own_stage(node) for node in nodes]
@@ -112,46 +103,25 @@ def _one_by_one(
 
 def _fix_point(node: ir.Node, arrays: list[np.ndarray]) -> list[np.ndarray]:
     position = node.attributes["position"].as_int()
-    return [quantize(arrays[0], position) * np.float32(2.0**-position)]
+    return [dequantize(quantize(arrays[0], position), position)]
 
 
 def _python_function(node: ir.Node) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     name = node.attributes["function"].as_string()
-    module = sys.modules["vaikit_binding"] = types.ModuleType("vaikit_binding")  # Dataclasses look their module up.
     try:
-        exec(compile(node.attributes["source"].as_string(), f"<{name}>", "exec"), vars(module))
-        function = vars(module)[name]
+        function = run_source(node.attributes["source"].as_string(), f"<{name}>")[name]
     except Exception as error:
         raise ModelError(f"The file bound to {node.name!r} fails to load: {error!r}. Mend that file.") from error
 
     def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
         try:
-            results: Any = function(*(array.copy() for array in arrays))
-            if not isinstance(results, tuple) and not (isinstance(results, list) and len(results) == len(node.outputs)):
-                results = (results,)
-            dtypes = [(value.dtype or ir.DataType.FLOAT).numpy() for value in node.outputs]
-            return [np.asarray(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
+            return call_function(
+                function, arrays, [(value.dtype or ir.DataType.FLOAT).numpy() for value in node.outputs]
+            )
         except Exception as error:
             raise ModelError(f"The function {name!r}, bound to {node.name!r}, failed: {error!r}. Mend it.") from error
 
     return call
-
-
-def _session(content: bytes) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    # Idle threads that spin would take the cores from the NumPy stages.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # The optimizer changes the results of QuantizeLinear and DequantizeLinear.
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
-    # This pass moves a Resize to channels last, where a bicubic one fails once it runs.
-    skipped = ["TransposeOptimizer_CPUExecutionProvider"]
-    try:
-        return onnxruntime.InferenceSession(
-            content, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=skipped
-        )
-    except Exception:  # The optimizer breaks some valid graphs, such as a Transpose before a linear Resize.
-        return plain_session(content)
 
 
 def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -> Stage:
@@ -159,7 +129,7 @@ def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -
     inputs = list(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
     proto = export_nodes(nodes, inputs, outputs)
     try:
-        session = _session(proto.SerializeToString())
+        session = open_session(proto.SerializeToString())
     except Exception as error:
         raise ModelError(f"onnxruntime cannot load the part of the model from {nodes[0].name!r} on: {error}") from error
     names = [value.name for value in proto.graph.input]
