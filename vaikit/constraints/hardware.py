@@ -16,10 +16,6 @@ MAX_CHANNEL_GROUPS = 256
 MAX_ALU_WINDOW = 256
 MAX_ALU_PAD = 15
 MAX_BANK_LAPS = 4
-# The largest right shift of a convolution's sums, and the largest left shift of its bias, in AMD's own programs.
-MAX_CONV_CUT = 16
-MAX_BIAS_SHIFT = 16
-MAX_ELEMENTWISE_SHIFT = 15
 
 CONV_ENGINE = (ops.Conv, ops.ConvTranspose)
 DEPTHWISE = (ops.DepthwiseConv, ops.DepthwiseConvTranspose)
