@@ -13,7 +13,7 @@ from vaikit.data.samples import Batch, Samples, miscounted_labels
 from vaikit.evaluate.classification import Scoreboard
 from vaikit.ir.interface import interface_of
 from vaikit.quantize.comparison import LayerComparison, OutputNoise, collapse_notes
-from vaikit.quantize.network import Network
+from vaikit.quantize.network import DpuNetwork
 from vaikit.quantize.runs import Ranges, Reservoir, Stream, calibrated_ranges, chunks, widen_ranges
 from vaikit.records import Accuracy, Evaluation, Note, Progress, no_progress
 from vaikit.reference import FloatExecutor, QuantizedExecutor
@@ -41,7 +41,7 @@ def evaluate(
     floats, integers = Stream(FloatExecutor(imported)), Stream(executor)
     noise = OutputNoise(quantized)
     board = Scoreboard(_thresholds(imported), samples.per_call)
-    network = Network(quantized)
+    network = DpuNetwork(quantized.graph)
     suspects = min(len(network.values), _MOST_SUSPECTS)
     reservoir = Reservoir(int(np.clip(_RANKING_MACS / (network.macs * suspects + 1), 2, _MOST_RANKING_SAMPLES)))
     ranges: Ranges = {}
