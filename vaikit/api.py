@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
@@ -121,7 +121,7 @@ def compile(
         vitis_image=vitis_image,
         vitis_timeout=vitis_timeout,
     )
-    folder, report = jobs.compile_model(model, resolve_target(arch), _path(output), options)
+    folder, report = jobs.compile_model(model, resolve_target(arch), None if output is None else Path(output), options)
     _warn(report.notes)
     return Deployment(folder)
 
@@ -144,29 +144,17 @@ def load(folder: PathLike, on: Executor = "sim") -> Deployment:
 def _options(arguments: ModelArguments, **others: Any) -> Options:
     for unknown in arguments.keys() - ModelArguments.__annotations__.keys():
         raise TypeError(f"Unexpected keyword argument {unknown!r}")
-    return Options(
-        name=arguments.get("name"),
-        shapes=listed_shapes(arguments.get("shape")),
-        inputs=_names(arguments.get("inputs")),
-        outputs=_names(arguments.get("outputs")),
-        trust=arguments.get("trust", False),
-        bind=arguments.get("bind") or {},
-        custom_layers=_path(arguments.get("custom_layers")),
-        approximate=arguments.get("approximate", False),
-        cpu=_names(arguments.get("cpu")),
-        min_dpu_share=arguments.get("min_dpu_share"),
-        max_dpu_subgraphs=arguments.get("max_dpu_subgraphs"),
-        dump=_path(arguments.get("dump")),
-        **others,
-    )
+    # Where the command line parses a flag's text, these take the forms that a Python caller may give.
+    readers: dict[str, Callable[[Any], Any]] = dict.fromkeys(("inputs", "outputs", "cpu"), _names)
+    readers |= {"custom_layers": Path, "dump": Path}
+    given: dict[str, Any] = {
+        key: readers[key](value) if key in readers else value for key, value in arguments.items() if value is not None
+    }
+    return Options(shapes=listed_shapes(given.pop("shape", None)), **given, **others)
 
 
-def _names(names: Sequence[str] | None) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
-
-
-def _path(path: PathLike | None) -> Path | None:
-    return None if path is None else Path(path)
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _warn(notes: Iterable[Note]) -> None:
