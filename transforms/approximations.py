@@ -5,15 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.arch import Target
 from vaikit.constraints.checks import operand
 from vaikit.ir import ops
 from vaikit.ir.nodes import static_shape
-from vaikit.transforms.driver import Edit, rule
-from vaikit.transforms.placement import Placement
-from vaikit.transforms.spellings import POINTWISE, Curve
+from vaikit.transforms.driver import Edit, Rewriter, rule
+from vaikit.transforms.patterns.pointwise import POINTWISE, Curve
 
-_CURVE = "vaikit.curve"
 _LEAKY_SLOPE_TOLERANCE = 0.002
 
 # Fitted for a small error near zero, where most values lie, and a small largest error.
@@ -22,26 +19,18 @@ _GELU_STRETCH = 1.8
 _MISH_GATE = (0.215, 0.58)
 
 
-def choose_curves(graph: ir.Graph, target: Target, curves: Iterable[Curve]) -> list[Curve]:
-    """Mark the curves whose hard forms would join DPU layers, and return the rest."""
-    curves = list(curves)
-    static = [curve for curve in curves if static_shape(curve.region.root)]
-    trial = Placement(graph, target, approximated={node for curve in static for node in curve.region.nodes})
-    exact = []
+def approximate(rewriter: Rewriter, curves: Iterable[Curve]) -> None:
+    """Replaces the curves that the partitioner has chosen by their hard forms."""
     for curve in curves:
-        last = curve.region.nodes[-1]
-        if last in trial.chosen and (curve.name not in ("sigmoid", "tanh") or trial.is_hidden_activation(last)):
-            # Rewriting may replace the root, but not the first node's link to it.
-            first = curve.region.nodes[0]
-            last.meta[_CURVE] = (curve.name, first, first.inputs.index(curve.region.root))
-        else:
-            exact.append(curve)
-    return exact
+        # Rewriting may replace the root, but not the first node's link to it.
+        first, last = curve.chain.nodes[0], curve.chain.nodes[-1]
+        rewriter.tables.curves[last] = (curve.name, first, first.inputs.index(curve.chain.root))
+    rewriter.apply(RULES)
 
 
-def _input_of(node: ir.Node, curve: str) -> ir.Value | None:
-    """The curve's input, if the node is the last of such a curve that was chosen."""
-    name, first, index = node.meta.get(_CURVE, (None, node, 0))
+def _input_of(edit: Edit, curve: str) -> ir.Value | None:
+    """Returns the curve's input, if the node is the last of such a curve that was chosen."""
+    name, first, index = edit.tables.curves.get(edit.node, (None, edit.node, 0))
     return operand(first, index) if name == curve else None
 
 
@@ -56,14 +45,14 @@ def _times(edit: Edit, value: ir.Value, factor: float) -> ir.Value:
 @rule(*POINTWISE, exact=False)
 def approximate_sigmoid(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Sigmoid becomes clip(0.1925 x + 0.5, 0, 1), at most 0.07 off."""
-    value = _input_of(node, "sigmoid")
+    value = _input_of(edit, "sigmoid")
     return None if value is None else _hard_sigmoid(edit, value, _SIGMOID_SLOPE)
 
 
 @rule(*POINTWISE, exact=False)
 def approximate_tanh(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Tanh becomes clip(0.77 x, -1, 1), at most 0.14 off."""
-    if (value := _input_of(node, "tanh")) is None:
+    if (value := _input_of(edit, "tanh")) is None:
         return None
     doubled = _times(edit, _hard_sigmoid(edit, value, 2 * _SIGMOID_SLOPE), 2)
     return edit.standard("Sub", [doubled, edit.constant(np.array(1))], value.shape)
@@ -72,14 +61,14 @@ def approximate_tanh(node: ir.Node, edit: Edit) -> ir.Value | None:
 @rule(*POINTWISE, exact=False)
 def approximate_swish(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Swish becomes hard swish, at most 0.15 off."""
-    value = _input_of(node, "swish")
+    value = _input_of(edit, "swish")
     return None if value is None else edit.standard("HardSwish", [value], value.shape)
 
 
 @rule(*POINTWISE, exact=False)
 def approximate_gelu(node: ir.Node, edit: Edit) -> ir.Value | None:
     """GELU becomes hard_swish(1.8 x) / 1.8, at most 0.09 off. The layers around it absorb both factors."""
-    if (value := _input_of(node, "GELU")) is None:
+    if (value := _input_of(edit, "GELU")) is None:
         return None
     return _times(
         edit, edit.standard("HardSwish", [_times(edit, value, _GELU_STRETCH)], value.shape), 1 / _GELU_STRETCH
@@ -89,7 +78,7 @@ def approximate_gelu(node: ir.Node, edit: Edit) -> ir.Value | None:
 @rule(*POINTWISE, exact=False)
 def approximate_mish(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Mish becomes x clip(0.215 x + 0.58, 0, 1), at most 0.18 off."""
-    value = _input_of(node, "Mish")
+    value = _input_of(edit, "Mish")
     return (
         None if value is None else edit.standard("Mul", [value, _hard_sigmoid(edit, value, *_MISH_GATE)], value.shape)
     )

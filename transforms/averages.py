@@ -1,4 +1,4 @@
-"""Cheaper and closer ways to compute average pools."""
+"""These rules compute average pools in cheaper or closer ways."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from vaikit.ir import ops
 from vaikit.ir.nodes import constant_of, dpu_op, known_shape
 from vaikit.transforms.building.images import WeightLayer, sole_producer, weight_layer
 from vaikit.transforms.driver import Edit, rule
-from vaikit.transforms.lowering.pools import BORDER_CORRECTED, averaging_weights
+from vaikit.transforms.lowering.pools import averaging_weights
 
 _MAX_FACTOR_ERROR = 0.01
 
@@ -19,9 +19,7 @@ _MAX_FACTOR_ERROR = 0.01
 def average_by_weights(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A 3x3, 5x5 or 6x6 average becomes a DepthwiseConv: the pool's fixed factor for these is about 2% off."""
     op = dpu_op(node)
-    if not isinstance(op, ops.AveragePool):
-        return None
-    if abs(op.gain - 1) <= _MAX_FACTOR_ERROR:
+    if not isinstance(op, ops.AveragePool) or abs(op.gain - 1) <= _MAX_FACTOR_ERROR:
         return None
     weights, bias = averaging_weights(op.kernel, known_shape(operand(node))[3])
     return edit.dpu(ops.DepthwiseConv(op.strides, op.pads), operand(node), weights, bias)
@@ -31,7 +29,7 @@ def average_by_weights(node: ir.Node, edit: Edit) -> ir.Value | None:
 def narrow_before_averaging(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A 1x1 Conv moves before a `same` average pool, as in Inception, where that leaves fewer channels to pool."""
     layer, correction = weight_layer(node), sole_producer(operand(node))
-    if correction is None or BORDER_CORRECTED not in layer.image.meta or dpu_op(correction) != ops.Mul():
+    if correction is None or layer.image not in edit.tables.border_corrected or dpu_op(correction) != ops.Mul():
         return None
     average, outputs = WeightLayer.of(sole_producer(operand(correction))), len(layer.bias)
     if average is None or average.op.strides != (1, 1) or 2 * outputs > len(average.bias):

@@ -1,4 +1,4 @@
-"""The one driver of all rules. It keeps the worklist, removes dead nodes, carries layers and records what fired.
+"""One driver applies all rules. It keeps the worklist, removes dead nodes, carries layers and records what fired.
 
 A rule looks at one node. It returns None, or the values that replace the node's outputs, built through its `Edit`.
 """
@@ -13,25 +13,26 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import OpKind, is_op, one_line
-from vaikit.constraints.holds import is_reserved
+from vaikit.constraints.fallbacks import is_reserved
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
 from vaikit.ir.nodes import DOMAIN, dpu_node, layers_of, set_layers
 from vaikit.records import Rewrite
-from vaikit.transforms.naming import STEM, name_new_nodes, stem_of
+from vaikit.transforms.naming import name_new_nodes
+from vaikit.transforms.tables import Preference, SideTables
 
 Replacement = ir.Value | Sequence[ir.Value] | None
 
 
 class Edit:
-    """The nodes that one firing builds. They enter the graph only if the rule returns values that depend on them."""
+    """An edit collects the nodes that one firing builds. Only those that the rule's results need enter the graph."""
 
-    def __init__(self, node: ir.Node, target: Target) -> None:
-        self.node = node
-        self.target = target
+    def __init__(self, node: ir.Node, target: Target, tables: SideTables) -> None:
+        self.node, self.target, self.tables = node, target, tables
         self.nodes: list[ir.Node] = []
         self.named_after = node
         self.adds_rounding = False
+        self.preference = tables.preferences.get(node, Preference())
 
     def constant(self, array: np.ndarray, dtype: type = np.float32) -> ir.Value:
         tensor = ir.Tensor(np.require(array, dtype, "C"))
@@ -42,11 +43,11 @@ class Edit:
         return self._add(dpu_node(op, values))
 
     def standard(self, op_type: str, inputs: Sequence[ir.Value | None], shape: Any, **attributes: Any) -> ir.Value:
-        """A standard node whose output has the given shape and the first input's type."""
+        """Builds a standard node whose output has the given shape and the first input's type."""
         return self._add_typed(ir.node(op_type, inputs, attributes), shape, inputs[0].dtype if inputs[0] else None)
 
     def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None], shape: Any) -> ir.Value:
-        """A one-output node again, on other inputs."""
+        """Builds a one-output node again, on other inputs."""
         twin = ir.Node(node.domain, node.op_type, inputs, node.attributes.values())
         twin.metadata_props.update(node.metadata_props)
         return self._add_typed(twin, shape, node.outputs[0].dtype)
@@ -77,22 +78,20 @@ class Rule:
 
     @property
     def description(self) -> str:
-        """The first paragraph of the function's docstring."""
+        """Reports show the first paragraph of the function's docstring."""
         return one_line((self.function.__doc__ or "").split("\n\n")[0])
 
 
 def rule(*kinds: OpKind, exact: bool = True, adds_rounding: bool = False) -> Callable[[RuleFunction], Rule]:
-    """Make a rule for standard operators or FixPoint, given by name, and for DPU operators, given by class."""
+    """Makes a rule for standard operators or FixPoint, given by name, and for DPU operators, given by class."""
     return lambda function: Rule(function, kinds, exact, adds_rounding)
 
 
 class Rewriter:
-    """Applies sets of rules to a model's top-level graph. Bodies of loops and conditionals are left alone."""
+    """The rewriter applies sets of rules to one graph. It does not enter the bodies of that graph's own loops."""
 
-    def __init__(self, model: ir.Model, target: Target) -> None:
-        self._model = model
-        self._graph = model.graph
-        self._target = target
+    def __init__(self, graph: ir.Graph, target: Target) -> None:
+        self._graph, self._target, self.tables = graph, target, SideTables()
         self._fired: list[Rewrite] = []
         self._nodes_of_layer = Counter(layer for node in self._graph for layer in layers_of(node))
 
@@ -103,7 +102,7 @@ class Rewriter:
         where: Callable[[Rule, ir.Node], bool] = lambda rule, node: True,
         backwards: bool = False,
     ) -> None:
-        """Visit nodes in order, and new nodes at once. On each, the first rule that returns something fires."""
+        """Visits nodes in order, and new nodes at once. On each, the first rule that returns something fires."""
         rules_for: dict[tuple[str, str], list[Rule]] = {}
         pending = list(self._graph if backwards else reversed(self._graph))
         visited: set[ir.Node] = set()
@@ -122,16 +121,16 @@ class Rewriter:
                 pending += reversed([*new, *again])
 
     def finish(self) -> list[Rewrite]:
-        """Name what is new, and tell what fired."""
-        name_new_nodes(self._graph)
+        """Names what is new, and returns what fired."""
+        name_new_nodes(self._graph, self.tables.stems)
         if any(node.domain == DOMAIN for node in self._graph):
-            self._model.opset_imports.setdefault(DOMAIN, 1)
+            self._graph.opset_imports.setdefault(DOMAIN, 1)
         return self._fired
 
     def _fire_first(self, rules: Sequence[Rule], node: ir.Node) -> tuple[list[ir.Node], list[ir.Node]]:
-        """The new nodes, and the nodes whose inputs changed."""
+        """Returns the new nodes, and the nodes whose inputs changed."""
         for candidate in rules:
-            edit = Edit(node, self._target)
+            edit = Edit(node, self._target, self.tables)
             result = candidate.function(node, edit)
             if result is None:
                 for unused in edit.nodes:
@@ -144,7 +143,8 @@ class Rewriter:
 
     def _commit(self, fired: Rule, edit: Edit, replacements: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
         node = edit.node
-        stem, own_layers = stem_of(edit.named_after), layers_of(node)
+        namesake, own_layers = edit.named_after, layers_of(node)
+        stem = self.tables.stems.get(namesake) or next(iter(layers_of(namesake)), namesake.op_type)
         final = [self._replace(old, new, edit) for old, new in replacements.items()]
         for built in reversed(edit.nodes):
             if _is_dead(built):
@@ -155,10 +155,10 @@ class Rewriter:
         # Layers that a mere reshape or transpose carries would otherwise spread to every neighbour.
         only_views = all(is_op(built, *VIEWS) for built in new)
         for built in new:
-            built.meta[STEM] = stem
+            self.tables.stems[built] = stem
             self._set_layers(built, layers if only_views or not is_op(built, *VIEWS) else own_layers)
         if not new:
-            self._bequeath(layers, final[0])
+            self._pass_on_layers(layers, final[0])
         rounds = fired.adds_rounding or edit.adds_rounding
         self._fired.append(Rewrite(fired.name, fired.description, layers, fired.exact, rounds))
         return new
@@ -172,7 +172,7 @@ class Rewriter:
         return new
 
     def _remove_dead(self, root: ir.Node) -> list[str]:
-        """Remove a node and all that only it needed. Returns the layers that must pass on, earliest first."""
+        """Removes a node and all that only it needed. Returns the layers that must pass on, earliest first."""
         inherited: list[str] = []
         pending = [root]
         while pending:
@@ -191,8 +191,8 @@ class Rewriter:
             self._graph.remove(node)
         return inherited
 
-    def _bequeath(self, layers: Iterable[str], value: ir.Value) -> None:
-        """Give layers that lost their last node to a neighbour of the value that took their place."""
+    def _pass_on_layers(self, layers: Iterable[str], value: ir.Value) -> None:
+        """Gives layers that lost their last node to a neighbour of the value that took their place."""
         orphans = [layer for layer in layers if not self._nodes_of_layer[layer]]
         neighbours = [node for node in (value.producer(), *value.consumers()) if node and node.graph is self._graph]
         if orphans and neighbours:

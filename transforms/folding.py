@@ -1,4 +1,4 @@
-"""Merging DPU operators with their neighbours, which saves cycles and a rounding."""
+"""These rules merge DPU operators with their neighbours, which saves cycles and a rounding."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from vaikit.transforms.lowering.convolutions import block_diagonal
 
 
 def _layer_before(node: ir.Node, edit: Edit) -> WeightLayer | None:
-    """The convolution that only this node reads. What is built takes its name."""
+    """Returns the convolution that only this node reads. What is built takes its name."""
     producer = sole_producer(operand(node))
     edit.named_after = producer or node
     return WeightLayer.of(producer)
@@ -27,7 +27,7 @@ def _with_input(edit: Edit, node: ir.Node, op: ops.DpuOp, image: ir.Value) -> ir
 
 
 def _selected_channels(layer: WeightLayer) -> np.ndarray | None:
-    """The input channel that each output copies, if the layer does no more than that."""
+    """Returns the input channel that each output copies, if the layer does no more than that."""
     if not isinstance(layer.op, ops.Conv) or not layer.is_pointwise or layer.bias.any():
         return None
     matrix = layer.weights[:, 0, 0]
@@ -44,13 +44,14 @@ def fold_into_previous(node: ir.Node, edit: Edit) -> ir.Value | None:
         return None
     scale = step.weights.ravel()
     if layer.op.activation != "none":
+        # A scale passes through ReLU or leaky ReLU only if it is positive, and no shift does.
         commutes = layer.op.activation != "relu6" and (scale >= 0).all() and not step.bias.any()
         if not commutes or (step.op.activation != "none" and layer.op.activation != "relu"):
             return None
     if step.op.activation != "none":
         layer = layer.with_op(activation=step.op.activation)
     if (scale != 1).any():
-        layer = replace(layer, weights=layer.weights * (scale if layer.is_depthwise else scale[:, None, None, None]))
+        layer = replace(layer, weights=layer.weights * (scale if layer.op.is_depthwise else scale[:, None, None, None]))
     return replace(layer, bias=layer.bias * scale + step.bias).build(edit)
 
 
@@ -83,7 +84,7 @@ def fold_channel_order(node: ir.Node, edit: Edit) -> ir.Value | None:
         return None
     if len(step.bias) > len(layer.bias):
         return None
-    if layer.is_depthwise:
+    if layer.op.is_depthwise:
         if step.op.activation != "leaky_relu" or not isinstance(layer.op, ops.DepthwiseConv):
             return None
         # Only the convolution engine has leaky ReLU.
@@ -97,7 +98,7 @@ def fold_channel_order(node: ir.Node, edit: Edit) -> ir.Value | None:
 def _is_non_negative(value: ir.Value) -> bool:
     while (node := value.producer()) is not None and is_op(node, FIX_POINT, ops.MaxPool, ops.Pad, ops.Slice):
         value = operand(node)
-    return getattr(dpu_op(node), "activation", "none") in ("relu", "relu6")
+    return (op := dpu_op(node)) is not None and op.fused_activation in ("relu", "relu6")
 
 
 @rule(ops.Conv, ops.DepthwiseConv, ops.MaxPool, ops.AveragePool)
@@ -105,9 +106,8 @@ def fold_padding(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Zero padding, causal padding too, goes into the convolution or pool after it; into a MaxPool only after ReLU."""
     producer = operand(node).producer()
     op, pad = dpu_op(node), dpu_op(producer)
+    assert isinstance(op, ops.Convolution | ops.Pool)
     if producer is None or not isinstance(pad, ops.Pad) or pad.mode != "zero":
-        return None
-    if not isinstance(op, ops.Convolution | ops.Pool):
         return None
     pads = four_pads([own + more for own, more in zip(op.pads, pad.pads, strict=True)])
     if any(size >= extent for size, extent in zip(pads, window_of(node).extent * 2, strict=True)):
@@ -140,7 +140,7 @@ def merge_borders(node: ir.Node, edit: Edit) -> ir.Value | None:
 
 
 def _sole_source(value: ir.Value) -> ir.Node | None:
-    """The node behind reshapes that leave the order alone, if nothing else reads it."""
+    """Returns the node behind reshapes that leave the order alone, if nothing else reads it."""
     if not view_of(value).layout.is_plain:
         return None
     source = view_of(value).source
@@ -160,18 +160,18 @@ def fold_into_next(node: ir.Node, edit: Edit) -> ir.Value | None:
         return None
     shape = known_shape(layer.image)
     repeats, remainder = divmod(shape[3], len(step.bias))
-    if not step.is_depthwise:
+    if not step.op.is_depthwise:
         indices = _selected_channels(step)
-        if indices is None or layer.is_depthwise or (repeats, remainder) != (1, 0):
+        if indices is None or layer.op.is_depthwise or (repeats, remainder) != (1, 0):
             return None
         if sorted(indices) != list(range(step.weights.shape[3])):
             return None
         weights = layer.weights[..., np.argsort(indices)]
         return replace(layer, image=reshaped(edit, step.image, shape), weights=weights).build(edit)
-    if remainder or (step.bias.any() and (any(layer.op.pads) or isinstance(layer.op, ops.TRANSPOSED))):
+    if remainder or (step.bias.any() and (any(layer.op.pads) or layer.op.is_transposed)):
         return None
     shifted = (layer.weights * np.tile(step.bias, repeats)).sum(axis=(1, 2), dtype=np.float64)
-    bias = layer.bias + (shifted[0] if layer.is_depthwise else shifted.sum(axis=1))
+    bias = layer.bias + (shifted[0] if layer.op.is_depthwise else shifted.sum(axis=1))
     weights = layer.weights * np.tile(step.weights.ravel(), repeats)
     return WeightLayer(layer.op, reshaped(edit, step.image, shape), weights, bias).build(edit)
 

@@ -1,4 +1,4 @@
-"""Names for the nodes, values and constants that rules make, from the user's layer names."""
+"""The nodes, values and constants that rules make are named after the user's layers."""
 
 import onnx_ir as ir
 
@@ -6,20 +6,13 @@ from vaikit.constraints.checks import is_op
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import FIX_POINT, layers_of
-
-STEM = "vaikit.stem"
+from vaikit.ir.nodes import FIX_POINT
 
 
-def stem_of(node: ir.Node) -> str:
-    """What nodes made from this one are named after."""
-    return node.meta.get(STEM) or next(iter(layers_of(node)), node.op_type)
-
-
-def name_new_nodes(graph: ir.Graph) -> None:
+def name_new_nodes(graph: ir.Graph, stems: dict[ir.Node, str]) -> None:
     """The first node that computes takes the layer's name; the others add their operator's."""
-    new = [node for node in graph if STEM in node.meta]
-    kept = [node for node in graph.all_nodes() if STEM not in node.meta]
+    new = [node for node in graph if node in stems]
+    kept = [node for node in graph.all_nodes() if node not in stems]
     kept_values = [value for node in kept for value in node.outputs] + list(graph.outputs)
     for scope in (graph, *graph.subgraphs()):
         kept_values += [*scope.inputs, *scope.initializers.values()]
@@ -27,7 +20,7 @@ def name_new_nodes(graph: ir.Graph) -> None:
     value_names = UniqueNames(value.name for value in kept_values if value.name)
     used_stems = {node.name for node in kept}
     for node in new:
-        stem = node.meta.pop(STEM)
+        stem = stems[node]
         if stem in used_stems or is_op(node, *VIEWS, FIX_POINT, ops.Reshape):
             node.name = node_names.claim(f"{stem}/{node.op_type}")
         else:

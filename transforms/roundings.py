@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import is_op, operand
-from vaikit.constraints.holds import Hold, hold, is_reserved
+from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.sampling import Drift, resampling
 from vaikit.constraints.standard import VIEWS, can_rewrite, clip_bounds
 from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, static_shape
@@ -136,4 +136,4 @@ def read_roundings(graph: ir.Graph, rewriter: Rewriter, target: Target) -> None:
     for node in graph:
         is_resize = is_op(node, "Resize") and not is_reserved(node) and can_rewrite(node, target)
         if is_resize and any(isinstance(pattern, Drift) for pattern in resampling(node).values()):
-            hold(node, Hold.SOURCE_ROUNDING)
+            set_fallback(node, Fallback.SOURCE_ROUNDING)

@@ -4,11 +4,11 @@ import onnx_ir as ir
 
 from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.cpu_operators import EXACT_ACTIVATION
-from vaikit.constraints.holds import Hold, hold, hold_of
+from vaikit.constraints.fallbacks import Fallback, fallback_of, set_fallback
 from vaikit.constraints.standard import ACTIVATIONS
 from vaikit.ir.nodes import FIX_POINT, constant_of, known_shape, static_shape
 from vaikit.transforms.building.layout import inverse_order, permuted
-from vaikit.transforms.building.views import is_view, on_dpu, rearrange, reshape, spell, transpose, view_of
+from vaikit.transforms.building.views import is_view, materialize, on_dpu, rearrange, reshape, transpose, view_of
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.lowering.arithmetic import batch_norm_terms
 
@@ -17,8 +17,6 @@ ELEMENTWISE = (
     *ACTIVATIONS,
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sum", "Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos"),
 )
-
-_SUNK = "vaikit.sunk"
 
 
 @rule(FIX_POINT, *ELEMENTWISE)
@@ -31,7 +29,7 @@ def sink_transpose(node: ir.Node, edit: Edit) -> ir.Value | None:
     source, layout = views[0].source, views[0].layout
     if source is inputs[0] or any(view.layout != layout for view in views):
         return None
-    if (layout.is_plain and not is_op(node, FIX_POINT)) or not any(left_by_dpu(view.source) for view in views):
+    if (layout.is_plain and not is_op(node, FIX_POINT)) or not any(left_by_dpu(edit, view.source) for view in views):
         return None
     stored = known_shape(source)
     order = layout.memory_order(shape)
@@ -50,22 +48,22 @@ def sink_transpose(node: ir.Node, edit: Edit) -> ir.Value | None:
         else:
             return None
     result = edit.copy(node, operands, stored)
-    result.meta[_SUNK] = True
-    return spell(edit, result, layout, shape)
+    edit.tables.in_dpu_layout.add(result)
+    return materialize(edit, result, layout, shape)
 
 
 @rule("BatchNormalization")
 def sink_through_batch_norm(node: ir.Node, edit: Edit) -> ir.Value | None:
     """BatchNorm on the CPU becomes a Mul and an Add, which need no channels-first copy of what the DPU left."""
     value = operand(node)
-    if computed_operands(node) != [value] or hold_of(node) is not Hold.BESIDE_CPU:
+    if computed_operands(node) != [value] or fallback_of(node) is not Fallback.BESIDE_CPU:
         return None
     view = view_of(value)
-    if view.layout.is_plain or not left_by_dpu(view.source):
+    if view.layout.is_plain or not left_by_dpu(edit, view.source):
         return None
     for op_type, constant in zip(("Mul", "Add"), batch_norm_terms(node), strict=True):
         value = edit.standard(op_type, [value, edit.constant(constant)], value.shape)
-        hold(edit.nodes[-1], Hold.BESIDE_CPU)
+        set_fallback(edit.nodes[-1], Fallback.BESIDE_CPU)
     return value
 
 
@@ -78,22 +76,21 @@ def sink_through_concat(node: ir.Node, edit: Edit) -> ir.Value | None:
     views = [view_of(part) for part in parts]
     orders = {view.layout.memory_order(known_shape(part)) for view, part in zip(views, parts, strict=True)}
     order = orders.pop()
-    if orders or order is None or views[0].layout.is_plain or not any(left_by_dpu(view.source) for view in views):
+    if orders or order is None or views[0].layout.is_plain or not any(left_by_dpu(edit, view.source) for view in views):
         return None
     stored = [
         reshape(edit, view.source, permuted(known_shape(part), order)) for view, part in zip(views, parts, strict=True)
     ]
     result = edit.copy(node, stored, permuted(shape, order))
-    edit.nodes[-1].attributes["axis"] = ir.AttrInt64(
-        "axis", order.index(node.attributes.get_int("axis", 0) % len(shape))
-    )
-    result.meta[_SUNK] = True
+    axis = order.index(node.attributes.get_int("axis", 0) % len(shape))
+    edit.nodes[-1].attributes["axis"] = ir.AttrInt64("axis", axis)
+    edit.tables.in_dpu_layout.add(result)
     return transpose(edit, result, inverse_order(order))
 
 
-def left_by_dpu(value: ir.Value) -> bool:
-    """Whether the value is the DPU's, or was computed on the CPU in the same layout."""
-    return on_dpu(value) or _SUNK in value.meta
+def left_by_dpu(edit: Edit, value: ir.Value) -> bool:
+    """Tells whether the value is the DPU's, or was computed on the CPU in the same layout."""
+    return on_dpu(value) or value in edit.tables.in_dpu_layout
 
 
 RULES = (sink_transpose, sink_through_batch_norm, sink_through_concat)

@@ -1,4 +1,4 @@
-"""What becomes of the reshapes and transposes that are left once the operators are rewritten."""
+"""These rules cancel, merge or lower the reshapes and transposes that are left once the operators are lowered."""
 
 import math
 
@@ -12,11 +12,9 @@ from vaikit.ir import ops
 from vaikit.ir.nodes import FIX_POINT, dpu_op, known_shape
 from vaikit.transforms.building.images import select_channels
 from vaikit.transforms.building.layout import Layout, Run, permuted
-from vaikit.transforms.building.views import View, is_view, on_dpu, rearrange, spell, view_of
+from vaikit.transforms.building.views import View, is_view, materialize, on_dpu, rearrange, view_of
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.sinking import left_by_dpu
-
-_SETTLED = "vaikit.settled"
 
 
 def _feeds_dpu(value: ir.Value) -> bool:
@@ -25,10 +23,10 @@ def _feeds_dpu(value: ir.Value) -> bool:
     )
 
 
-def _chain_end(node: ir.Node) -> View | None:
-    """What the node's output is a view of, if something other than a view reads it."""
+def _chain_end(node: ir.Node, edit: Edit) -> View | None:
+    """Returns what the node's output is a view of, if something other than a view reads it."""
     value = node.outputs[0]
-    if _SETTLED in node.meta or not is_view(node):
+    if node in edit.tables.finished or not is_view(node):
         return None
     if not value.is_graph_output() and all(is_view(user) for user in value.consumers()):
         return None
@@ -38,7 +36,7 @@ def _chain_end(node: ir.Node) -> View | None:
 @rule(*VIEWS)
 def cancel_transposes(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Reshapes and transposes that undo each other are removed."""
-    view, value = _chain_end(node), node.outputs[0]
+    view, value = _chain_end(node, edit), node.outputs[0]
     if view is None or not view.layout.is_plain or known_shape(view.source) != known_shape(value):
         return None
     needs_copy = value.is_graph_output() and (view.source.is_graph_output() or view.source.producer() is None)
@@ -48,7 +46,7 @@ def cancel_transposes(node: ir.Node, edit: Edit) -> ir.Value | None:
 @rule(*VIEWS)
 def rearrange_on_dpu(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A reshape beside DPU operators becomes a Reshape. A transpose or channel shuffle between them stays too."""
-    view, value = _chain_end(node), node.outputs[0]
+    view, value = _chain_end(node, edit), node.outputs[0]
     if view is None or value.dtype != ir.DataType.FLOAT:
         return None
     before, after = known_shape(view.source), known_shape(value)
@@ -73,23 +71,22 @@ def rearrange_on_dpu(node: ir.Node, edit: Edit) -> ir.Value | None:
 @rule(*VIEWS)
 def merge_transposes(node: ir.Node, edit: Edit) -> ir.Value | None:
     """The reshapes and transposes at the edge of a DPU subgraph become as few as can be."""
-    view, value = _chain_end(node), node.outputs[0]
-    if view is None or not (_feeds_dpu(value) or left_by_dpu(view.source)):
+    view, value = _chain_end(node, edit), node.outputs[0]
+    if view is None or not (_feeds_dpu(value) or left_by_dpu(edit, view.source)):
         return None
     if view.layout.is_plain and known_shape(view.source) == known_shape(value):
         return None
-    shared = view.source.meta.setdefault(_SETTLED, {})
-    key = (view.layout, known_shape(value))
+    shape = known_shape(value)
+    shared, key = edit.tables.shared_views, (view.source, view.layout, shape)
     if key in shared and shared[key].uses() and not value.is_graph_output():
         return shared[key]
     # The source's rounding must be next to the DPU operator that is to absorb it.
     rounding = view.source.producer()
     if rounding is not None and is_op(rounding, FIX_POINT) and not on_dpu(view.source) and _feeds_dpu(value):
-        result = edit.copy(rounding, [rearrange(edit, operand(rounding), *key)], key[1])
+        result = edit.copy(rounding, [rearrange(edit, operand(rounding), view.layout, shape)], shape)
     else:
-        result = spell(edit, view.source, *key)
-    for built in edit.nodes:
-        built.meta[_SETTLED] = True
+        result = materialize(edit, view.source, view.layout, shape)
+    edit.tables.finished.update(edit.nodes)
     shared[key] = result
     return result
 
@@ -105,7 +102,7 @@ def _reshape(edit: Edit, value: ir.Value, shape: ops.Shape) -> ir.Value:
 
 
 def _permute(edit: Edit, value: ir.Value, layout: Layout, final_channels: int) -> ir.Value:
-    """Any layout of one call's elements. Where channels change order, a 1x1 Conv saves moving single bytes."""
+    """Builds any layout of one call's elements. Where channels change order, a 1x1 Conv saves moving single bytes."""
     if layout.is_plain:
         return value
     size, channels = math.prod(known_shape(value)[1:]), known_shape(value)[-1]
@@ -118,6 +115,7 @@ def _permute(edit: Edit, value: ir.Value, layout: Layout, final_channels: int) -
             moved = _permute(edit, value, rest.inverse(), final_channels)
             return _reorder_channels(edit, moved, within.inverse(), final_channels)
     sizes, order = layout.as_transpose()
+    # Swapping the two middle axes of four is what depth-to-space and its inverse do, in one pass.
     if order == (0, 2, 1, 3):
         rows, first, second, rest_size = sizes
         if rest_size % second == 0 and second <= first:
@@ -129,7 +127,7 @@ def _permute(edit: Edit, value: ir.Value, layout: Layout, final_channels: int) -
 
 
 def _channel_order_first(layout: Layout, size: int, channels: int) -> tuple[Layout, Layout] | None:
-    """The layout as a reordering within each pixel, then a rest that keeps the last channels together."""
+    """Splits the layout into a reordering within each pixel, then a rest that keeps the last channels together."""
     axes = layout.inverse().by_axis((size // channels, channels))
     if axes is None or channels > MAX_SELECTED_CHANNELS or all(run.stride > 1 for run in axes[1]):
         return None

@@ -33,11 +33,10 @@ class Reason:
     rule: str
     found: str
     remedy: str
-    """It starts with "Nothing" where the user need not act."""
-
-    @property
-    def is_benign(self) -> bool:
-        return self.remedy.startswith("Nothing")
+    is_benign: bool = False
+    """The user need not act."""
+    flag: str = ""
+    """The remedy names this command-line flag."""
 
     def __str__(self) -> str:
         return " ".join(part for part in (self.rule, self.found, self.remedy) if part)

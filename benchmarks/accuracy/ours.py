@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from tests.shared_data import SHARED
 from vaikit.arch import Target
+from vaikit.compiler.passes import rewrite
 from vaikit.data import open_samples
 from vaikit.frontends import read_model
 from vaikit.ir.interface import interface_of
@@ -14,7 +15,6 @@ from vaikit.partition import partition
 from vaikit.quantize import quantize
 from vaikit.quantize.runs import chunks
 from vaikit.reference import FloatExecutor, QuantizedExecutor
-from vaikit.transforms import rewrite
 
 _B4096 = Target.from_fingerprint(0x101000056010407)
 

@@ -4,12 +4,12 @@ import pytest
 
 from tests.graph.building import Net, parse, random, run
 from vaikit.arch import resolve_target
+from vaikit.cost.macs import macs_of
 from vaikit.errors import ModelError
 from vaikit.ir import ops
 from vaikit.ir.nodes import set_layers, set_position
 from vaikit.ir.subgraphs import cpu_model, subgraphs
-from vaikit.partition import describe, partition
-from vaikit.partition.macs import macs_of
+from vaikit.partition import check_cpu_layers, describe, partition
 from vaikit.transforms.simplify import simplify
 
 TARGET = resolve_target("ZCU104")
@@ -90,7 +90,7 @@ def test_cpu_layers():
     assert placed(model, cpu_layers=["head"]) == {"dpu_0": ["stem"], "cpu_0": ["head"]}
     assert causes(model, cpu_layers=["head"]) == {"head": "Kept in float"}
     with pytest.raises(ModelError, match="Did you mean 'head'"):
-        partition(model, TARGET, cpu_layers=["haed"])
+        check_cpu_layers(model, ["haed"])
 
 
 def test_a_python_node_stands_alone():

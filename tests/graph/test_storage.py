@@ -56,7 +56,7 @@ def one_operator(op, others, quantized):
         arrays = [each if each is x else (each * 40).astype(np.int8) for each in arrays]
     y = net.dpu(op, x, *arrays, name="y")
     if quantized:
-        set_subgraph(y.producer(), "dpu_0")
+        set_subgraph(y.producer(), "dpu_0", "DPU")
         for value in y.producer().inputs:
             set_position(value, 4 if value is x else 7)
         set_position(y, 5 if isinstance(op, ops.HardSigmoid) else 4)

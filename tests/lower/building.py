@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
+from vaikit.compiler.passes import rewrite
 from vaikit.constraints import cpu_reasons
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir.export import to_standard_onnx
@@ -14,7 +15,6 @@ from vaikit.ir.nodes import constant_value, dpu_op, known_shape, layers_of
 from vaikit.ir.sessions import plain_session
 from vaikit.partition import describe, partition
 from vaikit.records import PlacedSubgraph, Rewrite
-from vaikit.transforms import rewrite
 from vaikit.transforms.simplify import infer_node
 
 B4096 = Target.from_fingerprint(0x101000056010407)
@@ -135,7 +135,7 @@ def rewritten(net, *outputs, target=B4096, tolerance=1e-4, feeds=None, **options
     rewrites = rewrite(model, target, **options)
     _check_well_formed(model, target)
     assert [value.name for value in model.graph.outputs] == names
-    partition(model, target, **options)
+    partition(model, target, cpu_layers=options.get("cpu_layers", ()))
     subgraphs = describe(model, target, **options)
     assert all(node.reasons for part in subgraphs if part.device == "CPU" for node in part.nodes)
 

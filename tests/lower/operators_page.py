@@ -7,11 +7,10 @@ from pathlib import Path
 from vaikit import transforms
 from vaikit.constraints.checks import is_kind
 from vaikit.constraints.cpu_operators import FAMILIES
+from vaikit.constraints.fallbacks import Fallback
 from vaikit.constraints.hardware import HARDWARE
-from vaikit.constraints.holds import Hold
 from vaikit.constraints.standard import FORMS, TENSORS
 from vaikit.ir.ops import OPS_BY_NAME
-from vaikit.partition.choices import CHOICES
 from vaikit.transforms import approximations, limits, lowering, roundings
 from vaikit.transforms.driver import Rule
 
@@ -48,7 +47,7 @@ def page():
     splitting = list(dict.fromkeys([*limits.RULES, *limits.POOL_RULES]))
     listed = {*lowering.RULES, *splitting, *approximations.RULES, *quantized_source_rules()}
     conditions = [*TENSORS.constraints, *FORMS.constraints]
-    choices = [*(why.value for why in Hold), *CHOICES.values()]
+    choices = [why.value for why in Fallback if why is not Fallback.UNRECORDED]
     lowered = [[names(rule.ops), rule.description, f"`{rule.name}`"] for rule in lowering.RULES]
     families = [[item.cause, ", ".join(item.ops) or "Any other", item.rule, item.remedy] for item in FAMILIES]
     return f"""\

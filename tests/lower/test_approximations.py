@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.lower.building import B4096, WITHOUT_LEAKY_RELU, Net, between_convolutions, kept_on_dpu, rewritten
+from vaikit.compiler.passes import rewrite
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.sessions import plain_session
-from vaikit.transforms import rewrite
 
 
 def gelu(net, x):

@@ -5,12 +5,12 @@ import onnx_ir as ir
 import pytest
 
 from tests.lower.building import B4096, Net, between_convolutions, rewritten
+from vaikit.compiler.passes import rewrite
 from vaikit.constraints import cpu_reasons
+from vaikit.constraints.fallbacks import Fallback, set_fallback
 from vaikit.constraints.hardware import HARDWARE
-from vaikit.constraints.holds import Hold, hold
 from vaikit.ir import ops
 from vaikit.ir.nodes import constant_value, dpu_node
-from vaikit.transforms import rewrite
 
 
 def indices(net):
@@ -80,7 +80,7 @@ def test_unknown_sizes_get_letters_of_their_own():
 def test_complex_arithmetic_that_a_reader_marked_stays_in_float():
     def rotate(net, x):
         product = net.Mul(x, 3)
-        hold(product.producer(), Hold.COMPLEX)
+        set_fallback(product.producer(), Fallback.COMPLEX)
         return product
 
     assert [reason.cause for reason in between_convolutions(rotate).reasons("Mul")] == ["Complex arithmetic"]

@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.graph.building import Net, random
 from vaikit.arch import Target
+from vaikit.compiler.passes import rewrite
 from vaikit.data import open_samples
 from vaikit.ir import ops
 from vaikit.ir.interface import Interface, Port, interface_of, set_interface
@@ -12,7 +13,6 @@ from vaikit.ir.subgraphs import dpu_graph, subgraphs
 from vaikit.partition import partition
 from vaikit.quantize import quantize
 from vaikit.reference import FloatExecutor, QuantizedExecutor
-from vaikit.transforms import rewrite
 
 B4096 = Target.from_fingerprint(0x101000056010407)
 

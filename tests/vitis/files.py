@@ -9,6 +9,7 @@ import numpy as np
 from tests.shared_data import SHARED
 from tests.vitis.graphs import TARGET, placeholder_code
 from vaikit import vitis, xmodel
+from vaikit.compiler.passes import rewrite
 from vaikit.data import synthetic_samples
 from vaikit.frontends.bindings import python_node
 from vaikit.ir import ops
@@ -16,7 +17,6 @@ from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
 from vaikit.ir.interface import interface_of
 from vaikit.partition import partition
 from vaikit.quantize import quantize
-from vaikit.transforms import rewrite
 from vaikit.xmodel import DataType, infer_attributes
 from vaikit.xmodel.assemble import assemble
 

@@ -9,6 +9,7 @@ from tests.vitis.files import imported, saved
 from tests.vitis.graphs import EVERY_OPERATOR, TARGET, placeholder_code, random_inputs
 from tests.vitis.test_dpu_operators import CASES
 from vaikit import codegen, vitis, xmodel
+from vaikit.compiler.passes import rewrite
 from vaikit.compiler.rebuild import recover
 from vaikit.data import synthetic_samples
 from vaikit.errors import VaikitError
@@ -16,7 +17,6 @@ from vaikit.ir.interface import interface_of
 from vaikit.partition import partition
 from vaikit.quantize import quantize
 from vaikit.reference import execute
-from vaikit.transforms import rewrite
 from vaikit.vitis.to_dpu import READERS
 from vaikit.xmodel.assemble import assemble
 

@@ -7,10 +7,10 @@ import pytest
 from tests.graph.building import op_types, parse, random, run
 from tests.vitis.files import without_calibration
 from tests.vitis.graphs import TARGET
+from vaikit.compiler.passes import rewrite
 from vaikit.frontends import read_model
 from vaikit.ir.nodes import dpu_op, position_of
 from vaikit.reference import FloatExecutor, QuantizedExecutor
-from vaikit.transforms import rewrite
 
 x = random(1, 4, 6, 6)
 

@@ -1,1 +1,1 @@
-"""What rules build with: layouts, frames and small compositions of DPU operators. No rule lives here."""
+"""Rules build with layouts, NHWC mappings and small compositions of DPU operators. No rule lives here."""

@@ -1,4 +1,4 @@
-"""Small compositions of DPU operators that several rules build."""
+"""Several rules build these small compositions of DPU operators."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _MAX_IDENTITY_CHANNELS = 4096
 
 @dataclass(frozen=True)
 class WeightLayer:
-    """A DPU convolution of any kind, as a value to change and build again."""
+    """This holds a DPU convolution of any kind, as a value to change and build again."""
 
     op: ops.Convolution
     image: ir.Value
@@ -28,10 +28,6 @@ class WeightLayer:
     def of(node: ir.Node | None) -> "WeightLayer | None":
         op = dpu_op(node)
         return weight_layer(node) if node is not None and isinstance(op, ops.Convolution) else None
-
-    @property
-    def is_depthwise(self) -> bool:
-        return isinstance(self.op, ops.DEPTHWISE)
 
     @property
     def is_pointwise(self) -> bool:
@@ -52,7 +48,7 @@ def weight_layer(node: ir.Node) -> WeightLayer:
 
 
 def sole_producer(value: ir.Value) -> ir.Node | None:
-    """The value's producer, if it has one reader only, so that the two can merge."""
+    """Returns the value's producer, if it has one reader only, so that the two can merge."""
     return value.producer() if len(value.uses()) == 1 and not value.is_graph_output() else None
 
 
@@ -72,7 +68,7 @@ def with_item(values: Sequence[int], index: int, item: int) -> tuple[int, ...]:
 def channel_affine(
     edit: Edit, image: ir.Value, scale: Any = 1, shift: Any = 0, activation: ops.Activation = "none"
 ) -> ir.Value:
-    """A scale and a shift for each channel, as a 1x1 depthwise convolution that neighbours can absorb."""
+    """Builds a scale and a shift for each channel, as a 1x1 depthwise convolution that neighbours can absorb."""
     channels = known_shape(image)[3]
     weights, bias = (np.broadcast_to(np.ravel(values), channels) for values in (scale, shift))
     return edit.dpu(ops.DepthwiseConv(activation=activation), image, weights.reshape(1, 1, 1, -1), bias)
@@ -97,7 +93,7 @@ def _varies_by_pixel(array: np.ndarray) -> bool:
 
 
 def mix_channels(edit: Edit, image: ir.Value, matrix: np.ndarray, activation: ops.Activation = "none") -> ir.Value:
-    """A 1x1 convolution; the matrix has a row for each output channel."""
+    """Builds a 1x1 convolution. The matrix has a row for each output channel."""
     return edit.dpu(ops.Conv(activation=activation), image, matrix[:, None, None, :], np.zeros(len(matrix)))
 
 
@@ -106,7 +102,7 @@ def select_channels(edit: Edit, image: ir.Value, indices: np.ndarray) -> ir.Valu
 
 
 def crop(edit: Edit, image: ir.Value, ranges: dict[int, range]) -> ir.Value:
-    """A slice along the given image axes."""
+    """Builds a slice along the given image axes."""
     whole = [range(size) for size in known_shape(image)]
     taken = [ranges.get(axis, whole[axis]) for axis in (1, 2, 3)]
     if taken == whole[1:]:
@@ -116,7 +112,7 @@ def crop(edit: Edit, image: ir.Value, ranges: dict[int, range]) -> ir.Value:
 
 
 def pad_or_crop(edit: Edit, image: ir.Value, pads: Sequence[int]) -> ir.Value:
-    """Pad with zeros; a negative pad crops."""
+    """Pads with zeros; a negative pad crops."""
     if max(pads) > 0:
         image = edit.dpu(ops.Pad(four_pads([max(pad, 0) for pad in pads])), image)
     shape = known_shape(image)
@@ -129,7 +125,7 @@ def concat(edit: Edit, parts: Sequence[ir.Value | np.ndarray], axis: int) -> ir.
 
 
 def add_all(edit: Edit, terms: Sequence[ir.Value]) -> ir.Value:
-    """As a balanced tree, so that the fewest roundings are at the sum's full scale."""
+    """Adds as a balanced tree, so that the fewest roundings are at the sum's full scale."""
     if len(terms) == 1:
         return terms[0]
     half = len(terms) // 2
@@ -145,7 +141,7 @@ def activate(edit: Edit, image: ir.Value, activation: ops.Activation) -> ir.Valu
 
 
 def leaky_relu(edit: Edit, image: ir.Value, slope: np.ndarray) -> ir.Value:
-    """x + relu((slope - 1) * x), for any slopes; the convolution engine has its own slope built in."""
+    """Builds x + relu((slope - 1) * x), for any slopes. The convolution engine has its own slope built in."""
     channels = known_shape(image)[3]
     if edit.target.conv_leaky_relu and (slope == ops.LEAKY_SLOPE).all() and channels <= _MAX_IDENTITY_CHANNELS:
         return mix_channels(edit, image, np.eye(channels, dtype=np.float32), "leaky_relu")

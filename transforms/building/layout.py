@@ -1,4 +1,4 @@
-"""The algebra of reshapes and transposes: any chain of them is one order in which a tensor's memory is read."""
+"""Any chain of reshapes and transposes is a layout: one order in which a tensor's memory is read."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from vaikit.ir.ops import Shape
 
 
 class Run(NamedTuple):
-    """One nested loop over memory."""
+    """A run is one of the nested loops over memory."""
 
     size: int
     stride: int
@@ -21,13 +21,13 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Nested loops, outermost first, that visit every element once. A reshape leaves a layout as it is."""
+    """A layout is a nest of loops, outermost first, that visits every element once. A reshape leaves it as it is."""
 
     runs: tuple[Run, ...]
 
     @staticmethod
     def of(runs: Iterable[Run]) -> Layout:
-        """In the one form that equal orders share: with as few loops as possible."""
+        """Returns the one form that equal orders share, which has as few loops as possible."""
         merged: list[Run] = []
         for size, stride in runs:
             if merged and merged[-1].stride == size * stride:
@@ -49,7 +49,7 @@ class Layout:
         return len(self.runs) <= 1
 
     def by_axis(self, shape: Sequence[int]) -> list[list[Run]] | None:
-        """The loops of each axis of the result; None where the axes cut across them."""
+        """Returns the loops of each axis of the result, or None where the axes cut across them."""
         remaining = list(reversed(self.runs))
         axes: list[list[Run]] = []
         for needed in shape:
@@ -66,14 +66,14 @@ class Layout:
         return axes
 
     def transposed(self, shape: Sequence[int], order: Sequence[int]) -> Layout | None:
-        """After reading the result as `shape` and transposing that."""
+        """Returns the layout after the result is read as `shape` and transposed."""
         # Axes that stay side by side may cut across loops.
         sizes, permutation = Layout.transposing(shape, order).as_transpose()
         axes = self.by_axis(sizes)
         return None if axes is None else Layout.of(run for axis in permutation for run in axes[axis])
 
     def as_transpose(self) -> tuple[Shape, Shape]:
-        """The shape to read memory as, and the transpose of it that gives this layout."""
+        """Returns the shape to read memory as, and the transpose of it that gives this layout."""
         in_memory = sorted(self.runs, key=lambda run: -run.stride)
         return tuple(run.size for run in in_memory), tuple(in_memory.index(run) for run in self.runs)
 
@@ -82,7 +82,7 @@ class Layout:
         return Layout.transposing([run.size for run in self.runs], inverse_order(order))
 
     def memory_order(self, shape: Sequence[int]) -> Shape | None:
-        """The axes of the result from the slowest in memory to the fastest, if each is one loop."""
+        """Returns the axes of the result from the slowest in memory to the fastest, if each is one loop."""
         axes = self.by_axis(shape)
         if axes is None or any(len(runs) > 1 for runs in axes):
             return None

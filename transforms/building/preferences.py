@@ -1,8 +1,8 @@
-"""The layout that later layers want, so that light work before them is done in it and nothing is transposed twice."""
+"""Light work is done in the layout that later layers want, so that nothing is transposed twice."""
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -10,32 +10,20 @@ from vaikit.constraints.checks import computed_operands, is_op
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, WINDOW_POOLS
 from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
 from vaikit.transforms.building.views import is_view, transpose_order
-
-_PREFERENCE = "vaikit.preference"
-
-
-@dataclass(frozen=True)
-class Preference:
-    """The layout that the next convolution or pool wants."""
-
-    channel_axis: int | None = None
-    rank: int = 0
-    calls: int = 1
+from vaikit.transforms.tables import Preference
 
 
-def preference_of(node: ir.Node) -> Preference:
-    return node.meta.get(_PREFERENCE, Preference())
-
-
-def mark_preferences(graph: ir.Graph, chosen: Collection[ir.Node]) -> None:
-    """Pass each wish upstream, as far as the nodes chosen for the DPU reach."""
+def layout_preferences(graph: ir.Graph, chosen: Collection[ir.Node]) -> dict[ir.Node, Preference]:
+    """Passes each wish upstream, as far as the nodes chosen for the DPU reach."""
     wishes: dict[ir.Value, Preference] = {}
+    preferences = {}
     for node in reversed(graph):
         if node in chosen or is_view(node) or is_op(node, FIX_POINT):
             wish = next((wishes[value] for value in node.outputs if value in wishes), Preference())
-            wish = node.meta[_PREFERENCE] = _wish_for_inputs(node, wish)
+            wish = preferences[node] = _wish_for_inputs(node, wish)
             if wish != Preference():
                 wishes.update(dict.fromkeys(computed_operands(node), wish))
+    return preferences
 
 
 def _wish_for_inputs(node: ir.Node, wish: Preference) -> Preference:

@@ -1,4 +1,4 @@
-"""Values seen through the reshapes and transposes that made them."""
+"""A view is a value seen through the reshapes and transposes that made it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import is_op, operand
-from vaikit.constraints.holds import is_reserved
+from vaikit.constraints.fallbacks import is_reserved
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
 from vaikit.ir.ops import DpuOp, Shape
@@ -33,7 +33,7 @@ def transpose_order(node: ir.Node) -> Shape:
 
 
 def view_of(value: ir.Value) -> View:
-    """The earliest value of which this one, of static shape, is a rearrangement."""
+    """Returns the earliest value of which this one, of static shape, is a rearrangement."""
     chain: list[ir.Node] = []
     while (node := value.producer()) is not None and is_view(node):
         chain.append(node)
@@ -48,7 +48,7 @@ def view_of(value: ir.Value) -> View:
 
 
 def on_dpu(value: ir.Value) -> bool:
-    """Whether a DPU operator writes the value, perhaps through FixPoints, which it will absorb."""
+    """Tells whether a DPU operator writes the value, perhaps through FixPoints, which it will absorb."""
     while (node := value.producer()) is not None and is_op(node, FIX_POINT):
         value = operand(node)
     return is_op(value.producer(), DpuOp)
@@ -66,8 +66,8 @@ def transpose(edit: Edit, value: ir.Value, order: Sequence[int]) -> ir.Value:
     return edit.standard("Transpose", [value], permuted(known_shape(value), order), perm=list(order))
 
 
-def spell(edit: Edit, value: ir.Value, layout: Layout, shape: Sequence[int]) -> ir.Value:
-    """The value read in a layout, by as few standard nodes as can be."""
+def materialize(edit: Edit, value: ir.Value, layout: Layout, shape: Sequence[int]) -> ir.Value:
+    """Builds the value as read in a layout, by as few standard nodes as can be."""
     if layout.is_plain:
         return reshape(edit, value, shape)
     own_shape = known_shape(value)
@@ -81,7 +81,7 @@ def spell(edit: Edit, value: ir.Value, layout: Layout, shape: Sequence[int]) -> 
 
 
 def _transpose_giving(own_shape: Shape, layout: Layout, shape: Shape) -> list[int] | None:
-    """A transpose of the tensor's own axes with this layout; its axes of size 1 go where `shape` has them."""
+    """Finds a transpose of the tensor's own axes with this layout. Its axes of size 1 go where `shape` has them."""
     result_order = layout.inverse().memory_order(own_shape)
     if result_order is None:
         return None
@@ -93,10 +93,10 @@ def _transpose_giving(own_shape: Shape, layout: Layout, shape: Shape) -> list[in
 
 
 def rearrange(edit: Edit, value: ir.Value, layout: Layout, shape: Sequence[int]) -> ir.Value:
-    """Like `spell`, but from the value's source, so that what cancels is never built."""
+    """Does what `materialize` does, but from the value's source, so that what cancels is never built."""
     view = view_of(value)
     combined = view.layout.transposed(*layout.as_transpose())
-    return spell(edit, view.source, combined, shape) if combined else spell(edit, value, layout, shape)
+    return materialize(edit, view.source, combined, shape) if combined else materialize(edit, value, layout, shape)
 
 
 def reshaped(edit: Edit, value: ir.Value, shape: Sequence[int]) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Rules that split a DPU operator beyond the hardware's limits into several within them."""
+"""These rules split a DPU operator beyond the hardware's limits into several within them."""
 
 from vaikit.transforms.limits import channels, kernels, pools, windows
 

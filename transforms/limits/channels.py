@@ -1,4 +1,4 @@
-"""Convolutions with groups, or with more input channels than the banks hold."""
+"""These rules split convolutions with groups, or with more input channels than the banks hold."""
 
 import math
 from dataclasses import replace
@@ -11,17 +11,11 @@ from vaikit.constraints import hardware
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS, MAX_CONV_KERNEL, window_of
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
-from vaikit.transforms.building.images import (
-    WeightLayer,
-    concat,
-    crop,
-    weight_layer,
-)
+from vaikit.transforms.building.images import WeightLayer, concat, crop, weight_layer
 from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.limits.parts import breaks, sum_of
 
-_BUNDLE = "vaikit.bundle"
 _MAX_BUNDLES = 32
 
 
@@ -30,8 +24,9 @@ def split_groups(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A grouped convolution becomes one Conv for each bundle of groups, where that at least halves the work."""
     layer, lanes = weight_layer(node), edit.target.channel_parallel
     outputs, channels = len(layer.weights), layer.weights.shape[3]
-    if _BUNDLE in node.meta or layer.weights[0, ..., -1].any() or layer.weights[-1, ..., 0].any():
+    if node in edit.tables.finished or layer.weights[0, ..., -1].any() or layer.weights[-1, ..., 0].any():
         return None
+    # Groups arrive written out as block-diagonal weights, so each bundle's inputs are read off its zeros.
     used = np.asarray(layer.weights.any(axis=(1, 2)))
     step = lanes * math.ceil(outputs / lanes / _MAX_BUNDLES)
 
@@ -48,8 +43,7 @@ def split_groups(node: ir.Node, edit: Edit) -> ir.Value | None:
         taken = slice(starts[0], starts[-1] + step)
         weights = layer.weights[taken, :, :, inputs.start : inputs.stop]
         parts.append(edit.dpu(layer.op, crop(edit, layer.image, {3: inputs}), weights, layer.bias[taken]))
-    for built in edit.nodes:
-        built.meta[_BUNDLE] = True
+    edit.tables.finished.update(edit.nodes)
     return concat(edit, parts, 3)
 
 

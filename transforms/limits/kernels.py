@@ -1,4 +1,4 @@
-"""Convolutions with too many taps, or too long a stride."""
+"""These rules reshape convolutions with too many taps, or too long a stride."""
 
 import math
 from dataclasses import replace
@@ -84,6 +84,7 @@ def stride_out_of_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
     layer, taps = weight_layer(node), window.taps[axis]
     spare = taps * stride - window.kernel[axis]
     weights = np.pad(layer.weights, [(0, spare if index == axis + 1 else 0) for index in range(4)])
+    # Output pixel i * stride + phase uses every stride-th tap from `phase` on, so each phase is a kernel of stride 1.
     phases = [weights.take(range(phase, taps * stride, stride), axis + 1) for phase in range(stride)]
     skipped, start = divmod(window.pads[axis], stride)
     count = math.ceil((start + length) / stride)
@@ -108,7 +109,7 @@ def transposed_as_forward(node: ir.Node, edit: Edit) -> ir.Value | None:
             ops.DepthwiseConvTranspose(window.strides), image, np.ones((1, 1, 1, channels)), np.zeros(channels)
         )
     image = pad_or_crop(edit, image, [taps - 1 - pad for taps, pad in zip(window.kernel * 2, window.pads, strict=True)])
-    kind = ops.DepthwiseConv if layer.is_depthwise else ops.Conv
+    kind = ops.DepthwiseConv if layer.op.is_depthwise else ops.Conv
     return edit.dpu(kind(activation=layer.op.activation), image, layer.weights[:, ::-1, ::-1], layer.bias)
 
 
@@ -167,7 +168,7 @@ def split_kernel(node: ir.Node, edit: Edit) -> ir.Value | None:
 
 
 def _with_taps(edit: Edit, layer: WeightLayer, window: hardware.Window, axis: int, taps: np.ndarray) -> WeightLayer:
-    """An unpadded layer with a run of its taps, on the part of the image that those read."""
+    """Returns an unpadded layer with a run of its taps, on the part of the image that those read."""
     size, dilation = known_shape(layer.image)[axis + 1], window.dilations[axis]
     read = range(taps[0] * dilation, size - (window.kernel[axis] - 1 - taps[-1]) * dilation)
     return replace(layer, image=crop(edit, layer.image, {axis + 1: read}), weights=layer.weights.take(taps, axis + 1))

@@ -1,25 +1,20 @@
-"""What the rules for splitting share."""
+"""The rules for splitting share these helpers."""
 
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import Check
+from vaikit.constraints.checks import Predicate
 from vaikit.constraints.hardware import HARDWARE
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
-from vaikit.transforms.building.images import (
-    WeightLayer,
-    activate,
-    add_all,
-    pad_or_crop,
-)
+from vaikit.transforms.building.images import WeightLayer, activate, add_all, pad_or_crop
 from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit
 
 
-def breaks(node: ir.Node, edit: Edit, *checks: Check) -> bool:
+def breaks(node: ir.Node, edit: Edit, *checks: Predicate) -> bool:
     return any(c.check in checks and c.violation(node, edit.target) for c in HARDWARE.constraints)
 
 

@@ -1,4 +1,4 @@
-"""Pools beyond the hardware's limits, as several smaller ones."""
+"""A pool beyond the hardware's limits becomes several smaller ones."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Dilations, pads, strides and tall windows that become operators of their own."""
+"""These rules give dilations, pads, strides and tall windows operators of their own."""
 
 import math
 from dataclasses import replace
@@ -10,14 +10,7 @@ from vaikit.constraints.checks import operand
 from vaikit.constraints.hardware import MAX_CONV_KERNEL, window_of
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, known_shape
-from vaikit.transforms.building.images import (
-    crop,
-    four_pads,
-    pad_or_crop,
-    pair,
-    weight_layer,
-    with_item,
-)
+from vaikit.transforms.building.images import crop, four_pads, pad_or_crop, pair, weight_layer, with_item
 from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.limits.parts import breaks, swap_rows_and_columns, with_padding_outside
@@ -31,9 +24,8 @@ def separate_dilation_and_stride(node: ir.Node, edit: Edit) -> ir.Value | None:
         return None
     layer, window = weight_layer(node), window_of(node)
     if max(window.extent) <= MAX_CONV_KERNEL:
-        return replace(layer.with_op(dilations=(1, 1)), weights=spread_taps(layer.weights, window.dilations)).build(
-            edit
-        )
+        weights = spread_taps(layer.weights, window.dilations)
+        return replace(layer.with_op(dilations=(1, 1)), weights=weights).build(edit)
     return _subsample(edit, layer.with_op(strides=(1, 1)).build(edit), window.strides)
 
 

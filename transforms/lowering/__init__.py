@@ -1,4 +1,4 @@
-"""Rules that turn each standard ONNX operator into DPU operators, of any size."""
+"""These rules turn each standard ONNX operator into DPU operators, of any size."""
 
 from vaikit.transforms.lowering import activations, arithmetic, convolutions, movement, pools, products, resizing
 

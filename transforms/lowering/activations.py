@@ -1,4 +1,4 @@
-"""Piecewise linear activations, maxima and minima."""
+"""These rules lower piecewise linear activations, maxima and minima."""
 
 import math
 
@@ -10,8 +10,8 @@ from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import clip_bounds
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
-from vaikit.transforms.building.frames import Canvas
 from vaikit.transforms.building.images import affine, channel_affine, leaky_relu
+from vaikit.transforms.building.nhwc import ElementwiseMapping
 from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.lowering.arithmetic import common_images
@@ -20,36 +20,36 @@ from vaikit.transforms.lowering.arithmetic import common_images
 @rule("Relu")
 def relu(node: ir.Node, edit: Edit) -> ir.Value:
     """ReLU becomes a copy with that activation, which the operator before it absorbs if it can."""
-    canvas, (image,) = common_images(node, edit)
-    return canvas.leave(edit, edit.dpu(ops.Identity("relu"), image))
+    nhwc, (image,) = common_images(node, edit)
+    return nhwc.leave(edit, edit.dpu(ops.Identity("relu"), image))
 
 
 @rule("Clip", "Max", "Min")
 def clip(node: ir.Node, edit: Edit) -> ir.Value:
     """A clip becomes ReLU6, and a constant bound ReLU, between two scalings. A maximum of tensors becomes a MaxPool."""
-    canvas, images = common_images(node, edit)
+    nhwc, images = common_images(node, edit)
     sign = -1 if node.op_type == "Min" else 1
     if len(images) > 1:
         images = [affine(edit, _maximum(edit, [affine(edit, image, sign) for image in images]), sign)]
-    value = canvas.leave(edit, images[0])
+    value = nhwc.leave(edit, images[0])
     low, high = clip_bounds(node)
     bound, sign = (high, -1) if low is None else (low, 1)
     if bound is None:
         return value
-    canvas = Canvas.for_constants(edit, value, bound)
-    image, bound = canvas.enter(edit, value), canvas.lay(bound)
+    nhwc = ElementwiseMapping.for_constants(edit, value, bound)
+    image, bound = nhwc.enter(edit, value), nhwc.lay(bound)
     edit.adds_rounding = bool(bound.any())
     if low is None or high is None:
-        return canvas.leave(edit, affine(edit, affine(edit, image, sign, -sign * bound, "relu"), sign, bound))
+        return nhwc.leave(edit, affine(edit, affine(edit, image, sign, -sign * bound, "relu"), sign, bound))
     if high <= low:
-        return canvas.leave(edit, affine(edit, image, 0, high.reshape(())))
+        return nhwc.leave(edit, affine(edit, image, 0, high.reshape(())))
     step = float(high.item() - low.item()) / 6
     clipped = channel_affine(edit, image, 1 / step, -bound / step, "relu6")
-    return canvas.leave(edit, affine(edit, clipped, step, bound))
+    return nhwc.leave(edit, affine(edit, clipped, step, bound))
 
 
 def _maximum(edit: Edit, images: list[ir.Value]) -> ir.Value:
-    """Side by side as columns, then pooled: unlike a + relu(b - a), that rounds nothing in between."""
+    """The images are joined as columns and pooled. Unlike a + relu(b - a), that rounds nothing in between."""
     shape = known_shape(images[0])
     columns = [reshaped(edit, image, (shape[0], math.prod(shape[1:3]), 1, shape[3])) for image in images]
     return reshaped(edit, edit.dpu(ops.MaxPool((1, len(images))), edit.dpu(ops.Concat(2), *columns)), shape)
@@ -61,23 +61,23 @@ def leaky_slope(node: ir.Node, edit: Edit) -> ir.Value:
     default = -1.0 if node.op_type == "Abs" else node.attributes.get_float("alpha", 0.01)
     slope = np.asarray(parameter(node, 1) if node.op_type == "PRelu" else default)
     value = computed_operands(node)[0]
-    canvas = Canvas.for_constants(edit, value, slope)
-    image = canvas.enter(edit, value)
+    nhwc = ElementwiseMapping.for_constants(edit, value, slope)
+    image = nhwc.enter(edit, value)
     if not slope.any():
-        return canvas.leave(edit, edit.dpu(ops.Identity("relu"), image))
-    return canvas.leave(edit, leaky_relu(edit, image, canvas.lay(slope)))
+        return nhwc.leave(edit, edit.dpu(ops.Identity("relu"), image))
+    return nhwc.leave(edit, leaky_relu(edit, image, nhwc.lay(slope)))
 
 
 @rule("HardSigmoid", "HardSwish")
 def hard_sigmoid(node: ir.Node, edit: Edit) -> ir.Value:
     """A hard sigmoid of any slope becomes the DPU's, after a scaling; hard swish multiplies its input by that."""
-    canvas = Canvas.of(edit, operand(node))
-    image = canvas.enter(edit, operand(node))
+    nhwc = ElementwiseMapping.of(edit, operand(node))
+    image = nhwc.enter(edit, operand(node))
     if node.op_type == "HardSwish":
-        return canvas.leave(edit, edit.dpu(ops.Mul(), image, edit.dpu(ops.HardSigmoid(), image)))
+        return nhwc.leave(edit, edit.dpu(ops.Mul(), image, edit.dpu(ops.HardSigmoid(), image)))
     scale, shift = 6 * node.attributes.get_float("alpha", 0.2), 6 * node.attributes.get_float("beta", 0.5) - 3
     scaled = affine(edit, image, 1 if math.isclose(scale, 1, rel_tol=1e-6) else scale, shift)
-    return canvas.leave(edit, edit.dpu(ops.HardSigmoid(), scaled))
+    return nhwc.leave(edit, edit.dpu(ops.HardSigmoid(), scaled))
 
 
 RULES = (relu, clip, leaky_slope, hard_sigmoid)

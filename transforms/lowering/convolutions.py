@@ -1,4 +1,4 @@
-"""Convolutions: 1-D and 2-D, grouped and transposed."""
+"""These rules lower 1-D and 2-D convolutions, grouped and transposed ones too."""
 
 import math
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ from vaikit.constraints.checks import operand
 from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
-from vaikit.transforms.building.frames import Frame, window_frame
 from vaikit.transforms.building.images import four_pads, pair
+from vaikit.transforms.building.nhwc import NhwcMapping, window_mapping
 from vaikit.transforms.driver import Edit, rule
 
 
 @dataclass(frozen=True)
 class Sliding:
-    """The window attributes of an ONNX convolution or pool, for the rows and columns of its frame."""
+    """This states the window of an ONNX convolution or pool for the rows and columns of its NHWC mapping."""
 
-    frame: Frame
+    nhwc: NhwcMapping
     kernel: ops.Pair
     strides: ops.Pair
     dilations: ops.Pair
@@ -34,13 +34,13 @@ class Sliding:
         dilations = [dilation if taps > 1 else 1 for dilation, taps in zip(dilations, kernel, strict=True)]
         extents = [(taps - 1) * dilation + 1 for taps, dilation in zip(kernel, dilations, strict=True)]
         begins, ends = _pads(node, extents, strides)
-        frame = window_frame(len(kernel) + 2, one_row=before[0] == after[0] == kernel[0] == 1)
+        nhwc = window_mapping(len(kernel) + 2, one_row=before[0] == after[0] == kernel[0] == 1)
 
         def lay(values: Sequence[int], default: int) -> ops.Pair:
-            return pair(frame.spread(dict(enumerate(values, 2)), default)[1:3])
+            return pair(nhwc.spread(dict(enumerate(values, 2)), default)[1:3])
 
         pads = four_pads(lay(begins, 0) + lay(ends, 0))
-        return Sliding(frame, lay(kernel, 1), lay(strides, 1), lay(dilations, 1), pads)
+        return Sliding(nhwc, lay(kernel, 1), lay(strides, 1), lay(dilations, 1), pads)
 
 
 def _pads(node: ir.Node, extents: Sequence[int], strides: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
@@ -52,7 +52,7 @@ def _pads(node: ir.Node, extents: Sequence[int], strides: Sequence[int]) -> tupl
     if transposed:
         before, after = after, before
     totals = [(after[axis] - 1) * strides[axis] + extents[axis] - before[axis] for axis in range(count)]
-    if auto_pad.startswith("SAME") or "output_shape" in node.attributes:
+    if auto_pad in ("SAME_UPPER", "SAME_LOWER") or "output_shape" in node.attributes:
         whole = [max(total + more, 0) for total, more in zip(totals, extra, strict=True)]
         pads = [(total + (auto_pad != "SAME_UPPER")) // 2 for total in whole]
         pads += [total - begin for total, begin in zip(whole, pads, strict=True)]
@@ -64,7 +64,7 @@ def _pads(node: ir.Node, extents: Sequence[int], strides: Sequence[int]) -> tupl
 
 
 def block_diagonal(weights: np.ndarray, groups: int) -> np.ndarray:
-    """Grouped OHWI weights as those of an ordinary convolution. Splitting later skips the zeros."""
+    """Returns grouped OHWI weights as those of an ordinary convolution. Splitting later skips the zeros."""
     if groups == 1:
         return weights
     outputs, inputs = len(weights) // groups, weights.shape[3]
@@ -75,16 +75,18 @@ def block_diagonal(weights: np.ndarray, groups: int) -> np.ndarray:
     return dense
 
 
-def _convolve(node: ir.Node, edit: Edit, frame: Frame, weights: np.ndarray, kinds: Sequence[ops.DpuOp]) -> ir.Value:
-    """Build the first of `kinds`, or the second, depthwise one if each output reads only its own channel."""
+def _convolve(
+    node: ir.Node, edit: Edit, nhwc: NhwcMapping, weights: np.ndarray, kinds: Sequence[ops.DpuOp]
+) -> ir.Value:
+    """Builds the first of `kinds`, or the second, depthwise one if each output reads only its own channel."""
     groups, bias = node.attributes.get_int("group", 1), parameter(node, 2)
     bias = np.zeros(len(weights)) if bias is None else bias
-    image = frame.enter(edit, operand(node))
+    image = nhwc.enter(edit, operand(node))
     if groups > 1 and groups == len(weights) == known_shape(image)[3]:
         result = edit.dpu(kinds[1], image, weights.transpose(3, 1, 2, 0), bias)
     else:
         result = edit.dpu(kinds[0], image, block_diagonal(weights, groups), bias)
-    return frame.leave(edit, result, known_shape(node.outputs[0]))
+    return nhwc.leave(edit, result, known_shape(node.outputs[0]))
 
 
 @rule("Conv")
@@ -93,11 +95,11 @@ def convolution(node: ir.Node, edit: Edit) -> ir.Value:
     weights = np.asarray(parameter(node, 1))
     window = Sliding.of(node, weights.shape[2:])
     kinds = [kind(window.strides, window.pads, "none", window.dilations) for kind in (ops.Conv, ops.DepthwiseConv)]
-    return _convolve(node, edit, window.frame, window.frame.lay(weights), kinds)
+    return _convolve(node, edit, window.nhwc, window.nhwc.lay(weights), kinds)
 
 
 def spread_taps(weights: np.ndarray, dilations: ops.Pair) -> np.ndarray:
-    """A dilated kernel with its gaps written out as zeros."""
+    """Returns a dilated kernel with its gaps written out as zeros."""
     outputs, rows, columns, inputs = weights.shape
     spread = np.zeros((outputs, (rows - 1) * dilations[0] + 1, (columns - 1) * dilations[1] + 1, inputs), np.float32)
     spread[:, :: dilations[0], :: dilations[1]] = weights
@@ -111,9 +113,9 @@ def transposed_convolution(node: ir.Node, edit: Edit) -> ir.Value:
     groups, kernel = node.attributes.get_int("group", 1), stored.shape[2:]
     by_group = stored.reshape(groups, -1, stored.shape[1], math.prod(kernel)).swapaxes(1, 2)
     window = Sliding.of(node, kernel)
-    weights = window.frame.lay(by_group.reshape(groups * stored.shape[1], -1, *kernel))
+    weights = window.nhwc.lay(by_group.reshape(groups * stored.shape[1], -1, *kernel))
     kinds = [kind(window.strides, window.pads) for kind in (ops.ConvTranspose, ops.DepthwiseConvTranspose)]
-    return _convolve(node, edit, window.frame, spread_taps(weights, window.dilations), kinds)
+    return _convolve(node, edit, window.nhwc, spread_taps(weights, window.dilations), kinds)
 
 
 RULES = (convolution, transposed_convolution)

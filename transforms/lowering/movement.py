@@ -1,4 +1,4 @@
-"""Operators that only move values: concatenation, slices, padding, tiling and depth-to-space."""
+"""These rules lower what only moves values: concatenation, slices, padding, tiling and depth-to-space."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -10,8 +10,8 @@ from vaikit.constraints.checks import operand
 from vaikit.constraints.sampling import MAX_RUNS, MAX_SELECTED_CHANNELS, ascending_runs, parameter, selected_indices
 from vaikit.ir import ops
 from vaikit.ir.nodes import constant_of, known_shape
-from vaikit.transforms.building.frames import Frame, axis_frame, frame_for, leading_input, window_frame
 from vaikit.transforms.building.images import concat, crop, four_pads, mix_channels, select_channels, with_item
+from vaikit.transforms.building.nhwc import NhwcMapping, axis_mapping, find_mapping, leading_input, window_mapping
 from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
 
@@ -19,13 +19,13 @@ _PAD_MODES: dict[str, Literal["zero", "edge", "reflect"]] = {"constant": "zero",
 
 
 def _join(edit: Edit, parts: Sequence[ir.Value | np.ndarray], axis: int, leader: ir.Value) -> ir.Value:
-    frame = axis_frame(edit, leader, axis)
-    constants = [frame.lay(part) for part in parts if isinstance(part, np.ndarray)]
+    nhwc = axis_mapping(edit, leader, axis)
+    constants = [nhwc.lay(part) for part in parts if isinstance(part, np.ndarray)]
     if any((constant != constant[:1]).any() for constant in constants):
-        frame = axis_frame(edit, leader, axis, calls=1)
-    images = [frame.lay(part)[:1] if isinstance(part, np.ndarray) else frame.enter(edit, part) for part in parts]
+        nhwc = axis_mapping(edit, leader, axis, calls=1)
+    images = [nhwc.lay(part)[:1] if isinstance(part, np.ndarray) else nhwc.enter(edit, part) for part in parts]
     length = sum((part.shape if isinstance(part, np.ndarray) else known_shape(part))[axis] for part in parts)
-    return frame.leave(edit, concat(edit, images, frame.image_axis(axis)), with_item(known_shape(leader), axis, length))
+    return nhwc.leave(edit, concat(edit, images, nhwc.image_axis(axis)), with_item(known_shape(leader), axis, length))
 
 
 @rule("Concat")
@@ -39,19 +39,19 @@ def concatenation(node: ir.Node, edit: Edit) -> ir.Value:
 
 def take(edit: Edit, value: ir.Value, axis: int, indices: np.ndarray) -> ir.Value:
     shape, runs = known_shape(value), ascending_runs(indices)
-    frame = axis_frame(edit, value, axis)
+    nhwc = axis_mapping(edit, value, axis)
     result_shape = with_item(shape, axis, len(indices))
-    if len(runs) > MAX_RUNS and frame.image_axis(axis) != 3:
-        frame = Frame(
-            (frame.groups[0], tuple(a for group in frame.groups[1:] for a in group if a != axis), (), (axis,))
+    if len(runs) > MAX_RUNS and nhwc.image_axis(axis) != 3:
+        nhwc = NhwcMapping(
+            (nhwc.groups[0], tuple(a for group in nhwc.groups[1:] for a in group if a != axis), (), (axis,))
         )
-    if frame.image_axis(axis) == 3 and (len(runs) > 1 or runs[0].step > 1):
+    if nhwc.image_axis(axis) == 3 and (len(runs) > 1 or runs[0].step > 1):
         if max(shape[axis], len(indices)) <= MAX_SELECTED_CHANNELS:
-            return frame.leave(edit, select_channels(edit, frame.enter(edit, value), indices), result_shape)
-        frame = axis_frame(edit, value, axis, spatial=True)
-    image, image_axis = frame.enter(edit, value), frame.image_axis(axis)
+            return nhwc.leave(edit, select_channels(edit, nhwc.enter(edit, value), indices), result_shape)
+        nhwc = axis_mapping(edit, value, axis, spatial=True)
+    image, image_axis = nhwc.enter(edit, value), nhwc.image_axis(axis)
     parts = [crop(edit, image, {image_axis: run}) for run in runs]
-    return frame.leave(edit, concat(edit, parts, image_axis), result_shape)
+    return nhwc.leave(edit, concat(edit, parts, image_axis), result_shape)
 
 
 @rule("Slice", "Gather")
@@ -89,35 +89,35 @@ def padding(node: ir.Node, edit: Edit) -> ir.Value:
         if not before and not after:
             continue
         shape = known_shape(value)
-        if fill_value or (mode == "zero" and axis_frame(edit, value, axis).image_axis(axis) == 3):
+        if fill_value or (mode == "zero" and axis_mapping(edit, value, axis).image_axis(axis) == 3):
             borders = [np.full(with_item(shape, axis, count), fill_value) for count in (before, after)]
             value = _join(edit, [*borders[: bool(before)], value, *borders[1 : 1 + bool(after)]], axis, value)
         else:
-            frame = axis_frame(edit, value, axis, spatial=True)
-            pads = four_pads(frame.spread({axis: before}, 0)[1:3] + frame.spread({axis: after}, 0)[1:3])
-            padded = edit.dpu(ops.Pad(pads, mode), frame.enter(edit, value))
-            value = frame.leave(edit, padded, with_item(shape, axis, before + shape[axis] + after))
+            nhwc = axis_mapping(edit, value, axis, spatial=True)
+            pads = four_pads(nhwc.spread({axis: before}, 0)[1:3] + nhwc.spread({axis: after}, 0)[1:3])
+            padded = edit.dpu(ops.Pad(pads, mode), nhwc.enter(edit, value))
+            value = nhwc.leave(edit, padded, with_item(shape, axis, before + shape[axis] + after))
     return value
 
 
 def _tile(edit: Edit, value: ir.Value, repeats: dict[int, int], like: ir.Value | None = None) -> ir.Value:
-    frame = frame_for(edit, like or value, repeats)
-    if frame is None:
+    nhwc = find_mapping(edit, like or value, repeats)
+    if nhwc is None:
         for axis, count in repeats.items():
             value = _tile(edit, value, {axis: count})
         return value
-    image = frame.enter(edit, value)
-    _, rows, columns, channels = frame.spread(repeats, 1)
+    image = nhwc.enter(edit, value)
+    _, rows, columns, channels = nhwc.spread(repeats, 1)
     if channels > 1 and known_shape(image)[3] == 1:
         # The convolution engine writes many copies of a byte at once.
         image, channels = mix_channels(edit, image, np.ones((channels, 1))), 1
     if (rows, columns, channels) != (1, 1, 1):
         image = edit.dpu(ops.Tile((rows, columns, channels)), image)
-    return frame.leave(edit, image, [size * repeats.get(axis, 1) for axis, size in enumerate(known_shape(value))])
+    return nhwc.leave(edit, image, [size * repeats.get(axis, 1) for axis, size in enumerate(known_shape(value))])
 
 
 def broadcast(edit: Edit, value: ir.Value, shape: ops.Shape, like: ir.Value | None = None) -> ir.Value:
-    """The value repeated to fill a shape, in the layout of `like` if a tensor of that shape is given."""
+    """Returns the value repeated to fill a shape, in the layout of `like` if a tensor of that shape is given."""
     own_shape = known_shape(value)
     if own_shape == shape:
         return value
@@ -139,12 +139,12 @@ def tiling(node: ir.Node, edit: Edit) -> ir.Value:
 @rule("DepthToSpace", "SpaceToDepth")
 def depth_and_space(node: ir.Node, edit: Edit) -> ir.Value:
     """Depth-to-space and its inverse become the DPU's; PyTorch's order of channels goes into the Conv before."""
-    frame, block = window_frame(4, one_row=False), node.attributes.get_int("blocksize", 1)
-    image = frame.enter(edit, operand(node))
+    nhwc, block = window_mapping(4, one_row=False), node.attributes.get_int("blocksize", 1)
+    image = nhwc.enter(edit, operand(node))
     if node.attributes.get_string("mode", "DCR") == "CRD":
         image = select_channels(edit, image, np.arange(known_shape(image)[3]).reshape(-1, block**2).T.ravel())
     op = ops.DepthToSpace(block) if node.op_type == "DepthToSpace" else ops.SpaceToDepth(block)
-    return frame.leave(edit, edit.dpu(op, image), known_shape(node.outputs[0]))
+    return nhwc.leave(edit, edit.dpu(op, image), known_shape(node.outputs[0]))
 
 
 RULES = (concatenation, selection, split, padding, tiling, depth_and_space)

@@ -1,4 +1,4 @@
-"""Dense layers, and every other product with constant weights."""
+"""This rule lowers Dense layers, and every other product with constant weights."""
 
 import math
 
@@ -10,10 +10,10 @@ from vaikit.constraints.contraction import contraction_of
 from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
-from vaikit.transforms.building.frames import Canvas, calls_for
 from vaikit.transforms.building.images import affine
 from vaikit.transforms.building.layout import Layout, Run
-from vaikit.transforms.building.views import on_dpu, rearrange, reshaped, spell, transpose, view_of
+from vaikit.transforms.building.nhwc import ElementwiseMapping, calls_for
+from vaikit.transforms.building.views import materialize, on_dpu, rearrange, reshaped, transpose, view_of
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.lowering.convolutions import block_diagonal
 
@@ -44,6 +44,7 @@ def weight_product(node: ir.Node, edit: Edit) -> ir.Value | None:
     def size_of(letters: list[str]) -> int:
         return math.prod(sizes[letter] for letter in letters)
 
+    # The weights become one matrix, with a row for each output and a block on its diagonal for each group.
     weights = np.einsum(weights, [*range(weights.ndim)], _axes(weight_sizes, grouped + columns + summed))
     matrix = np.broadcast_to(weights, [*weights.shape[: weights.ndim - len(summed)], *(sizes[k] for k in summed)])
     matrix = block_diagonal(matrix.reshape(-1, 1, 1, size_of(summed)), size_of(grouped))[:, 0, 0]
@@ -60,8 +61,8 @@ def weight_product(node: ir.Node, edit: Edit) -> ir.Value | None:
     if (bias := parameter(node, 2)) is None:
         return result
     shift = bias * node.attributes.get_float("beta", 1.0)
-    canvas = Canvas.for_constants(edit, result, shift)
-    return canvas.leave(edit, affine(edit, canvas.enter(edit, result), shift=canvas.lay(shift)))
+    nhwc = ElementwiseMapping.for_constants(edit, result, shift)
+    return nhwc.leave(edit, affine(edit, nhwc.enter(edit, result), shift=nhwc.lay(shift)))
 
 
 def _axes(sizes: dict[str, int], letters: list[str]) -> list[int]:
@@ -69,7 +70,7 @@ def _axes(sizes: dict[str, int], letters: list[str]) -> list[int]:
 
 
 def _multiply_rows(edit: Edit, data: ir.Value, rows: int, matrix: np.ndarray) -> ir.Value:
-    """The data, read as `rows` vectors, times a matrix with a row for each output."""
+    """Multiplies the data, read as `rows` vectors, by a matrix with a row for each output."""
     outputs, depth = matrix.shape
     view = view_of(data)
     runs = view.layout.by_axis((rows, depth))
@@ -86,7 +87,7 @@ def _multiply_rows(edit: Edit, data: ir.Value, rows: int, matrix: np.ndarray) ->
     if not (on_dpu(data) and len(shape) == 4 and (shape[0], shape[3]) == (calls, depth)):
         shape = (calls, rows // calls, 1, depth)
     image = edit.dpu(ops.Conv(), reshaped(edit, data, shape), matrix[:, None, None, :], np.zeros(outputs))
-    return spell(edit, image, Layout.of([*row_runs, Run(outputs, 1)]), (rows, outputs))
+    return materialize(edit, image, Layout.of([*row_runs, Run(outputs, 1)]), (rows, outputs))
 
 
 RULES = (weight_product,)

@@ -1,4 +1,4 @@
-"""Nearest and linear resizing."""
+"""This rule lowers nearest and linear resizing."""
 
 import math
 
@@ -9,8 +9,8 @@ from vaikit.constraints.checks import operand
 from vaikit.constraints.sampling import Drift, Interpolate, Repeat, resampling
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
-from vaikit.transforms.building.frames import axis_frame, frame_for
 from vaikit.transforms.building.images import affine, crop, four_pads, pair, with_item
+from vaikit.transforms.building.nhwc import axis_mapping, find_mapping
 from vaikit.transforms.driver import Edit, rule
 
 
@@ -19,18 +19,18 @@ def resize(node: ir.Node, edit: Edit) -> ir.Value:
     """Nearest resizing becomes Upsample and Slice; linear, a depthwise convolution that is transposed to grow."""
     value, final_shape = operand(node), known_shape(node.outputs[0])
     patterns = resampling(node)
-    for axes in [list(patterns)] if frame_for(edit, value, patterns, spatial=True) else [[a] for a in patterns]:
-        frame = frame_for(edit, value, axes, spatial=True) or axis_frame(edit, value, axes[0], spatial=True)
+    for axes in [list(patterns)] if find_mapping(edit, value, patterns, spatial=True) else [[a] for a in patterns]:
+        nhwc = find_mapping(edit, value, axes, spatial=True) or axis_mapping(edit, value, axes[0], spatial=True)
         shape = [final_shape[axis] if axis in axes else size for axis, size in enumerate(known_shape(value))]
-        counts = frame.image_shape(shape)
-        wanted = {frame.image_axis(axis): patterns[axis] for axis in axes}
+        counts = nhwc.image_shape(shape)
+        wanted = {nhwc.image_axis(axis): patterns[axis] for axis in axes}
         linear = {axis: pattern for axis, pattern in wanted.items() if isinstance(pattern, Interpolate)}
-        image = _shrink(edit, frame.enter(edit, value), {a: p for a, p in linear.items() if p.times == 1}, counts)
+        image = _shrink(edit, nhwc.enter(edit, value), {a: p for a, p in linear.items() if p.times == 1}, counts)
         image = _grow(edit, image, {axis: pattern for axis, pattern in linear.items() if pattern.times > 1}, counts)
         for axis, pattern in wanted.items():
             image = _drift(edit, image, axis, pattern) if isinstance(pattern, Drift) else image
         image = _repeat(edit, image, {a: p for a, p in wanted.items() if isinstance(p, Repeat)}, counts)
-        value = frame.leave(edit, image, shape)
+        value = nhwc.leave(edit, image, shape)
     return value
 
 
@@ -78,7 +78,7 @@ def _grow(edit: Edit, image: ir.Value, patterns: dict[int, Interpolate], counts:
 
 
 def _drift(edit: Edit, image: ir.Value, axis: int, pattern: Drift) -> ir.Value:
-    """The nearest input, plus the slope on the output's side of it times their distance."""
+    """Each output is the nearest input, plus the slope on the output's side of it times their distance."""
     edit.adds_rounding = True
     times, count = pattern.times, len(pattern.offsets)
     along = with_item((0, 0), axis - 1, 1)

@@ -1,4 +1,4 @@
-"""--dump: the model after each stage, as standard ONNX that Netron opens and onnxruntime runs."""
+"""--dump writes the model after each stage, as standard ONNX that Netron opens and onnxruntime runs."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The conditions on a partition that stop a compile."""
+"""These conditions on a partition stop a compile."""
 
 from vaikit.compiler.options import Options
 from vaikit.errors import ModelError
@@ -19,7 +19,7 @@ def require_dpu_work(subgraphs: tuple[PlacedSubgraph, ...], options: Options) ->
 
 
 def require_placement(subgraphs: tuple[PlacedSubgraph, ...], options: Options) -> None:
-    """--min-dpu-share and --max-dpu-subgraphs."""
+    """Enforces --min-dpu-share and --max-dpu-subgraphs."""
     placement, misses = Placement.of(subgraphs), []
     if options.min_dpu_share is not None and placement.dpu_mac_share < options.min_dpu_share:
         misses.append(

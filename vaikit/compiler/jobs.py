@@ -1,4 +1,4 @@
-"""The three jobs that start from a model: inspect, quantize and compile."""
+"""Three jobs start from a model: inspect, quantize and compile."""
 
 import dataclasses
 import os
@@ -27,7 +27,7 @@ from vaikit.runtime.files import staged_file
 
 
 def inspect_model(model: Any, target: Target, options: Options, progress: Progress = no_progress) -> Report:
-    """Placement and reasons. It needs no data, and applies none of the gates."""
+    """Reports the placement and its reasons. It needs no data, and applies none of the gates."""
     source = read_source(model, options, progress)
     if source.compiled_xmodel:
         variants = [_recovered_variant(recover(source.compiled_xmodel, target, options.bind), options)]

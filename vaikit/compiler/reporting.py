@@ -1,4 +1,4 @@
-"""Gathering what the stages found into one Report."""
+"""What the stages found is gathered into one Report."""
 
 import dataclasses
 import time
@@ -23,7 +23,7 @@ _TIMED_RUNS = 3
 
 
 def placement_report(name: str, variants: Sequence[Variant], target: Target, source_notes: Sequence[Note]) -> Report:
-    """All that is known before there is machine code. It describes the longest variant."""
+    """Returns all that is known before there is machine code. It describes the longest variant."""
     variant = variants[-1]
     interface, history = interface_of(variant.model), variant.history
     subgraphs = described(variant, target)

@@ -1,4 +1,4 @@
-"""The stages between reading a model and generating code: rewrite, partition, quantize."""
+"""Between reading and code generation, a model is rewritten, partitioned and quantized, and verified after each."""
 
 import dataclasses
 import itertools
@@ -10,16 +10,18 @@ from vaikit import quantize
 from vaikit.arch import Target
 from vaikit.compiler.dump import dump_model, dump_subgraphs
 from vaikit.compiler.options import Options
+from vaikit.compiler.passes import rewrite
 from vaikit.compiler.variant import Variant
 from vaikit.constraints import cpu_reasons
+from vaikit.constraints.checks import is_op
 from vaikit.data import Samples, open_samples, synthetic_samples
 from vaikit.errors import ModelError
 from vaikit.evaluate import approximation_sqnr
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import is_on_dpu, layers_of, set_subgraph, subgraph_of
+from vaikit.ir.nodes import FIX_POINT, computed_inputs, is_on_dpu, layers_of, position_of, set_subgraph, subgraph_of
+from vaikit.ir.verifier import verify_graph, verify_partitioned, verify_quantized
 from vaikit.partition import check_cpu_layers, describe, partition
 from vaikit.records import Note, PlacedSubgraph, Placement, Progress, Rewrite
-from vaikit.transforms import rewrite
 
 # Float32 sums in another order agree to about 100 dB; a wrong rule gives 20 dB or less.
 EXACT_REWRITE_DB = 40
@@ -28,11 +30,11 @@ EXACT_REWRITE_DB = 40
 def place(
     variants: Sequence[Variant], target: Target, options: Options, progress: Progress, also_cpu: Collection[str] = ()
 ) -> list[Variant]:
-    """New variants, rewritten and partitioned. One that came finished is only checked against the target."""
+    """Returns new variants, rewritten and partitioned. One that came finished is only checked against the target."""
     placed = []
     for index, variant in enumerate(variants):
         if variant.is_finished:
-            _check_fits(variant.model, target)
+            _check_finished(variant.model, target)
             placed.append(variant)
             continue
         progress("Rewriting and partitioning", index, len(variants))
@@ -53,7 +55,7 @@ def place(
 
 
 def suffix_of(index: int, count: int) -> str:
-    """Tells one variant's subgraphs and files from those of other lengths."""
+    """The suffix tells one variant's subgraphs and files from those of other lengths."""
     return f"_shape{index}" if count > 1 else ""
 
 
@@ -61,13 +63,19 @@ def _partitioned(
     imported: ir.Model, target: Target, approximate: bool, cpu_layers: Collection[str]
 ) -> tuple[ir.Model, list[Rewrite]]:
     model = imported.clone()
+    verify_graph(model.graph)
     rewrites = rewrite(model, target, approximate=approximate, cpu_layers=cpu_layers)
-    remaining = {layer for node in model.graph.all_nodes() for layer in layers_of(node)}
-    partition(model, target, cpu_layers=remaining.intersection(cpu_layers), approximate=approximate)
+    verify_graph(model.graph)
+    partition(model, target, cpu_layers=cpu_layers)
+    verify_partitioned(model.graph)
     return model, rewrites
 
 
-def _check_fits(model: ir.Model, target: Target) -> None:
+def _check_finished(model: ir.Model, target: Target) -> None:
+    try:
+        verify_quantized(model.graph)
+    except ValueError as error:
+        raise ModelError(f"The stored model is damaged ({error}). Make it again from the original model.") from error
     for node in filter(is_on_dpu, model.graph):
         for reason in cpu_reasons(node, target):
             raise ModelError(
@@ -82,10 +90,10 @@ def described(variant: Variant, target: Target) -> tuple[PlacedSubgraph, ...]:
 
 
 def placement_with_approximate(variant: Variant, target: Target, now: tuple[PlacedSubgraph, ...]) -> Placement | None:
-    """What --approximate would give, if that is anything else."""
-    remedies = (reason.remedy for subgraph in now for node in subgraph.nodes for reason in node.reasons)
+    """Returns what --approximate would give, if that is anything else."""
+    flags = (reason.flag for subgraph in now for node in subgraph.nodes for reason in node.reasons)
     history = variant.history
-    if history.approximate or variant.imported is None or not any("--approximate" in remedy for remedy in remedies):
+    if history.approximate or variant.imported is None or "--approximate" not in flags:
         return None
     model, _ = _partitioned(variant.imported, target, True, history.cpu_layers)
     then = Placement.of(describe(model, target, cpu_layers=history.cpu_layers, approximate=True))
@@ -93,7 +101,7 @@ def placement_with_approximate(variant: Variant, target: Target, now: tuple[Plac
 
 
 def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
-    """Each variant's calibration data. With several lengths, the samples are cropped or padded to each."""
+    """Opens each variant's calibration data. With several lengths, the samples are cropped or padded to each."""
     interfaces = [interface_of(variant.model) for variant in variants]
     if options.calib is None or all(variant.is_finished for variant in variants):
         return [synthetic_samples(interface_of(each.model), imported=each.imported) for each in variants]
@@ -116,6 +124,7 @@ def quantize_all(variants: Sequence[Variant], data: Sequence[Samples], options: 
         _compare_with_imported(variant, samples, progress)
         variant.rewritten = variant.model.clone()
         accuracy, notes = quantize.quantize(variant.model, samples, effort=options.effort, progress=progress)
+        verify_quantized(variant.model.graph)
         variant.history.accuracy = accuracy
         variant.history.notes += tuple(notes)
         dump_model(options.dump, f"4_quantized{suffix_of(index, len(variants))}", variant.model)
@@ -123,11 +132,16 @@ def quantize_all(variants: Sequence[Variant], data: Sequence[Samples], options: 
         variant.history.preprocessing = options.preprocess or variant.history.preprocessing
 
 
+def _is_rounded(node: ir.Node) -> bool:
+    values = (*computed_inputs(node), *node.outputs)
+    return is_op(node, FIX_POINT) or any(position_of(value) is not None for value in values)
+
+
 def _compare_with_imported(variant: Variant, samples: Samples, progress: Progress) -> None:
     """Measures what the approximations cost, or else that the rewrites have changed nothing."""
     history, imported = variant.history, variant.imported
     # The rounding that a quantized source prescribes is no longer in the rewritten float model.
-    if imported is None or any(each.rule == "absorb_fix_points" for each in history.rewrites):
+    if imported is None or any(map(_is_rounded, variant.model.graph)):
         return
     progress("Checking the rewrites", 0, 1)
     if not all(each.exact for each in history.rewrites):

@@ -1,13 +1,12 @@
-"""The model at one set of input shapes, on its way through the stages, and how a quantized one is stored."""
+"""A variant is the model at one set of input shapes, on its way through the stages."""
 
 import dataclasses
 import json
-import types
-import typing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import onnx_ir as ir
 
 from vaikit.deployment.manifest import preprocessing_problem
@@ -21,7 +20,7 @@ _HISTORY = "vaikit.history"
 
 @dataclass
 class History:
-    """What the stages chose and found. It travels with a quantized model, so that a later compile reports the same."""
+    """What the stages chose and found is stored with a quantized model, so that a later compile reports the same."""
 
     approximate: bool = False
     cpu_layers: tuple[str, ...] = ()
@@ -30,7 +29,7 @@ class History:
     accuracy: Accuracy | None = None
     approximation_sqnr_db: dict[str, float] | None = None
     rewrite_sqnr_db: float | None = None
-    """The worst output of the rewritten float model against the imported one, where all rewrites are exact."""
+    """Where all rewrites are exact, this compares the rewritten float model's worst output with the imported one."""
     preprocessing: dict[str, Any] | None = None
 
 
@@ -38,10 +37,10 @@ class History:
 class Variant:
     model: ir.Model
     imported: ir.Model | None
-    """The float model as it was read, which no stage changes. An already compiled source may have none."""
+    """This is the float model as it was read, which no stage changes. An already compiled source may have none."""
     history: History = field(default_factory=History)
     rewritten: ir.Model | None = None
-    """The partitioned model as it was just before quantization."""
+    """This is the partitioned model as it was just before quantization."""
     is_finished: bool = False
     """The model came partitioned and quantized."""
 
@@ -56,31 +55,11 @@ def has_history(model: ir.Model) -> bool:
 
 
 def history_of(model: ir.Model, path: Path) -> History:
-    try:
-        history: History = _restored(History, json.loads(model.metadata_props[_HISTORY]))
-        _restored(dict[str, tuple[float, float]], {name: [*ends] for name, ends in calibrated_ranges(model).items()})
+    try:  # msgspec's own decoder would refuse the infinite SQNR of an exact output.
+        history = msgspec.convert(json.loads(model.metadata_props[_HISTORY]), History)
+        msgspec.convert(calibrated_ranges(model), dict[str, tuple[float, float]])
         if history.preprocessing is not None and (problem := preprocessing_problem(history.preprocessing)):
             raise ValueError(problem)
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError, OverflowError) as error:
         raise ModelError(f"{path} is damaged ({error}). Make it again from the original model.") from error
     return history
-
-
-def _restored(kind: Any, stored: Any) -> Any:
-    """JSON as the annotated type `kind`. Fields that a later version added are passed over."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if stored is None else _restored(arguments[0], stored)
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        given = _restored(dict[str, Any], stored)
-        hints = typing.get_type_hints(kind)
-        return kind(**{name: _restored(hint, given[name]) for name, hint in hints.items() if name in given})
-    if origin is dict and isinstance(stored, dict):
-        return {key: _restored(arguments[1], value) for key, value in stored.items()}
-    if origin is tuple and isinstance(stored, list) and (... in arguments or len(arguments) == len(stored)):
-        return tuple(_restored(arguments[0], item) for item in stored)
-    if kind is float and type(stored) is int:
-        return stored
-    if kind is Any or type(stored) is kind or (origin is typing.Literal and stored in arguments):
-        return stored
-    raise TypeError(f"{stored!r:.40} is out of place")

@@ -1,11 +1,11 @@
-"""What the DPU can run, and why any other node is on the CPU."""
+"""The constraints say what the DPU can run, and why any other node is on the CPU."""
 
 import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.cpu_operators import activation_reason, family_reason
+from vaikit.constraints.fallbacks import fallback_of, is_reserved
 from vaikit.constraints.hardware import HARDWARE
-from vaikit.constraints.holds import hold_of, is_reserved
 from vaikit.constraints.standard import FORMS, TENSORS, has_dpu_form
 from vaikit.ir.nodes import dpu_op
 from vaikit.records import Reason
@@ -14,12 +14,12 @@ __all__ = ["cpu_reasons"]
 
 
 def cpu_reasons(node: ir.Node, target: Target, *, approximate: bool = False) -> list[Reason]:
-    """All that keeps a node of a rewritten model off the DPU: nothing, if it is a DPU operator within the limits."""
+    """Returns all that keeps a node of a rewritten model off the DPU. An untagged, legal DPU operator has none."""
+    why = fallback_of(node)
+    if why is not None and (is_reserved(node) or dpu_op(node)):
+        return [why.value]
     if dpu_op(node) is not None:
         return HARDWARE.violations(node, target)
-    why = hold_of(node)
-    if why is not None and is_reserved(node):
-        return [why.value]
     tensors = TENSORS.violations(node, target) if has_dpu_form(node) else []
     if activation := activation_reason(node, approximate=approximate):
         return [activation, *tensors]

@@ -12,7 +12,9 @@ from vaikit.records import Reason
 
 # A standard operator's name, or a class of DPU operators.
 OpKind = str | type[DpuOp]
-Check = Callable[[ir.Node, Target], str | None]
+Predicate = Callable[[ir.Node, Target], str | None]
+# A remedy that depends on the node comes with the flag that it names, if any.
+Remedy = str | Callable[[ir.Node], tuple[str, str]]
 
 
 def is_op(node: ir.Node | None, *kinds: OpKind) -> bool:
@@ -29,12 +31,12 @@ def is_kind(op_class: type[DpuOp], kinds: Iterable[OpKind]) -> bool:
 
 
 def computed_operands(node: ir.Node) -> list[ir.Value]:
-    """The inputs that are not constants, with repeats: x * x has two."""
+    """Returns the inputs that are not constants, with repeats: x * x has two."""
     return [value for value in node.inputs if value is not None and value.const_value is None]
 
 
 def operand(node: ir.Node, index: int = 0) -> ir.Value:
-    """An input that the operator requires."""
+    """Returns an input that the operator requires."""
     value = node.inputs[index]
     if value is None:
         raise ValueError(f"{node.name} lacks input {index}")
@@ -53,11 +55,12 @@ def shape_text(value: ir.Value) -> str:
 
 @dataclass(frozen=True)
 class Constraint:
-    check: Check
+    check: Predicate
     ops: tuple[OpKind, ...]
-    """Empty for a constraint on every operator."""
+    """This is empty for a constraint on every operator."""
     cause: str
-    remedy: str | Callable[[ir.Node], str]
+    remedy: Remedy
+    is_benign: bool
 
     @property
     def rule(self) -> str:
@@ -67,16 +70,19 @@ class Constraint:
         found = self.check(node, target) if not self.ops or is_op(node, *self.ops) else None
         if found is None:
             return None
-        return Reason(self.cause, self.rule, found, self.remedy if isinstance(self.remedy, str) else self.remedy(node))
+        remedy, flag = (self.remedy, "") if isinstance(self.remedy, str) else self.remedy(node)
+        return Reason(self.cause, self.rule, found, remedy, self.is_benign, flag)
 
 
 @dataclass
 class ConstraintSet:
     constraints: list[Constraint] = field(default_factory=list)
 
-    def add(self, *ops: OpKind, cause: str, remedy: str | Callable[[ir.Node], str]) -> Callable[[Check], Check]:
-        def register(check: Check) -> Check:
-            self.constraints.append(Constraint(check, ops, cause, remedy))
+    def add(
+        self, *ops: OpKind, cause: str, remedy: Remedy, is_benign: bool = False
+    ) -> Callable[[Predicate], Predicate]:
+        def register(check: Predicate) -> Predicate:
+            self.constraints.append(Constraint(check, ops, cause, remedy, is_benign))
             return check
 
         return register

@@ -1,4 +1,4 @@
-"""MatMul, Gemm and Einsum, read alike as a product of two tensors whose axes carry letters."""
+"""MatMul, Gemm and Einsum are read alike as a product of two tensors whose axes carry letters."""
 
 import math
 import string
@@ -14,11 +14,11 @@ class Contraction:
     operands: tuple[str, str]
     output: str
     groups: int = 1
-    """How many separate products it is: the size of the axes that both operands and the output have."""
+    """It is this many separate products: the size of the axes that both operands and the output have."""
 
 
 def contraction_of(node: ir.Node) -> Contraction | None:
-    """None for an Einsum that is not a plain product of two operands, and where a rank is unknown."""
+    """Returns None for an Einsum that is not a plain product of two operands, and where a rank is unknown."""
     if len(node.inputs) < 2 or (node.op_type == "Einsum" and len(node.inputs) != 2):
         return None
     shapes = [value.shape for value in node.inputs[:2] if value is not None and value.shape is not None]

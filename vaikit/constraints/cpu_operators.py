@@ -1,6 +1,6 @@
-"""Operators that stay on the CPU whatever their shapes, by family."""
+"""These families of operators stay on the CPU, whatever their shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -19,6 +19,10 @@ class Family:
     cause: str
     rule: str
     remedy: str
+    is_benign: bool = False
+
+    def reason(self, found: str) -> Reason:
+        return Reason(self.cause, self.rule, found, self.remedy, self.is_benign)
 
 
 EXACT_ACTIVATION = Family(
@@ -32,12 +36,14 @@ FINAL_ACTIVATION = Family(
     "Final activation",
     "A softmax, sigmoid or tanh that only feeds outputs is computed exactly, on the CPU.",
     "Nothing is needed: it adds no crossing.",
+    is_benign=True,
 )
 LAYOUT = Family(
     VIEWS,
     "Layout change",
     "The DPU keeps channels last and counts its calls on axis 0; data is rearranged for it at a subgraph's edge.",
     "Nothing is needed. Channels-last inputs and outputs, with the batch on axis 0, avoid the copy.",
+    is_benign=True,
 )
 OTHER = Family(
     (), "No DPU operator", "The DPU runs convolutions, pools and element-wise sums and products.", _TO_AN_END
@@ -57,6 +63,7 @@ FAMILIES = (
         "Fourier transform",
         "The DPU has no FFT, and int8 could not hold a spectrum's range.",
         "Nothing is needed at either end of a model. Between weight layers, use a learned Conv1D instead.",
+        is_benign=True,
     ),
     Family(
         ("Loop", "Scan", "If"),
@@ -93,6 +100,7 @@ FAMILIES = (
         "Shape, mask or integer arithmetic",
         "The DPU computes only on quantized float tensors.",
         "Nothing is needed. Arithmetic on sizes disappears once --shape fixes them.",
+        is_benign=True,
     ),
     LAYOUT,
     Family(
@@ -106,13 +114,14 @@ FAMILIES = (
         "Rounding between CPU operators",
         "The source model rounds this tensor to int8, and no DPU operator beside it does so.",
         "Nothing is needed.",
+        is_benign=True,
     ),
     OTHER,
 )
 
 
 def mark_function(node: ir.Node, name: str) -> None:
-    """Note that a node is part of an activation that --approximate would move."""
+    """Notes that a node is part of an activation that --approximate would move."""
     node.metadata_props[_FUNCTION] = name
 
 
@@ -129,26 +138,21 @@ def feeds_only_outputs(value: ir.Value) -> bool:
 
 
 def activation_reason(node: ir.Node, *, approximate: bool) -> Reason | None:
-    """For a final activation, and for any part of one that has a hard form."""
+    """Returns the reason of a final activation, or of any part of an activation that has a hard form."""
     if is_op(node, *FINAL_ACTIVATION.ops) and feeds_only_outputs(node.outputs[0]):
-        return _reason(FINAL_ACTIVATION, f"This is a {node.op_type}.")
+        return FINAL_ACTIVATION.reason(f"This is a {node.op_type}.")
     if (function := node.metadata_props.get(_FUNCTION)) is None:
         return None
-    remedy = (
-        "Its hard form would join no DPU layers here, so it stays exact."
-        if approximate
-        else "Pass --approximate to use its hard form between DPU layers, and check the error that is reported."
-    )
-    return Reason(EXACT_ACTIVATION.cause, EXACT_ACTIVATION.rule, f"This node computes {function}.", remedy)
+    reason = EXACT_ACTIVATION.reason(f"This node computes {function}.")
+    if approximate:
+        return replace(reason, remedy="Its hard form would join no DPU layers here, so it stays exact.")
+    remedy = "Pass --approximate to use its hard form between DPU layers, and check the error that is reported."
+    return replace(reason, remedy=remedy, flag="--approximate")
 
 
 def family_reason(node: ir.Node) -> Reason:
-    """The reason of a node that breaks no constraint."""
+    """Returns the reason of a node that breaks no constraint."""
     family = next((family for family in FAMILIES if node.op_type in family.ops), OTHER)
     if family is LAYOUT:
-        return _reason(family, f"This node turns {shape_text(operand(node))} into {shape_text(node.outputs[0])}.")
-    return _reason(family, f"This node is {'an' if node.op_type[0] in 'AEIO' else 'a'} {node.op_type}.")
-
-
-def _reason(family: Family, found: str) -> Reason:
-    return Reason(family.cause, family.rule, found, family.remedy)
+        return family.reason(f"This node turns {shape_text(operand(node))} into {shape_text(node.outputs[0])}.")
+    return family.reason(f"This node is {'an' if node.op_type[0] in 'AEIO' else 'a'} {node.op_type}.")

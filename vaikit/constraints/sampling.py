@@ -1,4 +1,4 @@
-"""Which input elements a Slice, a Gather or a Resize reads along each axis."""
+"""This works out which input elements a Slice, a Gather or a Resize reads along each axis."""
 
 import math
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ _MAX_DRIFTING_VALUES = 2**22
 
 
 def parameter(node: ir.Node, index: int) -> np.ndarray | None:
-    """An optional constant input; an empty one counts as absent."""
+    """Returns an optional constant input. An empty one counts as absent."""
     array = constant_of(node.inputs[index]) if index < len(node.inputs) else None
     return array if array is not None and array.size else None
 
 
 def selected_indices(node: ir.Node) -> dict[int, np.ndarray]:
-    """For a Slice or a Gather with constant parameters, the indices taken on each axis that is not taken whole."""
+    """Returns the indices that a constant Slice or Gather takes on each axis that it does not take whole."""
     shape = known_shape(node.inputs[0])
     if node.op_type == "Gather":
         axis = node.attributes.get_int("axis", 0) % len(shape)
@@ -38,7 +38,7 @@ def selected_indices(node: ir.Node) -> dict[int, np.ndarray]:
 
 
 def ascending_runs(indices: np.ndarray) -> list[range]:
-    """The indices as ranges with positive steps."""
+    """Returns the indices as ranges with positive steps."""
     runs: list[range] = []
     for index in indices.tolist():
         last = runs[-1] if runs else None
@@ -79,7 +79,7 @@ Resampling = Repeat | Interpolate | Drift
 
 
 def resampling(node: ir.Node) -> dict[int, Resampling | None]:
-    """How a Resize samples each axis that it changes; None where it follows no such pattern."""
+    """Returns how a Resize samples each axis that it changes, or None where it follows no such pattern."""
     before, after = known_shape(node.inputs[0]), known_shape(node.outputs[0])
     scales = parameter(node, 2)
     if scales is None:
@@ -115,7 +115,7 @@ def _axis_resampling(node: ir.Node, size: int, count: int, scale: np.float32) ->
 
 
 def _places(mode: str, size: int, count: int, scale: np.float32) -> np.ndarray | None:
-    """In float32, as onnxruntime computes them: that decides ties between nearest pixels."""
+    """They are computed in float32, as in onnxruntime, since that decides ties between nearest pixels."""
     index = np.arange(count, dtype=np.float32)
     if count == 1 and mode in ("align_corners", "pytorch_half_pixel"):
         return index

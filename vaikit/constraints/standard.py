@@ -1,4 +1,4 @@
-"""The standard ONNX operators that can be rewritten for the DPU, and on what conditions."""
+"""These standard ONNX operators can be rewritten for the DPU, on the conditions that follow them."""
 
 import math
 from itertools import cycle
@@ -47,7 +47,7 @@ def can_rewrite(node: ir.Node, target: Target) -> bool:
 
 
 def clip_bounds(node: ir.Node) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The constant lower and upper bound of a Clip, Max or Min; None for an open side."""
+    """Returns the constant lower and upper bound of a Clip, Max or Min, with None for an open side."""
     if node.op_type == "Clip":
         low, high = parameter(node, 1), parameter(node, 2)
     else:
@@ -65,21 +65,21 @@ def _data(node: ir.Node) -> list[ir.Value]:
 
 
 def _is_fixed(node: ir.Node) -> bool:
-    """Whether the node's shapes and parameters are known, so that its form can be judged."""
+    """Tells whether the node's shapes and parameters are known, so that its form can be judged."""
     known = all(static_shape(value) and math.prod(known_shape(value)) for value in (operand(node), *node.outputs))
     return known and computed_operands(node) == [operand(node)]
 
 
-def _shape_remedy(node: ir.Node) -> str:
+def _shape_remedy(node: ir.Node) -> tuple[str, str]:
     inputs = node.graph.inputs if node.graph is not None else []
     options = [f"--shape {value.name}={_shape_to_fill(value)}" for value in inputs if static_shape(value) is None]
     if not options:
-        return "The size depends on the data, so no --shape can fix it: pad to a fixed size in the model."
-    return f"Pass {' '.join(options)}, with the sizes that you will run."
+        return "The size depends on the data, so no --shape can fix it: pad to a fixed size in the model.", ""
+    return f"Pass {' '.join(options)}, with the sizes that you will run.", "--shape"
 
 
 def _shape_to_fill(value: ir.Value) -> str:
-    """A batch of 1, and a letter for each other unknown size."""
+    """Returns a shape with a batch of 1, and a letter for each other unknown size."""
     if value.shape is None:
         return "1,..."
     letters = cycle("NMLKJ")
@@ -94,7 +94,11 @@ def static_shapes(node: ir.Node, target: Target) -> str | None:
     return f"'{unknown[0].name}' is {shape_text(unknown[0])}." if unknown else None
 
 
-@TENSORS.add(cause="Not float32", remedy="Nothing is needed for indices, masks and sizes. Cast real data to float32.")
+@TENSORS.add(
+    cause="Not float32",
+    remedy="Nothing is needed for indices, masks and sizes. Cast real data to float32.",
+    is_benign=True,
+)
 def float_tensors(node: ir.Node, target: Target) -> str | None:
     """Only float32 tensors are quantized for the DPU."""
     other = [value for value in _data(node) if value.dtype != ir.DataType.FLOAT]
@@ -103,7 +107,9 @@ def float_tensors(node: ir.Node, target: Target) -> str | None:
     return f"'{other[0].name}' is {other[0].dtype.name.lower() if other[0].dtype else 'of unknown type'}."
 
 
-@TENSORS.add(cause="Scalar or empty tensor", remedy="Nothing is needed: it costs the CPU next to nothing.")
+@TENSORS.add(
+    cause="Scalar or empty tensor", remedy="Nothing is needed: it costs the CPU next to nothing.", is_benign=True
+)
 def tensors_with_elements(node: ir.Node, target: Target) -> str | None:
     """A DPU tensor has at least one axis and one element."""
     for value in (*(value for value in _data(node) if value.const_value is None), *node.outputs[1:]):
@@ -156,7 +162,7 @@ def constant_parameters(node: ir.Node, target: Target) -> str | None:
     return f"'{computed[0].name}' is computed at run time." if computed else None
 
 
-@FORMS.add("Gather", cause="Look-up", remedy="Nothing is needed: an embedding only copies rows.")
+@FORMS.add("Gather", cause="Look-up", remedy="Nothing is needed: an embedding only copies rows.", is_benign=True)
 def constant_indices(node: ir.Node, target: Target) -> str | None:
     """The DPU reads fixed addresses, so a gather's indices must be constants."""
     indices = operand(node, 1)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.ops import OPS_BY_NAME, DpuOp, Shape
+from vaikit.records import Device
 
 DOMAIN = "vaikit"
 OPSET = 17
@@ -22,6 +23,7 @@ PYTHON = "Python"
 _LAYERS = "vaikit.layers"
 _POSITION = "vaikit.position"
 _SUBGRAPH = "vaikit.subgraph"
+DEVICE_KEY = "vaikit.device"
 
 
 def opset_of(domain: str) -> int:
@@ -54,8 +56,10 @@ def subgraph_of(node: ir.Node) -> str | None:
     return node.metadata_props.get(_SUBGRAPH)
 
 
-def set_subgraph(node: ir.Node, name: str) -> None:
+def set_subgraph(node: ir.Node, name: str, device: Device | None = None) -> None:
+    """Without a device, the node stays on the one that it is on."""
     node.metadata_props[_SUBGRAPH] = name
+    node.metadata_props[DEVICE_KEY] = device or node.metadata_props.get(DEVICE_KEY, "CPU")
 
 
 def static_shape(value: ir.Value | None) -> Shape | None:
@@ -138,7 +142,7 @@ def is_python(node: ir.Node) -> bool:
 
 
 def is_on_dpu(node: ir.Node) -> bool:
-    return (subgraph_of(node) or "").startswith("dpu_")
+    return node.metadata_props.get(DEVICE_KEY) == "DPU"
 
 
 def bodies_of(node: ir.Node) -> list[ir.Graph]:

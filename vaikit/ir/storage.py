@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 from vaikit.errors import ModelError
 from vaikit.ir.interface import Port, interface_of
 from vaikit.ir.names import make_names_unique
-from vaikit.ir.nodes import DOMAIN, IR_VERSION, constant_of, dpu_op, known_shape, position_of
+from vaikit.ir.nodes import DEVICE_KEY, DOMAIN, IR_VERSION, constant_of, position_of, subgraph_of
+from vaikit.ir.verifier import verify_graph
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "vaikit.format"
@@ -59,6 +60,9 @@ def model_from_proto(proto: onnx.ModelProto, path: str | os.PathLike[str]) -> ir
         raise ModelError(f"{path} is damaged ({error}). Make it again from the original model.") from error
     del model.metadata_props[_FORMAT_KEY]
     model.ir_version = IR_VERSION
+    for node in model.graph:  # The first files of this format state the device only in the subgraph's name.
+        if (name := subgraph_of(node)) is not None:
+            node.metadata_props.setdefault(DEVICE_KEY, "DPU" if name.split("_")[0] == "dpu" else "CPU")
     return model
 
 
@@ -66,26 +70,17 @@ def _check(model: ir.Model) -> None:
     interface = interface_of(model)
     _check_ports(interface.inputs, [state.input for state in interface.states], model.graph.inputs)
     _check_ports(interface.outputs, [state.output for state in interface.states], model.graph.outputs)
-    defined = set()
+    verify_graph(model.graph)
     for graph in model.graphs():
-        defined.update([*graph.inputs, *graph.initializers.values()])
         for value in graph.initializers.values():
             _check_inline(value.const_value)
             constant_of(value)
             position_of(value)
     for node in model.graph.all_nodes():
-        if any(value is not None and value not in defined for value in node.inputs):
-            raise ValueError(f"node {node.name!r} reads a tensor that nothing makes")
-        defined.update(node.outputs)
         for attribute in node.attributes.values():
             _check_inline(attribute.value)
         for value in filter(None, (*node.inputs, *node.outputs)):
             position_of(value)
-        op = dpu_op(node)
-        if op and op.output_shape([known_shape(value) for value in node.inputs]) != known_shape(node.outputs[0]):
-            raise ValueError(f"node {node.name!r} has the wrong shape")
-    if not defined.issuperset(model.graph.outputs):
-        raise ValueError("nothing makes one of its outputs")
 
 
 def _check_ports(ports: Sequence[Port], states: Sequence[str], values: Sequence[ir.Value]) -> None:

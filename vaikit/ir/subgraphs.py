@@ -1,10 +1,10 @@
-"""Cuts a partitioned model into its subgraphs, and gives each in the form that its device takes."""
+"""A partitioned model is cut into its subgraphs, and each is given in the form that its device takes."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -30,26 +30,20 @@ class Subgraph:
     device: Device
     nodes: tuple[ir.Node, ...]
     inputs: tuple[ir.Value, ...]
-    """Computed values from outside, in order of first use. Constants are not among them."""
+    """These computed values come from outside, in order of first use. Constants are not among them."""
     outputs: tuple[ir.Value, ...]
     calls: int = 1
-    """How often the DPU is called in one run: the size of axis 0."""
+    """The DPU is called this often in one run, once for each index of axis 0."""
 
 
 def subgraphs(model: ir.Model) -> list[Subgraph]:
-    """In execution order."""
-    groups: list[tuple[str, Sequence[ir.Node]]] = []
-    for name, nodes in itertools.groupby(model.graph, subgraph_of):
-        if name is None:
-            raise ValueError("A node is in no subgraph: partition the model first")
-        groups.append((name, tuple(nodes)))
-    if len(dict(groups)) < len(groups):
-        raise ValueError("A subgraph's nodes are not together: partition the model again")
+    """Returns the subgraphs in execution order."""
+    groups = [(name or "", tuple(nodes)) for name, nodes in itertools.groupby(model.graph, subgraph_of)]
     return _cut(groups, model.graph.outputs)
 
 
 def split_at_python_nodes(model: ir.Model) -> list[Subgraph]:
-    """The model, at any stage, as pieces for `cpu_model` with each Python node alone between them."""
+    """Returns the model, at any stage, as pieces for `cpu_model` with each Python node alone between them."""
     runs = itertools.groupby(model.graph, lambda node: node if is_python(node) else None)
     groups = [(f"{'python' if key else 'cpu'}_{index}", tuple(nodes)) for index, (key, nodes) in enumerate(runs)]
     return _cut(groups, model.graph.outputs)
@@ -76,29 +70,17 @@ def cpu_model(subgraph: Subgraph) -> onnx.ModelProto:
 
 
 def dpu_graph(subgraph: Subgraph) -> DpuGraph:
-    """One call of a quantized DPU subgraph."""
-    tensors: dict[ir.Value, Tensor] = {}
-
-    def tensor(value: ir.Value) -> Tensor:
-        if value not in tensors:
-            tensors[value] = _tensor(value)
-        return tensors[value]
-
-    steps = []
+    """Returns one call of a quantized DPU subgraph."""
+    tensor, steps = functools.cache(_tensor), []
     for node in subgraph.nodes:
-        op = dpu_op(node)
-        if op is None:
-            raise ValueError(f"Node {node.name!r} of {subgraph.name} is not a DPU operator")
-        inputs = tuple(tensor(value) for value in node.inputs if value is not None)
+        op, inputs = dpu_op(node), tuple(map(tensor, filter(None, node.inputs)))
+        assert op is not None
         steps.append(Step(node.name or "", op, inputs, tensor(node.outputs[0]), layers_of(node)))
-    return DpuGraph(
-        subgraph.name, tuple(map(tensor, subgraph.inputs)), tuple(map(tensor, subgraph.outputs)), tuple(steps)
-    )
+    inputs, outputs = (tuple(map(tensor, values)) for values in (subgraph.inputs, subgraph.outputs))
+    return DpuGraph(subgraph.name, inputs, outputs, tuple(steps))
 
 
 def _tensor(value: ir.Value) -> Tensor:
     position, data = position_of(value), constant_of(value)
-    if position is None or (data is not None and data.dtype != np.int8):
-        raise ValueError(f"{value.name!r} is not quantized")
-    shape = (1, *known_shape(value)[1:]) if data is None else data.shape
-    return Tensor(value.name or "", shape, position, data)
+    assert position is not None
+    return Tensor(value.name or "", (1, *known_shape(value)[1:]) if data is None else data.shape, position, data)

@@ -1,4 +1,4 @@
-"""Orders nodes into phases that alternate between the CPU (even) and the DPU (odd).
+"""The schedule orders nodes into phases that alternate between the CPU (even) and the DPU (odd).
 
 No node's phase is before that of what it reads, so the subgraphs cannot form a cycle.
 """
@@ -15,7 +15,7 @@ Phases = dict[ir.Node, int]
 
 
 class Flow:
-    """Who reads what in a graph, counting what loop and conditional bodies capture."""
+    """The data flow says who reads what in a graph. A loop or a conditional reads what its bodies capture."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.nodes = list(graph)
@@ -41,6 +41,7 @@ def schedule(flow: Flow, on_dpu: Collection[ir.Node]) -> Phases:
         phases[node] = ready if ready % 2 == (node in on_dpu) else ready + 1
     for cluster in reversed(clusters(flow, phases)):
         _join_consumers(flow, phases, cluster)
+    # A DPU node whose inputs all go through DDR anyway can run beside its readers, so that its result need not.
     leaving = {producer for node in flow.nodes for producer in flow.producers[node] if phases[producer] != phases[node]}
     for node in reversed(flow.nodes):
         if node in on_dpu and all(producer in leaving for producer in flow.producers[node]):
@@ -50,7 +51,7 @@ def schedule(flow: Flow, on_dpu: Collection[ir.Node]) -> Phases:
 
 
 def clusters(flow: Flow, phases: Phases) -> list[list[ir.Node]]:
-    """The connected groups of DPU nodes within each phase, by phase."""
+    """Returns the connected groups of DPU nodes within each phase, by phase."""
     found = []
     unvisited = {node for node in flow.nodes if phases[node] % 2}
     for start in flow.nodes:
@@ -83,7 +84,7 @@ def _postpone_first_cpu_phase(flow: Flow, phases: Phases) -> None:
 
 
 def named_groups(flow: Flow, phases: Phases) -> dict[str, list[ir.Node]]:
-    """Subgraphs in execution order. A DPU phase is split by number of calls, and a CPU phase at Python nodes."""
+    """Returns the subgraphs in order. A DPU phase is split by number of calls, and a CPU phase at Python nodes."""
     keys: dict[ir.Node, tuple[int, int, int]] = {}
     for index, node in enumerate(flow.nodes, 1):
         phase = phases[node]

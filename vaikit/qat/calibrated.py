@@ -4,13 +4,13 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import resolve_target
+from vaikit.compiler.passes import rewrite
 from vaikit.data import Samples
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, is_on_dpu, layers_of, position_of, real_constant
 from vaikit.partition import partition
 from vaikit.qat.units import CONVOLUTIONS, Unit
 from vaikit.quantize import quantize
-from vaikit.transforms import rewrite
 
 # The largest DPU splits the fewest layers. What is learned does not depend on the target.
 _TARGET = "ZCU104"
@@ -28,7 +28,7 @@ def take_calibration(imported: ir.Model, units: dict[str, Unit], samples: Sample
     while True:
         model = imported.clone()
         rewrite(model, target, cpu_layers=held)
-        partition(model, target, cpu_layers=held & {name for node in model.graph for name in layers_of(node)})
+        partition(model, target, cpu_layers=held)
         on_dpu = {node: _unit_of(node, units) for node in model.graph if is_on_dpu(node)}
         changed = {name for node, unit in on_dpu.items() if _has_weights(node) and not unit for name in layers_of(node)}
         if not changed:

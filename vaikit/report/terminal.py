@@ -160,7 +160,7 @@ def _causes(causes: Sequence[Cause], with_reasons: bool, most: int | None) -> Gr
         lines.append(Text.assemble((printable(cause.reason.cause), "bold"), f": {names}"))
         if with_reasons and not (most and cause.reason.is_benign):
             lines.append(Text(f"  {printable(cause.reason)}"))
-        elif "--" in cause.reason.remedy:
+        elif cause.reason.flag:
             lines.append(Text(f"  {printable(cause.reason.remedy)}"))
     if most and len(causes) > most:
         where = "with --html or --json, or in a pipe" if with_reasons else "in the report"

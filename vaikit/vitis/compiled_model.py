@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from vaikit import xmodel
 from vaikit.constraints.checks import is_op, operand
-from vaikit.constraints.holds import Hold, hold
+from vaikit.constraints.fallbacks import Fallback, set_fallback
 from vaikit.constraints.standard import VIEWS, has_dpu_form
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
@@ -90,7 +90,7 @@ def _add_dpu_part(reader: ModelReader, part: DpuGraph, producers: Mapping[str, s
         node = dpu_node(step.op, [value_of(tensor) for tensor in step.inputs])
         values[step.output] = reader.builder.append(node, step.name)
         set_layers(node, step.layers)
-        set_subgraph(node, part.name)
+        set_subgraph(node, part.name, "DPU")
     for tensor, value in values.items():
         set_position(value, tensor.position)
     for tensor in part.outputs:
@@ -129,4 +129,4 @@ def _tag_cpu_nodes(graph: ir.Graph) -> None:
             for node in run:
                 set_subgraph(node, name)
                 if has_dpu_form(node) and node.op_type not in VIEWS:
-                    hold(node, Hold.COMPILED_SO)
+                    set_fallback(node, Fallback.COMPILED_SO)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
-from vaikit.constraints.holds import Hold, hold
+from vaikit.constraints.fallbacks import Fallback, set_fallback
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.raw_graph import OnnxNode, RawGraph, Scope, Tensor
@@ -100,7 +100,7 @@ class OnnxWriter:
     def _label(self, node: ir.Node, source: TfNode, name: str) -> None:
         node.name = self._names.claim(name)
         if source in self._in_float and node.op_type not in _OWN_REASON:
-            hold(node, Hold.COMPLEX)
+            set_fallback(node, Fallback.COMPLEX)
         set_layers(node, [self._layers.get(source, title(source))])
         for index, value in enumerate(node.outputs):
             value.name = self._names.claim(f"{node.name}:{index}")

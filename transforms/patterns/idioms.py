@@ -1,10 +1,10 @@
-"""Operators that exporters write as a fixed pattern of several nodes."""
+"""These rules match operators that exporters write as a fixed pattern of several nodes."""
 
 import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import is_op, operand
-from vaikit.constraints.holds import is_reserved
+from vaikit.constraints.fallbacks import is_reserved
 from vaikit.constraints.sampling import parameter
 from vaikit.ir.nodes import constant_of, static_shape
 from vaikit.transforms.driver import Edit, rule
@@ -22,12 +22,8 @@ def respell_padded_pool(node: ir.Node, edit: Edit) -> ir.Value | None:
     if pad is None or len(node.outputs) > 1:
         return None
     amounts, fill = parameter(pad, 1), parameter(pad, 2)
-    if (
-        amounts is None
-        or fill is None
-        or fill.item() > -1e30
-        or pad.attributes.get_string("mode", "constant") != "constant"
-    ):
+    is_constant = pad.attributes.get_string("mode", "constant") == "constant"
+    if amounts is None or fill is None or fill.item() > -1e30 or not is_constant:
         return None
     own, sides = node.attributes, amounts.reshape(2, -1)
     if any(own.get_ints("pads", ())) or own.get_int("ceil_mode") or "SAME" in own.get_string("auto_pad", ""):

@@ -1,50 +1,26 @@
-"""Nodes that the DPU could run, but that are better off on the CPU."""
+"""The partitioner's second step prunes the lowered operators that would only add a call or a crossing."""
 
 from collections.abc import Collection
 
 import onnx_ir as ir
 
+from vaikit.constraints.fallbacks import Fallback
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, known_shape, layers_of, position_of
 from vaikit.partition.schedule import Flow, Phases, clusters
-from vaikit.records import Reason
 
-CHOICES = {
-    "movement": Reason(
-        "Only moves data",
-        "A call of the DPU must do some arithmetic to repay its cost.",
-        "This node, and those joined to it that the DPU could run, only rearrange values.",
-        "Nothing needs changing: the CPU does this without rounding.",
-    ),
-    "elementwise": Reason(
-        "Too little work for the DPU",
-        "Element-wise work goes to the DPU only together with a convolution or a pool.",
-        "There is none beside this node, so sending its values to the DPU would cost more than computing them.",
-        "It follows its neighbours if they move to the DPU.",
-    ),
-    "operands": Reason(
-        "Operands already on the CPU",
-        "Values are combined where they already are, so that one tensor crosses to the DPU instead of several.",
-        "The CPU makes or reads each input of this node.",
-        "It follows the nodes before it if they move to the DPU.",
-    ),
-    "scales": Reason(
-        "Keeps separate scales",
-        "A Concat on the DPU gives all its inputs one int8 scale, which loses the smaller ones.",
-        "The DPU does no arithmetic on this one's result, so the parts are joined in float.",
-        "Nothing needs changing. To do without this step, make the parts separate outputs of the model.",
-    ),
-}
+Fallbacks = dict[ir.Node, Fallback]
 
 
-def final_concats(flow: Flow, on_dpu: Collection[ir.Node]) -> dict[ir.Node, str]:
-    """Concats of different layers' results, such as class and box heads, that only leave the DPU."""
+def final_concats(flow: Flow, on_dpu: Collection[ir.Node]) -> Fallbacks:
+    """Finds the Concats of different layers' results, such as class and box heads, that only leave the DPU."""
     moving = {node for node in on_dpu if _moves(node)}
     feeds_arithmetic: set[ir.Node] = set()
     for node in reversed(flow.nodes):
         if node in on_dpu and (node not in moving or not feeds_arithmetic.isdisjoint(flow.consumers(node))):
             feeds_arithmetic.add(node)
 
+    # Moving a tensor keeps its scale, so each moved value is traced to the tensor whose scale it has.
     scale_of: dict[ir.Value, ir.Value] = {}
     chosen = {}
     for node in flow.nodes:
@@ -54,12 +30,12 @@ def final_concats(flow: Flow, on_dpu: Collection[ir.Node]) -> dict[ir.Node, str]
         if len(scales) == 1:
             scale_of[node.outputs[0]] = scales.pop()
         elif node not in feeds_arithmetic and not _is_pinned(node) and not _joins_one_layer(node, scales):
-            chosen[node] = "scales"
+            chosen[node] = Fallback.SCALES
     return chosen
 
 
 def _joins_one_layer(concat: ir.Node, parts: Collection[ir.Value]) -> bool:
-    """As when a rewrite has split a grouped convolution. The user's model has one tensor there anyway."""
+    """A rewrite may have split one layer, such as a grouped convolution. The user's model has one tensor there."""
     layers = set(layers_of(concat))
     for part in parts:
         producer = part.producer()
@@ -67,9 +43,9 @@ def _joins_one_layer(concat: ir.Node, parts: Collection[ir.Value]) -> bool:
     return bool(layers)
 
 
-def joins_of_cpu_values(flow: Flow, on_dpu: Collection[ir.Node]) -> dict[ir.Node, str]:
-    """Such as the product in x * sigmoid(x), once the sigmoid is on the CPU."""
-    chosen: dict[ir.Node, str] = {}
+def joins_of_cpu_values(flow: Flow, on_dpu: Collection[ir.Node]) -> Fallbacks:
+    """Finds the nodes whose inputs are all on the CPU anyway, such as the product in x * sigmoid(x)."""
+    chosen: Fallbacks = {}
     read_on_cpu = {value for node in flow.nodes if node not in on_dpu for value in flow.inputs[node]}
     for node in flow.nodes:
         inputs = flow.inputs[node]
@@ -81,30 +57,30 @@ def joins_of_cpu_values(flow: Flow, on_dpu: Collection[ir.Node]) -> dict[ir.Node
             for value, is_made in zip(inputs, made, strict=True)
             for readers in [flow.readers[value]]
         ):
-            chosen[node] = "operands"
+            chosen[node] = Fallback.OPERANDS
     return chosen
 
 
-def idle_clusters(flow: Flow, phases: Phases) -> dict[ir.Node, str]:
-    """Connected groups with no convolution or pool. A model that is element-wise throughout is left on the DPU."""
+def idle_clusters(flow: Flow, phases: Phases) -> Fallbacks:
+    """Finds the clusters with no convolution or pool. A model that is element-wise throughout stays on the DPU."""
     groups = clusters(flow, phases)
     heavy = [any(map(_is_heavy, group)) for group in groups]
     has_heavy_work = any(heavy)
-    chosen: dict[ir.Node, str] = {}
+    chosen: Fallbacks = {}
     for group, is_heavy in zip(groups, heavy, strict=True):
         if is_heavy or (any(map(_is_pinned, group)) and not all(map(_only_reshapes, group))):
             continue
         members = set(group)
         if all(map(_moves, group)):
-            chosen.update(dict.fromkeys(group, "movement"))
+            chosen.update(dict.fromkeys(group, Fallback.MOVEMENT))
         elif has_heavy_work or any(not members.issuperset(flow.producers[node]) for node in group):
-            chosen.update(dict.fromkeys(group, "elementwise"))
+            chosen.update(dict.fromkeys(group, Fallback.ELEMENTWISE))
     return chosen
 
 
 def _moves(node: ir.Node) -> bool:
     op = dpu_op(node)
-    return isinstance(op, ops.MOVEMENT_OPS) and getattr(op, "activation", "none") == "none"
+    return isinstance(op, ops.Movement) and op.fused_activation == "none"
 
 
 def _only_reshapes(node: ir.Node) -> bool:

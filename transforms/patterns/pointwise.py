@@ -1,4 +1,4 @@
-"""Activations that exporters write as several nodes. They are known by their values, so any spelling is found."""
+"""Exporters write activations as several nodes. These are matched by their values, however they are written."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import computed_operands, is_op
-from vaikit.constraints.holds import is_reserved
+from vaikit.constraints.fallbacks import is_reserved
 from vaikit.ir.nodes import constant_of
 from vaikit.transforms.driver import Edit, rule
 
@@ -64,8 +64,8 @@ POINTWISE = tuple(_FUNCTIONS)
 
 
 @dataclass(frozen=True)
-class Region:
-    """Nodes that together compute a function of each element of one value. The last gives the result."""
+class PointwiseChain:
+    """These nodes together compute a function of each element of one value. The last gives the result."""
 
     root: ir.Value
     nodes: tuple[ir.Node, ...]
@@ -95,8 +95,8 @@ def _is_pointwise(node: ir.Node | None) -> bool:
     return all(constant.size == 1 for constant in constants) and len(constants) < len(node.inputs)
 
 
-def regions_ending_at(last: ir.Node) -> Iterator[Region]:
-    """From the smallest to the largest, those of whose nodes nothing else reads."""
+def chains_ending_at(last: ir.Node) -> Iterator[PointwiseChain]:
+    """Yields, from the shortest to the longest, the chains whose inner values nothing else reads."""
     nodes: list[ir.Node] = []
     frontier = [last.outputs[0]]
     while len(nodes) < _MAX_NODES:
@@ -107,7 +107,7 @@ def regions_ending_at(last: ir.Node) -> Iterator[Region]:
         nodes.insert(0, node)
         frontier = list(dict.fromkeys([*(other for other in frontier if other is not value), *computed_operands(node)]))
         if len(frontier) == 1 and _alike(frontier[0], last.outputs[0]):
-            yield Region(frontier[0], tuple(nodes))
+            yield PointwiseChain(frontier[0], tuple(nodes))
 
 
 def _read_only_by(value: ir.Value, nodes: list[ir.Node]) -> bool:
@@ -120,17 +120,17 @@ def _alike(root: ir.Value, result: ir.Value) -> bool:
 
 
 def _equal(samples: np.ndarray, expected: np.ndarray) -> bool:
-    """To the precision with which models write 1/6. An added epsilon, which guards a division, is a difference."""
+    """Compares to the precision with which models write 1/6. An epsilon that guards a division is a difference."""
     return bool(np.allclose(samples, expected, rtol=3e-5, atol=0))
 
 
 @rule(*_LINEAR_PIECES)
 def respell_activation(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Several nodes that compute a hard swish, a hard sigmoid, a leaky ReLU or a clip become that one operator."""
-    for region in reversed([region for region in regions_ending_at(node) if len(region.nodes) > 1]):
-        if region.is_curved:
+    for chain in reversed([chain for chain in chains_ending_at(node) if len(chain.nodes) > 1]):
+        if chain.is_curved:
             continue
-        samples, root = region.sample(), region.root
+        samples, root = chain.sample(), chain.root
         slope, low, high = float(np.float32(samples[0] / PROBE[0])), samples[0], samples[-1]
         if _equal(samples, _FUNCTIONS["HardSwish"](PROBE)):
             return edit.standard("HardSwish", [root], root.shape)
@@ -157,22 +157,22 @@ def _curves() -> dict[str, np.ndarray]:
 @dataclass(frozen=True)
 class Curve:
     name: str
-    region: Region
+    chain: PointwiseChain
 
 
 def find_curves(graph: ir.Graph) -> list[Curve]:
-    """The smooth activations that have a hard form. GELU is known in its tanh and sigmoid forms too."""
+    """Finds the smooth activations that have a hard form. GELU is known in its tanh and sigmoid forms too."""
     found: list[Curve] = []
     taken: set[ir.Node] = set()
     for node in reversed(graph):
         if node in taken or not is_op(node, *POINTWISE):
             continue
-        for region in reversed([region for region in regions_ending_at(node) if region.is_curved]):
-            samples = region.sample()
+        for chain in reversed([chain for chain in chains_ending_at(node) if chain.is_curved]):
+            samples = chain.sample()
             names = [name for name, curve in _curves().items() if np.allclose(samples, curve, rtol=1e-3, atol=0.021)]
-            if names and any(is_op(part, "Sigmoid", "Tanh", "Erf", "Exp") for part in region.nodes):
-                found.append(Curve(names[0], region))
-                taken.update(region.nodes)
+            if names and any(is_op(part, "Sigmoid", "Tanh", "Erf", "Exp") for part in chain.nodes):
+                found.append(Curve(names[0], chain))
+                taken.update(chain.nodes)
                 break
     return found
 

@@ -1,4 +1,4 @@
-"""Chooses the nodes to rewrite for the DPU, before any is rewritten.
+"""The partitioner's first step selects the standard nodes that lowering is to turn into DPU operators.
 
 Weight layers always go. Light work goes where it joins them, or continues them at no cost; among CPU operators it
 would only add crossings and roundings.
@@ -11,12 +11,13 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import computed_operands, is_op, operand
-from vaikit.constraints.cpu_operators import FINAL_ACTIVATION, feeds_only_outputs
-from vaikit.constraints.holds import Hold, hold, is_reserved
+from vaikit.constraints.cpu_operators import FINAL_ACTIVATION, feeds_only_outputs, mark_function
+from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
+from vaikit.constraints.precision import needing_float
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, REDUCTIONS, WINDOW_POOLS, can_rewrite, clip_bounds
-from vaikit.ir.nodes import FIX_POINT, known_shape
+from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
 from vaikit.transforms.building.views import is_view
-from vaikit.transforms.precision import needing_float
+from vaikit.transforms.patterns.pointwise import Curve
 
 _WITHOUT_ROUNDING = ("Pad", "Resize", "Tile", "DepthToSpace", "SpaceToDepth", *WINDOW_POOLS)
 _AFFINE = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
@@ -29,7 +30,7 @@ class _Origin(Enum):
 
 
 class _Leads(Flag):
-    """Where a value goes without passing the CPU."""
+    """A value reaches these places without passing the CPU."""
 
     NOWHERE = 0
     TO_OUTPUT = auto()
@@ -37,29 +38,52 @@ class _Leads(Flag):
     TO_WEIGHTS = auto()
 
 
-class Placement:
-    """One pass forward finds where each value comes from, and one backward where it goes. `chosen` is the result."""
+def select(graph: ir.Graph, target: Target, exact: Collection[Curve] = ()) -> set[ir.Node]:
+    """Returns the nodes for the DPU, and tags with its fallback reason each other node that the DPU could run."""
+    for curve in exact:
+        for node in curve.chain.nodes:
+            mark_function(node, curve.name)
+    selector = _Selector(graph, target, exact={node for curve in exact for node in curve.chain.nodes})
+    for node in selector.legal - selector.chosen:
+        set_fallback(node, selector.in_float.get(node, Fallback.BESIDE_CPU))
+    return selector.chosen
+
+
+def curves_between_dpu_layers(graph: ir.Graph, target: Target, curves: Collection[Curve]) -> list[Curve]:
+    """Returns the curves that would join DPU layers if the DPU could run them."""
+    static = [curve for curve in curves if static_shape(curve.chain.root)]
+    trial = _Selector(graph, target, approximated={node for curve in static for node in curve.chain.nodes})
+    joining = [curve for curve in curves if curve.chain.nodes[-1] in trial.chosen]
+    return [each for each in joining if each.name not in ("sigmoid", "tanh") or trial.is_hidden(each.chain.nodes[-1])]
+
+
+class _Selector:
+    """One pass forward finds where each value comes from, and one backward where it goes.
+
+    A light node is chosen if it lies on a path between the DPU's layers, or between one and an end of the model. A
+    last pass forward adds those that merely continue a chosen node.
+    """
 
     def __init__(
         self, graph: ir.Graph, target: Target, exact: Collection[ir.Node] = (), approximated: Collection[ir.Node] = ()
     ) -> None:
         """`exact` holds the insides of activations that stay on the CPU; `approximated`, of those that need not."""
         self._passes = {node for node in graph if is_view(node) or is_op(node, FIX_POINT)}
-        self._able = {
+        self.legal = {
             node
             for node in graph
             if node not in self._passes
             and not is_reserved(node)
             and (node in approximated or (computed_operands(node) and can_rewrite(node, target)))
         }
-        self._in_float = {node: why for node, why in needing_float(graph).items() if node in self._able}
-        self._heavy = {node for node in self._able - self._in_float.keys() if is_op(node, *CONVOLUTIONS, *PRODUCTS)}
+        self.in_float = {node: why for node, why in needing_float(graph).items() if node in self.legal}
+        self._heavy = {node for node in self.legal - self.in_float.keys() if is_op(node, *CONVOLUTIONS, *PRODUCTS)}
         self._origins = dict.fromkeys(graph.inputs, _Origin.INPUT)
         self._leads: dict[ir.Node, _Leads] = {}
         self._candidates: set[ir.Node] = set()
         self.chosen: set[ir.Node] = set()
         for node in graph:
-            self._trace_origin(node, node in self._able and node not in exact and node not in self._in_float)
+            self._trace_origin(node, node in self.legal and node not in exact and node not in self.in_float)
         for node in reversed(graph):
             self._trace_destination(node)
         self._core = frozenset(self.chosen)
@@ -67,17 +91,12 @@ class Placement:
             if node in self._candidates and self._continues_for_free(node):
                 self.chosen.add(node)
 
-    def is_hidden_activation(self, node: ir.Node) -> bool:
-        """Whether a sigmoid or a tanh feeds weights or gates features, rather than finishing a prediction."""
+    def is_hidden(self, node: ir.Node) -> bool:
+        """Tells whether a sigmoid or a tanh feeds weights or gates features, rather than finishing a prediction."""
         products = [user for user in self._users(node.outputs[0]) if user in self.chosen and is_op(user, "Mul")]
-        factors = [self._maker(value) for product in products for value in computed_operands(product)]
+        factors = [self._producer(value) for product in products for value in computed_operands(product)]
         gates = any(not is_op(factor, *FINAL_ACTIVATION.ops) for factor in factors)
         return gates or _Leads.TO_WEIGHTS in self._leads_of(node.outputs[0])
-
-    def hold_the_rest(self) -> None:
-        """Leave its reason on each node that the DPU could run but that was not chosen."""
-        for node in self._able - self.chosen:
-            hold(node, self._in_float.get(node, Hold.BESIDE_CPU))
 
     def _origin(self, value: ir.Value) -> _Origin:
         return self._origins.get(value, _Origin.CPU)
@@ -95,13 +114,13 @@ class Placement:
         self._origins.update(dict.fromkeys(node.outputs, origin))
 
     def _may_take_from_cpu(self, node: ir.Node) -> bool:
-        """Whether the node, on the DPU, would replace a crossing and not add one."""
+        """Tells whether the node, on the DPU, would replace a crossing and not add one."""
         inputs = computed_operands(node)
         from_dpu = [value for value in inputs if self._origin(value) is _Origin.DPU]
         if not from_dpu:
             return is_op(node, *_WITHOUT_ROUNDING)
         if is_op(node, "Mul"):
-            return all(value in from_dpu or is_op(self._maker(value), *FINAL_ACTIVATION.ops) for value in inputs)
+            return all(value in from_dpu or is_op(self._producer(value), *FINAL_ACTIVATION.ops) for value in inputs)
         return is_op(node, "Concat") or (is_op(node, "Add", "Sum") and len({known_shape(v) for v in inputs}) == 1)
 
     def _leads_of(self, value: ir.Value) -> _Leads:
@@ -126,10 +145,10 @@ class Placement:
             self._leads[node] = leads | _Leads.TO_DPU
 
     def _is_final(self, node: ir.Node) -> bool:
-        """Whether the node finishes an output in float, so that what comes before it counts as an output."""
+        """Tells whether the node finishes an output in float, so that what comes before it counts as an output."""
         if is_op(node, *FINAL_ACTIVATION.ops):
             return feeds_only_outputs(node.outputs[0])
-        return self._in_float.get(node) is Hold.DECODED_OUTPUT
+        return self.in_float.get(node) is Fallback.DECODED_OUTPUT
 
     def _is_wanted(self, node: ir.Node, leads: _Leads) -> bool:
         origin = self._origin(node.outputs[0])
@@ -141,13 +160,15 @@ class Placement:
         return False
 
     def _continues_for_free(self, node: ir.Node) -> bool:
-        """Whether a node on the way to the CPU can stay behind: it fuses, or it shrinks what crosses."""
+        """Tells whether a node on the way to the CPU can stay behind: it fuses, or it shrinks what crosses."""
         inputs = computed_operands(node)
         for value in inputs:
-            maker = self._maker(value)
-            if maker is None or maker not in self.chosen:
+            producer = self._producer(value)
+            if producer is None or producer not in self.chosen:
                 return False
-            if any(user is not node and user not in self._core for out in maker.outputs for user in self._users(out)):
+            if any(
+                user is not node and user not in self._core for out in producer.outputs for user in self._users(out)
+            ):
                 return False
         if is_op(node, "Clip", "Max") and len(inputs) == 1:
             low, _ = clip_bounds(node)
@@ -157,16 +178,16 @@ class Placement:
         return is_op(node, "Relu", "LeakyRelu", "PRelu", "HardSwish", "Add", "Sum", *REDUCTIONS)
 
     def _follows_weights(self, value: ir.Value) -> bool:
-        """Whether only scaling and shifting lie between a weight layer and the value, and nothing else reads them."""
-        while (maker := self._maker(value)) is not None and len(self._users(maker.outputs[0])) == 1:
-            if maker in self._heavy:
+        """Tells whether only scaling and shifting lie between weights and the value, and nothing else reads them."""
+        while (producer := self._producer(value)) is not None and len(self._users(producer.outputs[0])) == 1:
+            if producer in self._heavy:
                 return True
-            if not is_op(maker, *_AFFINE) or len(computed_operands(maker)) > 1:
+            if not is_op(producer, *_AFFINE) or len(computed_operands(producer)) > 1:
                 break
-            value = computed_operands(maker)[0]
+            value = computed_operands(producer)[0]
         return False
 
-    def _maker(self, value: ir.Value) -> ir.Node | None:
+    def _producer(self, value: ir.Value) -> ir.Node | None:
         while (node := value.producer()) is not None and is_view(node):
             value = operand(node)
         return node

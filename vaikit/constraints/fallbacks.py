@@ -1,4 +1,4 @@
-"""Nodes that the DPU could run but that are better off on the CPU. Rewriting marks them; the mark is saved."""
+"""A node that the DPU could run may still fall back to the CPU. It then carries one of these reasons as a tag."""
 
 from enum import Enum
 
@@ -6,51 +6,56 @@ import onnx_ir as ir
 
 from vaikit.records import Reason
 
+# Stored models hold these keys, and the names of the members below, so neither may change.
 _KEY = "vaikit.hold"
+_OLDER_KEY = "vaikit.cpu_choice"
 
 
-class Hold(Enum):
+class Fallback(Enum):
     REQUESTED = Reason(
-        "Kept in float",
-        "A layer named by --cpu stays on the CPU.",
-        "",
-        "Drop that --cpu option to move it.",
+        "Kept in float", "A layer named by --cpu stays on the CPU.", "", "Drop that --cpu.", flag="--cpu"
     )
     COMPLEX = Reason(
         "Complex arithmetic",
         "The DPU has no complex numbers, and int8 could not hold a spectrum's range.",
         "This node works on the real and imaginary parts of a complex tensor.",
         "Nothing is needed. Layers on real values, such as magnitudes, still go to the DPU.",
+        is_benign=True,
     )
     BESIDE_CPU = Reason(
         "Cheap work beside CPU operators",
         "Light work goes to the DPU only where it joins or continues DPU layers.",
         "This node works with operators on the CPU, so moving it would add a crossing or a rounding and save no time.",
         "Nothing is needed; it follows when those operators move.",
+        is_benign=True,
     )
     UNEVEN_INPUT = Reason(
         "Input features of unlike ranges",
         "An input is normalized in float where its features' spreads differ by over 16 times, or lie far from zero.",
         "With one int8 scale for the raw input, the small variations would be lost.",
         "Nothing is needed; normalize the data beforehand to drop this step.",
+        is_benign=True,
     )
     DECODED_OUTPUT = Reason(
         "Outputs decoded in float",
         "After the last weights, grids, large offsets and scales that differ by over 16 times are applied in float.",
         "With one int8 scale for the result, the small variations would be lost.",
         "Nothing is needed: it adds no crossing.",
+        is_benign=True,
     )
     BEFORE_LOGARITHM = Reason(
         "Feeds a logarithm",
         "The filters, magnitudes and mel banks before a logarithm stay in float.",
         "In int8, quiet values would round to zero, and the logarithm would magnify that error.",
         "Nothing is needed. The layers after the logarithm still go to the DPU.",
+        is_benign=True,
     )
     COORDINATES = Reason(
         "Sampling coordinates",
         "A grid of coordinates for warping an image is moved or transformed in float.",
         "In int8, the coordinates would lose their fractions of a pixel.",
         "Nothing is needed. The layers that predict the flow or the transform still go to the DPU.",
+        is_benign=True,
     )
     SOURCE_ROUNDING = Reason(
         "Keeps the source's rounding",
@@ -64,17 +69,52 @@ class Hold(Enum):
         "The compiler that made the file left this node to the CPU.",
         "Compile the quantized or the float model to have it placed anew.",
     )
+    UNRECORDED = Reason(
+        "Kept in float",
+        "The DPU could run this node.",
+        "It was left on the CPU when the model was partitioned.",
+        "Compile from the original model, without --cpu, to move it.",
+        flag="--cpu",
+    )
+    MOVEMENT = Reason(
+        "Only moves data",
+        "A call of the DPU must do some arithmetic to repay its cost.",
+        "This node, and those joined to it that the DPU could run, only rearrange values.",
+        "Nothing needs changing: the CPU does this without rounding.",
+        is_benign=True,
+    )
+    ELEMENTWISE = Reason(
+        "Too little work for the DPU",
+        "Element-wise work goes to the DPU only together with a convolution or a pool.",
+        "There is none beside this node, so sending its values to the DPU would cost more than computing them.",
+        "It follows its neighbours if they move to the DPU.",
+    )
+    OPERANDS = Reason(
+        "Operands already on the CPU",
+        "Values are combined where they already are, so that one tensor crosses to the DPU instead of several.",
+        "The CPU makes or reads each input of this node.",
+        "It follows the nodes before it if they move to the DPU.",
+    )
+    SCALES = Reason(
+        "Keeps separate scales",
+        "A Concat on the DPU gives all its inputs one int8 scale, which loses the smaller ones.",
+        "The DPU does no arithmetic on this one's result, so the parts are joined in float.",
+        "Nothing needs changing. To do without this step, make the parts separate outputs of the model.",
+        is_benign=True,
+    )
 
 
-def hold(node: ir.Node, why: Hold) -> None:
-    node.metadata_props[_KEY] = why.name
+def set_fallback(node: ir.Node, why: Fallback | None) -> None:
+    node.metadata_props.pop(_KEY, None)
+    if why is not None:
+        node.metadata_props[_KEY] = why.name
 
 
-def hold_of(node: ir.Node) -> Hold | None:
-    name = node.metadata_props.get(_KEY)
-    return None if name is None else Hold[name]
+def fallback_of(node: ir.Node) -> Fallback | None:
+    name = node.metadata_props.get(_KEY) or node.metadata_props.get(_OLDER_KEY)
+    return None if name is None else Fallback[name.upper()]
 
 
 def is_reserved(node: ir.Node) -> bool:
-    """Whether the user or a reader has put the node on the CPU beforehand, so that no rule may touch it."""
-    return hold_of(node) in (Hold.REQUESTED, Hold.COMPLEX, Hold.SOURCE_ROUNDING)
+    """Tells whether the user or a reader has put the node on the CPU beforehand, so that no rule may touch it."""
+    return fallback_of(node) in (Fallback.REQUESTED, Fallback.COMPLEX, Fallback.SOURCE_ROUNDING)

@@ -1,4 +1,4 @@
-"""Multiply-accumulates in one run of a node. An unknown size, or number of iterations, counts as 1."""
+"""This counts the multiply-accumulates in one run of a node. An unknown size, or number of iterations, counts as 1."""
 
 import math
 
@@ -67,7 +67,7 @@ def _einsum(equation: str, shapes: list[list[int]]) -> int:
 
 
 def _iterations(node: ir.Node, body: ir.Graph) -> int:
-    """From the length of what the loop scans or stacks, or else from a trip count that nothing can cut short."""
+    """The count is the length of what the loop scans or stacks, or else a trip count that nothing can cut short."""
     if node.op_type == "Scan":
         axis = (node.attributes.get_ints("scan_input_axes") or [0])[-1]
         scanned = _sizes(node.inputs[-1])

@@ -1,4 +1,4 @@
-"""How a tensor of any rank becomes the NHWC image that DPU operators take, and comes back."""
+"""An NHWC mapping turns a tensor of any rank into the image that DPU operators take, and back."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -11,14 +11,13 @@ from vaikit.constraints.checks import computed_operands
 from vaikit.ir.nodes import known_shape
 from vaikit.ir.ops import Shape
 from vaikit.transforms.building.layout import Layout, inverse_order, permuted, with_axis_last
-from vaikit.transforms.building.preferences import preference_of
-from vaikit.transforms.building.views import on_dpu, rearrange, spell, view_of
+from vaikit.transforms.building.views import materialize, on_dpu, rearrange, view_of
 from vaikit.transforms.driver import Edit
 
 
 @dataclass(frozen=True)
-class Frame:
-    """The tensor's axes that make up the calls, rows, columns and channels."""
+class NhwcMapping:
+    """Four groups of the tensor's axes make up the image's calls, rows, columns and channels."""
 
     groups: tuple[Shape, ...]
 
@@ -33,7 +32,7 @@ class Frame:
         return tuple(math.prod(permuted(shape, group)) for group in self.groups)
 
     def spread(self, values: dict[int, int], default: int) -> list[int]:
-        """A value for each of the image's four axes, from those given for the tensor's axes."""
+        """Returns a value for each of the image's four axes, from those given for the tensor's axes."""
         by_image_axis = {self.image_axis(axis): value for axis, value in values.items()}
         return [by_image_axis.get(axis, default) for axis in range(4)]
 
@@ -42,50 +41,53 @@ class Frame:
         return rearrange(edit, value, Layout.transposing(shape, self.order), self.image_shape(shape))
 
     def leave(self, edit: Edit, image: ir.Value, shape: Sequence[int]) -> ir.Value:
-        return spell(edit, image, Layout.transposing(permuted(shape, self.order), inverse_order(self.order)), shape)
+        return materialize(
+            edit, image, Layout.transposing(permuted(shape, self.order), inverse_order(self.order)), shape
+        )
 
     def lay(self, array: np.ndarray) -> np.ndarray:
         return array.transpose(self.order).reshape(self.image_shape(array.shape))
 
 
-def window_frame(rank: int, *, one_row: bool) -> Frame:
-    """For ONNX's convolutions and pools, which have channels on axis 1. A 1-D signal lies along the rows."""
+def window_mapping(rank: int, *, one_row: bool) -> NhwcMapping:
+    """ONNX's convolutions and pools have their channels on axis 1. A 1-D signal lies along the rows."""
     if rank == 3:
-        return Frame(((0,), (2,), (), (1,)))
-    return Frame(((0,), (3,), (2,), (1,)) if one_row else ((0,), (2,), (3,), (1,)))
+        return NhwcMapping(((0,), (2,), (), (1,)))
+    return NhwcMapping(((0,), (3,), (2,), (1,)) if one_row else ((0,), (2,), (3,), (1,)))
 
 
 def calls_for(edit: Edit, value: ir.Value) -> int:
-    """The size of axis 0 on the DPU: that of the operator before, or else of the next convolution."""
+    """Returns the size of axis 0 on the DPU: that of the operator before, or else of the next convolution."""
     source = view_of(value).source
-    return known_shape(source)[0] if on_dpu(source) else preference_of(edit.node).calls
+    return known_shape(source)[0] if on_dpu(source) else edit.preference.calls
 
 
 def leading_input(node: ir.Node) -> ir.Value:
-    """The computed input whose layout the others follow: the largest, and one from the DPU if there is one."""
+    """The other inputs follow the layout of the largest, and of one from the DPU if there is one."""
     return max(
         computed_operands(node), key=lambda value: (math.prod(known_shape(value)), on_dpu(view_of(value).source))
     )
 
 
 def axis_order(edit: Edit, value: ir.Value) -> Shape:
-    """The order of axes in which the value lies on the DPU already, or else the one that later layers want."""
+    """Returns the order of axes in which the value lies on the DPU already, or else the one that later layers want."""
     shape, view = known_shape(value), view_of(value)
-    rank, preference = len(shape), preference_of(edit.node)
+    rank, preference = len(shape), edit.preference
     wanted = [preference.channel_axis] if preference.channel_axis is not None and preference.rank == rank else []
     orders = [with_axis_last(rank, axis) for axis in (*wanted, rank - 1, min(1, rank - 1))]
     if wanted and not on_dpu(view.source):
         return orders[0]
+    # An order is free if the value's memory is in it already. Of those, one that keeps the channels comes first.
     free = [order for order in orders if (moved := view.layout.transposed(shape, order)) and moved.is_plain]
     channels = known_shape(view.source)[-1:]
     free.sort(key=lambda order: (shape[order[-1]],) != channels)
     return free[0] if free else view.layout.memory_order(shape) or orders[0]
 
 
-def frame_for(
+def find_mapping(
     edit: Edit, value: ir.Value, axes: Collection[int], *, spatial: bool = False, calls: int | None = None
-) -> Frame | None:
-    """A frame in which each of `axes` is an image axis by itself: rows or columns, if `spatial`.
+) -> NhwcMapping | None:
+    """Returns a mapping in which each of `axes` is an image axis by itself: rows or columns, if `spatial`.
 
     There always is one for a single axis.
     """
@@ -99,22 +101,26 @@ def frame_for(
     def is_free(group: Shape) -> bool:
         return not any(axis in axes for axis in group)
 
+    # An image has three axes beside its calls, so neighbours on which the operator does not act are merged.
     while len(groups) > 3:
         pairs = [index for index in range(len(groups) - 1) if is_free(groups[index] + groups[index + 1])]
         if not pairs:
             return _without_single_axes(shape, leading, groups, axes)
         groups[pairs[0] : pairs[0] + 2] = [groups[pairs[0]] + groups[pairs[0] + 1]]
     rows, columns = [*groups[:-1], (), ()][:2]
+    # The engines work on several rows at once, so a lone spatial axis is better there than in the columns.
     if math.prod(permuted(shape, rows)) == 1 and is_free(rows):
         rows, columns = columns, rows
-    return Frame((leading, rows, columns, groups[-1]))
+    return NhwcMapping((leading, rows, columns, groups[-1]))
 
 
-def axis_frame(edit: Edit, value: ir.Value, axis: int, *, spatial: bool = False, calls: int | None = None) -> Frame:
-    frame = frame_for(edit, value, [axis], spatial=spatial, calls=calls)
-    if frame is None:
-        raise ValueError(f"no frame for axis {axis} of {value}")
-    return frame
+def axis_mapping(
+    edit: Edit, value: ir.Value, axis: int, *, spatial: bool = False, calls: int | None = None
+) -> NhwcMapping:
+    nhwc = find_mapping(edit, value, [axis], spatial=spatial, calls=calls)
+    if nhwc is None:
+        raise ValueError(f"no NHWC mapping for axis {axis} of {value}")
+    return nhwc
 
 
 def _call_axes(shape: Shape, order: list[int], axes: Collection[int], calls: int) -> Shape:
@@ -126,50 +132,52 @@ def _call_axes(shape: Shape, order: list[int], axes: Collection[int], calls: int
     return ()
 
 
-def _without_single_axes(shape: Shape, leading: Shape, groups: list[Shape], axes: Collection[int]) -> Frame | None:
+def _without_single_axes(
+    shape: Shape, leading: Shape, groups: list[Shape], axes: Collection[int]
+) -> NhwcMapping | None:
     """Axes of size 1 can lie anywhere, so they can make room by joining the calls."""
     single = [group for group in groups[:-1] if all(shape[axis] == 1 and axis not in axes for axis in group)]
     kept = [group for group in groups if group not in single]
     if len(kept) > 3:
         return None
     rows, columns = [*kept[:-1], (), ()][:2]
-    return Frame((leading + sum(single, ()), rows, columns, kept[-1]))
+    return NhwcMapping((leading + sum(single, ()), rows, columns, kept[-1]))
 
 
 @dataclass(frozen=True)
-class Canvas:
-    """For element-wise work, which can be done in whatever order the elements lie."""
+class ElementwiseMapping:
+    """Element-wise work can be done in whatever order the elements lie, so this mapping takes any layout."""
 
     shape: Shape
     image_shape: Shape
     layout: Layout
-    """How the tensor is read from the image."""
+    """The tensor is the image, read in this layout."""
 
     @staticmethod
-    def of(edit: Edit, value: ir.Value) -> "Canvas":
+    def of(edit: Edit, value: ir.Value) -> "ElementwiseMapping":
         shape, view = known_shape(value), view_of(value)
         if on_dpu(view.source) and len(known_shape(view.source)) == 4:
-            return Canvas(shape, known_shape(view.source), view.layout)
-        frame = frame_for(edit, value, ()) or axis_frame(edit, value, 0)
-        return Canvas(shape, frame.image_shape(shape), Layout.transposing(shape, frame.order).inverse())
+            return ElementwiseMapping(shape, known_shape(view.source), view.layout)
+        nhwc = find_mapping(edit, value, ()) or axis_mapping(edit, value, 0)
+        return ElementwiseMapping(shape, nhwc.image_shape(shape), Layout.transposing(shape, nhwc.order).inverse())
 
     @staticmethod
-    def for_constants(edit: Edit, value: ir.Value, *constants: np.ndarray) -> "Canvas":
+    def for_constants(edit: Edit, value: ir.Value, *constants: np.ndarray) -> "ElementwiseMapping":
         """All calls of the DPU share its constants, so where those differ along axis 0 there is one call."""
-        canvas = Canvas.of(edit, value)
-        calls, rows, *rest = canvas.image_shape
-        if calls > 1 and any(len(canvas.lay(constant)) > 1 for constant in constants):
-            return Canvas(canvas.shape, (1, calls * rows, *rest), canvas.layout)
-        return canvas
+        nhwc = ElementwiseMapping.of(edit, value)
+        calls, rows, *rest = nhwc.image_shape
+        if calls > 1 and any(len(nhwc.lay(constant)) > 1 for constant in constants):
+            return ElementwiseMapping(nhwc.shape, (1, calls * rows, *rest), nhwc.layout)
+        return nhwc
 
     def enter(self, edit: Edit, value: ir.Value) -> ir.Value:
         return rearrange(edit, value, self.layout.inverse(), self.image_shape)
 
     def leave(self, edit: Edit, image: ir.Value) -> ir.Value:
-        return spell(edit, image, self.layout, known_shape(edit.node.outputs[0]))
+        return materialize(edit, image, self.layout, known_shape(edit.node.outputs[0]))
 
     def lay(self, array: np.ndarray) -> np.ndarray:
-        """A broadcast constant as an image, with size 1 on all axes but the channels where it allows."""
+        """Returns a broadcast constant as an image, with size 1 on all axes but the channels where it allows."""
         channels = self.image_shape[3]
         if array.size == 1:
             return array.reshape(1, 1, 1, 1)

@@ -1,4 +1,4 @@
-"""Finds, from the constants alone, the work that int8 would ruin although the DPU could do it."""
+"""Some work that the DPU could do would be ruined by int8. It is found from the constants alone."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import computed_operands, is_op, operand
-from vaikit.constraints.holds import Hold
+from vaikit.constraints.fallbacks import Fallback
 from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, REDUCTIONS, VIEWS, WINDOW_POOLS
 from vaikit.ir.nodes import FIX_POINT, constant_of, static_shape
@@ -22,12 +22,12 @@ _KEEPING_MAGNITUDES = ("Add", "Sum", "Mul", "Div", "Max", "Clip", "Sqrt", "Reduc
 _TAKING_MAGNITUDES = ("Abs", "Pow", "ReduceL2", "ReduceSumSquare")
 
 
-def needing_float(graph: ir.Graph) -> dict[ir.Node, Hold]:
+def needing_float(graph: ir.Graph) -> dict[ir.Node, Fallback]:
     return (
-        dict.fromkeys(_normalizing_inputs(graph), Hold.UNEVEN_INPUT)
-        | dict.fromkeys(_decoding_outputs(graph), Hold.DECODED_OUTPUT)
-        | dict.fromkeys(_before_logarithms(graph), Hold.BEFORE_LOGARITHM)
-        | dict.fromkeys(_making_coordinates(graph), Hold.COORDINATES)
+        dict.fromkeys(_normalizing_inputs(graph), Fallback.UNEVEN_INPUT)
+        | dict.fromkeys(_decoding_outputs(graph), Fallback.DECODED_OUTPUT)
+        | dict.fromkeys(_before_logarithms(graph), Fallback.BEFORE_LOGARITHM)
+        | dict.fromkeys(_making_coordinates(graph), Fallback.COORDINATES)
     )
 
 
@@ -38,7 +38,7 @@ def _constant_operand(node: ir.Node | None, *op_types: str) -> np.ndarray | None
 
 
 def _gain(node: ir.Node | None) -> np.ndarray | None:
-    """The constant by which a node multiplies, if it is positive, as a spread or a stride is."""
+    """Returns the constant by which a node multiplies, if it is positive, as a spread or a stride is."""
     constant = _constant_operand(node, "Mul", "Div")
     if constant is None or not (constant > 0).all():
         return None
@@ -59,7 +59,7 @@ def _step_before(node: ir.Node) -> ir.Node | None:
 
 
 def _normalizing_inputs(graph: ir.Graph) -> list[ir.Node]:
-    """Standardization of raw features whose spreads are unlike, or tiny beside their means."""
+    """Finds the standardization of raw features whose spreads are unlike, or tiny beside their means."""
     raw, found = set(graph.inputs), []
     for node in graph:
         if not is_op(node, *_MOVING, "Add", "Sub", "Mul", "Div", "BatchNormalization"):
@@ -80,7 +80,7 @@ def _normalizing_inputs(graph: ir.Graph) -> list[ir.Node]:
 
 
 def _decoding_outputs(graph: ir.Graph) -> list[ir.Node]:
-    """After the last weights: grids and anchors added to boxes, and predictions scaled back to their own units."""
+    """Finds, after the last weights, grids and anchors added to boxes and predictions scaled back to their units."""
     features: set[ir.Value] = set()
     for node in reversed(graph):
         if is_op(node, *_READING_FEATURES) or not features.isdisjoint(node.outputs):
@@ -109,7 +109,7 @@ def _is_grid(constant: np.ndarray) -> bool:
 
 
 def _making_coordinates(graph: ir.Graph) -> list[ir.Node]:
-    """Where a flow or a transform meets the fixed grid, on the way to GridSample or to a sampler's whole pixels."""
+    """Finds where a flow or a transform meets the fixed grid, on the way to GridSample or to whole pixels."""
     coordinates: set[ir.Value | None] = set()
     found = []
     for node in reversed(graph):
@@ -135,13 +135,13 @@ def _moves_grid(node: ir.Node) -> bool:
 
 
 def _sample_size(value: ir.Value) -> int:
-    """0 if it is unknown."""
+    """An unknown size counts as 0."""
     shape = static_shape(value)
     return 0 if shape is None else math.prod(shape[1:])
 
 
 def _before_logarithms(graph: ir.Graph) -> list[ir.Node]:
-    """What makes a log spectrogram: filters with no bias, a magnitude, and a bank of non-negative weights."""
+    """Finds what makes a log spectrogram: filters with no bias, a magnitude, and a bank of non-negative weights."""
     magnitudes: set[ir.Value] = set()
     signals: set[ir.Value] = set()
     found = []

@@ -1,0 +1,1 @@
+"""Pattern matching finds the operators that exporters write as several nodes."""

@@ -1,0 +1,34 @@
+"""Rules leave facts for later rules in the driver's side tables, which last for one rewriting of one graph."""
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from vaikit.ir.ops import Shape
+from vaikit.transforms.building.layout import Layout
+
+
+@dataclass(frozen=True)
+class Preference:
+    """The next convolution or pool wants its input in this layout."""
+
+    channel_axis: int | None = None
+    rank: int = 0
+    calls: int = 1
+
+
+@dataclass
+class SideTables:
+    stems: dict[ir.Node, str] = field(default_factory=dict)
+    """Each node that a rule has built will be named after this layer."""
+    preferences: dict[ir.Node, Preference] = field(default_factory=dict)
+    curves: dict[ir.Node, tuple[str, ir.Node, int]] = field(default_factory=dict)
+    """The last node of each curve to approximate has the curve's name, its first node and that node's input."""
+    finished: set[ir.Node] = field(default_factory=set)
+    """These nodes match the rule that built them, which would otherwise fire on them without end."""
+    shared_views: dict[tuple[ir.Value, Layout, Shape], ir.Value] = field(default_factory=dict)
+    """All readers of a value in one layout and shape share one copy."""
+    in_dpu_layout: set[ir.Value] = field(default_factory=set)
+    """The CPU computes these values in the layout that the DPU left."""
+    border_corrected: set[ir.Value] = field(default_factory=set)
+    """These are the results of averages that leave padding out."""
