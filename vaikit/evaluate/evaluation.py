@@ -46,7 +46,7 @@ def evaluate(
     reservoir = Reservoir(int(np.clip(_RANKING_MACS / (network.macs * suspects + 1), 2, _MOST_RANKING_SAMPLES)))
     ranges: Ranges = {}
     count, has_labels = 0, False
-    for chunk in chunks(quantized, samples.calls() if labels is None else _labelled(samples, read_labels(labels))):
+    for chunk in chunks(executor, samples.calls() if labels is None else _labelled(samples, read_labels(labels))):
         feeds = [call.feeds for call in chunk]
         for call in chunk:
             reservoir.offer(floats.with_state(call.feeds))
@@ -76,8 +76,9 @@ def evaluate(
 def approximation_sqnr(exact: ir.Model, approximate: ir.Model, samples: Iterable[Feeds]) -> dict[str, float]:
     """How close two float models' outputs are, in dB, on the first few samples."""
     noise = OutputNoise(exact)
-    streams = Stream(FloatExecutor(exact)), Stream(FloatExecutor(approximate))
-    for chunk in chunks(exact, itertools.islice(samples, _APPROXIMATION_SAMPLES)):
+    executor = FloatExecutor(exact)
+    streams = Stream(executor), Stream(FloatExecutor(approximate))
+    for chunk in chunks(executor, itertools.islice(samples, _APPROXIMATION_SAMPLES)):
         noise.add(*(stream.run(chunk) for stream in streams))
     return noise.sqnr_db
 
