@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from vaikit.frontends import ReadOptions, read_model
 from vaikit.ir import ops
+from vaikit.ir.analysis.shapes import infer_node
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.nodes import constant_value, dpu_node
 from vaikit.ir.sessions import plain_session
-from vaikit.transforms.simplify import infer_node
 
 
 def parse(text, opset=17, functions="", **constants):

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.graph.building import integers, op_types, parse, random, read, run
+from tests.graph.building import op_types, parse, random, read, run
 from vaikit.errors import ModelError
-from vaikit.frontends.onnx import samples
 from vaikit.ir.interface import Port, interface_of
 
 
@@ -44,46 +43,6 @@ def test_a_shape_that_the_model_cannot_take(tmp_path):
     proto = parse("g (float[N,T] x) => (float[] y) { [dense] y = MatMul(x, w) }", w=random(4, 2))
     with pytest.raises(ModelError, match=r"'dense' .* shape \[1,5\] and \[4,2\].* Check --shape"):
         read(proto, tmp_path, shapes={"x": (1, 5)})
-
-
-@pytest.mark.parametrize(
-    ("batch", "body", "independent"),
-    [
-        ("N", "y = Softmax<axis=1>(x)", True),
-        ("N", "y = Softmax<axis=0>(x)", False),
-        ("N", "y = CumSum(x, zero)", False),
-        ("N", "y = ReduceMean<axes=[0]>(x)", False),
-        ("N", "y = Transpose(x)", False),
-        ("N", "y = Reshape(x, traced)", True),
-        ("N", "noise = RandomNormalLike(x) y = Add(x, noise)", True),
-        ("1", "y = Relu(x)", True),
-        ("1", "y = Transpose(x)", False),
-        ("4", "y = Softmax<axis=1>(x)", True),
-        ("4", "y = Softmax<axis=0>(x)", False),
-        ("4", "y = Add(x, places)", False),
-    ],
-)
-def test_whether_samples_can_be_run_apart(tmp_path, batch, body, independent):
-    constants = {"zero": np.array(0), "traced": integers(1, 3), "places": random(4, 3)}
-    proto = parse(f"g (float[{batch},3] x) => (float[] y) {{ {body} }}", **constants)
-    assert interface_of(read(proto, tmp_path)).independent_samples == independent
-
-
-def test_mixing_is_seen_through_a_pool(tmp_path):
-    text = """g (float[N,1,512,512] x) => (float[] y) {
-        pooled = GlobalAveragePool(x) mean = ReduceMean<axes=[0]>(pooled) y = Add(pooled, mean)
-    }"""
-    assert not interface_of(read(parse(text), tmp_path)).independent_samples
-
-
-def test_a_trial_that_never_ends_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "_LOOP_SECONDS", 0.05)
-    text = """g (float[N,3] x) => (float[] y) {
-        y = Loop(, yes, x) <body = b (int64 i, bool c, float[] v) => (bool d, float[] w) { d = Identity(c) w = Neg(v) }>
-    }"""
-    notes = []
-    assert not interface_of(read(parse(text, yes=np.array(True)), tmp_path, notes)).independent_samples
-    assert "does not run on made-up inputs" in notes[0].text
 
 
 CHAIN = """g (uint8[N,6] raw, float[N,2] extra) => (float[] y) {

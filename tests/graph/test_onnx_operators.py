@@ -171,7 +171,7 @@ def test_an_operator_is_bound_by_its_name(tmp_path):
     model = read(parse(UNKNOWN, 18), tmp_path, bindings={"Double": f"{tmp_path}/code.py:double"}, outputs=("second",))
     assert op_types(model.graph) == ["Python", "Relu", "Python"]
     assert static_shape(model.graph.outputs[0]) == (1, 4)
-    assert interface_of(model).independent_samples
+    assert not interface_of(model).independent_samples  # Nothing is known of what the function does.
     with pytest.raises(ModelError, match="Did you mean 'first'"):
         read(parse(UNKNOWN, 18), tmp_path, bindings={"frist": "gather_tree"})
 

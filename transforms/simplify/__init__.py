@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from vaikit.ir.analysis.facts import state_fact, stated_fact
+from vaikit.ir.analysis.facts import stated_fact
 from vaikit.ir.analysis.shapes import ShapeAnalysis, infer_node
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import remove_dead_nodes
@@ -29,7 +29,7 @@ def simplify(model: ir.Model) -> list[Rewrite]:
     facts = ShapeAnalysis()
     facts.visit_graph(graph, [stated_fact(value) for value in graph.inputs])
     for value in graph.initializers.values():
-        state_fact(value, facts[value])
+        facts.state(value)
     cleanup = Cleanup(graph, facts)
     cleanup.clean(graph)
     remove_dead_nodes(graph)

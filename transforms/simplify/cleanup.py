@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.analysis.evaluate import RANDOM_OPS
-from vaikit.ir.analysis.facts import state_fact
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.names import UniqueNames
 from vaikit.ir.nodes import (
@@ -37,14 +36,14 @@ class Cleanup:
     def clean(self, graph: ir.Graph) -> None:
         for value in graph.inputs:
             if graph is not self._main:
-                state_fact(value, self._facts[value])
+                self._facts.state(value)
         self._lift_constants(graph)
         seen: dict[Hashable, ir.Node] = {}
         pending = list(reversed(graph))
         while pending:
             node = pending.pop()
             for value in node.outputs:
-                state_fact(value, self._facts[value])
+                self._facts.state(value)
             if (node.domain, node.op_type) == ("", "If") and (branch := self._facts.taken_branch(node)) is not None:
                 pending.extend(reversed(self._inline(node, branch)))
             elif bodies_of(node):
@@ -149,7 +148,7 @@ class Cleanup:
     def _replace(self, old: ir.Value, new: ir.Value) -> None:
         """Where `old` is an output, `new` takes its place and name if it can."""
         if self._facts[new].size is None and self._facts[old].size is not None and new.producer() is not None:
-            state_fact(new, self._facts[old])
+            self._facts.state(new, like=old)
         if old.is_graph_output() and _can_be_output(new, old.graph):
             new.name = old.name
             old.replace_all_uses_with(new, replace_graph_outputs=True)

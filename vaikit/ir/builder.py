@@ -112,6 +112,8 @@ class GraphBuilder:
     def multi_op(self, op_type: str, outputs: int, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
         """Adds a standard operator. An input may be a value, numbers, or None if it is left out."""
         values = [None if item is None else self.value(item) for item in inputs]
+        while values and values[-1] is None:
+            values.pop()
         node = ir.Node("", op_type, values, _attributes(op_type, attributes), num_outputs=outputs)
         self.infer(node)
         if self.folds_shape_arithmetic and op_type in _SHAPE_ARITHMETIC and (results := _folded(node)):

@@ -27,7 +27,6 @@ from vaikit.ir.nodes import (
     subgraph_of,
 )
 from vaikit.records import Note
-from vaikit.transforms.simplify import remove_dead_nodes
 from vaikit.vitis.model_reader import ModelReader, PythonNodeMaker, bind_advice, needed_ops, unread_ops
 
 
@@ -58,7 +57,6 @@ def read_compiled(
         else:
             unknown += [op for op in ops if not _add_cpu_op(reader, op)]
     model = reader.finish(results)
-    remove_dead_nodes(model.graph)
     for node in list(model.graph):
         _leave_rounding_to_dpu_call(node)
     _tag_cpu_nodes(model.graph)
@@ -83,12 +81,13 @@ def _add_dpu_part(reader: ModelReader, part: DpuGraph, producers: Mapping[str, s
 
     def value_of(tensor: Tensor) -> ir.Value:
         if tensor.data is not None and tensor not in values:
-            values[tensor] = reader.builder.constant(tensor.data, f"{tensor.name}/int8")
+            values[tensor] = reader.builder.initializer(tensor.data, f"{tensor.name}/int8")
         return values[tensor]
 
     for step in part.steps:
         node = dpu_node(step.op, [value_of(tensor) for tensor in step.inputs])
-        values[step.output] = reader.builder.append(node, step.name)
+        reader.builder.layer = step.name
+        (values[step.output],) = reader.builder.add(node).outputs
         set_layers(node, step.layers)
         set_subgraph(node, part.name, "DPU")
     for tensor, value in values.items():

@@ -11,8 +11,8 @@ from vaikit import xmodel
 from vaikit.errors import ModelError
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.ir.names import natural_key, suggestion
-from vaikit.ir.nodes import IR_VERSION, constant_of, known_shape, static_shape
-from vaikit.vitis.to_onnx import GraphBuilder, OnnxCall, translator_of, with_activation
+from vaikit.ir.nodes import constant_of, known_shape, static_shape
+from vaikit.vitis.to_onnx import OnnxCall, XirBuilder, translator_of, with_activation
 from vaikit.xmodel import DataType
 from vaikit.xmodel.conventions import MALFORMED, UnsupportedFormError, checked_shape, stated_position, unreadable
 
@@ -63,9 +63,10 @@ class ModelReader:
 
     def __init__(self, graph: xmodel.Graph, bindings: Mapping[str, str], python_node: PythonNodeMaker) -> None:
         self.source = graph
-        self.builder = GraphBuilder(graph.name or "model", [op.output.name for op in graph.ops])
+        self.builder = XirBuilder([op.output.name for op in graph.ops])
         self.values: dict[str, ir.Value] = {}
         """By operator name."""
+        self._inputs: list[ir.Value] = []
         self._by_name = graph.ops_by_name()
         self._bindings = bindings
         self._python_node = python_node
@@ -86,27 +87,24 @@ class ModelReader:
 
     def add_stand_in(self, op: xmodel.Op, make_node: Callable[[list[ir.Value]], ir.Node]) -> None:
         """For an operator that cannot be read; its node is made from its inputs."""
-        result = self.builder.append(make_node(self._call(op).operands), op.name)
+        (result,) = self.builder.add(make_node(self._call(op).operands)).outputs
         result.name = op.output.name
         self.values[op.name] = result
 
     def finish(self, results: Sequence[xmodel.Op]) -> ir.Model:
-        graph = self.builder.graph
         # The file's own order is arbitrary, but the quantizer numbers the arguments of `forward`.
-        inputs = sorted(graph.inputs, key=lambda value: natural_key(value.name or ""))
-        graph.inputs.clear()
-        graph.inputs.extend(inputs)
+        inputs = sorted(self._inputs, key=lambda value: natural_key(value.name or ""))
         outputs = dict.fromkeys(self.values[op.name] for op in self._in_returned_order(results))
-        graph.outputs.extend(value for value in outputs if value.producer() is not None)
-        if not graph.inputs or not graph.outputs:
+        computed = [value for value in outputs if value.producer() is not None]
+        if not inputs or not computed:
             raise ModelError("The xmodel computes nothing from an input. Export the model again.")
-        model = ir.Model(graph, ir_version=IR_VERSION, producer_name="vaikit")
-        batched = all(known_shape(value)[:1] == (1,) for value in (*graph.inputs, *graph.outputs))
+        model = self.builder.finish(self.source.name or "model", inputs, computed)
+        batched = all(known_shape(value)[:1] == (1,) for value in (*inputs, *computed))
 
         def ports(values: Sequence[ir.Value]) -> tuple[Port, ...]:
             return tuple(Port(value.name or "", "float32", known_shape(value), batched) for value in values)
 
-        set_interface(model, Interface(ports(graph.inputs), ports(graph.outputs), independent_samples=batched))
+        set_interface(model, Interface(ports(inputs), ports(computed), independent_samples=batched))
         return model
 
     def _in_returned_order(self, results: Sequence[xmodel.Op]) -> list[xmodel.Op]:
@@ -117,17 +115,17 @@ class ModelReader:
         shape = ir.Shape(checked_shape(op.output.shape))
         if op.type in _INPUT_TYPES:
             value = ir.Value(name=op.output.name, type=ir.TensorType(ir.DataType.FLOAT), shape=shape)
-            self.builder.graph.inputs.append(value)
+            self._inputs.append(value)
             return value
         if op.type in _CONSTANT_TYPES:
-            return self.builder.constant(_constant(op), op.name)
+            return self.builder.initializer(_constant(op), op.name)
         call = self._call(op)
         if op.type == "fix2float":
             return call.source
         first_new = len(self.builder.graph)
         if spec := self.binding(op):
             node = self._python_node(spec, call.operands, op.name, [(ir.DataType.FLOAT, shape)])
-            result = self.builder.append(node, op.name)
+            (result,) = self.builder.add(node).outputs
         elif translator := translator_of(op):
             result = with_activation(call, translator(call))
         else:
@@ -140,14 +138,15 @@ class ModelReader:
         return result
 
     def _call(self, op: xmodel.Op) -> OnnxCall:
-        arguments = {name: [self._read(each, op) for each in sources] for name, sources in _value_arguments(op).items()}
+        self.builder.layer = op.name
+        arguments = {name: [self._read(each) for each in sources] for name, sources in _value_arguments(op).items()}
         return OnnxCall(op, arguments, self.builder)
 
-    def _read(self, name: str, reader: xmodel.Op) -> ir.Value:
+    def _read(self, name: str) -> ir.Value:
         """The user gives floats even where the file takes integers."""
         source = self._by_name[name]
         if source.type == "data-fix":
-            return self.builder.fix_point(self.values[name], stated_position(source.output), reader.name)
+            return self.builder.fix_point(self.values[name], stated_position(source.output))
         return self.values[name]
 
     def _rounded(self, op: xmodel.Op, value: ir.Value) -> ir.Value:
@@ -158,9 +157,9 @@ class ModelReader:
         if stated.get("bit_width", 8) != 8 or not stated.get("if_signed", True):
             raise UnsupportedFormError("it rounds to something other than signed 8-bit integers, which the DPU lacks")
         if constant is None:
-            return self.builder.fix_point(value, position, op.name)
+            return self.builder.fix_point(value, position)
         integers = _ROUNDINGS[stated.get("round_mode", "DPU_ROUND")](np.ldexp(constant.astype(np.float64), position))
-        return self.builder.constant(np.ldexp(integers.clip(-128, 127), -position).astype(np.float32), op.name)
+        return self.builder.initializer(np.ldexp(integers.clip(-128, 127), -position).astype(np.float32), op.name)
 
 
 def has_dpu_code(graph: xmodel.Graph) -> bool:
@@ -193,5 +192,5 @@ def _with_declared_shape(call: OnnxCall, value: ir.Value) -> ir.Value:
         raise UnsupportedFormError(f"it declares the shape {call.shape}, but its attributes give {found}")
     constant = constant_of(value)
     if constant is not None:
-        return call.builder.constant(constant.reshape(call.shape), call.op.name)
-    return call.reshape(value, call.shape)
+        return call.builder.initializer(constant.reshape(call.shape), call.op.name)
+    return call.builder.reshape(value, call.shape)

@@ -1,7 +1,7 @@
 """Reads ONNX files of any common opset.
 
 The file is checked and loaded (`loading`), its inputs get their shapes (`inputs`), and it is copied node by node into
-opset 17 (`importer`). Trial runs then tell whether axis 0 counts independent samples (`samples`).
+opset 17 (`importer`). An analysis of that graph then tells whether axis 0 counts independent samples.
 """
 
 from pathlib import Path
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.onnx.loading import MALFORMED, load_proto, source_model
-from vaikit.frontends.onnx.reader import Reader
+from vaikit.frontends.onnx.reader import OnnxReader
 from vaikit.frontends.onnx.stored import read_stored
 from vaikit.frontends.options import ReadOptions
 from vaikit.ir.storage import is_stored_model
@@ -26,7 +26,7 @@ def read_onnx(path: Path, options: ReadOptions | None = None) -> tuple[ir.Model,
     if is_stored_model(proto):
         return read_stored(proto, path, options), []
     try:
-        return Reader(source_model(proto), path, options).read()
+        return OnnxReader(source_model(proto), path, options).read()
     except MALFORMED as error:
         cause = error.__cause__ or error
         raise ModelError(f"{path} is damaged ({type(cause).__name__}: {cause}). Export the model again.") from error

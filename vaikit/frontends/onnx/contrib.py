@@ -5,8 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.builder import Call, Converter, NoStandardForm
 from vaikit.frontends.onnx.newer import dequantize_linear, quantize_linear
+from vaikit.frontends.onnx.source_node import Converter, NoStandardForm, SourceNode
 
 DOMAIN = "com.microsoft"
 
@@ -23,7 +23,7 @@ def _number(value: float) -> np.ndarray:
     return np.array(value, np.float32)
 
 
-def _gelu(call: Call) -> ir.Value:
+def _gelu(call: SourceNode) -> ir.Value:
     x = call.inputs[0] if call.input(1) is None else call.op("Add", *call.inputs)
     if call.op_type == "FastGelu":
         cubic = call.op("Add", x, call.op("Mul", call.op("Pow", x, _number(3)), _number(0.044715)))
@@ -33,12 +33,12 @@ def _gelu(call: Call) -> ir.Value:
     return call.op("Mul", call.op("Mul", x, call.op("Add", curve, _number(1))), _number(0.5))
 
 
-def _quick_gelu(call: Call) -> ir.Value:
+def _quick_gelu(call: SourceNode) -> ir.Value:
     x, slope = call.inputs[0], call.get("alpha", 1.702)
     return call.op("Mul", x, call.op("Sigmoid", x if slope == 1 else call.op("Mul", x, _number(slope))))
 
 
-def _fused(call: Call) -> ir.Value:
+def _fused(call: SourceNode) -> ir.Value:
     """FusedConv and FusedGemm."""
     name, summand = call.take("activation"), call.input(3)
     given = [call.take(f"activation_{setting}") for setting in ("alpha", "beta", "gamma")]

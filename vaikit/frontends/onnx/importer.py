@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from vaikit.frontends.bindings import python_node
 from vaikit.frontends.onnx import contrib, newer, older, sequences
-from vaikit.frontends.onnx.builder import Builder, Call, Converter, NoStandardForm, integers
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.schemas import definition_of, drop_foreign_attributes, needs_definition
+from vaikit.frontends.onnx.source_node import Converter, ImportBuilder, NoStandardForm, SourceNode
 from vaikit.ir.analysis.facts import Fact, state_fact
+from vaikit.ir.builder import integers
 from vaikit.ir.limits import check_nesting
 from vaikit.ir.nodes import DOMAIN, tensor_of
 
@@ -35,11 +36,9 @@ class _Scope:
 
 class Importer:
     def __init__(self, source: ir.Model, weights: Weights, bindings: Mapping[str, str]) -> None:
-        self.builder = Builder()
+        self.builder = ImportBuilder()
         self.unsupported: dict[ir.Node, str] = {}
         """Stand-ins for nodes with no form in opset 17, which do no harm if no output needs them."""
-        self.bound: dict[ir.Node, str] = {}
-        """The function of each Python node, as the user named it."""
         self.used_bindings: set[str] = set()
         self._source, self._weights, self._bindings = source, weights, bindings
         self._main = _Scope(source.opset_imports)
@@ -67,7 +66,7 @@ class Importer:
         if value not in scope.values:
             if value.const_value is None:
                 raise ValueError(f"nothing makes the tensor {value.name!r}")
-            scope.values[value] = self.builder.constant(self._array(value.const_value), value.name)
+            scope.values[value] = self.builder.initializer(self._array(value.const_value), value.name or "constant")
         return scope.values[value]
 
     def _required(self, value: ir.Value, scope: _Scope) -> ir.Value:
@@ -113,19 +112,19 @@ class Importer:
             return self._inline(self._source.functions[node.op_identifier()], inputs, attributes, scope.opsets)
         present = [bool(value.name) for value in node.outputs]
         opset = scope.opsets.get(node.domain, scope.opsets.get("ai.onnx", 1))
-        call = Call(self.builder, node.op_type, node.domain, opset, list(inputs), attributes, present)
+        call = SourceNode(self.builder, node.op_type, node.domain, opset, list(inputs), attributes, present)
         try:
             return self._convert_call(call)
         except NoStandardForm as problem:
             stand_in = ir.Node(DOMAIN, _STAND_IN, inputs, num_outputs=len(node.outputs))
             self.unsupported[stand_in] = f"{node.op_type} {problem}"
-            return self.builder.add(stand_in)
+            return self.builder.add(stand_in).outputs
 
-    def _convert_call(self, call: Call) -> Sequence[ir.Value | None]:
+    def _convert_call(self, call: SourceNode) -> Sequence[ir.Value | None]:
         if call.domain == DOMAIN:
             raise NoStandardForm("holds code or positions that only a file from `vaikit quantize` may")
         if (call.domain, call.op_type) == ("", "Constant") and "value" in call.attributes:
-            return [self.builder.constant(call.get("value").numpy(), self.builder.layers[0])]
+            return [self.builder.initializer(call.get("value").numpy(), self.builder.layer)]
         converter = _converter_for(call)
         if converter and (result := converter(call)) is not None:
             return [result]
@@ -199,10 +198,9 @@ class Importer:
         self._copy_nodes(function, scope)
         return [scope.values.get(value) for value in function.outputs]
 
-    def _expand(self, call: Call) -> list[ir.Value | None]:
+    def _expand(self, call: SourceNode) -> list[ir.Value | None]:
         function, defaults, names = definition_of(call)
-        inputs = self.builder.values(call.inputs)
-        results = self._inline(function, inputs, {**defaults, **call.attributes}, {"": call.opset})
+        results = self._inline(function, call.values(), {**defaults, **call.attributes}, {"": call.opset})
         by_name = {value.name: result for value, result in zip(function.outputs, results, strict=True)}
         return [by_name.get(name) for name in names]
 
@@ -210,14 +208,13 @@ class Importer:
         given = [value for value in inputs if value is not None]
         for value in given:
             if value.producer() is not None:
-                state_fact(value, self.builder.facts[value])
+                self.builder.facts.state(value)
         bound = python_node(self._bindings[key], given, self.builder.layers[0], [(None, None)] * len(node.outputs))
-        self.bound[bound] = self._bindings[key]
         self.used_bindings.add(key)
-        return self.builder.add(bound)
+        return self.builder.add(bound).outputs
 
 
-def _converter_for(call: Call) -> Converter | None:
+def _converter_for(call: SourceNode) -> Converter | None:
     name = call.op_type
     if call.domain:
         return contrib.CONVERTERS.get(name) if call.domain == contrib.DOMAIN else None
@@ -228,7 +225,7 @@ def _converter_for(call: Call) -> Converter | None:
     return sequences.CONVERTERS.get(name)
 
 
-def _mend_ranks(call: Call) -> None:
+def _mend_ranks(call: SourceNode) -> None:
     """Exporters write ranks that onnxruntime tolerates and shape inference does not."""
     if call.op_type == "Range":
         for index, value in enumerate(call.inputs):

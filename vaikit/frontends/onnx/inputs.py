@@ -16,7 +16,7 @@ _NAMES_A_LENGTH = re.compile("seq|time|length|frame|token", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Input:
+class DeclaredInput:
     source: ir.Value
     """The file's own value."""
     dtype: ir.DataType
@@ -38,7 +38,7 @@ class Input:
         )
 
 
-def resolve_inputs(declared: Mapping[ir.Value, Fact], options: ReadOptions) -> list[Input]:
+def resolve_inputs(declared: Mapping[ir.Value, Fact], options: ReadOptions) -> list[DeclaredInput]:
     resolved = resolve_shapes({str(value.name): static_only(fact.dims) for value, fact in declared.items()}, options)
     given = {value: resolved[str(value.name)] for value in declared if {value.name, ""} & options.shapes.keys()}
     shared = _named_sizes([(declared[value], dims) for value, dims in given.items()])
@@ -53,7 +53,7 @@ def resolve_inputs(declared: Mapping[ir.Value, Fact], options: ReadOptions) -> l
                 size if isinstance(size, int) else shared.get(size or "", 1 if axis == batch_axis else None)
                 for axis, size in enumerate(fact.dims)
             )
-        inputs.append(Input(value, fact.type.dtype, dims, batch_axis if dims else None))
+        inputs.append(DeclaredInput(value, fact.type.dtype, dims, batch_axis if dims else None))
     return inputs
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.builder import Call, Converter, NoStandardForm, Operand, integers
+from vaikit.frontends.onnx.source_node import Converter, NoStandardForm, Operand, SourceNode
+from vaikit.ir.builder import integers
 from vaikit.ir.limits import check_tensor_size
 from vaikit.ir.sessions import plain_session
 
@@ -13,7 +14,7 @@ _BYTE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
 _UNREDUCED = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}
 
 
-def _reduction(call: Call) -> ir.Value | None:
+def _reduction(call: SourceNode) -> ir.Value | None:
     x, axes = call.inputs[0], call.setting(1, "axes")
     may_be_idle = call.take("noop_with_empty_axes", 0)
     if axes is not None and axes.size:
@@ -29,7 +30,7 @@ def _reduction(call: Call) -> ir.Value | None:
     return call.op("Greater", call.emit()[0], np.array(0, np.int32))
 
 
-def _split(call: Call) -> None:
+def _split(call: SourceNode) -> None:
     """All parts but the last have the size that is rounded up."""
     count, axis = call.take("num_outputs"), call.get("axis", 0)
     if count is None or call.input(1) is not None:
@@ -42,14 +43,14 @@ def _split(call: Call) -> None:
     call.inputs[1:] = [call.op("Concat", *[part] * (count - 1), last, axis=0)]
 
 
-def _spread(call: Call, given: Operand, places: list[int], neutral: ir.Value) -> ir.Value:
+def _spread(call: SourceNode, given: Operand, places: list[int], neutral: ir.Value) -> ir.Value:
     """The vector `neutral`, with `given` in those places. Concat and Gather keep sizes that are known in part."""
     length = call.builder.facts[neutral].size or 0
     order = [length + places.index(index) if index in places else index for index in range(length)]
     return call.op("Gather", call.op("Concat", neutral, given, axis=0), integers(order))
 
 
-def _pad(call: Call) -> ir.Value | None:
+def _pad(call: SourceNode) -> ir.Value | None:
     axes = call.setting(3, "axes")
     if axes is not None:
         rank = len(call.dims())
@@ -69,7 +70,7 @@ def _pad(call: Call) -> ir.Value | None:
     return call.op("Identity", x)
 
 
-def _resize(call: Call) -> ir.Value | None:
+def _resize(call: SourceNode) -> ir.Value | None:
     call.inputs += [None] * (4 - len(call.inputs))
     if call.take("keep_aspect_ratio_policy", "stretch") != "stretch" and call.inputs[3] is not None:
         raise NoStandardForm("keeps the aspect ratio")
@@ -89,7 +90,7 @@ def _resize(call: Call) -> ir.Value | None:
     return None
 
 
-def _resize_by_matrices(call: Call) -> ir.Value:
+def _resize_by_matrices(call: SourceNode) -> ir.Value:
     """Resizing is linear and works on each axis alone, so resizing an identity matrix gives an axis's weights."""
     if call.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise NoStandardForm("crops and antialiases at once")
@@ -106,7 +107,7 @@ def _resize_by_matrices(call: Call) -> ir.Value:
     return call.op("Identity", x)
 
 
-def _resized_identity(call: Call, size: int, wanted: float, by_size: bool) -> np.ndarray:
+def _resized_identity(call: SourceNode, size: int, wanted: float, by_size: bool) -> np.ndarray:
     target = integers([1, 1, size, wanted]) if by_size else np.array([1, 1, 1, wanted], np.float32)
     arrays = {"x": np.eye(size, dtype=np.float32)[None, None], "target": target}
     node = onnx.helper.make_node("Resize", ["x", "", *[""] * by_size, "target"], ["y"])
@@ -120,24 +121,24 @@ def _resized_identity(call: Call, size: int, wanted: float, by_size: bool) -> np
         raise NoStandardForm("has settings that onnxruntime refuses") from error
 
 
-def _pool(call: Call) -> None:
+def _pool(call: SourceNode) -> None:
     if all(step == 1 for step in call.get("dilations", ())):
         call.take("dilations")
 
 
-def _dft(call: Call) -> None:
+def _dft(call: SourceNode) -> None:
     axis = call.setting(2, "axis")
     call.set(axis=(-2 if axis is None else axis.item()) % len(call.dims()))
     del call.inputs[2:]
 
 
-def _grid_sample(call: Call) -> None:
+def _grid_sample(call: SourceNode) -> None:
     if len(call.fact(0).dims or ()) > 4:
         raise NoStandardForm("samples a volume")
     call.set(mode={"linear": "bilinear", "cubic": "bicubic"}.get(call.get("mode", "linear"), call.get("mode")))
 
 
-def _group_normalization(call: Call) -> ir.Value:
+def _group_normalization(call: SourceNode) -> ir.Value:
     """As PyTorch writes it for opset 17. The scale and the bias were first given for each group, then each channel."""
     x, scale, bias = call.inputs
     groups, dtype = call.get("num_groups"), call.dtype()
@@ -153,7 +154,7 @@ def _group_normalization(call: Call) -> ir.Value:
     return call.op("Add", call.op("Mul", result, scale), bias)
 
 
-def _col2im(call: Call) -> ir.Value:
+def _col2im(call: SourceNode) -> ir.Value:
     """Each tap of each block is added where it came from, as a transposed convolution with one-hot weights does."""
     image, block = call.setting(1, "image shape"), call.setting(2, "block shape")
     assert image is not None and block is not None
@@ -170,19 +171,19 @@ def _col2im(call: Call) -> ir.Value:
     return call.op("Reshape", summed, shape)
 
 
-def _scatter(call: Call) -> None:
+def _scatter(call: SourceNode) -> None:
     """onnxruntime has max and min at any opset, but takes a reduction that it does not know for none."""
     if call.get("reduction", "none") not in ("none", "add", "mul", "max", "min"):
         raise NoStandardForm(f"has the reduction {call.get('reduction')}")
 
 
-def _cast(call: Call) -> None:
+def _cast(call: SourceNode) -> None:
     """These settings concern 8-bit floats only."""
     call.take("saturate")
     call.take("round_mode")
 
 
-def _grid(call: Call, index: int) -> ir.Value:
+def _grid(call: SourceNode, index: int) -> ir.Value:
     """The scale or the zero point of a quantization, in float and ready to broadcast."""
     part = call.op("Cast", call.inputs[index], to=ir.DataType.FLOAT)
     if call.fact(index).size == 1:
@@ -197,7 +198,7 @@ def _grid(call: Call, index: int) -> ir.Value:
     return call.op("Gather", part, call.op("Div", places, integers(call.get("block_size"))), axis=axis)
 
 
-def quantize_linear(call: Call) -> ir.Value | None:
+def quantize_linear(call: SourceNode) -> ir.Value | None:
     """Opset 17 quantizes to bytes only. Other integers are held as int32."""
     wanted = call.fact(2).dtype or ir.DataType(call.get("output_dtype") or ir.DataType.UINT8)
     if not wanted.is_integer():
@@ -214,7 +215,7 @@ def quantize_linear(call: Call) -> ir.Value | None:
     return call.op("Cast", clipped, to=wanted if wanted in _BYTE_TYPES else ir.DataType.INT32)
 
 
-def dequantize_linear(call: Call) -> ir.Value | None:
+def dequantize_linear(call: SourceNode) -> ir.Value | None:
     source, zero = call.fact(0).dtype, call.fact(2).dtype
     if source in (*_BYTE_TYPES, ir.DataType.INT32) and zero in (None, source) and not call.get("block_size"):
         call.domain, call.attributes = "", {name: each for name, each in call.attributes.items() if name == "axis"}

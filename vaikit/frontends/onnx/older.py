@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.builder import Call, Converter, NoStandardForm, integers
+from vaikit.frontends.onnx.source_node import Converter, NoStandardForm, SourceNode
+from vaikit.ir.builder import integers
 
 
-def _moved_to_inputs(*names: str) -> Callable[[Call], None]:
-    def convert(call: Call) -> None:
+def _moved_to_inputs(*names: str) -> Callable[[SourceNode], None]:
+    def convert(call: SourceNode) -> None:
         for name in names:
             value = call.take(name)
             call.inputs.append(None if value is None else integers(value).ravel())
@@ -17,24 +18,24 @@ def _moved_to_inputs(*names: str) -> Callable[[Call], None]:
     return convert
 
 
-def _aligned_at_axis(call: Call) -> None:
+def _aligned_at_axis(call: SourceNode) -> None:
     """Before NumPy's broadcasting, `axis` said where the second operand's axes begin."""
     axis = call.take("axis")
     if axis is not None and call.get("broadcast"):
         _append_axes(call, len(call.dims(0)) - axis % len(call.dims(0)) - len(call.dims(1)))
 
 
-def _append_axes(call: Call, count: int) -> None:
+def _append_axes(call: SourceNode, count: int) -> None:
     if count > 0:
         call.inputs[1] = call.op("Unsqueeze", call.inputs[1], integers(range(-count, 0)))
 
 
-def _prelu(call: Call) -> None:
+def _prelu(call: SourceNode) -> None:
     if len(call.dims(1)) == 1:  # One slope for each channel.
         _append_axes(call, len(call.dims(0)) - 2)
 
 
-def _batch_normalization(call: Call) -> ir.Value | None:
+def _batch_normalization(call: SourceNode) -> ir.Value | None:
     if any(call.outputs[1:]) and not call.get("is_test"):
         raise NoStandardForm("is in training mode")
     del call.outputs[1:]
@@ -45,21 +46,21 @@ def _batch_normalization(call: Call) -> ir.Value | None:
     return call.op("Add", call.op("Mul", call.op("Sub", x, mean), call.op("Div", scale, deviation)), bias)
 
 
-def _clip(call: Call) -> None:
+def _clip(call: SourceNode) -> None:
     bounds = [call.take("min"), call.take("max")]
     call.inputs += [None if bound is None else np.array(bound, call.dtype()) for bound in bounds]
 
 
-def _pad(call: Call) -> None:
+def _pad(call: SourceNode) -> None:
     pads, value = call.take("pads", call.take("paddings")), call.take("value")
     call.inputs += [integers(pads), np.array(value, call.dtype()) if value else None]
 
 
-def _dropout(call: Call) -> None:
+def _dropout(call: SourceNode) -> None:
     call.take("ratio")
 
 
-def _softmax(call: Call) -> ir.Value | None:
+def _softmax(call: SourceNode) -> ir.Value | None:
     """It used to work on all axes from `axis` on, taken together."""
     axis, dims, x = call.get("axis", 1), call.fact(0).dims, call.inputs[0]
     if axis == -1 or (dims is not None and all(size == 1 for size in dims[axis:][1:])):
@@ -68,7 +69,7 @@ def _softmax(call: Call) -> ir.Value | None:
     return call.op("Reshape", call.op(call.op_type, call.op("Flatten", x, axis=axis), axis=1), call.op("Shape", x))
 
 
-def _upsample(call: Call) -> ir.Value:
+def _upsample(call: SourceNode) -> ir.Value:
     """Upsample, and Resize as it first was."""
     if "height_scale" in call.attributes:
         call.set(scales=[1.0, 1.0, call.get("height_scale"), call.get("width_scale")])
@@ -86,7 +87,7 @@ def _upsample(call: Call) -> ir.Value:
     )
 
 
-def _resize(call: Call) -> ir.Value | None:
+def _resize(call: SourceNode) -> ir.Value | None:
     if call.opset < 11:
         return _upsample(call)
     # An empty tensor stood for an input that is left out.
@@ -94,23 +95,23 @@ def _resize(call: Call) -> ir.Value | None:
     return None
 
 
-def _scatter(call: Call) -> None:
+def _scatter(call: SourceNode) -> None:
     call.op_type = "ScatterElements"
 
 
-def _roi_align(call: Call) -> None:
+def _roi_align(call: SourceNode) -> None:
     call.set(coordinate_transformation_mode="output_half_pixel")
 
 
-def _concat(call: Call) -> None:
+def _concat(call: SourceNode) -> None:
     call.set(axis=call.get("axis", 1))
 
 
-def _scan(call: Call) -> None:
+def _scan(call: SourceNode) -> None:
     raise NoStandardForm("has the batched form of opset 8")
 
 
-def _image_scaler(call: Call) -> ir.Value:
+def _image_scaler(call: SourceNode) -> ir.Value:
     scaled = call.op("Mul", call.inputs[0], np.array(call.get("scale", 1), call.dtype()))
     return call.op("Add", scaled, np.array(call.get("bias", [0]), call.dtype()).reshape(-1, 1, 1))
 

@@ -1,31 +1,30 @@
 """Orders the steps of reading, and makes the model's edges: where it is cut, and the interface that its user sees."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.onnx.importer import Importer
-from vaikit.frontends.onnx.inputs import Input, resolve_inputs
+from vaikit.frontends.onnx.inputs import DeclaredInput, resolve_inputs
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.runnable import check_runnable, check_shapes
-from vaikit.frontends.onnx.samples import Samples, Trial, fixed_batch, open_batch
 from vaikit.frontends.options import ReadOptions
-from vaikit.ir.analysis.facts import Fact, state_fact, stated_fact, static_only
+from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
+from vaikit.ir.analysis.facts import Fact, stated_fact, static_only
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.ir.names import UniqueNames, make_names_unique, suggestion
-from vaikit.ir.nodes import DOMAIN, IR_VERSION, layers_of, opset_of
+from vaikit.ir.nodes import DOMAIN, layers_of
 from vaikit.records import Note
-from vaikit.transforms.simplify import remove_dead_nodes
 
 _PORT_TYPES = frozenset(
     ["bool", "float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
 )
 
 
-class Reader:
+class OnnxReader:
     def __init__(self, source: ir.Model, path: Path, options: ReadOptions) -> None:
         self._source, self._options, self._name = source, options, path.stem
         self._weights = Weights(path)
@@ -40,19 +39,13 @@ class Reader:
         _check_ports(model.graph)
         check_shapes(model.graph, importer.builder.facts, bool(self._options.shapes))
 
-        kept = {value.name for value in model.graph.inputs}
-        batched = [each.name for each in inputs if each.batch_axis == 0 and each.name in kept]
-        if batched:
-            opened = self._import(inputs, open_batch=True)
-            samples = open_batch(Trial(self._finish(opened), opened.bound), batched)
-        else:
-            samples = fixed_batch(Trial(model, importer.bound))
+        batched, verdict, notes = _batching(model.graph, inputs)
         stated = {each.name: each.dtype for each in inputs}
-        ports = [_port(value, stated[str(value.name)], samples) for value in model.graph.inputs]
+        ports = [_port(value, stated[str(value.name)], batched) for value in model.graph.inputs]
         results = zip(model.graph.outputs, self._outputs, strict=True)
-        outputs = [_port(value, old.dtype, samples) for value, old in results]
-        set_interface(model, Interface(tuple(ports), tuple(outputs), independent_samples=samples.independent))
-        return model, [*samples.notes, *_foreign_operators(model)]
+        outputs = [_port(value, old.dtype, verdict.outputs) for value, old in results]
+        set_interface(model, Interface(tuple(ports), tuple(outputs), independent_samples=verdict.independent))
+        return model, [*notes, *_foreign_operators(model)]
 
     def _find(self, flag: str, names: Sequence[str]) -> list[ir.Value]:
         """Tensors by their own names, or by those of the nodes that make them."""
@@ -78,7 +71,7 @@ class Reader:
                 declared[value] = dataclasses.replace(fact, type=fact.type or ir.TensorType(ir.DataType.FLOAT))
         return declared
 
-    def _import(self, inputs: Sequence[Input], *, open_batch: bool) -> Importer:
+    def _import(self, inputs: Sequence[DeclaredInput], *, open_batch: bool) -> Importer:
         importer = Importer(self._source, self._weights, self._options.bindings)
         types = [ir.TensorType(importer.dtype(each.dtype)) for each in inputs]
         importer.run(
@@ -97,26 +90,38 @@ class Reader:
             )
 
     def _finish(self, importer: Importer) -> ir.Model:
-        builder, graph = importer.builder, importer.builder.main
+        builder, graph, outputs = importer.builder, importer.builder.main, []
         names = UniqueNames(str(value.name) for value in graph.inputs)
         for old in self._outputs:
             value = importer.imported(old)
-            if value.producer() is None or value.is_graph_output():  # An output must be a node's own value.
+            if value.producer() is None or value in outputs:  # An output must be a node's own value.
                 builder.layers = (str(old.name),)
                 value = builder.op("Identity", value)
             value.name = names.claim(old.name or "output")
-            graph.outputs.append(value)
-        remove_dead_nodes(graph)
+            outputs.append(value)
+        model = builder.finish(self._name, [], outputs)
         if self._options.inputs or self._options.outputs:
             for value in [value for value in graph.inputs if not value.uses()]:
                 graph.inputs.remove(value)
         for node in graph:
             for value in node.outputs:
-                state_fact(value, builder.facts[value])
+                builder.facts.state(value)
         make_names_unique(graph)
-        graph.name = self._name
-        graph.opset_imports.update({node.domain: opset_of(node.domain) for node in graph.all_nodes()})
-        return ir.Model(graph, ir_version=IR_VERSION)
+        return model
+
+
+def _batching(graph: ir.Graph, inputs: Sequence[DeclaredInput]) -> tuple[set[str], BatchVerdict, list[Note]]:
+    """Finds the inputs whose axis 0 counts samples, which ONNX does not say, and what becomes of those samples."""
+    shapes = {str(value.name): value.shape for value in graph.inputs}
+    if names := {each.name for each in inputs if each.batch_axis == 0 and each.name in shapes}:
+        verdict = follow_batch(graph, names, is_open=True)
+        return names, verdict, mixing_notes(verdict)
+    # The file fixes every size, so the batch is whatever the first input with several axes starts with.
+    size = next((shape[0] for shape in shapes.values() if shape and len(shape) > 1), None)
+    if isinstance(size, int) and size > 0:
+        names = {name for name, shape in shapes.items() if shape and shape[0] == size and (len(shape) > 1 or size > 1)}
+    verdict = follow_batch(graph, names)
+    return (names, verdict, []) if verdict.independent or size == 1 else (set(), BatchVerdict(), [])
 
 
 def _check_ports(graph: ir.Graph) -> None:
@@ -130,13 +135,13 @@ def _check_ports(graph: ir.Graph) -> None:
                 )
 
 
-def _port(value: ir.Value, stated: ir.DataType | None, samples: Samples) -> Port:
+def _port(value: ir.Value, stated: ir.DataType | None, batched: Collection[str]) -> Port:
     """The graph computes in float32, but the user's model may take or give another width."""
     dtype = value.dtype or ir.DataType.FLOAT
     if dtype == ir.DataType.FLOAT and stated in (ir.DataType.FLOAT16, ir.DataType.DOUBLE):
         dtype = stated
     name = str(value.name)
-    return Port(name, dtype.numpy().name, static_only(stated_fact(value).dims), name in samples.batched)
+    return Port(name, dtype.numpy().name, static_only(stated_fact(value).dims), name in batched)
 
 
 def _foreign_operators(model: ir.Model) -> list[Note]:

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.onnx.alone import session_alone
+from vaikit.frontends.onnx.probe import probe_session
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.limits import check_tensor_size
 from vaikit.ir.nodes import OPSET, bodies_of, is_python, known_shape, layers_of, static_shape
@@ -41,7 +41,7 @@ def _refusal(node: ir.Node, facts: ShapeAnalysis) -> str | None:
         is_known = node.domain == "com.microsoft" or onnx.defs.has(node.op_type, node.domain)
         return None if is_known else f"{name} is an unknown operator"
     try:
-        session_alone(node, facts, with_shapes=False)
+        probe_session(node, facts, with_shapes=False)
     except Exception as error:  # onnxruntime's errors have no common base.
         if "not a registered" in str(error) or "No Op registered" in str(error):
             return f"{name} is an unknown operator"
@@ -51,7 +51,7 @@ def _refusal(node: ir.Node, facts: ShapeAnalysis) -> str | None:
     return None
 
 
-def _fails_alone(node: ir.Node, facts: ShapeAnalysis) -> bool:
+def _probe_fails(node: ir.Node, facts: ShapeAnalysis) -> bool:
     """onnxruntime takes more than shape inference allows, so it has the last word."""
     feeds = {}
     for index, value in enumerate(node.inputs):
@@ -62,7 +62,7 @@ def _fails_alone(node: ir.Node, facts: ShapeAnalysis) -> bool:
             array = fact.constant
             feeds[f"in{index}"] = np.ones(known_shape(value), fact.dtype.numpy()) if array is None else array
     try:
-        session_alone(node, facts, with_shapes=False).run(None, feeds)
+        probe_session(node, facts, with_shapes=False).run(None, feeds)
     except Exception:  # onnxruntime's errors have no common base.
         return True
     return False
@@ -73,7 +73,7 @@ def check_shapes(graph: ir.Graph, facts: ShapeAnalysis, shapes_given: bool) -> N
     for node in graph:
         for value in node.outputs:
             check_tensor_size(f"The output of {layers_of(node)[0]!r}", static_shape(value) or ())
-        if node not in facts.misfits or not _fails_alone(node, facts):
+        if node not in facts.misfits or not _probe_fails(node, facts):
             continue
         shapes = " and ".join(str(value.shape) for value in node.inputs if value is not None)
         remedy = "Check --shape" if shapes_given else "If the first axis is not a batch, give its size with --shape"

@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.builder import Call, NoStandardForm
+from vaikit.frontends.onnx.source_node import NoStandardForm, SourceNode
 from vaikit.ir.nodes import OPSET
 
 # The changes up to here are those that `newer` converts.
@@ -23,7 +23,7 @@ def _defaults(schema: Any) -> dict[str, ir.Attr]:
     return {name: ir.serde.deserialize_attribute(proto) for name, proto in given.items()}
 
 
-def needs_definition(call: Call) -> bool:
+def needs_definition(call: SourceNode) -> bool:
     """The operator came after opset 17, or has lately been defined anew."""
     schema = _schema(call.op_type, call.opset) if call.opset > OPSET else None
     if schema is None:
@@ -32,7 +32,7 @@ def needs_definition(call: Call) -> bool:
     return _schema(call.op_type, OPSET) is None or (schema.since_version > _LAST_KNOWN_OPSET and is_defined)
 
 
-def definition_of(call: Call) -> tuple[ir.Function, dict[str, ir.Attr], list[str]]:
+def definition_of(call: SourceNode) -> tuple[ir.Function, dict[str, ir.Attr], list[str]]:
     """The function, the attributes' defaults, and the function's name for each of the operator's outputs."""
     schema = _schema(call.op_type, call.opset)
     if versions := [each for each in schema.function_opset_versions if each <= call.opset]:
@@ -50,7 +50,7 @@ def definition_of(call: Call) -> tuple[ir.Function, dict[str, ir.Attr], list[str
     return ir.serde.deserialize_function(definition), _defaults(schema), names
 
 
-def _context(call: Call) -> tuple[bytes, list[bytes]]:
+def _context(call: SourceNode) -> tuple[bytes, list[bytes]]:
     """The node and the types of its inputs."""
     node = onnx.helper.make_node(
         call.op_type,
@@ -63,7 +63,7 @@ def _context(call: Call) -> tuple[bytes, list[bytes]]:
     return node.SerializeToString(), [each.SerializeToString() for each in types]
 
 
-def drop_foreign_attributes(call: Call) -> None:
+def drop_foreign_attributes(call: SourceNode) -> None:
     """An attribute that opset 17 lacks can go if it has its default value."""
     schema = _schema(call.op_type, OPSET)
     for name in [name for name in call.attributes if schema and name not in schema.attributes]:

@@ -2,16 +2,17 @@
 
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.builder import Call, Converter, integers
+from vaikit.frontends.onnx.source_node import Converter, SourceNode
+from vaikit.ir.builder import integers
 
 
-def _maker(call: Call) -> ir.Node | None:
+def _maker(call: SourceNode) -> ir.Node | None:
     sequence = call.inputs[0]
     node = sequence.producer() if isinstance(sequence, ir.Value) else None
     return node if node is not None and not node.domain else None
 
 
-def _sequence_at(call: Call) -> ir.Value | None:
+def _sequence_at(call: SourceNode) -> ir.Value | None:
     maker, place = _maker(call), call.fact(1).constant
     if maker is None or place is None:
         return None
@@ -30,7 +31,7 @@ def _sequence_at(call: Call) -> ir.Value | None:
     return call.op("Slice", whole, integers([start]), integers([start + size]), integers([axis]))
 
 
-def _concat_from_sequence(call: Call) -> ir.Value | None:
+def _concat_from_sequence(call: SourceNode) -> ir.Value | None:
     maker, axis = _maker(call), call.get("axis")
     if maker is None or maker.op_type != "SequenceConstruct":
         return None

@@ -16,7 +16,7 @@ RANDOM_OPS = frozenset(
 )
 
 _RESHAPES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-_MOVEMENTS = _RESHAPES | {"Transpose", "Concat", "Gather", "Slice", "Split", "Expand"}
+MOVEMENTS = _RESHAPES | {"Transpose", "Concat", "Gather", "Slice", "Split", "Expand"}
 _UFUNCS: dict[str, np.ufunc] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -50,13 +50,13 @@ def evaluate(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> 
     arrays = [fact.constant for fact in inputs]
     try:
         with np.errstate(all="ignore"):
-            results = _move(node, arrays, outputs) if node.op_type in _MOVEMENTS else _compute(node, arrays, outputs)
+            results = move(node, arrays, outputs) if node.op_type in MOVEMENTS else _compute(node, arrays, outputs)
     except (IndexError, ValueError, TypeError):
         return None
     return _run_alone(node, arrays) if results is None else [np.asarray(result) for result in results]
 
 
-def _move(node: ir.Node, arrays: Sequence, outputs: Sequence[Fact]) -> list[np.ndarray] | None:
+def move(node: ir.Node, arrays: Sequence, outputs: Sequence[Fact]) -> list[np.ndarray] | None:
     """Works on object arrays too. Weights are not copied where NumPy can give a view."""
     data, axis = arrays[0], node.attributes.get_int("axis", 0)
     if any(output.size is None for output in outputs):
@@ -132,7 +132,7 @@ def evaluate_sizes(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact
     is_joined = node.op_type == "Concat" and outputs[0].dtype == ir.DataType.INT64
     if not is_joined and all(fact.partial is None for fact in inputs):
         return None
-    data_count = 1 if node.op_type in _MOVEMENTS - {"Concat"} else len(inputs)
+    data_count = 1 if node.op_type in MOVEMENTS - {"Concat"} else len(inputs)
     data = [_sizes(fact) for fact in inputs[:data_count]]
     settings = [fact.constant for fact in inputs[data_count:]]
     lacks_setting = any(
@@ -141,8 +141,8 @@ def evaluate_sizes(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact
     if lacks_setting or any(array is None for array in data):
         return None
     try:
-        if node.op_type in _MOVEMENTS:
-            return _move(node, data + settings, outputs)
+        if node.op_type in MOVEMENTS:
+            return move(node, data + settings, outputs)
         return _compute_sizes(node, data, outputs[0])
     except (IndexError, ValueError):
         return None

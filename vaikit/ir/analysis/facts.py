@@ -1,6 +1,8 @@
 """What is known about a value before the model runs."""
 
 import math
+from collections import Counter
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,8 +57,6 @@ UNKNOWN = Fact()
 SHAPE_LIKE_SIZE = 64
 # Shapes follow from small constants, such as axes and sizes, and never from weights.
 LARGEST_SETTING = 256
-# Starts the names that the analysis gives to unknown sizes.
-MADE_UP_PREFIX = "?"
 
 
 def constant_fact(array: np.ndarray) -> Fact:
@@ -78,14 +78,14 @@ def stated_fact(value: ir.Value | None) -> Fact:
     return Fact(value.type, tuple(dims))
 
 
-def state_fact(value: ir.Value, fact: Fact) -> None:
-    """Writes a fact's type and shape on its value."""
+def state_fact(value: ir.Value, fact: Fact, unnamed: Container[Dim] = ()) -> None:
+    """Writes a fact's type and shape on its value, leaving out the names of sizes that are `unnamed`."""
     if isinstance(fact.type, ir.TensorType):
         value.type = ir.TensorType(fact.type.dtype)  # Types are mutable, so values do not share them.
     elif fact.type is not None:
         value.type = fact.type
     dims = fact.dims
-    value.shape = None if dims is None else ir.Shape(None if str(d).startswith(MADE_UP_PREFIX) else d for d in dims)
+    value.shape = None if dims is None else ir.Shape(None if size in unnamed else size for size in dims)
 
 
 def common_dims(first: Dims | None, second: Dims | None) -> Dims | None:
@@ -103,6 +103,20 @@ def filled_dims(found: Dims | None, hint: Dims | None) -> Dims | None:
         other if one is None or (isinstance(other, int) and not isinstance(one, int)) else one
         for one, other in zip(found, hint, strict=True)
     )
+
+
+def quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dims | None:
+    """Divides the product of `whole` by that of `part`, or gives None if that may leave a remainder.
+
+    The result has one spelling: a number unless it is 1, and then names in order.
+    """
+    if None in whole or None in part:
+        return None
+    top, bottom = (math.prod(size for size in dims if isinstance(size, int)) for dims in (whole, part))
+    above, below = (Counter(size for size in dims if isinstance(size, str)) for dims in (whole, part))
+    if bottom == 0 or top % bottom or below - above:
+        return None
+    return (*[top // bottom] * (top != bottom), *sorted((above - below).elements()))
 
 
 def static_only(dims: Dims | None) -> tuple[int | None, ...] | None:

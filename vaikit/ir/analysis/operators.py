@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 import onnx
 import onnx_ir as ir
 
-from vaikit.ir.analysis.facts import LARGEST_SETTING, UNKNOWN, Dim, Dims, Fact, filled_dims
+from vaikit.ir.analysis.facts import LARGEST_SETTING, UNKNOWN, Dim, Dims, Fact, filled_dims, quotient
 from vaikit.ir.nodes import OPSET
 
 _SAME_AS_INPUT = frozenset(
@@ -108,17 +106,9 @@ def _reshape(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
 
 
 def _quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dim:
-    """The product of `whole` over that of `part`, if that is a number or a single name."""
-    if None in whole or None in part:
-        return None
-    top, bottom = (math.prod(size for size in dims if isinstance(size, int)) for dims in (whole, part))
-    above, below = (Counter(size for size in dims if isinstance(size, str)) for dims in (whole, part))
-    if bottom == 0 or top % bottom or below - above:
-        return None
-    left = list((above - below).elements())
-    if not left:
-        return top // bottom
-    return left[0] if len(left) == 1 and top == bottom else None
+    """Gives the product of `whole` over that of `part`, if that is a number or a single name."""
+    factors = quotient(whole, part)
+    return None if factors is None or len(factors) > 1 else (*factors, 1)[0]
 
 
 def _expand(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:

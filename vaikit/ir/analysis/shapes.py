@@ -11,8 +11,8 @@ import onnx_ir as ir
 from vaikit.ir.analysis.counting import counted_trips
 from vaikit.ir.analysis.evaluate import evaluate, evaluate_sizes, is_pure
 from vaikit.ir.analysis.facts import (
-    MADE_UP_PREFIX,
     UNKNOWN,
+    Dim,
     Dims,
     Fact,
     common_dims,
@@ -37,12 +37,13 @@ _DEEPEST_LOOP_TRIED = 4
 
 
 class ShapeAnalysis:
-    def __init__(self, *, largest_folded: float = math.inf) -> None:
+    def __init__(self, *, largest_folded: float = math.inf, believes_stated_sizes: bool = True) -> None:
         self.misfits: dict[ir.Node, str] = {}
         """What shape inference has against a node."""
         self._largest_folded = largest_folded
         self._facts: dict[ir.Value, Fact] = {}
-        self._made_up = (f"{MADE_UP_PREFIX}{number}" for number in itertools.count())
+        self._believes_stated_sizes = believes_stated_sizes
+        self._made_up: set[Dim] = set()
         self._growth = 0
         self._depth = 0
 
@@ -65,7 +66,7 @@ class ShapeAnalysis:
         for value, fact in zip(node.outputs, itertools.chain(found, itertools.repeat(UNKNOWN)), strict=False):
             if self._depth == 0 and fact.size is None:
                 # Converters often state shapes in loop bodies that hold for the first iteration only.
-                fact = dataclasses.replace(fact, dims=filled_dims(fact.dims, static_only(stated_fact(value).dims)))
+                fact = dataclasses.replace(fact, dims=filled_dims(fact.dims, self._stated_dims(value)))
             self._record(value, fact)
 
     def restate(self, value: ir.Value) -> None:
@@ -73,19 +74,32 @@ class ShapeAnalysis:
         fact = self[value]
         self._record(value, dataclasses.replace(fact, dims=filled_dims(fact.dims, stated_fact(value).dims)))
 
+    def state(self, value: ir.Value, like: ir.Value | None = None) -> None:
+        """Writes on a value its type and shape, or those of `like`. Names that the analysis made up stay here."""
+        state_fact(value, self[like or value], self._made_up)
+
+    def _stated_dims(self, value: ir.Value) -> Dims | None:
+        dims = static_only(stated_fact(value).dims)
+        return dims if dims is None or self._believes_stated_sizes else (None,) * len(dims)
+
+    def _new_name(self) -> str:
+        name = f"?{len(self._made_up)}"
+        self._made_up.add(name)
+        return name
+
     def _record(self, value: ir.Value, fact: Fact) -> None:
         if fact.type is None:
             fact = dataclasses.replace(fact, type=value.type)
         # The elements of a sequence may differ, so their unknown sizes cannot be named.
         if fact.dims is not None and None in fact.dims and isinstance(fact.type, ir.TensorType):
-            fact = dataclasses.replace(fact, dims=tuple(next(self._made_up) if d is None else d for d in fact.dims))
+            fact = dataclasses.replace(fact, dims=tuple(self._new_name() if d is None else d for d in fact.dims))
         self._facts[value] = fact
 
     def _outputs(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
         if (node.domain, node.op_type) == (DOMAIN, FIX_POINT):
             return [Fact(inputs[0].type, inputs[0].dims)]
         if node.domain:
-            return [Fact(value.type, static_only(stated_fact(value).dims)) for value in node.outputs]
+            return [Fact(value.type, self._stated_dims(value)) for value in node.outputs]
         if node.op_type == "Constant":
             return [_constant(node)]
         if bodies_of(node):
@@ -247,5 +261,5 @@ def infer_node(node: ir.Node) -> str | None:
     facts = ShapeAnalysis(largest_folded=-1)
     facts.visit(node)
     for value in node.outputs:
-        state_fact(value, facts[value])
+        facts.state(value)
     return facts.misfits.get(node)

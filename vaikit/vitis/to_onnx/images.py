@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.ops import AveragePool
-from vaikit.vitis.to_onnx.call import OnnxCall, integers
+from vaikit.vitis.to_onnx.call import OnnxCall
 from vaikit.xmodel import conventions
 from vaikit.xmodel.conventions import UnsupportedFormError
 
@@ -122,7 +122,7 @@ def _resize(call: OnnxCall) -> ir.Value:
         "Resize",
         None,
         None,
-        integers(batch, channels, rows, columns),
+        [batch, channels, rows, columns],
         mode="nearest" if op.get("mode") == "NEAREST" else "linear",
         coordinate_transformation_mode=coordinates,
         nearest_mode="floor" if coordinates == "asymmetric" else "round_prefer_ceil",
@@ -130,8 +130,8 @@ def _resize(call: OnnxCall) -> ir.Value:
 
 
 def _downsample(call: OnnxCall) -> ir.Value:
-    steps = integers(*map(int, conventions.pair(call.op, "scale")))
-    return call.emit("Slice", call.source, integers(0, 0), integers(*call.source_shape[1:3]), integers(1, 2), steps)
+    steps = [int(scale) for scale in conventions.pair(call.op, "scale")]
+    return call.emit("Slice", call.source, [0, 0], call.source_shape[1:3], [1, 2], steps)
 
 
 def _tile(call: OnnxCall) -> ir.Value:

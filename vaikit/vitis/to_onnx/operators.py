@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from vaikit import xmodel
 from vaikit.ir.ops import LEAKY_SLOPE
-from vaikit.vitis.to_onnx.call import OnnxCall, integers
+from vaikit.vitis.to_onnx.call import OnnxCall
 from vaikit.vitis.to_onnx.images import IMAGE_TRANSLATORS
 from vaikit.xmodel import conventions
 from vaikit.xmodel.conventions import UnsupportedFormError
@@ -60,7 +60,7 @@ def _hard_sigmoid(call: OnnxCall) -> ir.Value:
 
 def _swish(call: OnnxCall) -> ir.Value:
     beta = call.op.get("beta", 1)
-    scaled = call.source if beta == 1 else call.emit("Mul", call.source, beta)
+    scaled = call.source if beta == 1 else call.emit("Mul", call.source, float(beta))
     return call.emit("Mul", call.source, call.emit("Sigmoid", scaled))
 
 
@@ -80,7 +80,7 @@ def _reduction(call: OnnxCall) -> ir.Value:
     kind, axes = call.op.type.removesuffix("-fix").removeprefix("reduction_"), call.op.get("axis")
     keepdims = int(call.op.get("keep_dims"))
     if kind == "sum":
-        return call.emit("ReduceSum", call.source, integers(*axes), keepdims=keepdims)
+        return call.emit("ReduceSum", call.source, axes, keepdims=keepdims)
     return call.emit(_REDUCTIONS[kind], call.source, axes=axes, keepdims=keepdims)
 
 
@@ -148,13 +148,13 @@ def _matmul(call: OnnxCall) -> ir.Value:
 def _inner_product(call: OnnxCall) -> ir.Value:
     weights = call.required_weights("weights")
     matrix = weights.reshape(len(weights), -1).T
-    rows = call.reshape(call.source, (*call.source_shape[: call.op.get("axis")], len(matrix)))
+    rows = call.builder.reshape(call.source, (*call.source_shape[: call.op.get("axis")], len(matrix)))
     return _with_bias(call, call.emit("MatMul", rows, matrix))
 
 
 def _stack(call: OnnxCall) -> ir.Value:
     axis = call.op.get("axis")
-    return call.emit("Concat", *(call.emit("Unsqueeze", value, integers(axis)) for value in call.inputs), axis=axis)
+    return call.emit("Concat", *(call.emit("Unsqueeze", value, [axis]) for value in call.inputs), axis=axis)
 
 
 def _slice(call: OnnxCall) -> ir.Value:
@@ -164,12 +164,12 @@ def _slice(call: OnnxCall) -> ir.Value:
         return call.source
     starts, steps = [kept.start for kept in cut.values()], [kept.step for kept in cut.values()]
     ends = [kept.stop if kept.stop >= 0 else -call.source_shape[axis] - 1 for axis, kept in cut.items()]
-    return call.emit("Slice", call.source, *(integers(*part) for part in (starts, ends, list(cut), steps)))
+    return call.emit("Slice", call.source, starts, ends, list(cut), steps)
 
 
 def _pad(call: OnnxCall) -> ir.Value:
     paddings, mode = call.op.get("paddings"), call.op.get("mode")
-    widths = integers(*paddings[0::2], *paddings[1::2])
+    widths = [*paddings[0::2], *paddings[1::2]]
     if mode == "CONSTANT":
         values = set(call.op.get("constant_values") or [0])
         if len(values) > 1 or (values != {0} and call.op.type != "pad"):
@@ -199,7 +199,7 @@ _TRANSLATORS: dict[str, Translator] = {
     "elu": _with_alpha("Elu"),
     "celu": _with_alpha("Celu"),
     "prelu": lambda call: call.emit("PRelu", call.source, call.required_weights("weight")),
-    "clamp": lambda call: call.emit("Clip", call.source, call.op.get("min"), call.op.get("max")),
+    "clamp": lambda call: call.emit("Clip", call.source, *map(float, map(call.op.get, ("min", "max")))),
     "swish": _swish,
     "gelu": _gelu,
     "mish": lambda call: call.emit("Mul", call.source, call.emit("Tanh", call.emit("Softplus", call.source))),
@@ -209,8 +209,8 @@ _TRANSLATORS: dict[str, Translator] = {
     "aten::adaptive_avg_pool1d": _adaptive_average,
     "hard-tanh": _unary("Clip", -1.0, 1.0),
     "pow": lambda call: call.emit("Pow", call.source, *call.arguments["exponent"]),
-    "expand": lambda call: call.emit("Expand", call.source, integers(*call.shape)),
-    "shape": lambda call: call.builder.constant(np.array(call.source_shape, np.float32), call.op.name),
+    "expand": lambda call: call.emit("Expand", call.source, call.shape),
+    "shape": lambda call: call.builder.initializer(np.array(call.source_shape, np.float32), call.op.name),
     "l2_normalize": _l2_normalize,
     "scale": _scale,
     "batchnorm": _batch_norm,

@@ -1,18 +1,17 @@
-"""Builds the imported graph, knowing each value's type and shape as it goes, and presents one node to its converter."""
+"""Presents one node of the file to its converter, with the builder of the imported graph."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.alone import state_outputs
+from vaikit.frontends.onnx.probe import state_outputs
 from vaikit.ir.analysis.facts import LARGEST_SETTING, Dims, Fact
 from vaikit.ir.analysis.shapes import ShapeAnalysis
-from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import DOMAIN, OPSET, constant_value, set_layers
+from vaikit.ir.builder import GraphBuilder
+from vaikit.ir.nodes import DOMAIN
 
 Operand = ir.Value | np.ndarray | None
 
@@ -21,55 +20,43 @@ class NoStandardForm(Exception):
     """Opset 17 cannot say this. The text completes "The node ..."."""
 
 
-class Builder:
+class ImportBuilder(GraphBuilder):
+    """Keeps shapes in one analysis of the whole graph, since a file computes its sizes across many nodes.
+
+    A node that does not fit is no error yet: the model's outputs may not need it.
+    """
+
+    folds_shape_arithmetic = False
+
     def __init__(self) -> None:
-        self.main = self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET})
+        super().__init__()
         self.facts = ShapeAnalysis(largest_folded=LARGEST_SETTING)
-        self.layers: tuple[str, ...] = ()
-        self._constant_names = UniqueNames()
 
-    @contextlib.contextmanager
-    def inside(self, body: ir.Graph) -> Iterator[None]:
-        outer, layers, self._graph = self._graph, self.layers, body
-        yield
-        self._graph, self.layers = outer, layers
+    def constant(self, data: Any, role: str = "constant") -> ir.Value:
+        return self.initializer(np.asarray(data), f"{self.layer}/{role}")
 
-    def constant(self, array: np.ndarray, name: str | None = None) -> ir.Value:
-        value = constant_value(array, self._constant_names.claim(name or f"{self._stem}/constant"))
-        self.main.register_initializer(value)
-        return value
+    def infer(self, node: ir.Node) -> None:
+        """Leaves that to `add`, which every node passes through."""
 
-    def add(self, node: ir.Node) -> Sequence[ir.Value]:
-        node.name = self._stem
-        set_layers(node, self.layers)
+    def name(self, node: ir.Node) -> None:
+        node.name = self.layer
         for value in node.outputs:
             if value.name is None:
-                value.name = f"{self._stem}/{node.op_type}"
-        self._graph.append(node)
+                value.name = f"{self.layer}/{node.op_type}"
+
+    def add(self, node: ir.Node) -> ir.Node:
+        super().add(node)
         if node.domain not in ("", DOMAIN):
             state_outputs(node, self.facts)
         self.facts.visit(node)
-        return node.outputs
-
-    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
-        return self.add(ir.node(op_type, self.values(inputs), attributes))[0]
-
-    def values(self, operands: Sequence[Operand]) -> list[ir.Value | None]:
-        values = [self.constant(each) if isinstance(each, np.ndarray) else each for each in operands]
-        while values and values[-1] is None:
-            values.pop()
-        return values
-
-    @property
-    def _stem(self) -> str:
-        return self.layers[0] if self.layers else "node"
+        return node
 
 
 @dataclass
-class Call:
+class SourceNode:
     """A node of the file, on imported inputs. A converter changes it into its opset 17 form."""
 
-    builder: Builder
+    builder: ImportBuilder
     op_type: str
     domain: str
     opset: int
@@ -83,8 +70,14 @@ class Call:
 
     def emit(self) -> Sequence[ir.Value]:
         outputs = [ir.Value(name=None if present else "") for present in self.outputs]
-        inputs = self.builder.values(self.inputs)
-        return self.builder.add(ir.Node(self.domain, self.op_type, inputs, self.attributes.values(), outputs=outputs))
+        self.builder.add(ir.Node(self.domain, self.op_type, self.values(), self.attributes.values(), outputs=outputs))
+        return outputs
+
+    def values(self) -> list[ir.Value | None]:
+        values = [None if each is None else self.builder.value(each) for each in self.inputs]
+        while values and values[-1] is None:
+            values.pop()
+        return values
 
     def input(self, index: int) -> Operand:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -123,8 +116,4 @@ class Call:
 
 
 # Gives the node's results, or None once it has changed the call into one that opset 17 has.
-Converter = Callable[[Call], ir.Value | None]
-
-
-def integers(values: Any) -> np.ndarray:
-    return np.array(values, np.int64)
+Converter = Callable[[SourceNode], ir.Value | None]
