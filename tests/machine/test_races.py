@@ -4,9 +4,14 @@ from itertools import permutations
 import pytest
 
 from tests.machine.oracle import racing_pairs
-from tests.machine.programs import B512, B1600, B4096, RandomCode, copy_program, make
+from tests.machine.programs import B512, B1600, B4096, RandomCode, copy_program, make, make_program
 from vaikit.isa import Engine
-from vaikit.sim import find_races, races
+from vaikit.sim import check_program, races
+from vaikit.sim.program import ResolvedProgram
+
+
+def find_races(instructions, target):
+    return races.find_races(ResolvedProgram(instructions, target))
 
 
 def add_random_tokens(code, instructions, density):
@@ -54,7 +59,7 @@ def test_interleaved_ddr_bytes_are_told_apart(address, is_race):
 
 
 def test_a_token_that_never_comes_is_a_deadlock():
-    (problem,) = find_races([make("LOAD", waits=[Engine.CONV]), make("END")], B4096)
+    (problem,) = check_program(make_program([make("LOAD", waits=[Engine.CONV]), make("END")]))
     assert "LOAD #0 can deadlock" in problem
 
 

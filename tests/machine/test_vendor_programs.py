@@ -8,7 +8,9 @@ import pytest
 
 from tests.shared_data import SHARED, needs_shared
 from vaikit.isa import Engine, Listing, decode, decode_listing, encode, estimate, token_channels
-from vaikit.sim import check_program, find_races, simulate
+from vaikit.sim import check_program, simulate
+from vaikit.sim.program import ResolvedProgram
+from vaikit.sim.races import find_races
 from vaikit.xmodel import dpu_subgraphs, read_xmodel, runtime_problems, write_xmodel
 
 pytestmark = needs_shared
@@ -78,6 +80,6 @@ def test_removing_a_needed_token_pair_is_a_race(row):
     for kind in listing.columns.values():
         kind["dpdby"][kind["index"] == channel.posts[0]] -= 1 << channel.sink
         kind["dpdon"][kind["index"] == channel.takes[0]] -= 1 << channel.source
-    races = find_races(Listing(listing.columns), program.target)
+    races = find_races(ResolvedProgram(Listing(listing.columns), program.target))
     assert races
     assert all(race.startswith("race: LOAD") for race in races)

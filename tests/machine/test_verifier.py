@@ -3,7 +3,10 @@ import pytest
 from tests.machine.programs import B512, B4096, copy_program, make, make_program
 from vaikit.arch import Target
 from vaikit.isa import ENCODINGS, Engine
-from vaikit.sim import check_program, find_unproven_forms
+from vaikit.sim import check_program
+from vaikit.sim.limits import find_broken_limits
+from vaikit.sim.program import ResolvedProgram
+from vaikit.sim.verifier import find_unproven_forms
 
 BARE = Target.from_fingerprint(0x101000A02010407)  # no augmentation or leaky ReLU, and a quarter of the write ports
 FIRST_SAVE, SECOND_SAVE = make("SAVE", dpdby=0), make("SAVE", hp_id=1, dpdon=0)
@@ -17,7 +20,8 @@ def configured(name, **fields):
 
 
 def problems(instructions, target=B4096):
-    return find_unproven_forms([*instructions, make("END")], target)
+    code = ResolvedProgram([*instructions, make("END")], target)
+    return find_broken_limits(code) + find_unproven_forms(code)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +95,9 @@ def test_token_forms():
 
 @pytest.mark.parametrize("instructions", [[], [make("LOAD")], [make("END"), make("END")]])
 def test_a_program_ends_once(instructions):
-    assert find_unproven_forms(instructions, B4096) == ["the program must have one END, as its last instruction"]
+    assert find_unproven_forms(ResolvedProgram(instructions, B4096)) == [
+        "the program must have one END, as its last instruction"
+    ]
 
 
 def test_check_program_gathers_every_kind_of_problem():

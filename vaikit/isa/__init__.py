@@ -3,7 +3,7 @@
 from vaikit.isa.codec import decode, decode_listing, disassemble, encode
 from vaikit.isa.columns import Columns, Listing, select
 from vaikit.isa.table import ENCODINGS, Activation, AluMode, Engine, Instruction
-from vaikit.isa.timing import Timing, estimate
+from vaikit.isa.timing import estimate
 from vaikit.isa.tokens import awaited_instructions, token_channels
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "Engine",
     "Instruction",
     "Listing",
-    "Timing",
     "awaited_instructions",
     "decode",
     "decode_listing",

@@ -4,9 +4,7 @@ Nothing here sees the graph or the code generator. It states the DPU's limits an
 a mistake in `constraints` or `ir` cannot pass its own check.
 """
 
-from vaikit.sim.checks import check_program
-from vaikit.sim.races import find_races
 from vaikit.sim.simulator import Simulator, simulate
-from vaikit.sim.verifier import find_unproven_forms
+from vaikit.sim.verifier import check_program
 
-__all__ = ["Simulator", "check_program", "find_races", "find_unproven_forms", "simulate"]
+__all__ = ["Simulator", "check_program", "simulate"]

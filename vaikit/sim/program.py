@@ -1,12 +1,12 @@
 """Gives a program's working instructions, each with the settings of the INIT instructions that govern it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.isa import ENCODINGS, Columns, Listing
+from vaikit.isa import ENCODINGS, Columns, Instruction, Listing
 from vaikit.sim.geometry import with_window
 
 
@@ -20,8 +20,8 @@ class Offence(NamedTuple):
 
 
 class ResolvedProgram:
-    def __init__(self, listing: Listing, target: Target) -> None:
-        self.listing = listing
+    def __init__(self, instructions: Sequence[Instruction] | Listing, target: Target) -> None:
+        self.listing = listing = Listing.of(instructions)
         self.target = target
         self.loads = listing.columns["LOAD"]
         self.saves = listing.columns["SAVE"]

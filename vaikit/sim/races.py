@@ -5,18 +5,15 @@ another engine's instructions that it is not ordered with, and addresses are buc
 both a span and a cell are compared exactly, and in sound code there are few of those.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain, islice, permutations
 from typing import NamedTuple
 
 import numpy as np
 
-from vaikit.arch import Target
-from vaikit.errors import MachineCodeError
-from vaikit.isa import Engine, Instruction, Listing, awaited_instructions, token_channels
+from vaikit.isa import Engine, Listing, awaited_instructions, token_channels
 from vaikit.sim.footprint import Footprint, Runs, bank_footprint, ddr_footprint
 from vaikit.sim.geometry import spread
-from vaikit.sim.limits import find_broken_limits
 from vaikit.sim.program import ResolvedProgram
 
 MAX_REPORTED = 20
@@ -33,19 +30,13 @@ class _Race(NamedTuple):
     """Whether both runs pass over the same addresses in the same order."""
 
 
-def find_races(instructions: Sequence[Instruction] | Listing, target: Target) -> list[str]:
-    """Returns the program's first races, deadlocks and left-over tokens; empty if it has none."""
-    try:
-        code = ResolvedProgram(Listing.of(instructions), target)
-        clocks = _vector_clocks(code.listing)
-    except MachineCodeError as error:
-        return [str(error)]
-    if broken := find_broken_limits(code):
-        return broken
+def find_races(code: ResolvedProgram) -> list[str]:
+    """Returns the first races and left-over tokens of a program within the DPU's limits. A deadlock is an error."""
+    clocks = _vector_clocks(code.listing)
     banks = bank_footprint(code)
     races = chain(
         _self_overwrites(code, banks),
-        _describe_races(code.listing, clocks, banks, target.bank_depth, "line {1} of bank {0}"),
+        _describe_races(code.listing, clocks, banks, code.target.bank_depth, "line {1} of bank {0}"),
         _describe_races(code.listing, clocks, ddr_footprint(code), _DDR_REACH, "byte {1} of region {0}"),
     )
     return [*islice(races, MAX_REPORTED), *_left_over_tokens(code.listing)]

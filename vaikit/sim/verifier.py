@@ -1,30 +1,38 @@
 """The verifier: with no board to try other forms on, generated code keeps to what AMD's own programs do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from vaikit.arch import Target
 from vaikit.errors import MachineCodeError
-from vaikit.isa import Activation, Columns, Engine, Instruction, Listing, token_channels
+from vaikit.isa import Activation, Columns, Engine, Listing, decode_listing, token_channels
 from vaikit.sim.geometry import has_masks
-from vaikit.sim.limits import find_broken_limits
+from vaikit.sim.limits import find_broken_limits, find_stray_accesses
 from vaikit.sim.program import Offence, ResolvedProgram, at_most, one_of
+from vaikit.sim.races import find_races
+from vaikit.xmodel import DpuProgram
 
 MAX_CONV_SHIFT_CUT = 16
 MAX_CONV_SHIFT_BIAS = 17
 MAX_PENDING_TOKENS = 32
 
 
-def find_unproven_forms(instructions: Sequence[Instruction] | Listing, target: Target) -> list[str]:
-    """Returns one line for each limit of the DPU, and each proven form, that the program departs from."""
+def check_program(program: DpuProgram) -> list[str]:
+    """Returns a line for each race, broken limit, unproven form and stray access. Sound code has none."""
     try:
-        code = ResolvedProgram(Listing.of(instructions), target)
+        code = ResolvedProgram(decode_listing(program.code), program.target)
+        # The race check can only follow code that is within the limits.
+        problems = find_broken_limits(code) or find_races(code)
     except MachineCodeError as error:
         return [str(error)]
+    return [*problems, *find_unproven_forms(code), *find_stray_accesses(code, program.regions)]
+
+
+def find_unproven_forms(code: ResolvedProgram) -> list[str]:
+    """Returns one line for each proven form that the program departs from."""
     rules = (_fields, _augmentation, _wrapping, _own_bits, _fresh_settings)
     offences = (*(offence for rule in rules for offence in rule(code)), *_save_pairs(code.saves))
-    return [*find_broken_limits(code), *code.report(offences), *_token_problems(code.listing), *_ending(code.listing)]
+    return [*code.report(offences), *_token_problems(code.listing), *_ending(code.listing)]
 
 
 def _fields(code: ResolvedProgram) -> Iterator[Offence]:

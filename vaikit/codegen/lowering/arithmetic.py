@@ -17,17 +17,12 @@ def convolution(step: Step, target: Target, *, on_alu: bool) -> dict[str, int]:
     return fields | {"exec_mode": AluMode.DEPTHWISE} if on_alu else fields
 
 
-def pool(step: Step, op: ops.Pool) -> dict[str, int]:
-    exponent = step.output.position - step.inputs[0].position
+def pool(op: ops.Pool, exponent: int) -> dict[str, int]:
+    """Returns the fields of a pool whose result is scaled by 2**exponent."""
     if not isinstance(op, ops.AveragePool):
-        return max_pool(exponent)
+        return {"exec_mode": AluMode.MAX_POOL, "shift_cut": _signed(exponent, 8)}
     multiplier, shift = op.factor
-    cut = _signed(exponent - shift, 8)
-    return {"exec_mode": AluMode.AVERAGE_POOL, "multi_factor": multiplier, "shift_cut": cut}
-
-
-def max_pool(exponent: int) -> dict[str, int]:
-    return {"exec_mode": AluMode.MAX_POOL, "shift_cut": _signed(exponent, 8)}
+    return {"exec_mode": AluMode.AVERAGE_POOL, "multi_factor": multiplier, "shift_cut": _signed(exponent - shift, 8)}
 
 
 def channel_product(step: Step) -> dict[str, int]:
@@ -36,12 +31,8 @@ def channel_product(step: Step) -> dict[str, int]:
 
 
 def hard_sigmoid(step: Step) -> dict[str, int]:
-    position = step.inputs[0].position
-    return {
-        "exec_mode": AluMode.HARD_SIGMOID,
-        "shift_bias": position,
-        "shift_cut": ops.HARD_SIGMOID_SHIFT + position - step.output.position,
-    }
+    cut = ops.HARD_SIGMOID_SHIFT + step.inputs[0].position - step.output.position
+    return {"exec_mode": AluMode.HARD_SIGMOID, "shift_bias": step.inputs[0].position, "shift_cut": cut}
 
 
 def elementwise(step: Step, operands: tuple[Tensor, ...]) -> tuple[dict[str, int], tuple[int, ...]]:

@@ -65,9 +65,8 @@ class _Lowering:
             case ops.Convolution():
                 yield from _convolution(index, step, op, image, output, self._target)
             case ops.Pool():
-                yield from _pool(
-                    EngineOp(index, Kind.ALU, (image,), output, arithmetic.pool(step, op)), op, self._target
-                )
+                fields = arithmetic.pool(op, step.output.position - step.inputs[0].position)
+                yield from _pool(EngineOp(index, Kind.ALU, (image,), output, fields), op, self._target)
             case ops.HardSigmoid():
                 yield EngineOp(index, Kind.ALU, (image,), output, arithmetic.hard_sigmoid(step))
             case ops.ChannelMul():
@@ -95,9 +94,8 @@ class _Lowering:
             self._places.setdefault(step.output, alias)
         for operand, source, (output, *mirrors) in movement.moves(step.op, inputs, self._place(step.output)):
             if source != output:
-                fields, shifts = arithmetic.elementwise(
-                    step, (step.output if operand is None else step.inputs[operand],)
-                )
+                origin = step.output if operand is None else step.inputs[operand]
+                fields, shifts = arithmetic.elementwise(step, (origin,))
                 yield EngineOp(index, Kind.ELEW, (source,), output, fields, read_shifts=shifts, mirrors=tuple(mirrors))
 
 
@@ -158,7 +156,7 @@ def _pool(operation: EngineOp, op: ops.Pool, target: Target) -> list[EngineOp]:
         return [direct]
     # The maximum of a window is the maximum of its rows' maxima.
     narrow = Buffer((image.rows, output.columns, image.channels)).view
-    across = replace(operation, output=narrow, arithmetic=arithmetic.max_pool(0))
+    across = replace(operation, output=narrow, arithmetic=arithmetic.pool(op, 0))
     passes = [
         _windowed(across, _unchanged(image.rows), columns[0]),
         _windowed(replace(operation, inputs=(narrow,)), rows[0], _unchanged(output.columns)),

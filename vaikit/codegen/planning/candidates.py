@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from vaikit.arch import Target
@@ -121,10 +120,6 @@ class CascadeCandidate:
             together = blocks if reach.blocks(layout) > 1 else 1
             largest = max(largest, BankUse(*(lines * together // blocks for lines in parts[-1])))
         return BankUse(*map(sum, zip(*parts, strict=True))), largest
-
-    @cached_property
-    def usual_bank_use(self) -> tuple[BankUse, BankUse]:
-        return self.bank_use(1)
 
 
 def on_conv_engine(op: EngineOp, graph: OpGraph) -> EngineOp | None:

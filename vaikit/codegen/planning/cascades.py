@@ -65,7 +65,7 @@ class CascadeChooser:
         batches = {min(batch, candidate.stripes) for batch in (1, 2, 4, candidate.stripes)} if streams_weights else {1}
         fits = False
         for batch in sorted(batches):
-            bank_use = candidate.usual_bank_use if batch == 1 else candidate.bank_use(batch)
+            bank_use = candidate.bank_use(batch)
             strips = self._strips(candidate, bank_use, room)
             if strips:
                 fits = True
