@@ -73,7 +73,7 @@ def test_several_inputs():
     interface, second = takes((1, 4, 5, 3), (1, 2)), random(6, 2)
     for source in ({"z": second, "x": DATA}, [DATA, second], zip(DATA, second, strict=True)):
         np.testing.assert_array_equal(read(source, interface, "z"), second)
-    with pytest.raises(DataError, match="nothing for the input 'z'"):
+    with pytest.raises(DataError, match="lacks the inputs \\['z'\\]"):
         read({"x": DATA, "zz": second}, interface)
     with pytest.raises(DataError, match="5 samples for input 'z'"):
         read({"x": DATA, "z": second[:5]}, interface)
@@ -91,7 +91,7 @@ def test_grey_samples_get_their_channel_and_lengths_are_fitted():
 
 
 def test_an_endless_generator_is_cut_off(monkeypatch):
-    monkeypatch.setattr("vaikit.data.samples.GENERATOR_LIMIT", 20)
+    monkeypatch.setattr("vaikit.runtime.data.reader.GENERATOR_LIMIT", 20)
     samples = open_samples(iter(lambda: [DATA[0]], None), IMAGE)
     assert len(list(samples)) == 20 and "first 20 samples" in samples.notes[0].text
 
@@ -127,7 +127,7 @@ def test_data_that_does_not_fit_is_explained(source, text):
 
 
 def test_scaled_pixels_do_not_fit_an_integer_input():
-    with pytest.raises(DataError, match="uint8 cannot hold"):
+    with pytest.raises(DataError, match="do not fit the model's uint8"):
         read(np.abs(DATA), takes((1, 4, 5, 3), dtype="uint8"))
 
 

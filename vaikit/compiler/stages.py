@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ from vaikit.compiler.passes import rewrite
 from vaikit.compiler.variant import Variant
 from vaikit.constraints import cpu_reasons
 from vaikit.constraints.checks import is_op
-from vaikit.data import Samples, open_samples, synthetic_samples
+from vaikit.data import Samples, is_one_shot, open_samples, synthetic_samples
 from vaikit.errors import ModelError
 from vaikit.evaluate import approximation_sqnr
 from vaikit.ir.interface import interface_of
@@ -112,7 +112,7 @@ def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
                 source, interface, preprocessing=options.preprocess, limit=options.calib_limit, fit=len(variants) > 1
             )
         )
-        if any(isinstance(part, Iterator) for part in (source.values() if isinstance(source, Mapping) else [source])):
+        if is_one_shot(source):
             source = opened[0]  # A generator can be read only once.
     return opened[::-1]
 

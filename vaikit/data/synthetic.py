@@ -1,43 +1,44 @@
-"""What stands in for calibration data where the user gives none."""
+"""Makes the noise that stands in for calibration data where the user gives none."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.data.ports import sample_shape
-from vaikit.data.samples import Row, Samples
+from vaikit.data.samples import Samples
 from vaikit.ir.interface import Interface
 from vaikit.ir.nodes import constant_of
+from vaikit.runtime.data.ports import sample_shape
+from vaikit.runtime.data.reader import Reader, Sample
 
 _UNKNOWN_SIZE = 16
 
 
 def synthetic_samples(interface: Interface, *, positive: bool = False, imported: ir.Model | None = None) -> Samples:
-    """Seeded noise, which lets a model be compiled but says little about its real ranges.
+    """Gives seeded noise, which lets a model be compiled but says little about its real ranges.
 
     `positive` keeps real values inside 0..1, for a model that takes their logarithm or root, and indices above 0,
     for one that masks those and would have nothing left to average. `imported` is the float model, whose own
     rescaling of an input, such as by 1/255, tells the range that it expects.
     """
-    shapes = {port.name: [size or _UNKNOWN_SIZE for size in sample_shape(port) or ()] for port in interface.inputs}
-    count = 8 if sum(map(math.prod, shapes.values())) > 20_000 else 64
+    reader = Reader([dataclasses.asdict(port) for port in interface.inputs], None)
+    shapes = {port["name"]: [size or _UNKNOWN_SIZE for size in sample_shape(port) or ()] for port in reader.ports}
+    reader.expected = 8 if sum(map(math.prod, shapes.values())) > 20_000 else 64
     sources = {value.name: value for value in imported.graph.inputs} if imported is not None else {}
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[Sample]:
         random = np.random.default_rng(0)
-        for _ in range(count):
+        for _ in range(reader.expected):
             row = {}
             for port in interface.inputs:
                 row[port.name] = _noise(random, np.dtype(port.dtype), shapes[port.name], positive)
                 if np.dtype(port.dtype).kind == "f" and port.name in sources:
                     row[port.name] = _before_rescaling(row[port.name], sources[port.name])
-            yield row, None
+            yield Sample(row)
 
-    samples = Samples(interface, rows, synthetic=True)
-    samples.expected = count
-    return samples
+    return Samples(interface, reader, rows, synthetic=True)
 
 
 def _before_rescaling(noise: np.ndarray, value: ir.Value) -> np.ndarray:

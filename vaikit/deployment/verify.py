@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from vaikit import runtime, xmodel
 from vaikit.data import open_samples
 from vaikit.deployment import checks
@@ -16,15 +14,15 @@ from vaikit.deployment.manifest import changed_files, read_manifest
 from vaikit.errors import DeploymentError, VaikitError
 from vaikit.evaluate import evaluate as evaluate_models
 from vaikit.ir.interface import interface_of
-from vaikit.quantize.comparison import COLLAPSE_DB, Noise
+from vaikit.quantize.comparison import COLLAPSE_DB, output_sqnr_db
 from vaikit.records import Check, Evaluation, Progress, no_progress
-from vaikit.runtime import Arrays, Json
+from vaikit.runtime import Json
 
 _FLOAT_TITLE = "Error against float"
 
 
 def verify(folder: Path, inputs: Sequence[Path] = (), progress: Progress = no_progress) -> list[Check]:
-    """The error against float is measured on the files `inputs`, or else on noise, where it passes or fails nothing."""
+    """Checks a folder. The error against float is measured on the files `inputs`; on noise, it fails nothing."""
     manifest = read_manifest(folder)
     has_host = (folder / HOST).is_dir()
     changed = [name for name in changed_files(folder, manifest) if has_host or not name.startswith(f"{HOST}/")]
@@ -62,7 +60,7 @@ def _float_check(folder: Path, manifest: Json, inputs: Sequence[Path], has_host:
     try:
         quantized, exact = open_runner(folder, "reference"), open_runner(folder, "float")
         data = quantized.read_inputs(inputs) if inputs else quantized.example_inputs()
-        sqnr = _sqnr_db(exact.run(data), quantized.run(data))
+        sqnr = output_sqnr_db(exact.run(data), quantized.run(data))
     except VaikitError as error:
         if inputs:
             raise
@@ -73,21 +71,10 @@ def _float_check(folder: Path, manifest: Json, inputs: Sequence[Path], has_host:
     return Check(_FLOAT_TITLE, min(sqnr.values(), default=COLLAPSE_DB) >= COLLAPSE_DB, f"SQNR: {figures}.")
 
 
-def _sqnr_db(exact: Arrays, found: Arrays) -> dict[str, float]:
-    sqnr = {}
-    for name, want in exact.items():
-        if want.dtype.kind in "fc":
-            got = found[name] if found[name].shape == want.shape else np.zeros_like(want)
-            noise = Noise()
-            noise.add(*(np.stack([array.real, array.imag]).astype(np.float64) for array in (want, got)))
-            sqnr[name] = noise.sqnr_db
-    return sqnr
-
-
 def evaluate(
     folder: Path, data: Any, *, labels: Any = None, limit: int | None = None, progress: Progress = no_progress
 ) -> Evaluation:
-    """With several lengths, the longest is measured, on samples that are cropped or padded to it."""
+    """Compares float with int8. Of several lengths, the longest is measured, on samples cropped or padded to it."""
     manifest = read_manifest(folder)
     if not manifest["xmodel"]:
         raise DeploymentError(f"{folder} runs in float on the CPU alone, so there is no quantization to evaluate.")

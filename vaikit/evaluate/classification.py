@@ -1,4 +1,4 @@
-"""How often a classifier's scores agree with the labels, and with the float model's."""
+"""Counts how often a classifier's scores agree with the labels, and with the float model's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

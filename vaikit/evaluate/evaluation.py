@@ -1,15 +1,14 @@
-"""The float and the quantized model side by side on the user's data."""
+"""Runs the float and the quantized model side by side on the user's data."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.data.labels import read_labels
-from vaikit.data.samples import Batch, Samples, miscounted_labels
+from vaikit.data.labels import with_labels
+from vaikit.data.samples import Samples
 from vaikit.evaluate.classification import Scoreboard
 from vaikit.ir.interface import interface_of
 from vaikit.quantize.comparison import LayerComparison, OutputNoise, collapse_notes
@@ -46,7 +45,7 @@ def evaluate(
     reservoir = Reservoir(int(np.clip(_RANKING_MACS / (network.macs * suspects + 1), 2, _MOST_RANKING_SAMPLES)))
     ranges: Ranges = {}
     count, has_labels = 0, False
-    for chunk in chunks(executor, samples.calls() if labels is None else _labelled(samples, read_labels(labels))):
+    for chunk in chunks(executor, (samples if labels is None else with_labels(samples, labels)).calls()):
         feeds = [call.feeds for call in chunk]
         for call in chunk:
             reservoir.offer(floats.with_state(call.feeds))
@@ -64,17 +63,18 @@ def evaluate(
     comparison.measure(drawn)
     comparison.measure_harm(drawn, suspects, progress)
     accuracy = Accuracy(count, False, noise.sqnr_db, comparison.ranking(), ranges)
+    folder = samples.reader.folder
     notes = (
         *samples.notes,
         *_range_notes(calibrated_ranges(quantized), ranges),
-        *(_label_notes(board, samples.classes if labels is None else 0) if has_labels else ()),
+        *(_label_notes(board, folder.named_classes if folder and labels is None else 0) if has_labels else ()),
         *collapse_notes(accuracy.output_sqnr_db, accuracy.layers),
     )
     return Evaluation(accuracy, board.top_k, board.agreement, notes)
 
 
 def approximation_sqnr(exact: ir.Model, approximate: ir.Model, samples: Iterable[Feeds]) -> dict[str, float]:
-    """How close two float models' outputs are, in dB, on the first few samples."""
+    """Measures how close two float models' outputs are, in dB, on the first few samples."""
     noise = OutputNoise(exact)
     executor = FloatExecutor(exact)
     streams = Stream(executor), Stream(FloatExecutor(approximate))
@@ -84,7 +84,7 @@ def approximation_sqnr(exact: ir.Model, approximate: ir.Model, samples: Iterable
 
 
 def _thresholds(model: ir.Model) -> dict[str, float]:
-    """For each output, where a single score turns from no to yes: a probability at a half, and a logit at 0."""
+    """Finds where each output's single score turns from no to yes: a probability at a half, and a logit at 0."""
     thresholds = dict.fromkeys((port.name for port in interface_of(model).outputs), 0.0)
     for output in model.graph.outputs:
         node = output.producer()
@@ -93,22 +93,6 @@ def _thresholds(model: ir.Model) -> dict[str, float]:
         if output.name in thresholds and node is not None and node.op_type in ("Sigmoid", "HardSigmoid"):
             thresholds[output.name] = 0.5
     return thresholds
-
-
-def _labelled(samples: Samples, labels: np.ndarray) -> Iterator[Batch]:
-    if samples.picked is not None and not samples.picked.all():
-        if len(labels) != len(samples.picked):
-            raise miscounted_labels(len(labels), len(samples.picked))
-        labels = labels[samples.picked]
-    count = 0
-    for call in samples.calls():
-        own = labels[count : count + len(call.labels)]
-        count += len(call.labels)
-        if count > len(labels):
-            raise miscounted_labels(len(labels), "more")
-        yield dataclasses.replace(call, labels=list(own))
-    if count < len(labels) and count != samples.limit:
-        raise miscounted_labels(len(labels), count)
 
 
 def _range_notes(calibrated: Ranges, seen: Ranges) -> list[Note]:

@@ -1,4 +1,4 @@
-"""Where a quantized model differs from its float form, and what to do about it."""
+"""Finds where a quantized model differs from its float form, and says what to do about it."""
 
 import math
 from collections import defaultdict
@@ -31,10 +31,12 @@ class Noise:
     error: float = 0.0
 
     def add(self, exact: np.ndarray, found: np.ndarray) -> None:
-        """Values that the float model itself makes infinite, such as a mask's, are left out."""
+        """Adds a tensor's error. Values that the float model itself makes infinite, such as a mask's, are left out."""
+        if found.shape != exact.shape:  # A tensor whose length depends on the data counts as lost where that differs.
+            found = np.zeros_like(exact)
         with np.errstate(invalid="ignore", over="ignore"):
             difference = found - exact
-            signal, error = float(np.vdot(exact, exact)), float(np.vdot(difference, difference))
+            signal, error = float(np.vdot(exact, exact).real), float(np.vdot(difference, difference).real)
         if not math.isfinite(signal + error):
             finite = np.isfinite(exact)
             exact = exact[finite].astype(np.float64)
@@ -54,7 +56,7 @@ class Noise:
 
 
 class OutputNoise:
-    """The error of each real-valued output. Whole numbers, such as indices, have no SQNR."""
+    """Sums the error of each real-valued output. Whole numbers, such as indices, have no SQNR."""
 
     def __init__(self, model: ir.Model) -> None:
         self._names = [port.name for port in interface_of(model).outputs]
@@ -64,8 +66,7 @@ class OutputNoise:
         for name in self._names:
             for first, second in zip(exact[name], found[name], strict=True):
                 if first.dtype.kind == "f":
-                    # An output whose length depends on the data counts as lost where the lengths differ.
-                    self.noise[name].add(first, second if first.shape == second.shape else np.zeros_like(first))
+                    self.noise[name].add(first, second)
 
     @property
     def sqnr_db(self) -> dict[str, float]:
@@ -74,6 +75,14 @@ class OutputNoise:
     @property
     def has_collapsed(self) -> bool:
         return any(sqnr < COLLAPSE_DB for sqnr in self.sqnr_db.values())
+
+
+def output_sqnr_db(exact: Mapping[str, np.ndarray], found: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """Measures the real-valued and complex outputs of one run."""
+    noise = {name: Noise() for name, array in exact.items() if array.dtype.kind in "fc"}
+    for name, each in noise.items():
+        each.add(*(arrays[name].astype(np.result_type(arrays[name], float)) for arrays in (exact, found)))
+    return {name: each.sqnr_db for name, each in noise.items()}
 
 
 @dataclass
@@ -87,7 +96,7 @@ class _Tally:
 
 
 class LayerComparison:
-    """A float model against the quantized form of the very same graph."""
+    """Compares a float model with the quantized form of the very same graph."""
 
     def __init__(self, floats: FloatExecutor, quantized: QuantizedExecutor) -> None:
         self._floats, self._quantized = floats, quantized
@@ -109,7 +118,7 @@ class LayerComparison:
             self.outputs.add(self._floats.results(exact, len(chunk)), self._quantized.results(found, len(chunk)))
 
     def _unrounded(self, value: ir.Value, floats: Mapping[ir.Value, Stack]) -> np.ndarray:
-        """A value as the quantized constants make it from float inputs, in its equalized scale."""
+        """Computes a value from float inputs with the quantized constants, in its equalized scale."""
         twin, node = self._rounded[value.name], value.producer()
         layer = self._network.maker.get(twin)
         if layer is None or node is None or not (layer.constants or isinstance(layer.op, ops.AveragePool)):
@@ -172,7 +181,7 @@ class LayerComparison:
                     yield value.name, exact, self._floats.results(changed, len(chunk))
 
     def ranking(self) -> tuple[LayerError, ...]:
-        """By measured harm if there is any, and otherwise by each layer's own error."""
+        """Ranks the layers by measured harm if there is any, and otherwise by each layer's own error."""
         harm = self._harm or {name: tally.own.ratio for name, tally in self._tallies.items()}
         total = sum(harm[name] for name in self._tallies if name in harm)
         errors = []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,12 +27,12 @@ IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif
 _IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-def is_image(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() in IMAGE_SUFFIXES
+class UnreadableImage(DataError):
+    """A file is named like an image, but is damaged or is something else."""
 
 
 def load_image(path: str | os.PathLike[str], preprocessing: Json, shape: Sequence[int | None]) -> np.ndarray:
-    """One image file as float32 of `shape`: NHWC or NCHW (N becomes 1), HWC, CHW or HW. None keeps the file's size."""
+    """Reads an image as float32 of `shape`: NHWC or NCHW (N becomes 1), HWC, CHW or HW. None keeps the file's size."""
     settings = {**_RAW, **preprocessing}
     height, width, channels, channels_first = _image_layout(shape)
     pixels = _read_pixels(path, height, width, channels, settings)
@@ -73,7 +72,7 @@ def _read_pixels(path: Any, height: int | None, width: int | None, channels: int
                 image = image.convert("RGBA")
             image = image.convert(_IMAGE_MODES[channels])
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError(f"Cannot read the image {path}: {error}") from error
+        raise UnreadableImage(f"Cannot read the image {path}: {error}") from error
     size = (width or image.width, height or image.height)
     box = None
     if settings["resize"] == "crop":

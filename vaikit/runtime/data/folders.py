@@ -1,0 +1,55 @@
+"""Lists the samples in a folder: images, WAV files or arrays, with sub-folders as classes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import DataError
+from .images import IMAGE_SUFFIXES
+
+_KINDS = {"image": IMAGE_SUFFIXES, "WAV": {".wav"}, "array": {".npy", ".npz"}}
+
+
+def kind_of(path: Path) -> str | None:
+    return next((kind for kind, suffixes in _KINDS.items() if path.suffix.lower() in suffixes), None)
+
+
+def find_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Yields every file at any depth, in sorted order, except hidden ones. `seen` keeps links from forming a loop."""
+    seen.add(folder.resolve())
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    except OSError as error:
+        raise DataError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+    for entry in entries:
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and entry.resolve() not in seen:
+            yield from find_files(entry, seen)
+
+
+class Folder:
+    """A folder's files of the commonest kind, and the class of each."""
+
+    def __init__(self, path: Path) -> None:
+        everything = list(find_files(path, set()))
+        self.kind = max(_KINDS, key=[kind_of(file) for file in everything].count)
+        self.files = [file for file in everything if kind_of(file) == self.kind]
+        self.others = len(everything) - len(self.files)
+        if not self.files:
+            raise DataError(
+                f"The folder {path} holds no images, WAV files or NumPy arrays ({self.others} other files). "
+                "Name the folder that holds the samples."
+            )
+        parents = {file: file.relative_to(path).parts[0] for file in self.files if file.parent != path}
+        names = sorted(set(parents.values())) if len(parents) == len(self.files) else []
+        numbered = all(name.isdecimal() for name in names)
+        numbers = {name: int(name) if numbered else index for index, name in enumerate(names)}
+        self.labels = {file: numbers[name] for file, name in parents.items()} if len(names) > 1 else {}
+        self.named_classes = 0 if numbered else len(names)
+
+    def picked(self, limit: int | None) -> list[Path]:
+        """Takes at most `limit` files from all over the folder, and so from every class."""
+        count = min(limit or len(self.files), len(self.files))
+        return [self.files[index * len(self.files) // count] for index in range(count)]
