@@ -22,7 +22,7 @@ from vaikit.ir.nodes import (
 from vaikit.records import Rewrite
 
 # Rounding before one of these gives the same as rounding after it.
-_COMMUTING = (*ops.MOVEMENT_OPS, ops.MaxPool)
+_COMMUTING = (ops.Movement, ops.MaxPool)
 
 
 def absorb_fix_points(model: ir.Model) -> list[Rewrite]:

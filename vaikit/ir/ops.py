@@ -347,10 +347,3 @@ class SwapRowsAndColumns(Movement):
     def output_shape(self, inputs: Sequence[Shape]) -> Shape:
         batch, rows, columns, channels = inputs[0]
         return (batch, columns, rows, channels)
-
-
-DEPTHWISE = (DepthwiseConv, DepthwiseConvTranspose)
-TRANSPOSED = (ConvTranspose, DepthwiseConvTranspose)
-
-# These only move values, and rescale them where the positions differ.
-MOVEMENT_OPS = (Identity, Reshape, Concat, Slice, Pad, Tile, Upsample, DepthToSpace, SpaceToDepth, SwapRowsAndColumns)

@@ -60,7 +60,7 @@ def _convolution(call: Call) -> Tensor:
         grouped = np.moveaxis(weights.data, -1, 0).reshape(-1, *weights.shape[1:3], 1) if depthwise else weights.data
         weights = call.steps.constant(_ungrouped(grouped, channels), weights.position)
         kind = ops.ConvTranspose if op.type.startswith("transposed") else ops.Conv
-    outputs = weights.shape[3 if issubclass(kind, ops.DEPTHWISE) else 0]
+    outputs = weights.shape[3 if kind.is_depthwise else 0]
     if weights.data is None or (*weights.shape[3:], outputs) != (channels, call.shape[3]):
         raise UnsupportedFormError("its weights do not fit its input and its result")
     if op.type.startswith("transposed"):
