@@ -1,12 +1,14 @@
 """Groups the user's samples into the batches that a model's graph is fed, as often as the stages need them."""
 
 import dataclasses
+import functools
 import itertools
+import os
 import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from vaikit.ir.interface import Interface
 from vaikit.records import Note
 from vaikit.runtime import Arrays, Json
 from vaikit.runtime.data.ports import stacks_samples
-from vaikit.runtime.data.reader import Reader, Sample
+from vaikit.runtime.data.reader import Sample, SampleReader
 
 
 class Batch(NamedTuple):
@@ -31,7 +33,7 @@ class Samples:
     """Gives the feeds of one run of the model after another, as often as it is iterated."""
 
     interface: Interface
-    reader: Reader
+    reader: SampleReader
     read: Callable[[], Iterator[Sample]]
     synthetic: bool = False
 
@@ -71,15 +73,18 @@ def _joined(port: Json, group: list[Sample]) -> np.ndarray:
 def open_samples(
     source: Any, interface: Interface, *, preprocessing: Any = None, limit: int | None = None, fit: bool = False
 ) -> Samples:
-    """Opens anything that a `Reader` reads, with that class's options, and checks the first sample at once."""
+    """Opens anything that a `SampleReader` reads, with that class's options, and checks the first sample at once."""
     if limit is not None and limit < 1:
         raise DataError(f"The number of samples to read must be at least 1, not {limit}.")
-    reader = Reader([dataclasses.asdict(port) for port in interface.inputs], preprocessing, limit, fit)
+    reader = SampleReader([dataclasses.asdict(port) for port in interface.inputs], preprocessing, limit, fit)
 
     def read() -> Iterator[Sample]:
         return itertools.islice(reader.read(source), limit)
 
-    samples = Samples(interface, reader, _Replay(read()).__iter__ if is_one_shot(source) else read)
+    samples = Samples(interface, reader, read)
+    if is_one_shot(source):
+        samples.read = functools.partial(_replay, read(), file := tempfile.TemporaryFile())  # noqa: SIM115
+        weakref.finalize(samples.read, file.close)
     if next(iter(samples), None) is None:
         raise DataError("The data is empty. Give at least one sample; a generator can be read only once.")
     return samples
@@ -90,25 +95,14 @@ def is_one_shot(source: Any) -> bool:
     return any(isinstance(part, Iterator) for part in (source.values() if isinstance(source, Mapping) else [source]))
 
 
-class _Replay:
-    """Keeps what a one-shot stream has given in a private temporary file, to give it again."""
-
-    def __init__(self, samples: Iterator[Sample]) -> None:
-        self._samples = samples
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._end = 0
-        weakref.finalize(self, self._file.close)
-
-    def __iter__(self) -> Iterator[Sample]:
-        offset = 0
-        while True:
-            self._file.seek(offset)
-            if offset < self._end:
-                sample = pickle.load(self._file)
-            elif (sample := next(self._samples, None)) is None:
+def _replay(samples: Iterator[Sample], file: IO[bytes]) -> Iterator[Sample]:
+    """Yields what a one-shot stream has given so far from a private file, and then adds to the file as it reads on."""
+    offset = 0
+    while True:
+        if offset == file.seek(0, os.SEEK_END):
+            if (sample := next(samples, None)) is None:
                 return
-            else:
-                pickle.dump(sample, self._file)
-                self._end = self._file.tell()
-            offset = self._file.tell()
-            yield sample
+            pickle.dump(sample, file)
+        file.seek(offset)
+        sample, offset = pickle.load(file), file.tell()
+        yield sample

@@ -16,7 +16,7 @@ from ..messages import printable
 from .arrays import read_arrays
 from .folders import kind_of
 from .ports import as_batch, columns_of, stacks_samples
-from .reader import Reader
+from .reader import SampleReader
 
 
 def read_inputs(manifest: Json, paths: Sequence[str | os.PathLike[str]]) -> Arrays:
@@ -24,7 +24,7 @@ def read_inputs(manifest: Json, paths: Sequence[str | os.PathLike[str]]) -> Arra
     if len(paths) == 1 and not os.path.isdir(paths[0]) and kind_of(Path(paths[0])) in ("array", None):
         return read_arrays(paths[0])
     ports = manifest["variants"][-1]["inputs"]
-    reader = Reader(ports, manifest["preprocessing"])
+    reader = SampleReader(ports, manifest["preprocessing"])
     samples = [sample.arrays for path in paths for sample in reader.read(path)]
     for text in reader.warnings:
         warnings.warn(text, stacklevel=2)

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     file: Path | None = None
 
 
-class Reader:
+class SampleReader:
     """Reads the samples for a model's inputs, and keeps what it learns of the data on the way.
 
     A `limit` spreads the files that it reads over a folder; the caller stops after that many samples. `fit` crops
