@@ -62,6 +62,5 @@ def open_runner(folder: Path, on: str) -> runtime.Runner:
     if on == "board":
         return runtime.load(folder)
     executor = SimulatedDpu if on == "sim" else ReferenceDpu
-    return runtime.Runner(
-        folder, manifest, executor(xmodel.read_xmodel(folder / manifest["xmodel"])) if manifest["xmodel"] else None
-    )
+    dpu = executor(xmodel.read_xmodel(folder / manifest["xmodel"])) if manifest["xmodel"] else None
+    return runtime.Runner(folder, manifest, dpu)

@@ -4,41 +4,16 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-
-class AttrType(IntEnum):
-    """The value is the protobuf field number. A `_LIST` holds a list, and a `_MAP` a dict keyed by strings."""
-
-    UNKNOWN = 0
-    """This stands for a type from a newer XIR. The value is the serialized attribute."""
-    BOOL = 4
-    INT32 = 5
-    UINT32 = 6
-    INT64 = 7
-    UINT64 = 8
-    FLOAT = 9
-    DOUBLE = 10
-    STRING = 11
-    BYTES = 12
-    BOOL_LIST = 13
-    INT32_LIST = 14
-    UINT32_LIST = 15
-    INT64_LIST = 16
-    UINT64_LIST = 17
-    FLOAT_LIST = 18
-    DOUBLE_LIST = 19
-    STRING_LIST = 20
-    BYTES_LIST = 21
-    INT32_MAP = 22
-    UINT32_MAP = 23
-    INT64_MAP = 24
-    UINT64_MAP = 25
-    STRING_MAP = 26
-    BYTES_MAP = 27
-    INT32_LIST_MAP = 28
-    UINT32_LIST_MAP = 29
-    INT64_LIST_MAP = 30
-    UINT64_LIST_MAP = 31
-    STRING_LIST_MAP = 32
+# A type's value is its protobuf field number. A `_LIST` holds a list, and a `_MAP` a dict keyed by strings. UNKNOWN
+# stands for any type of a newer XIR, whose attribute is kept serialized.
+AttrType = IntEnum(
+    "AttrType",
+    "UNKNOWN BOOL INT32 UINT32 INT64 UINT64 FLOAT DOUBLE STRING BYTES "
+    "BOOL_LIST INT32_LIST UINT32_LIST INT64_LIST UINT64_LIST FLOAT_LIST DOUBLE_LIST STRING_LIST BYTES_LIST "
+    "INT32_MAP UINT32_MAP INT64_MAP UINT64_MAP STRING_MAP BYTES_MAP "
+    "INT32_LIST_MAP UINT32_LIST_MAP INT64_LIST_MAP UINT64_LIST_MAP STRING_LIST_MAP",
+    start=3,
+)
 
 
 @dataclass(frozen=True, slots=True)
