@@ -105,7 +105,7 @@ def _nearest_possible(value: ir.Value, position: int) -> int:
     op = dpu_op(value.producer())
     if isinstance(op, ops.HardSigmoid):
         return min(max(position, ops.HARD_SIGMOID_POSITIONS[0]), ops.HARD_SIGMOID_POSITIONS[-1])
-    return max(position, ops.RELU6_POSITION) if getattr(op, "activation", None) == "relu6" else position
+    return max(position, ops.RELU6_POSITION) if op and op.fused_activation == "relu6" else position
 
 
 def _copy(source: ir.Value, position: int, fix_point: ir.Node, graph: ir.Graph) -> ir.Value:

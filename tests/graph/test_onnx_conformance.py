@@ -1,7 +1,8 @@
-"""ONNX's own operator tests: each case gives its expected outputs, or is refused."""
+"""ONNX's own operator tests: each case gives its expected outputs, or is on the list of those that are refused."""
 
 import functools
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -38,7 +39,7 @@ def _array(content):
 @pytest.mark.slow
 @pytest.mark.parametrize("computed", [1, 0], ids=["run", "folded"])
 def test_onnx_node_cases(tmp_path, computed):
-    passed = refused = 0
+    refused = set()
     for case, inputs, outputs in _cases():
         proto = onnx.ModelProto.FromString(case.model.SerializeToString())
         for port, array in list(zip(proto.graph.input, inputs, strict=True))[computed:]:
@@ -46,7 +47,7 @@ def test_onnx_node_cases(tmp_path, computed):
         try:
             model = read(proto, tmp_path)
         except ModelError:
-            refused += 1
+            refused.add(case.name.removeprefix("test_"))
             continue
         simplify(model)
         feeds = {value.name: inputs[0].astype(value.dtype.numpy()) for value in model.graph.inputs}
@@ -55,6 +56,5 @@ def test_onnx_node_cases(tmp_path, computed):
             np.testing.assert_allclose(ours.astype(float), theirs.astype(float), **close)
             for size, real in zip(value.shape or (), ours.shape, strict=value.shape is not None):
                 assert not isinstance(size, int) or size == real, case.name
-        passed += 1
-    print(f"{passed} cases agree and {refused} are refused")
-    assert passed > 2 * refused
+    listed = [line.split() for line in Path(__file__).with_name("refused_onnx_cases.txt").read_text().splitlines()]
+    assert refused == {name for name, *unless_constant in listed if computed or not unless_constant}

@@ -89,7 +89,10 @@ def test_a_stored_model_comes_back_whole(tmp_path):
     [
         (lambda proto: setattr(proto.metadata_props[-1], "value", "2"), "Update vaikit"),
         (lambda proto: proto.graph.node[0].attribute.pop(0), "damaged"),
-        (lambda proto: setattr(entry := proto.metadata_props[0], "value", entry.value.replace("[2", '["2"')), "sense"),
+        (
+            lambda proto: setattr(entry := proto.metadata_props[0], "value", entry.value.replace("[2", '["2"')),
+            r"damaged .*shape",
+        ),
         (lambda proto: proto.graph.initializer.pop(), "damaged"),
         (lambda proto: setattr(proto.graph.initializer[0], "data_location", onnx.TensorProto.EXTERNAL), "damaged"),
     ],

@@ -98,7 +98,7 @@ def outline(file):
 
 
 def imported(path, **bindings):
-    return vitis.read_quantized(path, bindings=bindings, python_node=python_node)[0]
+    return vitis.read_quantized(xmodel.read_xmodel(path), bindings=bindings, python_node=python_node)
 
 
 def without_calibration(model):

@@ -21,6 +21,8 @@ class Compiled:
     """This is the name that a graph has in the file, where it differs."""
     step_of_instruction: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """This is known only for code that vaikit generated."""
+    cut_from: dict[str, str] = field(default_factory=dict)
+    """This names the graph that another is a part of, where a back end has cut one."""
     notes: tuple[Note, ...] = ()
 
     def subgraph_name(self, graph: DpuGraph) -> str:

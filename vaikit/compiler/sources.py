@@ -78,7 +78,7 @@ def _read_xmodel(path: Path, options: Options) -> Source:
         return Source([], graph)
     if options.shapes or options.inputs or options.outputs:
         raise ModelError(f"{path} is an xmodel, whose ends are fixed. Leave out --shape, --inputs and --outputs.")
-    return Source([_imported(*vitis.read_quantized(path, bindings=options.bind, python_node=python_node))])
+    return Source([_imported(vitis.read_quantized(graph, bindings=options.bind, python_node=python_node), [])])
 
 
 def _read_deployment(folder: Path, options: Options) -> Source:

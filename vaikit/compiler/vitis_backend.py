@@ -46,6 +46,7 @@ def compile_with_vitis(
         tuple(piece.graph for piece in pieces),
         tensor_names={piece.graph.name: piece.tensor_names for piece in pieces},
         subgraph_names={piece.graph.name: piece.subgraph for piece in pieces},
+        cut_from={piece.graph.name: piece.whole for piece in pieces if piece.graph.name != piece.whole},
         notes=tuple(notes),
     )
 
@@ -55,7 +56,7 @@ def follow_cuts(model: ir.Model, compiled: Compiled) -> None:
     for name, run in itertools.groupby(list(model.graph), subgraph_of):
         nodes = {node.name: node for node in run if is_on_dpu(node)}
         for graph in compiled.graphs:
-            if graph.name.rpartition("_")[0] == name:
+            if compiled.cut_from.get(graph.name) == name:
                 members = [nodes.pop(step.name) for step in graph.steps]
                 for node in members:
                     set_subgraph(node, graph.name)

@@ -132,17 +132,17 @@ def _zip_format(path: Path) -> Format:
 
 
 def _text_format(path: Path, head: bytes) -> Format:
-    lines = head.removeprefix(b"\xef\xbb\xbf").splitlines()
-    text = b"".join(b"".join(line.split()) for line in lines if not line.startswith(b"#"))
-    if text.startswith((b"node{", b"node:{")):
+    lines = head.decode("utf-8-sig", errors="replace").splitlines()
+    text = "".join("".join(line.split()) for line in lines if not line.startswith("#"))
+    if text.startswith(("node{", "node:{")):
         return Format.GRAPH_DEF
-    if text.startswith(b"saved_model_schema_version"):
+    if text.startswith("saved_model_schema_version"):
         return Format.SAVED_MODEL
-    if text.startswith(b"<"):
+    if text.startswith("<"):
         raise _refusal(path, "a web page or XML, not a model. If it was downloaded, use the link to the raw file")
-    if text.startswith(b"{") and b"class_name" in text:
+    if text.startswith("{") and "class_name" in text:
         raise _refusal(path, "a Keras architecture with no weights. Load both in Keras, and call model.save")
-    if b"layer{" in text or b"layers{" in text or text.startswith(b"[net]"):
+    if "layer{" in text or "layers{" in text or text.startswith("[net]"):
         raise _refusal(path, "a Caffe or Darknet description. Convert the model to ONNX")
     raise _refusal(path, f"a text file, not a model. Give {_READABLE}")
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass
 
+import msgspec
 import onnx_ir as ir
 
 _KEY = "vaikit.interface"
@@ -47,15 +48,4 @@ def set_interface(model: ir.Model, interface: Interface) -> None:
 
 
 def interface_of(model: ir.Model) -> Interface:
-    stored = json.loads(model.metadata_props[_KEY])
-    return Interface(
-        inputs=tuple(_port(port) for port in stored["inputs"]),
-        outputs=tuple(_port(port) for port in stored["outputs"]),
-        states=tuple(State(**state) for state in stored["states"]),
-        independent_samples=stored["independent_samples"],
-    )
-
-
-def _port(stored: dict) -> Port:
-    shape = stored["shape"]
-    return Port(stored["name"], stored["dtype"], None if shape is None else tuple(shape), stored["batched"])
+    return msgspec.json.decode(model.metadata_props[_KEY], type=Interface)

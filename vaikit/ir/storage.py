@@ -87,9 +87,7 @@ def _check_ports(ports: Sequence[Port], states: Sequence[str], values: Sequence[
     if {*(port.name for port in ports), *states} != {value.name for value in values}:
         raise ValueError("its interface does not match its graph")
     for port in ports:
-        sizes_fit = all(size is None or (type(size) is int and size >= 0) for size in port.shape or ())
-        is_typed = isinstance(port.dtype, str) and isinstance(port.batched, bool)
-        if not sizes_fit or not is_typed or np.dtype(port.dtype).kind not in "biufcOSU":
+        if any((size or 0) < 0 for size in port.shape or ()) or np.dtype(port.dtype).kind not in "biufcOSU":
             raise ValueError(f"the description of {port.name!r} makes no sense")
 
 

@@ -15,7 +15,6 @@ from vaikit.ir.nodes import (
     constant_of,
     dpu_op,
     is_on_dpu,
-    is_python,
     known_shape,
     layers_of,
     position_of,
@@ -39,13 +38,6 @@ class Subgraph:
 def subgraphs(model: ir.Model) -> list[Subgraph]:
     """Returns the subgraphs in execution order."""
     groups = [(name or "", tuple(nodes)) for name, nodes in itertools.groupby(model.graph, subgraph_of)]
-    return _cut(groups, model.graph.outputs)
-
-
-def split_at_python_nodes(model: ir.Model) -> list[Subgraph]:
-    """Returns the model, at any stage, as pieces for `cpu_model` with each Python node alone between them."""
-    runs = itertools.groupby(model.graph, lambda node: node if is_python(node) else None)
-    groups = [(f"{'python' if key else 'cpu'}_{index}", tuple(nodes)) for index, (key, nodes) in enumerate(runs)]
     return _cut(groups, model.graph.outputs)
 
 

@@ -3,9 +3,8 @@
 from vaikit.vitis.compiled_model import read_compiled
 from vaikit.vitis.decompile import dpu_graphs
 from vaikit.vitis.export import export_quantized
-from vaikit.vitis.model_reader import has_dpu_code
+from vaikit.vitis.model_reader import has_dpu_code, read_quantized
 from vaikit.vitis.outcome import left_to_cpu, pieces
-from vaikit.vitis.quantized import read_quantized
 from vaikit.vitis.retarget import retarget
 from vaikit.vitis.tool import run_compiler
 

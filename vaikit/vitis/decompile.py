@@ -10,8 +10,16 @@ from vaikit.arch import Target
 from vaikit.errors import ModelError, TargetError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
-from vaikit.vitis.to_dpu import READERS, Call, StepBuilder
-from vaikit.xmodel.conventions import MALFORMED, UnsupportedFormError, checked_shape, pair, stated_position, unreadable
+from vaikit.vitis.to_dpu import READERS, DpuCall, StepBuilder
+from vaikit.xmodel.conventions import (
+    CONVOLUTIONS,
+    MALFORMED,
+    UnsupportedFormError,
+    checked_shape,
+    pair,
+    stated_position,
+    unreadable,
+)
 
 
 def dpu_graphs(graph: xmodel.Graph) -> list[DpuGraph]:
@@ -75,7 +83,7 @@ class _SubgraphReader:
         if reader is None:
             raise UnsupportedFormError("vaikit generates no DPU code for this operator")
         first_step = len(self.steps.steps)
-        result = reader(Call(op, self._arguments(op), self.steps))
+        result = reader(DpuCall(op, self._arguments(op), self.steps))
         if [size for size in result.shape if size != 1] != [size for size in shape if size != 1]:
             raise UnsupportedFormError(f"it declares the shape {shape}, but its attributes give {result.shape}")
         result = self.steps.reshaped(result, shape)
@@ -120,7 +128,7 @@ class _SubgraphReader:
 def _undo_amds_storage(convolution: xmodel.Op, arguments: dict[str, list[Tensor]]) -> None:
     """What AMD's constant region holds is not always what the graph says of it."""
     (image,), (weights,) = arguments["input"], arguments["weights"]
-    if convolution.type.startswith("transposed"):
+    if (kind := CONVOLUTIONS.get(convolution.type.removesuffix("-fix"))) and kind.is_transposed:
         arguments["weights"] = [_in_kernel_order(weights, pair(convolution, "stride"))]
     # A bias that is finer than the accumulator is stored coarser, and keeps its old `fix_point`.
     finest = image.position + weights.position + 1

@@ -14,7 +14,6 @@ from vaikit.xmodel import DataType, conventions, infer_attributes
 from vaikit.xmodel.names import Names, safe_name
 from vaikit.xmodel.operations import Operation, operations
 
-_FLOAT_TYPES = {"upsample-fix": "resize", "tile-fix": "gstiling"}
 _ACTIVATION_TYPES = {"RELU": "relu", "RELU6": "relu6", "LEAKYRELU": "leaky-relu"}
 _FIXED_POINT_ONLY = ("type", "nonlinear", "LEAKYRELU_alpha", "hsigmoid_in", "shift_hsigmoid", "constant_values")
 
@@ -30,7 +29,7 @@ class Export:
 
 def export_quantized(name: str, graphs: Sequence[DpuGraph]) -> Export:
     """One file, in which each graph has inputs and outputs of its own."""
-    writer = _Writer(Export(xmodel.Graph(safe_name(name))))
+    writer = _XirWriter(Export(xmodel.Graph(safe_name(name))))
     for graph in graphs:
         writer.write(graph)
     export = writer.export
@@ -40,7 +39,7 @@ def export_quantized(name: str, graphs: Sequence[DpuGraph]) -> Export:
     return export
 
 
-class _Writer:
+class _XirWriter:
     """Operators and their tensors share names, so a name stands for both."""
 
     def __init__(self, export: Export) -> None:
@@ -124,5 +123,11 @@ def _float_form(op: ops.DpuOp, operation: Operation) -> tuple[str | None, dict[s
             counting = {"count_include_pad": True, "count_include_invalid": True}
             return "avgpool2d", attributes | {"pad_mode": "FLOOR", "global": False, **counting}
         case ops.Pad():
-            attributes["constant_values"] = [0.0] * 8
-    return _FLOAT_TYPES.get(operation.type, operation.type.removesuffix("-fix")), attributes
+            return "pad", attributes | {"constant_values": [0.0] * 8}
+        case ops.Upsample():
+            return "resize", attributes
+        case ops.DepthToSpace() | ops.SpaceToDepth():
+            return "gstiling", attributes
+        case ops.Convolution() | ops.HardSigmoid() | ops.Movement():
+            return operation.type.removesuffix("-fix"), attributes
+    raise NotImplementedError(op)

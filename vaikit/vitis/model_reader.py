@@ -162,6 +162,22 @@ class ModelReader:
         return self.builder.initializer(np.ldexp(integers.clip(-128, 127), -position).astype(np.float32), op.name)
 
 
+def read_quantized(graph: xmodel.Graph, *, bindings: Mapping[str, str], python_node: PythonNodeMaker) -> ir.Model:
+    """Reads what vai_q_pytorch writes: float operators, with a `fix` wherever a tensor is rounded.
+
+    `bindings` maps an operator's name or type to the user's function.
+    """
+    returned = set(returned_names(graph))
+    results = [op for op in graph.ops if op.name in returned] or unread_ops(graph)
+    needed = needed_ops(graph, results)
+    reader = ModelReader(graph, bindings, python_node)
+    if unbound := [op for op in needed if is_custom(op) and not reader.binding(op)]:
+        raise ModelError(bind_advice(unbound))
+    for op in needed:
+        reader.add(op)
+    return reader.finish(results)
+
+
 def has_dpu_code(graph: xmodel.Graph) -> bool:
     return graph.root is not None and any("mc_code" in child.attributes for child in graph.root.children)
 

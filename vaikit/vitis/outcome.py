@@ -24,6 +24,8 @@ class Piece:
     """The part of an exported graph that became one DPU subgraph."""
 
     graph: DpuGraph
+    whole: str
+    """The name of the exported graph."""
     subgraph: str
     tensor_names: dict[str, str]
 
@@ -85,7 +87,9 @@ def pieces(export: Export, graphs: Sequence[DpuGraph], compiled: xmodel.Graph) -
             inputs = {_origin(port, wanted): port.name for port in program.inputs}
             if not len(inputs) == len(wanted) == len(program.inputs):
                 raise _unmatched(f"other inputs than {graph.name} has")
-            result.append(Piece(part, program.name, {t.name: name for t, name in (inputs | outputs).items()}))
+            result.append(
+                Piece(part, graph.name, program.name, {t.name: name for t, name in (inputs | outputs).items()})
+            )
     return result
 
 

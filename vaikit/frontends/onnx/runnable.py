@@ -1,16 +1,20 @@
 """Refuses a model that could not run, naming every node that is to blame."""
 
+import functools
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from vaikit.errors import ModelError
-from vaikit.frontends.onnx.probe import probe_session
+from vaikit.ir.analysis.facts import Fact
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.limits import check_tensor_size
 from vaikit.ir.nodes import OPSET, bodies_of, is_python, known_shape, layers_of, static_shape
+from vaikit.ir.sessions import probe_session
 
 
 def check_runnable(graph: ir.Graph, facts: ShapeAnalysis, unsupported: Mapping[ir.Node, str]) -> None:
@@ -32,23 +36,37 @@ def check_runnable(graph: ir.Graph, facts: ShapeAnalysis, unsupported: Mapping[i
         )
 
 
+def _shapeless_probe(node: ir.Node, facts: ShapeAnalysis) -> Any:
+    """Without shapes, nothing but the operator itself can object to the inputs."""
+    return probe_session(node, [Fact(facts[value].type) for value in node.inputs])
+
+
 def _refusal(node: ir.Node, facts: ShapeAnalysis) -> str | None:
     if is_python(node) or (bodies_of(node) and not node.domain):
         return None
     name = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
     types = [facts[value].type for value in node.inputs if value is not None]
+    if not _is_known(node):
+        return f"{name} is an unknown operator"
     if None in types:  # An earlier node is to blame, if any is.
-        is_known = node.domain == "com.microsoft" or onnx.defs.has(node.op_type, node.domain)
-        return None if is_known else f"{name} is an unknown operator"
+        return None
     try:
-        probe_session(node, facts, with_shapes=False)
+        _shapeless_probe(node, facts)
     except Exception as error:  # onnxruntime's errors have no common base.
-        if "not a registered" in str(error) or "No Op registered" in str(error):
-            return f"{name} is an unknown operator"
-        if "NOT_IMPLEMENTED" in str(error) or "Type Error" in str(error):
-            return f"onnxruntime has no {name} for {', '.join(dict.fromkeys(str(each).lower() for each in types))}"
-        return f"{name} is malformed ({str(error).rpartition(' : ')[2].strip()[-200:]})"
+        cause = str(error).rpartition(" : ")[2].strip()[-200:]
+        return (
+            f"onnxruntime has no {name} for {', '.join(dict.fromkeys(str(each).lower() for each in types))} ({cause})"
+        )
     return None
+
+
+def _is_known(node: ir.Node) -> bool:
+    return onnx.defs.has(node.op_type, OPSET, node.domain) or (node.domain, node.op_type) in _onnxruntime_operators()
+
+
+@functools.cache
+def _onnxruntime_operators() -> set[tuple[str, str]]:
+    return {(kernel.domain, kernel.op_name) for kernel in get_all_opkernel_def()}
 
 
 def _probe_fails(node: ir.Node, facts: ShapeAnalysis) -> bool:
@@ -62,7 +80,7 @@ def _probe_fails(node: ir.Node, facts: ShapeAnalysis) -> bool:
             array = fact.constant
             feeds[f"in{index}"] = np.ones(known_shape(value), fact.dtype.numpy()) if array is None else array
     try:
-        probe_session(node, facts, with_shapes=False).run(None, feeds)
+        _shapeless_probe(node, facts).run(None, feeds)
     except Exception:  # onnxruntime's errors have no common base.
         return True
     return False

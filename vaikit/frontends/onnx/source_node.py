@@ -1,5 +1,6 @@
 """Presents one node of the file to its converter, with the builder of the imported graph."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.probe import state_outputs
 from vaikit.ir.analysis.facts import LARGEST_SETTING, Dims, Fact
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.builder import GraphBuilder
 from vaikit.ir.nodes import DOMAIN
+from vaikit.ir.sessions import probe_session
 
 Operand = ir.Value | np.ndarray | None
 
@@ -47,9 +48,23 @@ class ImportBuilder(GraphBuilder):
     def add(self, node: ir.Node) -> ir.Node:
         super().add(node)
         if node.domain not in ("", DOMAIN):
-            state_outputs(node, self.facts)
+            self._state_outputs(node)
         self.facts.visit(node)
         return node
+
+    def _state_outputs(self, node: ir.Node) -> None:
+        """Asks onnxruntime for the types and shapes that one of its own operators gives."""
+        facts = [self.facts[value] for value in node.inputs]
+        facts = [fact if (fact.size or 0) <= LARGEST_SETTING else Fact(fact.type, fact.dims) for fact in facts]
+        try:
+            found = probe_session(node, facts).get_outputs()
+        except Exception:  # onnxruntime's errors have no common base. The node is refused later, if it is needed.
+            return
+        for value, output in zip((value for value in node.outputs if value.name), found, strict=True):
+            if tensor := re.fullmatch(r"tensor\((\w+)\)", output.type):
+                value.type = ir.TensorType(ir.DataType[tensor[1].upper()])
+                if output.shape:  # An unknown rank looks like a scalar.
+                    value.shape = ir.Shape(size if isinstance(size, int) else None for size in output.shape)
 
 
 @dataclass

@@ -7,9 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, Dim, Fact
-from vaikit.ir.export import export_nodes
-from vaikit.ir.nodes import bodies_of, constant_value
-from vaikit.ir.sessions import plain_session
+from vaikit.ir.nodes import bodies_of
+from vaikit.ir.sessions import probe_session
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -53,7 +52,7 @@ def evaluate(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> 
             results = move(node, arrays, outputs) if node.op_type in MOVEMENTS else _compute(node, arrays, outputs)
     except (IndexError, ValueError, TypeError):
         return None
-    return _run_alone(node, arrays) if results is None else [np.asarray(result) for result in results]
+    return _run_probe(node, inputs) if results is None else [np.asarray(result) for result in results]
 
 
 def move(node: ir.Node, arrays: Sequence, outputs: Sequence[Fact]) -> list[np.ndarray] | None:
@@ -108,13 +107,11 @@ def _compute(node: ir.Node, arrays: Sequence, outputs: Sequence[Fact]) -> list[n
     return None
 
 
-def _run_alone(node: ir.Node, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray] | None:
-    inputs = [None if array is None else constant_value(array, "input") for array in arrays]
-    alone = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs))
-    for index, value in enumerate(alone.outputs):
-        value.name = f"output_{index}"
+def _run_probe(node: ir.Node, inputs: Sequence[Fact]) -> list[np.ndarray] | None:
+    if any(value.name == "" for value in node.outputs):
+        return None
     try:
-        results = plain_session(export_nodes([alone], [], alone.outputs)).run(None, {})
+        results = probe_session(node, inputs).run(None, {})
     except Exception:  # onnxruntime's errors have no common base.
         return None
     return results if all(isinstance(result, np.ndarray) and result.dtype != object for result in results) else None

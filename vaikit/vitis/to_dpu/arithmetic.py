@@ -11,7 +11,7 @@ from vaikit import xmodel
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Tensor
 from vaikit.ir.ops import Pads
-from vaikit.vitis.to_dpu.call import Call, Reader
+from vaikit.vitis.to_dpu.call import DpuCall, Reader
 from vaikit.vitis.to_dpu.movement import displaced, stereo_pair
 from vaikit.xmodel import conventions
 from vaikit.xmodel.conventions import UnsupportedFormError, pair
@@ -31,7 +31,7 @@ def _activation(op: xmodel.Op, allowed: Sequence[str] = tuple(conventions.ACTIVA
     return conventions.ACTIVATIONS[name]
 
 
-def _windowed(call: Call, extent: Sequence[int]) -> tuple[Tensor, Pads]:
+def _windowed(call: DpuCall, extent: Sequence[int]) -> tuple[Tensor, Pads]:
     """The image and pads that give the declared size: AMD's pads may be negative, or larger than the last window."""
     image, declared, strides = call.image(), conventions.pads(call.op), pair(call.op, "stride")
     kept, before, after = [], [], []
@@ -48,22 +48,22 @@ def _windowed(call: Call, extent: Sequence[int]) -> tuple[Tensor, Pads]:
     return image, pads
 
 
-def _convolution(call: Call) -> Tensor:
+def _convolution(call: DpuCall) -> Tensor:
     op = call.op
     kind: Any = conventions.CONVOLUTIONS[op.type.removesuffix("-fix")]
     (weights,) = call.arguments["weights"]
     strides, dilations = pair(op, "stride"), pair(op, "dilation")
     if weights.data is None or any(bias.data is None for bias in call.arguments.get("bias", ())):
         raise UnsupportedFormError("its weights are computed")
-    depthwise, channels = "depthwise" in op.type, call.source.shape[3]
+    depthwise, channels = kind.is_depthwise, call.source.shape[3]
     if weights.shape[0] > 1 if depthwise else weights.shape[3] < channels:
         grouped = np.moveaxis(weights.data, -1, 0).reshape(-1, *weights.shape[1:3], 1) if depthwise else weights.data
         weights = call.steps.constant(_ungrouped(grouped, channels), weights.position)
-        kind = ops.ConvTranspose if op.type.startswith("transposed") else ops.Conv
+        kind = ops.ConvTranspose if kind.is_transposed else ops.Conv
     outputs = weights.shape[3 if kind.is_depthwise else 0]
     if weights.data is None or (*weights.shape[3:], outputs) != (channels, call.shape[3]):
         raise UnsupportedFormError("its weights do not fit its input and its result")
-    if op.type.startswith("transposed"):
+    if kind.is_transposed:
         if dilations != (1, 1):
             raise UnsupportedFormError("it is both transposed and dilated")
         weights = dataclasses.replace(weights, data=conventions.flipped(weights.data))
@@ -99,7 +99,7 @@ def _ungrouped(weights: np.ndarray, channels: int) -> np.ndarray:
     return np.tile(weights, groups) * own[:, None, None]
 
 
-def _fused_hard_activation(call: Call, image: Tensor) -> Tensor:
+def _fused_hard_activation(call: DpuCall, image: Tensor) -> Tensor:
     gate_position = ops.HARD_SIGMOID_SHIFT + image.position - call.op.get("shift_hsigmoid")
     gate = call.steps.add(ops.HardSigmoid(), [image], gate_position)
     if call.op.get("nonlinear") == "HSWISH":
@@ -107,7 +107,7 @@ def _fused_hard_activation(call: Call, image: Tensor) -> Tensor:
     return call.steps.relabelled(gate, call.position)
 
 
-def _pool(call: Call) -> Tensor:
+def _pool(call: DpuCall) -> Tensor:
     kind = {"MAX": ops.MaxPool, "AVG": ops.AveragePool}.get(call.op.get("type"))
     if kind is None:
         raise UnsupportedFormError(f"it is of type {call.op.get('type')}")
@@ -116,7 +116,7 @@ def _pool(call: Call) -> Tensor:
     return call.add(kind(kernel, pair(call.op, "stride"), pads), image)
 
 
-def _maximum(call: Call) -> Tensor:
+def _maximum(call: DpuCall) -> Tensor:
     axes = {call.image_axis(axis) for axis in call.op.get("axis")}
     image = call.image()
     _, rows, columns, _ = image.shape
@@ -125,13 +125,13 @@ def _maximum(call: Call) -> Tensor:
     return _channel_maximum(call, image, call.position) if 3 in axes else image
 
 
-def _channel_maximum(call: Call, image: Tensor, position: int) -> Tensor:
+def _channel_maximum(call: DpuCall, image: Tensor, position: int) -> Tensor:
     _, rows, columns, channels = image.shape
     pixels = call.steps.reshaped(image, (1, rows * columns, channels, 1))
     return call.steps.reshaped(call.steps.add(ops.MaxPool((1, channels)), [pixels], position), (1, rows, columns, 1))
 
 
-def _argmax(call: Call) -> Tensor:
+def _argmax(call: DpuCall) -> Tensor:
     """The first channel that holds the maximum. Not every DPU's save engine can do that, so it is computed."""
     steps, image = call.steps, call.image()
     count, position = image.shape[3], image.position
@@ -151,7 +151,7 @@ def _argmax(call: Call) -> Tensor:
     return affine(ops.DepthwiseConv(), best, np.full((1, 1, 1, 1), -1), np.full(1, _LARGEST), call.position)
 
 
-def _elementwise(call: Call) -> Tensor:
+def _elementwise(call: DpuCall) -> Tensor:
     kind = call.op.get("type", "ADD")
     activation: Any = "relu" if kind == "RELU" else _activation(call.op, ("NONE", "RELU"))
     images = sorted(call.images(), key=lambda image: image.data is not None)
@@ -172,7 +172,7 @@ def _elementwise(call: Call) -> Tensor:
     return call.steps.linear(ops.Conv(activation=activation), joined, summing, call.position)
 
 
-def _channel_product(call: Call) -> Tensor:
+def _channel_product(call: DpuCall) -> Tensor:
     if call.op.get("type", "MUL") != "MUL":
         raise UnsupportedFormError(f"it is of type {call.op.get('type')}")
     image, gate = sorted(call.images(), key=lambda tensor: (tensor.data is not None, -math.prod(tensor.shape)))
@@ -185,16 +185,16 @@ def _channel_product(call: Call) -> Tensor:
     return call.add(ops.ChannelMul(), image, gate)
 
 
-def _hard_swish(call: Call) -> Tensor:
+def _hard_swish(call: DpuCall) -> Tensor:
     image = call.image()
     return call.add(ops.Mul(), image, call.steps.add(ops.HardSigmoid(), [image], 7))
 
 
-def _correlation(call: Call) -> Tensor:
+def _correlation(call: DpuCall) -> Tensor:
     """The first image times each displacement of the second, on an axis before the channels."""
     reach = call.op.get("pad_size")
     rows = columns = range(-reach, reach + 1)
-    if call.op.type.startswith("correlation1d"):
+    if call.op.type.removesuffix("-fix") == "correlation1d_elemwise":
         rows, columns = range(1), range(0, -reach - 1, -1)
     first, second = stereo_pair(call, len(rows) * len(columns))
     products = [call.add(ops.Mul(), first, displaced(call, second, (y, x))) for y in rows for x in columns]

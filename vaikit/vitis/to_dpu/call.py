@@ -12,7 +12,7 @@ from vaikit.xmodel.conventions import UnsupportedFormError
 
 
 @dataclass(frozen=True)
-class Call:
+class DpuCall:
     """An operator, with the tensors of its arguments."""
 
     op: xmodel.Op
@@ -50,7 +50,7 @@ class Call:
         return self.steps.add(op, inputs or [self.image()], self.position)
 
 
-Reader = Callable[[Call], Tensor]
+Reader = Callable[[DpuCall], Tensor]
 
 
 def _image_shape(shape: Shape) -> Shape:

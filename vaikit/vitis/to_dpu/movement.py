@@ -7,14 +7,14 @@ import numpy as np
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Tensor
 from vaikit.ir.ops import Pair
-from vaikit.vitis.to_dpu.call import Call, Reader
+from vaikit.vitis.to_dpu.call import DpuCall, Reader
 from vaikit.xmodel import conventions
 from vaikit.xmodel.conventions import UnsupportedFormError, pair
 
 _MOST_DISPLACEMENTS = 1024
 
 
-def _concat(call: Call) -> Tensor:
+def _concat(call: DpuCall) -> Tensor:
     axis, images = call.image_axis(call.op.get("axis")), call.images()
     if all(image is images[0] for image in images):
         rows, columns, channels = (len(images) if axis == each else 1 for each in (1, 2, 3))
@@ -24,18 +24,18 @@ def _concat(call: Call) -> Tensor:
     return call.add(ops.Concat(axis), *images)
 
 
-def _reshape(call: Call) -> Tensor:
+def _reshape(call: DpuCall) -> Tensor:
     return call.steps.rescaled(call.steps.reshaped(call.source, call.op.output.shape), call.position)
 
 
-def _slice(call: Call) -> Tensor:
+def _slice(call: DpuCall) -> Tensor:
     ranges = conventions.slice_ranges(call.op, call.source.shape)
     if any(indices.step < 0 for indices in ranges):
         raise UnsupportedFormError("it steps backwards")
     return call.steps.part(call.image(), [range(1), range(1), *ranges][-3:], call.position)
 
 
-def _pad(call: Call) -> Tensor:
+def _pad(call: DpuCall) -> Tensor:
     *batch, top, bottom, left, right, front, back = [0] * 8 + call.op.get("paddings")
     mode: Any = conventions.PAD_MODES[call.op.get("mode")]
     if any(batch) or min(top, bottom, left, right, front, back) < 0 or ((front or back) and mode != "zero"):
@@ -52,31 +52,31 @@ def _pad(call: Call) -> Tensor:
     return call.add(ops.Concat(), *(part for part in (first, image, last) if part.shape[3]))
 
 
-def _whole_scales(call: Call) -> Pair:
+def _whole_scales(call: DpuCall) -> Pair:
     rows, columns = pair(call.op, "scale")
     if rows % 1 or columns % 1:
         raise UnsupportedFormError(f"its scale {call.op.get('scale')} is not whole")
     return (int(rows), int(columns))
 
 
-def _upsample(call: Call) -> Tensor:
+def _upsample(call: DpuCall) -> Tensor:
     if call.op.get("mode") != "NEAREST":
         raise UnsupportedFormError(f"its mode is {call.op.get('mode')}")
     return call.add(ops.Upsample(_whole_scales(call)))
 
 
-def _downsample(call: Call) -> Tensor:
+def _downsample(call: DpuCall) -> Tensor:
     """AMD's code picks pixels, even where the mode says BILINEAR."""
     picked = [range(0, size * step, step) for size, step in zip(call.shape[1:], (*_whole_scales(call), 1), strict=True)]
     return call.steps.part(call.image(), picked, call.position)
 
 
-def _tile(call: Call) -> Tensor:
+def _tile(call: DpuCall) -> Tensor:
     kind = ops.DepthToSpace if call.op.get("reverse") else ops.SpaceToDepth
     return call.add(kind(call.op.get("stride")))
 
 
-def _pixel_shuffle(call: Call) -> Tensor:
+def _pixel_shuffle(call: DpuCall) -> Tensor:
     """PyTorch's order of channels: (channel, block row, block column)."""
     block, image = call.op.get("scale"), call.image()
     if call.op.get("upscale"):
@@ -86,7 +86,7 @@ def _pixel_shuffle(call: Call) -> Tensor:
     return call.steps.picked_channels(call.steps.add(ops.SpaceToDepth(block), [image]), order.tolist(), call.position)
 
 
-def _reorg(call: Call) -> Tensor:
+def _reorg(call: DpuCall) -> Tensor:
     """Darknet's space-to-depth, which first transposes each group of block x block rows."""
     if call.op.get("reverse"):
         raise UnsupportedFormError("it is reversed")
@@ -102,13 +102,13 @@ def _reorg(call: Call) -> Tensor:
     return call.add(ops.SpaceToDepth(block), shuffled)
 
 
-def _transpose(call: Call) -> Tensor:
+def _transpose(call: DpuCall) -> Tensor:
     if call.op.get("order") != [0, 2, 1, 3]:
         raise UnsupportedFormError(f"its order is {call.op.get('order')}")
     return call.add(ops.SwapRowsAndColumns())
 
 
-def stereo_pair(call: Call, displacements: int) -> list[Tensor]:
+def stereo_pair(call: DpuCall, displacements: int) -> list[Tensor]:
     """The two images of an operator that has an axis of displacements before its channels."""
     first, second = call.images()
     if first.shape != second.shape or call.op.output.shape[:4] != (*first.shape[:3], displacements):
@@ -118,7 +118,7 @@ def stereo_pair(call: Call, displacements: int) -> list[Tensor]:
     return [first, second]
 
 
-def displaced(call: Call, image: Tensor, offset: Pair) -> Tensor:
+def displaced(call: DpuCall, image: Tensor, offset: Pair) -> Tensor:
     """Pixel (y, x) of the result is the image's pixel (y, x) + offset, or zero beyond its edge."""
     if offset == (0, 0):
         return image
@@ -128,7 +128,7 @@ def displaced(call: Call, image: Tensor, offset: Pair) -> Tensor:
     return call.steps.part(padded, [range(bottom, bottom + rows), range(right, right + columns), range(channels)])
 
 
-def _cost_volume(call: Call) -> Tensor:
+def _cost_volume(call: DpuCall) -> Tensor:
     """For each disparity, the left image beside the right one moved by it; both are zero left of the disparity."""
     disparities = call.op.get("maxdisp") // 4
     left, right = (call.steps.relabelled(image, call.position) for image in stereo_pair(call, disparities))

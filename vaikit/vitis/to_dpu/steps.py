@@ -51,7 +51,7 @@ class StepBuilder:
 
     def linear(self, op: ops.Convolution, image: Tensor, weights: Tensor, position: int) -> Tensor:
         """A convolution with no bias."""
-        channels = weights.shape[3 if op.is_depthwise else 0]
+        channels = weights.shape[op.output_axis]
         bias = self.constant(np.zeros(channels), image.position + weights.position)
         return self.add(op, [image, weights, bias], position)
 

@@ -52,9 +52,9 @@ def _bias(call: OnnxCall) -> np.ndarray | None:
     return None if bias is None else bias.reshape(call.shape[-1])
 
 
-def _convolution(call: OnnxCall) -> ir.Value:
+def _convolution(call: OnnxCall, *, depthwise: bool = False) -> ir.Value:
     weights = call.required_weights("weights")
-    if call.op.type.startswith("depthwise"):
+    if depthwise:
         kernel = np.moveaxis(weights, -1, 0).reshape(-1, 1, *weights.shape[1:-1])
     else:
         kernel = np.moveaxis(weights, -1, 1)
@@ -69,7 +69,7 @@ def _convolution(call: OnnxCall) -> ir.Value:
     )
 
 
-def _transposed_convolution(call: OnnxCall) -> ir.Value:
+def _transposed_convolution(call: OnnxCall, *, depthwise: bool = False) -> ir.Value:
     weights, strides = call.required_weights("weights"), _per_axis(call, "stride")
     before, _ = _declared_pads(call)
     after = []
@@ -88,7 +88,7 @@ def _transposed_convolution(call: OnnxCall) -> ir.Value:
         dilations=_per_axis(call, "dilation"),
         pads=before + [max(crop, 0) for crop in after],
         output_padding=beyond,
-        group=call.source_shape[-1] if "depthwise" in call.op.type else 1,
+        group=call.source_shape[-1] if depthwise else 1,
     )
 
 
@@ -97,7 +97,7 @@ def _pool(call: OnnxCall) -> ir.Value:
     kernel = list(call.source_shape[1:-1]) if op.get("global") else _per_axis(call, "kernel")
     pads = _window_pads(call, kernel)
     window = {"kernel_shape": kernel, "strides": _per_axis(call, "stride")}
-    if op.type.startswith("maxpool") or op.get("type") == "MAX":
+    if op.type in ("maxpool1d", "maxpool2d") or op.get("type") == "MAX":
         return call.channels_first("MaxPool", pads=pads, **window)
     counts_pads, counts_overhang = op.get("count_include_pad", True), op.get("count_include_invalid", True)
     declared = [pad for side in _declared_pads(call) for pad in side]
@@ -159,8 +159,10 @@ def _instance_norm(call: OnnxCall) -> ir.Value:
 
 # By operator type, less its "-fix".
 IMAGE_TRANSLATORS: dict[str, Callable[[OnnxCall], ir.Value]] = {
-    **dict.fromkeys(("conv1d", "conv2d", "depthwise-conv1d", "depthwise-conv2d"), _convolution),
-    **dict.fromkeys(("transposed-conv2d", "transposed-depthwise-conv2d"), _transposed_convolution),
+    **dict.fromkeys(("conv1d", "conv2d"), _convolution),
+    **dict.fromkeys(("depthwise-conv1d", "depthwise-conv2d"), lambda call: _convolution(call, depthwise=True)),
+    "transposed-conv2d": _transposed_convolution,
+    "transposed-depthwise-conv2d": lambda call: _transposed_convolution(call, depthwise=True),
     **dict.fromkeys(("maxpool1d", "maxpool2d", "avgpool2d", "pool"), _pool),
     **dict.fromkeys(("resize", "upsample"), _resize),
     **dict.fromkeys(("gstiling", "tile", "space_to_depth"), _tile),
