@@ -26,7 +26,7 @@ _COMMUTING = (ops.Movement, ops.MaxPool)
 
 
 def absorb_fix_points(model: ir.Model) -> list[Rewrite]:
-    """The last rule. A FixPoint stays only where the CPU has to do its rounding."""
+    """This is the last rule. A FixPoint stays only where the CPU has to do its rounding."""
     graph = model.graph
     fix_points = [node for node in graph if is_op(node, FIX_POINT)]
     if not fix_points:

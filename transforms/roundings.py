@@ -1,4 +1,4 @@
-"""What quantizers write into a model: roundings as QuantizeLinear pairs, and AMD's copies of the DPU's own gains."""
+"""Reads what quantizers write: roundings as QuantizeLinear pairs, and AMD's copies of the DPU's own gains."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _LARGEST_GAIN_ERROR = 0.025
 
 @dataclass(frozen=True)
 class _Grid:
-    """The values that a pair lets through: `step` times each whole number from `low` to `high`."""
+    """A pair lets through `step` times each whole number from `low` to `high`."""
 
     source: ir.Value
     step: float

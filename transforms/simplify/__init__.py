@@ -1,4 +1,4 @@
-"""Target-independent clean-up, in time linear in the size of the graph."""
+"""Cleans a graph up for any target, in time linear in its size."""
 
 import onnx_ir as ir
 

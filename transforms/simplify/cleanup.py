@@ -175,7 +175,7 @@ class Cleanup:
         remove_node(node)
 
     def _key(self, node: ir.Node) -> Hashable | None:
-        """Equal for nodes that compute the same."""
+        """The key is equal for nodes that compute the same."""
         if node.op_type in RANDOM_OPS or is_python(node) or not node.inputs:
             return None
         attributes = []

@@ -22,13 +22,13 @@ from vaikit.xmodel.assemble import reassemble
 
 @dataclass(frozen=True)
 class Recovered:
-    """What a compiled file computes, fitted to a new target."""
+    """This is what a compiled file computes, fitted to a new target."""
 
     original: xmodel.Graph
     model: ir.Model
-    """Partitioned and quantized."""
+    """It is partitioned and quantized."""
     graphs: dict[str, DpuGraph]
-    """The model's DPU subgraphs, by their names in the file."""
+    """These are the model's DPU subgraphs, by their names in the file."""
     rewrites: tuple[Rewrite, ...]
     notes: tuple[Note, ...]
 

@@ -1,4 +1,4 @@
-"""Reading whatever the user names as MODEL: a float or quantized model, a compiled xmodel, or an earlier deployment."""
+"""Reads whatever the user names as MODEL: a float or quantized model, a compiled xmodel, or an earlier deployment."""
 
 import os
 from dataclasses import dataclass
@@ -22,11 +22,11 @@ from vaikit.records import Note, Progress
 @dataclass
 class Source:
     variants: list[Variant]
-    """Shortest first. Empty for a compiled xmodel, whose model depends on the new target."""
+    """The shortest is first. A compiled xmodel has none, since its model depends on the new target."""
     compiled_xmodel: xmodel.Graph | None = None
     pad: bool = False
     may_run: bool = True
-    """False where running the model would run code that the user has neither named nor trusted."""
+    """This is False where running the model would run code that the user has neither named nor trusted."""
     notes: tuple[Note, ...] = ()
 
     @property

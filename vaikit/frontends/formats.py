@@ -181,7 +181,7 @@ _XMODEL_FIELDS = {(5, _BYTES), (10, _BYTES), (11, _BYTES), (101, _BYTES)}
 
 
 def _fields(file: BinaryIO, size: int) -> Iterator[tuple[int, int, int]]:
-    """The number, wire type and end of the first fields of a message, without reading their content."""
+    """Returns the number, wire type and end of the first fields of a message, without reading their content."""
     position = 0
     for _ in range(_FIELDS_EXAMINED):
         if position >= size:

@@ -1,4 +1,4 @@
-"""What the user says about how to read a model."""
+"""These options hold what the user says about how to read a model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +14,14 @@ Dims = tuple[int | None, ...]
 @dataclass(frozen=True)
 class ReadOptions:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Full shapes, batch included, by input name."""
+    """These are full shapes, batch included, by input name."""
     inputs: tuple[str, ...] = ()
-    """Tensors to start from, in place of the model's own inputs."""
+    """These are tensors to start from, in place of the model's own inputs."""
     outputs: tuple[str, ...] = ()
     trust: bool = False
     """Code stored in the model's file may run."""
     bindings: Mapping[str, str] = field(default_factory=dict)
-    """From a node or layer to "gather_tree" or "file.py:function"."""
+    """This maps a node or layer to "gather_tree" or "file.py:function"."""
     custom_layers: Path | None = None
 
 

@@ -1,4 +1,4 @@
-"""The builder with which every reader makes its ONNX graph, one node at a time.
+"""Every reader makes its ONNX graph with this builder, one node at a time.
 
 Each value has its type and shape as soon as it exists, and each node records the user's layers that it came from.
 """
@@ -65,13 +65,13 @@ class GraphBuilder:
         """The `reserved` names are kept free, for values that the reader names itself."""
         self.main = self.graph = ir.Graph([], [], nodes=[])
         self.layers: tuple[str, ...] = ()
-        """The user's layers that new nodes belong to."""
+        """New nodes belong to these layers of the user's."""
         self.names = UniqueNames(reserved)
         self._node_count = self._weight_bytes = 0
 
     @property
     def layer(self) -> str:
-        """The layer that new nodes and constants are named after."""
+        """New nodes and constants are named after this layer."""
         return self.layers[0] if self.layers else "node"
 
     @layer.setter

@@ -34,7 +34,7 @@ def to_standard_onnx(model: ir.Model) -> onnx.ModelProto:
 def export_nodes(
     nodes: Iterable[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], name: str = "part"
 ) -> onnx.ModelProto:
-    """A model of these nodes and the constants that they read. Inputs and outputs keep their names."""
+    """Returns a model of these nodes and the constants that they read. Inputs and outputs keep their names."""
     proto = onnx.ModelProto(ir_version=IR_VERSION, producer_name="vaikit")
     writer = _Writer(proto.graph, [*inputs, *outputs])
     writer.write_main(nodes, inputs, outputs, name)

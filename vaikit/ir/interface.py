@@ -1,4 +1,4 @@
-"""What a model takes and gives, as its user knows it. It is kept in the model's metadata."""
+"""An interface says what a model takes and gives, as its user knows it. It is kept in the model's metadata."""
 
 import dataclasses
 import json
@@ -12,23 +12,23 @@ _KEY = "vaikit.interface"
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output; the graph's value has the same name.
+    """A port is an input or an output. The graph's value has the same name.
 
     A complex port is float32 in the graph, with a last axis of 2 for the real and imaginary parts.
     """
 
     name: str
     dtype: str
-    """NumPy's name for the type in the user's model."""
+    """This is NumPy's name for the type in the user's model."""
     shape: tuple[int | None, ...] | None
-    """As compiled: None for a dimension, or a rank, that stays unknown."""
+    """This is the compiled shape, with None for a dimension, or a rank, that stays unknown."""
     batched: bool = False
     """Axis 0 counts samples."""
 
 
 @dataclass(frozen=True)
 class State:
-    """A graph input that starts as zeros and, in each later call, is given the last value of a graph output."""
+    """A state is a graph input that starts as zeros and, in later calls, takes the last value of a graph output."""
 
     input: str
     output: str

@@ -1,4 +1,4 @@
-"""The largest models that vaikit reads. A file beyond them is refused before it costs time or memory."""
+"""vaikit reads models up to these limits. A file beyond them is refused before it costs time or memory."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Keeping names apart, sorting them, and helping with mistyped ones."""
+"""These helpers keep names apart, sort them, and help with mistyped ones."""
 
 import difflib
 import re
@@ -28,7 +28,7 @@ def natural_key(name: str) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest known names; or nothing."""
+    """Returns a sentence, with a leading space, that offers the nearest known names; or nothing."""
     candidates = list(dict.fromkeys(known))
     containing = [candidate for candidate in candidates if name and name.lower() in candidate.lower()]
     nearest = list(dict.fromkeys([*difflib.get_close_matches(name, candidates), *containing]))[:3]

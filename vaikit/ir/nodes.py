@@ -1,4 +1,7 @@
-"""What vaikit stores on onnx-ir nodes and values. All of it survives saving the model."""
+"""These functions read and write what vaikit stores on onnx-ir nodes and values.
+
+All of it survives saving the model.
+"""
 
 import dataclasses
 import json
@@ -27,12 +30,12 @@ DEVICE_KEY = "vaikit.device"
 
 
 def opset_of(domain: str) -> int:
-    """The version of a domain's operators that goes with ONNX's opset 17."""
+    """Returns the version of a domain's operators that goes with ONNX's opset 17."""
     return {"": OPSET, "ai.onnx.ml": 3}.get(domain, 1)
 
 
 def layers_of(node: ir.Node) -> tuple[str, ...]:
-    """The user's layers that this node came from; by default, the node's own name."""
+    """Returns the user's layers that this node came from; by default, the node's own name."""
     if _LAYERS in node.metadata_props:
         return tuple(json.loads(node.metadata_props[_LAYERS]))
     return (node.name,) if node.name else ()
@@ -63,14 +66,14 @@ def set_subgraph(node: ir.Node, name: str, device: Device | None = None) -> None
 
 
 def static_shape(value: ir.Value | None) -> Shape | None:
-    """The value's shape, if every dimension is known."""
+    """Returns the value's shape, if every dimension is known."""
     if value is None or value.shape is None or not value.shape.is_static():
         return None
     return value.shape.numpy()
 
 
 def known_shape(value: ir.Value | None) -> Shape:
-    """The shape of a value that must be static, such as a DPU operator's."""
+    """Returns the shape of a value that must be static, such as a DPU operator's."""
     shape = static_shape(value)
     if shape is None:
         raise ValueError(f"{value} has no static shape")
@@ -84,14 +87,14 @@ def constant_of(value: ir.Value | None) -> np.ndarray | None:
 
 
 def real_constant(value: ir.Value) -> np.ndarray:
-    """A constant, with any quantization undone."""
+    """Returns a constant, with any quantization undone."""
     array, position = constant_of(value), position_of(value)
     assert array is not None
     return array if position is None or array.dtype != np.int8 else np.asarray(array * np.float32(2.0**-position))
 
 
 def dpu_op(node: ir.Node | None) -> DpuOp | None:
-    """The DPU operator that a node holds, if it holds one."""
+    """Returns the DPU operator that a node holds, if it holds one."""
     if node is None or node.domain != DOMAIN or node.op_type not in OPS_BY_NAME:
         return None
     attributes = {
@@ -102,7 +105,7 @@ def dpu_op(node: ir.Node | None) -> DpuOp | None:
 
 
 def dpu_node(op: DpuOp, inputs: Sequence[ir.Value], name: str | None = None) -> ir.Node:
-    """A node, in no graph yet, whose output has its type and shape."""
+    """Returns a node, in no graph yet, whose output has its type and shape."""
     attributes = [_attribute(field, value) for field, value in dataclasses.asdict(op).items()]
     node = ir.Node(DOMAIN, type(op).__name__, inputs, attributes, name=name)
     node.outputs[0].dtype = ir.DataType.FLOAT
@@ -111,7 +114,7 @@ def dpu_node(op: DpuOp, inputs: Sequence[ir.Value], name: str | None = None) -> 
 
 
 def fix_point_node(value: ir.Value, position: int) -> ir.Node:
-    """A FixPoint, in no graph yet, whose output has its type and shape."""
+    """Returns a FixPoint, in no graph yet, whose output has its type and shape."""
     node = ir.Node(DOMAIN, FIX_POINT, [value], [ir.AttrInt64("position", position)])
     node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, value.shape
     return node
@@ -132,7 +135,7 @@ def tensor_of(array: np.ndarray, name: str | None = None) -> ir.TensorProtocol:
 
 
 def constant_value(array: np.ndarray, name: str | None = None) -> ir.Value:
-    """A constant, in no graph yet, that shares the array's memory."""
+    """Returns a constant, in no graph yet, that shares the array's memory."""
     tensor = tensor_of(np.asarray(array), name)
     return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(np.shape(array)), const_value=tensor)
 
@@ -146,12 +149,12 @@ def is_on_dpu(node: ir.Node) -> bool:
 
 
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
-    """The graphs inside a loop or a conditional."""
+    """Returns the graphs inside a loop or a conditional."""
     return [attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
 
 
 def values_read(node: ir.Node) -> list[ir.Value]:
-    """The node's inputs and the outer values that its bodies capture, each once."""
+    """Returns the node's inputs and the outer values that its bodies capture, each once."""
     read = dict.fromkeys(value for value in node.inputs if value is not None)
     for body in bodies_of(node):
         used = [*(value for inner in body for value in values_read(inner)), *body.outputs]

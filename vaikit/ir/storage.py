@@ -1,4 +1,4 @@
-"""vaikit's own model file: ONNX that keeps the DPU operators, positions, placement and interface."""
+"""vaikit's own model file is ONNX that keeps the DPU operators, positions, placement and interface."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A compiled xmodel as a partitioned, quantized model, so that its CPU operators run like any other model's."""
+"""Reads a compiled xmodel as a partitioned, quantized model, so that its CPU operators run like any other model's."""
 
 import functools
 import itertools
@@ -65,7 +65,7 @@ def read_compiled(
 
 
 def _add_cpu_op(reader: ModelReader, op: xmodel.Op) -> bool:
-    """Whether it can run."""
+    """Adds the operator, and tells whether it can run."""
     try:
         reader.add(op)
     except ModelError:

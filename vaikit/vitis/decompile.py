@@ -23,7 +23,7 @@ from vaikit.xmodel.conventions import (
 
 
 def dpu_graphs(graph: xmodel.Graph) -> list[DpuGraph]:
-    """Every DPU subgraph, in an order that can run. Inputs and outputs have the runtime's names and order."""
+    """Returns every DPU subgraph, in an order that can run. Inputs and outputs have the runtime's names and order."""
     sorted_ops = graph.sorted_ops()
     by_name = graph.ops_by_name()
     subgraphs = [child for child in graph.sorted_subgraphs() if child.get("device") == "DPU"]

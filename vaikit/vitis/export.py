@@ -22,13 +22,13 @@ _FIXED_POINT_ONLY = ("type", "nonlinear", "LEAKYRELU_alpha", "hsigmoid_in", "shi
 class Export:
     graph: xmodel.Graph
     port_names: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For each graph's name, the names of its rounded inputs and outputs in the file."""
+    """For each graph's name, this has the names of its rounded inputs and outputs in the file."""
     steps: dict[str, Step] = field(default_factory=dict)
-    """The step behind each operator that computes, by the operator's name."""
+    """This has the step behind each operator that computes, by the operator's name."""
 
 
 def export_quantized(name: str, graphs: Sequence[DpuGraph]) -> Export:
-    """One file, in which each graph has inputs and outputs of its own."""
+    """Writes one file, in which each graph has inputs and outputs of its own."""
     writer = _XirWriter(Export(xmodel.Graph(safe_name(name))))
     for graph in graphs:
         writer.write(graph)
@@ -108,7 +108,7 @@ class _XirWriter:
 
 
 def _float_form(op: ops.DpuOp, operation: Operation) -> tuple[str | None, dict[str, Any]]:
-    """The type and attributes of the float operator; no type for a plain copy."""
+    """Returns the type and attributes of the float operator; no type for a plain copy."""
     attributes = {name: value for name, value in operation.attributes.items() if name not in _FIXED_POINT_ONLY}
     match op:
         case ops.Identity():

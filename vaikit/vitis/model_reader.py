@@ -30,7 +30,7 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def is_custom(op: xmodel.Op) -> bool:
-    """Whether only the user can say what the operator computes."""
+    """Tells whether only the user can say what the operator computes."""
     return op.type not in (*_INPUT_TYPES, *_CONSTANT_TYPES, "fix2float") and translator_of(op) is None
 
 
@@ -40,7 +40,7 @@ def _value_arguments(op: xmodel.Op) -> dict[str, list[str]]:
 
 
 def needed_ops(graph: xmodel.Graph, results: Sequence[xmodel.Op]) -> list[xmodel.Op]:
-    """The inputs, and the operators that the results depend on, in an order that can run."""
+    """Returns the inputs, and the operators that the results depend on, in an order that can run."""
     sorted_ops = graph.sorted_ops()
     needed = {op.name for op in results}
     for op in reversed(sorted_ops):
@@ -65,7 +65,7 @@ class ModelReader:
         self.source = graph
         self.builder = XirBuilder([op.output.name for op in graph.ops])
         self.values: dict[str, ir.Value] = {}
-        """By operator name."""
+        """The keys are the operators' names."""
         self._inputs: list[ir.Value] = []
         self._by_name = graph.ops_by_name()
         self._bindings = bindings
@@ -86,7 +86,7 @@ class ModelReader:
             raise unreadable(op, error) from error
 
     def add_stand_in(self, op: xmodel.Op, make_node: Callable[[list[ir.Value]], ir.Node]) -> None:
-        """For an operator that cannot be read; its node is made from its inputs."""
+        """Adds an operator that cannot be read, as a node that is made from its inputs."""
         (result,) = self.builder.add(make_node(self._call(op).operands)).outputs
         result.name = op.output.name
         self.values[op.name] = result
@@ -183,7 +183,7 @@ def has_dpu_code(graph: xmodel.Graph) -> bool:
 
 
 def returned_names(graph: xmodel.Graph) -> list[str | None]:
-    """The operators that PyTorch's `forward` returned, where the file says so."""
+    """Returns the operators that PyTorch's `forward` returned, where the file says so."""
     attribute = graph.attributes.get("return_ops")
     return attribute.value if attribute and attribute.type == xmodel.AttrType.STRING_LIST else []
 

@@ -21,17 +21,17 @@ _RESHAPES = ("reshape", "reshape-fix")
 
 @dataclass(frozen=True)
 class Piece:
-    """The part of an exported graph that became one DPU subgraph."""
+    """A piece is the part of an exported graph that became one DPU subgraph."""
 
     graph: DpuGraph
     whole: str
-    """The name of the exported graph."""
+    """This is the name of the exported graph."""
     subgraph: str
     tensor_names: dict[str, str]
 
 
 def left_to_cpu(export: Export, compiled: xmodel.Graph, log: str) -> dict[str, str]:
-    """The user's layers that the compiler keeps off the DPU, each with the reason in its log."""
+    """Returns the user's layers that the compiler keeps off the DPU, each with the reason in its log."""
     logged = dict(_CPU_VERDICT.findall(log))
     on_dpu = {name for part in compiled.sorted_subgraphs() if _is_dpu(part) for name in part.all_op_names()}
     harmless = _edge_conversions(compiled, on_dpu)
@@ -53,7 +53,10 @@ def _is_dpu(subgraph: xmodel.XirSubgraph) -> bool:
 
 
 def _edge_conversions(compiled: xmodel.Graph, on_dpu: set[str]) -> set[str]:
-    """Operators that change no byte, and lie before the first DPU subgraph or after the last. They need not run."""
+    """Returns operators that change no byte, and lie before the first DPU subgraph or after the last.
+
+    They need not run.
+    """
     ordered = compiled.sorted_ops()
     passing = {op.name for op in ordered if op.name not in on_dpu and op.type in (*_CONVERSIONS, *_RESHAPES)}
     leading: set[str] = set()
@@ -68,7 +71,7 @@ def _edge_conversions(compiled: xmodel.Graph, on_dpu: set[str]) -> set[str]:
 
 
 def pieces(export: Export, graphs: Sequence[DpuGraph], compiled: xmodel.Graph) -> list[Piece]:
-    """One for each DPU subgraph of a file in which nothing was left to the CPU."""
+    """Returns a piece for each DPU subgraph of a file in which nothing was left to the CPU."""
     names = {tensor: export.port_names[graph.name][tensor.name] for graph in graphs for tensor in graph.outputs}
     found = [
         (program, {_origin(port, names): port.name for port in program.outputs})
@@ -94,7 +97,7 @@ def pieces(export: Export, graphs: Sequence[DpuGraph], compiled: xmodel.Graph) -
 
 
 def _origin(port: xmodel.DdrTensor, exported: Mapping[Tensor, str]) -> Tensor:
-    """The only tensor of the port's size and position, or else the one whose name the port has kept."""
+    """Returns the only tensor of the port's size and position, or else the one whose name the port has kept."""
     alike = [tensor for tensor in exported if (math.prod(tensor.shape), tensor.position) == (port.size, port.position)]
     if len(alike) == 1:
         return alike[0]

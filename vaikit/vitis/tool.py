@@ -35,7 +35,7 @@ exec "$@"
 def run_compiler(
     quantized: xmodel.Graph, target: Target, *, image: str | None, timeout: float
 ) -> tuple[xmodel.Graph, str]:
-    """The compiled file and the compiler's log."""
+    """Returns the compiled file and the compiler's log."""
     with tempfile.TemporaryDirectory(prefix="vaikit-vitis-", ignore_cleanup_errors=True) as name:
         folder = Path(name).resolve()
         source, arch, results = folder / "quantized.xmodel", folder / "arch.json", folder / "compiled"

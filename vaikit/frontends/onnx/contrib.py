@@ -1,4 +1,4 @@
-"""The operators that onnxruntime's optimizer and quantizer most often leave in a file, taken apart again."""
+"""Takes apart the operators that onnxruntime's optimizer and quantizer most often leave in a file."""
 
 import math
 
@@ -39,7 +39,7 @@ def _quick_gelu(call: SourceNode) -> ir.Value:
 
 
 def _fused(call: SourceNode) -> ir.Value:
-    """FusedConv and FusedGemm."""
+    """Takes apart FusedConv and FusedGemm."""
     name, summand = call.take("activation"), call.input(3)
     given = [call.take(f"activation_{setting}") for setting in ("alpha", "beta", "gamma")]
     settings = call.take("activation_params", [value for value in given if value is not None])

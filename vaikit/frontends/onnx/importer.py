@@ -25,12 +25,12 @@ _STAND_IN = "Unsupported"
 
 @dataclass
 class _Scope:
-    """The main graph, or one call of a function."""
+    """A scope is the main graph, or one call of a function."""
 
     opsets: Mapping[str, int]
     attributes: Mapping[str, ir.Attr] = field(default_factory=dict)
     layers: tuple[str, ...] = ()
-    """Those of the calling node."""
+    """These are the layers of the calling node."""
     values: dict[ir.Value, ir.Value | None] = field(default_factory=dict)
 
 
@@ -38,7 +38,7 @@ class Importer:
     def __init__(self, source: ir.Model, weights: Weights, bindings: Mapping[str, str]) -> None:
         self.builder = ImportBuilder()
         self.unsupported: dict[ir.Node, str] = {}
-        """Stand-ins for nodes with no form in opset 17, which do no harm if no output needs them."""
+        """These stand in for nodes with no form in opset 17, which do no harm if no output needs them."""
         self.used_bindings: set[str] = set()
         self._source, self._weights, self._bindings = source, weights, bindings
         self._main = _Scope(source.opset_imports)
@@ -157,7 +157,7 @@ class Importer:
         return attributes
 
     def _body_inputs(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> list[Fact]:
-        """Types and ranks, which hold in every iteration."""
+        """Returns only types and ranks, which hold in every iteration."""
         facts = [self.builder.facts[value] for value in inputs]
         if node.op_type == "Loop":
             facts[:2] = [Fact(ir.TensorType(ir.DataType.INT64), ()), Fact(ir.TensorType(ir.DataType.BOOL), ())]
@@ -236,7 +236,7 @@ def _mend_ranks(call: SourceNode) -> None:
 
 
 def _layers(node: ir.Node) -> tuple[str, ...]:
-    """The node's name, as Netron shows it, and the module that PyTorch says it came from."""
+    """Returns the node's name, as Netron shows it, and the module that PyTorch says it came from."""
     name = node.name or next((value.name for value in node.outputs if value.name), node.op_type)
     with contextlib.suppress(SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError):
         module = ast.literal_eval(node.metadata_props["pkg.torch.onnx.name_scopes"])[-2]

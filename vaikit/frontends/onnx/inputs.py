@@ -1,4 +1,4 @@
-"""The shapes of a model's inputs: what the file states, what --shape says, and which axis counts samples."""
+"""Resolves the shapes of a model's inputs from the file and --shape, and finds which axis counts samples."""
 
 import re
 from collections import Counter
@@ -18,11 +18,11 @@ _NAMES_A_LENGTH = re.compile("seq|time|length|frame|token", re.IGNORECASE)
 @dataclass(frozen=True)
 class DeclaredInput:
     source: ir.Value
-    """The file's own value."""
+    """This is the file's own value."""
     dtype: ir.DataType
     dims: Dims | None
     batch_axis: int | None
-    """The axis that counts samples, where the file leaves its size open."""
+    """This axis counts samples, where the file leaves its size open."""
 
     @property
     def name(self) -> str:
@@ -58,7 +58,7 @@ def resolve_inputs(declared: Mapping[ir.Value, Fact], options: ReadOptions) -> l
 
 
 def _named_sizes(inputs: Sequence[tuple[Fact, Dims | None]]) -> dict[str, int]:
-    """What the file's names for sizes stand for, so that the shape of token ids holds for their mask too."""
+    """Returns what the file's names for sizes stand for, so that the shape of token ids holds for their mask too."""
     pairs = {
         (name, size)
         for stated, dims in inputs
@@ -70,7 +70,7 @@ def _named_sizes(inputs: Sequence[tuple[Fact, Dims | None]]) -> dict[str, int]:
 
 
 def _batch_axis(stated: Fact, only_vectors: bool) -> int | None:
-    """An axis that is called a batch. Or else axis 0, unless its name or the lack of other axes shows a length."""
+    """Picks an axis that is called a batch, or else axis 0 unless its name or its being alone shows a length."""
     if stated.dims is None:
         return 0
     unknown = {axis: size or "" for axis, size in enumerate(stated.dims) if not isinstance(size, int)}

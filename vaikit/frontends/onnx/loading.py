@@ -66,7 +66,7 @@ class _NodeCounter:
 
 
 def source_model(proto: onnx.ModelProto) -> ir.Model:
-    """The file's own graph, in an order that can run."""
+    """Returns the file's own graph, in an order that can run."""
     if not proto.graph.output:
         raise ValueError("it has no outputs")
     if proto.ir_version >= 3 and not proto.opset_import:

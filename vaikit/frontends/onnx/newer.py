@@ -1,4 +1,4 @@
-"""Operators that changed after opset 17. Those that are new come with ONNX's own definition as a function."""
+"""Converts operators that changed after opset 17. New ones come with ONNX's own definition as a function."""
 
 import numpy as np
 import onnx
@@ -44,7 +44,10 @@ def _split(call: SourceNode) -> None:
 
 
 def _spread(call: SourceNode, given: Operand, places: list[int], neutral: ir.Value) -> ir.Value:
-    """The vector `neutral`, with `given` in those places. Concat and Gather keep sizes that are known in part."""
+    """Returns the vector `neutral`, with `given` in those places.
+
+    Concat and Gather keep sizes that are known in part.
+    """
     length = call.builder.facts[neutral].size or 0
     order = [length + places.index(index) if index in places else index for index in range(length)]
     return call.op("Gather", call.op("Concat", neutral, given, axis=0), integers(order))
@@ -139,7 +142,7 @@ def _grid_sample(call: SourceNode) -> None:
 
 
 def _group_normalization(call: SourceNode) -> ir.Value:
-    """As PyTorch writes it for opset 17. The scale and the bias were first given for each group, then each channel."""
+    """Writes it as PyTorch does. Before opset 21, the scale and the bias were given for each group."""
     x, scale, bias = call.inputs
     groups, dtype = call.get("num_groups"), call.dtype()
     check_tensor_size("The groups of a GroupNormalization", [groups])
@@ -184,7 +187,7 @@ def _cast(call: SourceNode) -> None:
 
 
 def _grid(call: SourceNode, index: int) -> ir.Value:
-    """The scale or the zero point of a quantization, in float and ready to broadcast."""
+    """Returns the scale or the zero point of a quantization, in float and ready to broadcast."""
     part = call.op("Cast", call.inputs[index], to=ir.DataType.FLOAT)
     if call.fact(index).size == 1:
         return call.op("Reshape", part, integers([]))

@@ -1,4 +1,4 @@
-"""Operators that were written differently before opset 17."""
+"""Converts operators that were written differently before opset 17."""
 
 from collections.abc import Callable
 
@@ -70,7 +70,7 @@ def _softmax(call: SourceNode) -> ir.Value | None:
 
 
 def _upsample(call: SourceNode) -> ir.Value:
-    """Upsample, and Resize as it first was."""
+    """Converts Upsample, and Resize as it first was."""
     if "height_scale" in call.attributes:
         call.set(scales=[1.0, 1.0, call.get("height_scale"), call.get("width_scale")])
     scales = np.array(call.get("scales"), np.float32) if "scales" in call.attributes else call.inputs[1]

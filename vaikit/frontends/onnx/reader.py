@@ -48,7 +48,7 @@ class OnnxReader:
         return model, [*notes, *_foreign_operators(model)]
 
     def _find(self, flag: str, names: Sequence[str]) -> list[ir.Value]:
-        """Tensors by their own names, or by those of the nodes that make them."""
+        """Finds tensors by their own names, or by those of the nodes that make them."""
         graph = self._source.graph
         known = {node.name: node.outputs[0] for node in graph if node.name and node.outputs}
         made = (value for node in graph for value in node.outputs)

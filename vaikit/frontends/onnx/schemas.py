@@ -1,4 +1,4 @@
-"""What ONNX's own schemas say of an operator: its definition as a function, and the defaults of its attributes."""
+"""Looks up what ONNX's own schemas say of an operator: its definition as a function, and its defaults."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def needs_definition(call: SourceNode) -> bool:
 
 
 def definition_of(call: SourceNode) -> tuple[ir.Function, dict[str, ir.Attr], list[str]]:
-    """The function, the attributes' defaults, and the function's name for each of the operator's outputs."""
+    """Returns the function, the attributes' defaults, and the function's name for each of the operator's outputs."""
     schema = _schema(call.op_type, call.opset)
     if versions := [each for each in schema.function_opset_versions if each <= call.opset]:
         content = schema.get_function_with_opset_version(max(versions))
@@ -51,7 +51,7 @@ def definition_of(call: SourceNode) -> tuple[ir.Function, dict[str, ir.Attr], li
 
 
 def _context(call: SourceNode) -> tuple[bytes, list[bytes]]:
-    """The node and the types of its inputs."""
+    """Returns the node and the types of its inputs."""
     node = onnx.helper.make_node(
         call.op_type,
         ["" if value is None else f"in{index}" for index, value in enumerate(call.inputs)],

@@ -1,4 +1,4 @@
-"""Sequences that only carry the parts of a split or a concatenation. Without them, each part has a shape of its own."""
+"""Removes sequences that only carry the parts of a split or a concatenation, so that each part has its own shape."""
 
 import onnx_ir as ir
 

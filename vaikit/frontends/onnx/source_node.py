@@ -69,7 +69,7 @@ class ImportBuilder(GraphBuilder):
 
 @dataclass
 class SourceNode:
-    """A node of the file, on imported inputs. A converter changes it into its opset 17 form."""
+    """This is a node of the file, on imported inputs. A converter changes it into its opset 17 form."""
 
     builder: ImportBuilder
     op_type: str
@@ -78,7 +78,7 @@ class SourceNode:
     inputs: list[Operand]
     attributes: dict[str, ir.Attr]
     outputs: list[bool]
-    """Whether each output is present."""
+    """This tells whether each output is present."""
 
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         return self.builder.op(op_type, *inputs, **attributes)
@@ -112,7 +112,7 @@ class SourceNode:
         return (self.fact(index).dtype or ir.DataType.FLOAT).numpy()
 
     def setting(self, index: int, what: str) -> np.ndarray | None:
-        """An optional input that must be a constant."""
+        """Returns an optional input that must be a constant."""
         if self.input(index) is None:
             return None
         constant = self.fact(index).constant

@@ -21,7 +21,7 @@ _UNKNOWN_FACTORS = (f"unknown factor {number}" for number in itertools.count())
 
 @dataclass(frozen=True)
 class Multiple:
-    """The batch size times the product of `factors`."""
+    """This stands for the batch size times the product of `factors`."""
 
     factors: Dims
 

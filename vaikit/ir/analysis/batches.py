@@ -9,6 +9,7 @@ This is an abstract interpretation, in which each value is in one of four states
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -29,16 +30,16 @@ _END = 2**31 - 1
 @dataclass(frozen=True)
 class BatchVerdict:
     outputs: frozenset[str] = frozenset()
-    """The outputs whose axis 0 counts samples."""
+    """These are the outputs whose axis 0 counts samples."""
     independent: bool = False
     """A batch gives the same as its pieces do, joined along axis 0."""
     culprit: ir.Node | None = None
-    """The node at which samples may first mix."""
+    """Samples may first mix at this node."""
 
 
 @dataclass(frozen=True)
 class SampleAxis:
-    """An axis that runs over (outer, samples, inner), since a reshape may fold other axes into the batch."""
+    """The samples' axis runs over (outer, samples, inner), since a reshape may fold other axes into it."""
 
     axis: int
     outer: Dims = ()
@@ -186,7 +187,9 @@ class _Follower:
             return
         if fact.constant is None or not all(isinstance(size, int) for size in samples.outer):
             raise NotFollowed
-        apart = np.moveaxis(fact.constant, axis, 0).reshape(*samples.outer or (1,), self._size, -1)
+        apart = np.moveaxis(fact.constant, axis, 0).reshape(
+            math.prod(map(int, filter(None, samples.outer))), self._size, -1
+        )
         if (apart != apart[:, :1]).any():
             raise NotFollowed
 
@@ -253,6 +256,8 @@ class _Follower:
         """A reshape keeps the order of elements, so the sizes before and after the samples must keep their products."""
         dims = self.facts[x.node.inputs[0]].dims or (None,) * x.rank()
         before, after = (*dims[: source.axis], *source.outer), (*source.inner, *dims[source.axis + 1 :])
+        outer: Dims | None
+        inner: Dims | None
         if x.node.op_type == "Flatten":
             cut = len(dims[: x.get("axis", 1)])
             outer, inner = (

@@ -17,7 +17,10 @@ Facts = Callable[[ir.Value | None], Fact]
 
 
 def counted_trips(loop: ir.Node, facts: Facts) -> int | None:
-    """For a loop that is known to start. None if its end depends on the data, or is too far off."""
+    """Counts the trips of a loop that is known to start.
+
+    Returns None if its end depends on the data, or is too far off.
+    """
     (body,) = bodies_of(loop)
     limit = np.array(_MOST_ITERATIONS) if loop.inputs[0] is None else facts(loop.inputs[0]).constant
     # The condition is the first of the values that are carried.
@@ -45,7 +48,7 @@ def counted_trips(loop: ir.Node, facts: Facts) -> int | None:
 def _deciding_values(
     body: ir.Graph, following: Mapping[ir.Value, ir.Value], firsts: Mapping[ir.Value, np.ndarray | None], facts: Facts
 ) -> set[ir.Value] | None:
-    """All that the condition depends on, if that is small and follows from constants alone."""
+    """Returns all that the condition depends on, if that is small and follows from constants alone."""
     found, pending = set(), [body.outputs[0]]
     while pending:
         value = pending.pop()
@@ -69,7 +72,7 @@ def _deciding_values(
 def _step(
     body: ir.Graph, inputs: list[ir.Value], outputs: list[ir.Value], deciding: set[ir.Value], facts: Facts
 ) -> Callable[[list], list[np.ndarray]]:
-    """One iteration of the deciding nodes. They are copied, since the analysis must change nothing."""
+    """Compiles one iteration of the deciding nodes. They are copied, since the analysis must change nothing."""
     twins = {value: ir.Value(name=f"in{index}", type=facts(value).type) for index, value in enumerate(inputs)}
     fed = list(twins.values())
     twins |= {value: constant_value(array) for value in deciding if (array := facts(value).constant) is not None}

@@ -40,12 +40,12 @@ _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.FLOAT, ir.DataT
 
 
 def is_pure(node: ir.Node) -> bool:
-    """A standard node that always gives the same outputs for the same inputs."""
+    """A pure node is a standard one that always gives the same outputs for the same inputs."""
     return node.domain == "" and node.op_type not in RANDOM_OPS and not bodies_of(node)
 
 
 def evaluate(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> list[np.ndarray] | None:
-    """The outputs of a node with constant inputs; None if it fails, which is then left for run time to report."""
+    """Returns the outputs of a node with constant inputs, or None if it fails, which run time then reports."""
     arrays = [fact.constant for fact in inputs]
     try:
         with np.errstate(all="ignore"):
@@ -85,7 +85,7 @@ def move(node: ir.Node, arrays: Sequence, outputs: Sequence[Fact]) -> list[np.nd
 
 
 def _compute(node: ir.Node, arrays: Sequence, outputs: Sequence[Fact]) -> list[np.ndarray] | None:
-    """The commonest cases, which are not worth an onnxruntime session each."""
+    """Computes the commonest cases, which are not worth an onnxruntime session each."""
     dtype = outputs[0].dtype
     if dtype is None or dtype == ir.DataType.STRING:
         return None
@@ -118,7 +118,7 @@ def _run_probe(node: ir.Node, inputs: Sequence[Fact]) -> list[np.ndarray] | None
 
 
 def evaluate_sizes(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> list[np.ndarray] | None:
-    """Object arrays of sizes, for a node that reads a shape or computes with one that is known in part."""
+    """Returns object arrays of sizes, for a node that reads a shape or computes with one that is known in part."""
     if node.op_type in ("Shape", "Size") and inputs[0].dims is not None:
         if node.op_type == "Size":
             return None if inputs[0].size is None else [np.array(inputs[0].size, object)]

@@ -1,4 +1,4 @@
-"""What is known about a value before the model runs."""
+"""A fact is what is known about a value before the model runs."""
 
 import math
 from collections import Counter
@@ -20,7 +20,7 @@ class Fact:
     dims: Dims | None = None
     constant: np.ndarray | None = None
     partial: np.ndarray | None = None
-    """An object array of Dims: the content of a small tensor that is computed from shapes, known in part."""
+    """This object array of Dims is the content of a small tensor that is computed from shapes, known in part."""
 
     @property
     def dtype(self) -> ir.DataType | None:
@@ -28,7 +28,7 @@ class Fact:
 
     @property
     def size(self) -> int | None:
-        """The number of elements of a tensor."""
+        """Returns the number of elements of a tensor."""
         if self.dims is None or not isinstance(self.type, ir.TensorType):
             return None
         sizes = [size for size in self.dims if isinstance(size, int)]
@@ -36,7 +36,7 @@ class Fact:
 
     @property
     def elements(self) -> list[Dim] | None:
-        """The flat content of a shape-like tensor, as far as it is known."""
+        """Returns the flat content of a shape-like tensor, as far as it is known."""
         if self.constant is not None:
             return self.constant.ravel().tolist()
         if self.partial is not None:
@@ -65,7 +65,7 @@ def constant_fact(array: np.ndarray) -> Fact:
 
 
 def stated_fact(value: ir.Value | None) -> Fact:
-    """What the value says of itself."""
+    """Returns what the value says of itself."""
     if value is None:
         return UNKNOWN
     tensor = value.const_value
@@ -89,14 +89,14 @@ def state_fact(value: ir.Value, fact: Fact, unnamed: Container[Dim] = ()) -> Non
 
 
 def common_dims(first: Dims | None, second: Dims | None) -> Dims | None:
-    """What holds of a value that may have either shape."""
+    """Returns what holds of a value that may have either shape."""
     if first is None or second is None or len(first) != len(second):
         return None
     return tuple(one if one == other else None for one, other in zip(first, second, strict=True))
 
 
 def filled_dims(found: Dims | None, hint: Dims | None) -> Dims | None:
-    """`found`, with its unknown sizes taken from `hint`."""
+    """Returns `found`, with its unknown sizes taken from `hint`."""
     if found is None or hint is None or len(found) != len(hint):
         return hint if found is None else found
     return tuple(

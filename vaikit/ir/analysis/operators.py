@@ -1,4 +1,4 @@
-"""The types and shapes of a standard node's outputs: ONNX's own inference, and what that misses."""
+"""Infers the types and shapes of a standard node's outputs, with ONNX's own inference and what that misses."""
 
 import dataclasses
 import functools
@@ -34,7 +34,7 @@ def infer_outputs(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
 
 
 def infer_types(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
-    """What can still be said of a node whose inputs do not fit."""
+    """Returns what can still be said of a node whose inputs do not fit."""
     try:
         return [Fact(fact.type) for fact in _onnx_inference(node, [Fact(fact.type) for fact in inputs])]
     except Misfit:

@@ -39,7 +39,7 @@ _DEEPEST_LOOP_TRIED = 4
 class ShapeAnalysis:
     def __init__(self, *, largest_folded: float = math.inf, believes_stated_sizes: bool = True) -> None:
         self.misfits: dict[ir.Node, str] = {}
-        """What shape inference has against a node."""
+        """This holds what shape inference has against a node."""
         self._largest_folded = largest_folded
         self._facts: dict[ir.Value, Fact] = {}
         self._believes_stated_sizes = believes_stated_sizes
@@ -140,7 +140,7 @@ class ShapeAnalysis:
         return True
 
     def taken_branch(self, node: ir.Node) -> ir.Graph | None:
-        """The branch of an If whose condition is known."""
+        """Returns the branch of an If whose condition is known."""
         condition = self[node.inputs[0]].constant
         if condition is None:
             return None
@@ -183,7 +183,7 @@ class ShapeAnalysis:
         return carried + stacked
 
     def _trips(self, node: ir.Node, body: ir.Graph) -> int | str | None:
-        """Known where the data cannot end the loop."""
+        """The number of trips is known where the data cannot end the loop."""
         count, start = (*node.inputs, None)[:2]
         going = body.outputs[0]
         while (producer := going.producer()) is not None and producer.op_type == "Identity" and producer.inputs[0]:

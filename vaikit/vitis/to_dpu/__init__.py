@@ -1,4 +1,4 @@
-"""Each fixed-point operator of a DPU subgraph as vaikit's operators, with the same bytes."""
+"""Reads each fixed-point operator of a DPU subgraph as vaikit's operators, with the same bytes."""
 
 from vaikit.vitis.to_dpu import arithmetic, movement
 from vaikit.vitis.to_dpu.call import DpuCall

@@ -1,4 +1,4 @@
-"""Convolutions, pools, and the operators that combine values."""
+"""Reads convolutions, pools, and the operators that combine values."""
 
 import dataclasses
 import math
@@ -32,7 +32,10 @@ def _activation(op: xmodel.Op, allowed: Sequence[str] = tuple(conventions.ACTIVA
 
 
 def _windowed(call: DpuCall, extent: Sequence[int]) -> tuple[Tensor, Pads]:
-    """The image and pads that give the declared size: AMD's pads may be negative, or larger than the last window."""
+    """Returns the image and pads that give the declared size.
+
+    AMD's pads may be negative, or larger than the last window.
+    """
     image, declared, strides = call.image(), conventions.pads(call.op), pair(call.op, "stride")
     kept, before, after = [], [], []
     for axis in (0, 1):
@@ -92,7 +95,7 @@ def _convolution(call: DpuCall) -> Tensor:
 
 
 def _ungrouped(weights: np.ndarray, channels: int) -> np.ndarray:
-    """A grouped convolution's weights, with zeros for the channels of the other groups."""
+    """Returns a grouped convolution's weights, with zeros for the channels of the other groups."""
     outputs, _, _, width = weights.shape
     groups = channels // width
     own = np.arange(outputs)[:, None] // (outputs // groups) == np.arange(channels) // width
@@ -132,7 +135,7 @@ def _channel_maximum(call: DpuCall, image: Tensor, position: int) -> Tensor:
 
 
 def _argmax(call: DpuCall) -> Tensor:
-    """The first channel that holds the maximum. Not every DPU's save engine can do that, so it is computed."""
+    """Returns the first channel that holds the maximum. Not every DPU's save engine can do that, so it is computed."""
     steps, image = call.steps, call.image()
     count, position = image.shape[3], image.position
     if call.image_axis(call.op.get("axis")) != 3 or count > _LARGEST + 1:
@@ -191,7 +194,7 @@ def _hard_swish(call: DpuCall) -> Tensor:
 
 
 def _correlation(call: DpuCall) -> Tensor:
-    """The first image times each displacement of the second, on an axis before the channels."""
+    """Returns the first image times each displacement of the second, on an axis before the channels."""
     reach = call.op.get("pad_size")
     rows = columns = range(-reach, reach + 1)
     if call.op.type.removesuffix("-fix") == "correlation1d_elemwise":

@@ -1,4 +1,4 @@
-"""One fixed-point XIR operator on its way to vaikit's steps."""
+"""Presents one fixed-point XIR operator to the function that turns it into vaikit's steps."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from vaikit.xmodel.conventions import UnsupportedFormError
 
 @dataclass(frozen=True)
 class DpuCall:
-    """An operator, with the tensors of its arguments."""
+    """This holds an operator, with the tensors of its arguments."""
 
     op: xmodel.Op
     arguments: dict[str, list[Tensor]]

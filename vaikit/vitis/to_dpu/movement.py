@@ -1,4 +1,4 @@
-"""The operators that only move values."""
+"""Reads the operators that only move values."""
 
 from typing import Any
 
@@ -77,7 +77,7 @@ def _tile(call: DpuCall) -> Tensor:
 
 
 def _pixel_shuffle(call: DpuCall) -> Tensor:
-    """PyTorch's order of channels: (channel, block row, block column)."""
+    """The channels are in PyTorch's order: (channel, block row, block column)."""
     block, image = call.op.get("scale"), call.image()
     if call.op.get("upscale"):
         order = np.arange(image.shape[3]).reshape(-1, block**2).T.ravel()
@@ -87,7 +87,7 @@ def _pixel_shuffle(call: DpuCall) -> Tensor:
 
 
 def _reorg(call: DpuCall) -> Tensor:
-    """Darknet's space-to-depth, which first transposes each group of block x block rows."""
+    """Darknet's space-to-depth first transposes each group of block x block rows."""
     if call.op.get("reverse"):
         raise UnsupportedFormError("it is reversed")
     block, image = call.op.get("scale"), call.image()
@@ -109,7 +109,7 @@ def _transpose(call: DpuCall) -> Tensor:
 
 
 def stereo_pair(call: DpuCall, displacements: int) -> list[Tensor]:
-    """The two images of an operator that has an axis of displacements before its channels."""
+    """Returns the two images of an operator that has an axis of displacements before its channels."""
     first, second = call.images()
     if first.shape != second.shape or call.op.output.shape[:4] != (*first.shape[:3], displacements):
         raise UnsupportedFormError("its shapes do not fit each other")
@@ -129,7 +129,7 @@ def displaced(call: DpuCall, image: Tensor, offset: Pair) -> Tensor:
 
 
 def _cost_volume(call: DpuCall) -> Tensor:
-    """For each disparity, the left image beside the right one moved by it; both are zero left of the disparity."""
+    """For each disparity, puts the left image beside the right one moved by it; both are zero left of the disparity."""
     disparities = call.op.get("maxdisp") // 4
     left, right = (call.steps.relabelled(image, call.position) for image in stereo_pair(call, disparities))
     parts = []

@@ -19,7 +19,7 @@ class StepBuilder:
         self.layer = ""
 
     def add(self, op: ops.DpuOp, inputs: Sequence[Tensor], position: int | None = None) -> Tensor:
-        """The result of a new step; by default it has the position of the first input."""
+        """Adds a step, and returns its result. By default it has the position of the first input."""
         name = f"{self.layer}:{len(self.steps)}"
         shape = checked_shape(op.output_shape([tensor.shape for tensor in inputs]))
         output = Tensor(name, shape, inputs[0].position if position is None else position)
@@ -50,13 +50,13 @@ class StepBuilder:
         return tensor if tensor.position == position else self.add(ops.Identity(), [tensor], position)
 
     def linear(self, op: ops.Convolution, image: Tensor, weights: Tensor, position: int) -> Tensor:
-        """A convolution with no bias."""
+        """Adds a convolution with no bias."""
         channels = weights.shape[op.output_axis]
         bias = self.constant(np.zeros(channels), image.position + weights.position)
         return self.add(op, [image, weights, bias], position)
 
     def relabelled(self, image: Tensor, position: int) -> Tensor:
-        """The same integers at another position."""
+        """Returns the same integers at another position."""
         if image.position == position:
             return image
         ones = self.constant(np.ones((1, 1, 1, image.shape[3])), position - image.position)
@@ -74,7 +74,7 @@ class StepBuilder:
         return tiled
 
     def part(self, image: Tensor, ranges: Sequence[range], position: int | None = None) -> Tensor:
-        """Ascending ranges of rows, columns and channels."""
+        """Takes ascending ranges of rows, columns and channels."""
         rows, columns, channels = ranges
         if any(indices[-1] >= size for indices, size in zip(ranges, image.shape[1:], strict=True)):
             raise ValueError(f"it reads beyond its input {image.shape}")

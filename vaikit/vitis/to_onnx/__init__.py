@@ -1,4 +1,4 @@
-"""XIR's float and CPU operators as standard ONNX."""
+"""Translates XIR's float and CPU operators to standard ONNX."""
 
 from vaikit.vitis.to_onnx.call import OnnxCall, XirBuilder
 from vaikit.vitis.to_onnx.operators import translator_of, with_activation

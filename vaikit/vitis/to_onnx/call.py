@@ -1,4 +1,4 @@
-"""One XIR operator on its way to standard ONNX, and the graph that it is written into."""
+"""Presents one XIR operator to the function that translates it to standard ONNX."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class OnnxCall:
 
     @property
     def operands(self) -> list[ir.Value]:
-        """Those of every argument."""
+        """Returns the values of every argument."""
         return [value for values in self.arguments.values() for value in values]
 
     @property
@@ -59,7 +59,7 @@ class OnnxCall:
         return self.op.output.shape
 
     def weights(self, name: str) -> np.ndarray | None:
-        """An optional argument, which must be constant."""
+        """Returns an optional argument, which must be constant."""
         if not self.arguments.get(name):
             return None
         values = constant_of(self.arguments[name][0])

@@ -1,4 +1,4 @@
-"""XIR's convolutions, pools and resampling operators as standard ONNX."""
+"""Translates XIR's convolutions, pools and resampling operators to standard ONNX."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ _LARGEST_WINDOW = 2**16
 
 
 def _sizes(call: OnnxCall, name: str, *, default: int, count: int) -> list[int]:
-    """An attribute with `count` numbers for each axis of the image, width first."""
+    """Returns an attribute with `count` numbers for each axis of the image, width first."""
     length = count * (len(call.source_shape) - 2)
     sizes = list(call.op.get(name) or [default] * length)
     if len(sizes) != length or not all(default <= abs(size) <= _LARGEST_WINDOW for size in sizes):
@@ -32,7 +32,7 @@ def _declared_pads(call: OnnxCall) -> tuple[list[int], list[int]]:
 
 
 def _window_pads(call: OnnxCall, extents: Sequence[int]) -> list[int]:
-    """ONNX pads that give the declared size, whatever the `pad_mode`."""
+    """Returns ONNX pads that give the declared size, whatever the `pad_mode`."""
     before, after = _declared_pads(call)
     for axis, (extent, stride) in enumerate(zip(extents, _per_axis(call, "stride"), strict=True)):
         reach = (call.shape[1 + axis] - 1) * stride + extent

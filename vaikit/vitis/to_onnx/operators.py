@@ -1,4 +1,4 @@
-"""XIR's operators as standard ONNX. A fixed-point one is its float kind, followed by its activation."""
+"""Translates XIR's operators to standard ONNX. A fixed-point one is its float kind, followed by its activation."""
 
 import functools
 import math
@@ -25,7 +25,7 @@ _REDUCTIONS = {"mean": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin", "pr
 
 
 def translator_of(op: xmodel.Op) -> Translator | None:
-    """None for an operator whose meaning vaikit does not know."""
+    """Returns None for an operator whose meaning vaikit does not know."""
     kind = op.type.removesuffix("-fix")
     if (torch_name := kind.removeprefix("aten::").rstrip("_")) in _PLAIN_TORCH_OPERATORS:
         kind = _ALIASES.get(torch_name, torch_name)
@@ -96,7 +96,7 @@ def _index_of(op_type: str) -> Translator:
 
 
 def _adaptive_average(call: OnnxCall) -> ir.Value:
-    """PyTorch's, which XIR holds as a custom operator with its channels first."""
+    """XIR holds PyTorch's adaptive average as a custom operator, with its channels first."""
     sizes = list(zip(call.source_shape[2:], call.shape[2:], strict=True))
     if any(before % after for before, after in sizes):
         raise UnsupportedFormError("its windows overlap")
@@ -110,7 +110,7 @@ def _l2_normalize(call: OnnxCall) -> ir.Value:
 
 
 def _along(call: OnnxCall, values: np.ndarray) -> np.ndarray:
-    """One value for each index of the operator's axis, shaped to broadcast."""
+    """Returns one value for each index of the operator's axis, shaped to broadcast."""
     rank = len(call.shape)
     return values.reshape(-1, *[1] * (rank - 1 - call.op.get("axis", -1) % rank)).astype(np.float32)
 
