@@ -49,7 +49,8 @@ def example(type_name, empty):
 
 @pytest.mark.parametrize("empty", [False, True])
 def test_every_attribute_type_survives(graph, empty):
-    graph.attributes = {kind.name: Attribute(kind, example(kind.name, empty)) for kind in AttrType if kind}
+    kinds = set(AttrType) - {AttrType.UNKNOWN}
+    graph.attributes = {kind.name: Attribute(kind, example(kind.name, empty)) for kind in kinds}
     assert read_xmodel(write_xmodel(graph)) == graph
 
 
