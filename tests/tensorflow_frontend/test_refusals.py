@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tests.tensorflow_frontend.running import floats, freeze, read, save, write_graph
 from vaikit.errors import ModelError
+from vaikit.frontends.emitters import EMITTERS
 from vaikit.frontends.tensorflow import reader, trace
-from vaikit.frontends.tensorflow.translations import TRANSLATIONS
 
 v1 = tf.compat.v1
 SQUARE = tf.TensorSpec([3, 3], name="x")
@@ -31,7 +31,7 @@ def test_every_node_that_cannot_run_is_listed_with_its_layer(tmp_path):
 
 
 def test_a_wrong_conversion_is_refused(monkeypatch):
-    monkeypatch.setitem(TRANSLATIONS, "Tanh", lambda site: site.op("Sigmoid", site.inputs[0]))
+    monkeypatch.setitem(EMITTERS, "Tanh", EMITTERS["Sigmoid"])
     with pytest.raises(ModelError, match=r"does not agree with TensorFlow.*differs by"):
         trace(tf.tanh, [((2, 3), "float32")], "layer")
 
@@ -42,7 +42,7 @@ def counting(x):
 
 def test_a_conversion_that_never_ends_is_stopped(monkeypatch):
     monkeypatch.setattr(reader, "TIME_LIMIT_SECONDS", 0.5)
-    monkeypatch.setitem(TRANSLATIONS, "AddV2", lambda site: site.inputs[0])
+    monkeypatch.setitem(EMITTERS, "AddV2", lambda graph, x, y: x)
     with pytest.raises(ModelError, match="still running"):
         trace(counting, [((), "float32")], "layer")
 

@@ -34,7 +34,7 @@ def read_keras(source: Any, options: ReadOptions | None = None) -> tuple[ir.Mode
             assert model.network is not None
             label_layers(model)
             _check_bindings(model, options)
-            return convert_model(model.name, model.network, converter), converter.graph.notes
+            return convert_model(model.name, model.network, converter), converter.notes
         except MALFORMED as error:
             raise ModelError(
                 f"The description of this Keras model is damaged ({type(error).__name__}: {error}). Save it again."

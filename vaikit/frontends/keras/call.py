@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras.builder import BOOL, FLOAT, Builder
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.keras.network import KerasLayer, Weight, leaves
 from vaikit.frontends.keras.user_code import UserCode
+from vaikit.ir.builder import BOOL, FLOAT, GraphBuilder
 
 REQUIRED: Any = object()
 
@@ -25,10 +26,6 @@ _MASK = "keras.mask"
 _COMPLEX = "keras.complex"
 
 
-class UnsupportedError(Exception):
-    """A handler cannot express this use of its layer. The message continues "Layer 'x' (Class): "."""
-
-
 class OtherClassError(UnsupportedError):
     """The layer lacks a setting that Keras always stores, so it only shares the name of Keras's class."""
 
@@ -38,7 +35,7 @@ def mask_of(x: Any) -> ir.Value | None:
     return x.meta.get(_MASK) if isinstance(x, ir.Value) else None
 
 
-def with_mask(graph: Builder, x: ir.Value, mask: ir.Value | None) -> ir.Value:
+def with_mask(graph: GraphBuilder, x: ir.Value, mask: ir.Value | None) -> ir.Value:
     if mask_of(x) is mask:
         return x
     copy = graph.op("Identity", x)  # Other users of `x` must not see this mask.
@@ -59,12 +56,15 @@ def mark_complex(x: ir.Value) -> None:
 class ConversionContext(Protocol):
     """A handler may use this much of the conversion of the whole model."""
 
-    graph: Builder
+    graph: GraphBuilder
     user_code: UserCode
     states: dict[str, tuple[ir.Value, ir.Value]]
     """Each state of a stateful layer has its graph input and its latest value here."""
     training: bool
     """The model calls the current layer, or a model around it, with training=True."""
+
+    def note(self, text: str, warning: bool = False) -> None:
+        """Tells the user something, once."""
 
     def apply(self, layer: KerasLayer, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Converts one call of a layer, and returns its outputs. Wrappers use it for the layer that they wrap."""
@@ -81,7 +81,7 @@ class LayerCall:
     _args_taken: int = 1
 
     @property
-    def graph(self) -> Builder:
+    def graph(self) -> GraphBuilder:
         return self.converter.graph
 
     @property
@@ -196,7 +196,9 @@ class LayerCall:
                 continue
             if setting is not False:
                 raise UnsupportedError(f"vaikit does not know its setting {name!r}")
-            self.graph.note(f"{self.layer.kind} layers have a setting {name}=False that vaikit takes to mean 'off'.")
+            self.converter.note(
+                f"{self.layer.kind} layers have a setting {name}=False that vaikit takes to mean 'off'."
+            )
         if any(argument is not None for argument in self.args[self._args_taken :]):
             raise UnsupportedError(f"it is called with {len(self.args)} arguments")
         if self._weights_taken < len(self.layer.weights):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vaikit.frontends.keras.network import Dialect, Invocation, KerasLayer, LayerGraph, TensorRef, map_leaves, refs
-from vaikit.frontends.limits import check_nesting
+from vaikit.ir.limits import check_nesting
 
 _KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow", "tensorflow_model_optimization")
 _BARE_LAYERS = ("SpatialDropout", "Discretization", "HashedCrossing", "Pipeline")  # They omit the usual settings.

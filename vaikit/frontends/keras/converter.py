@@ -6,9 +6,9 @@ from typing import Any
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.keras import traced_fallback
-from vaikit.frontends.keras.builder import Builder
-from vaikit.frontends.keras.call import LayerCall, OtherClassError, UnsupportedError, is_complex, with_mask
+from vaikit.frontends.keras.call import LayerCall, OtherClassError, is_complex, with_mask
 from vaikit.frontends.keras.files import MALFORMED
 from vaikit.frontends.keras.layers import HANDLERS
 from vaikit.frontends.keras.network import (
@@ -22,8 +22,10 @@ from vaikit.frontends.keras.network import (
     refs,
 )
 from vaikit.frontends.keras.user_code import UserCode
-from vaikit.frontends.limits import check_node_count
 from vaikit.frontends.options import ReadOptions
+from vaikit.ir.builder import GraphBuilder
+from vaikit.ir.limits import check_node_count
+from vaikit.records import Note
 
 Key = tuple[str, int]
 
@@ -38,11 +40,16 @@ class ModelConverter:
     def __init__(self, options: ReadOptions, user_code: UserCode) -> None:
         self.options = options
         self.user_code = user_code
-        self.graph = Builder()
+        self.graph = GraphBuilder()
+        self.notes: list[Note] = []
         self.states: dict[str, tuple[ir.Value, ir.Value]] = {}
         self.training = False
         self._problems: dict[str, str] = {}
         self._calls = 0
+
+    def note(self, text: str, warning: bool = False) -> None:
+        if (note := Note(text, "warning" if warning else "info")) not in self.notes:
+            self.notes.append(note)
 
     def run(
         self,

@@ -17,7 +17,7 @@ from vaikit.frontends.keras import hdf5
 from vaikit.frontends.keras.config import parse_layer
 from vaikit.frontends.keras.network import KerasLayer
 from vaikit.frontends.keras.weights import attach_archive_weights, attach_h5_weights
-from vaikit.frontends.limits import MAX_FILE_BYTES
+from vaikit.ir.limits import MAX_FILE_BYTES
 
 # What h5py, zipfile, json and our own parsing raise for content that is not as Keras writes it.
 MALFORMED = (

@@ -11,7 +11,7 @@ import numpy as np
 
 from vaikit.errors import ModelError
 from vaikit.frontends.keras.network import Weight
-from vaikit.frontends.limits import check_nesting, check_tensor_size
+from vaikit.ir.limits import check_nesting, check_tensor_size
 
 _BUILT_IN_FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_LZF)
 _LARGEST_COMPRESSION = 1100

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras.builder import dims
 from vaikit.frontends.keras.call import is_complex, mark_complex
 from vaikit.frontends.keras.config import input_shape
 from vaikit.frontends.keras.converter import Key, ModelConverter
 from vaikit.frontends.keras.network import KerasLayer, LayerGraph, TensorRef, leaves, refs
 from vaikit.frontends.options import resolve_shapes
+from vaikit.ir.builder import dims
 from vaikit.ir.interface import Interface, Port, State, set_interface
 from vaikit.ir.names import suggestion
 
@@ -101,7 +101,7 @@ class _Edges:
         )
         if kind == "c":
             mark_complex(value)
-        self.graph.unique(name)
+        self.graph.names.claim(name)
         self.inputs[value] = Port(name, np.dtype(dtype).name, tuple(shape), batched=bool(shape))
         return value
 
@@ -118,7 +118,7 @@ class _Edges:
         """A graph output must be a node's own value, and can have only one name."""
         if value.producer() is None or value in self.outputs:
             value = self.graph.op("Identity", value)
-        value.name = self.graph.unique(name)
+        value.name = self.graph.names.claim(name)
         return value
 
     def finish(self, name: str) -> ir.Model:
@@ -136,7 +136,7 @@ class _Edges:
             outputs,
             tuple(State(str(first.name), str(update.name)) for first, update in zip(firsts, updates, strict=True)),
         )
-        independent = not states and not self.graph.may_mix_samples and all(port.batched for port in outputs)
+        independent = not states and all(port.batched for port in outputs)
         set_interface(model, dataclasses.replace(interface, independent_samples=independent))
         return model
 

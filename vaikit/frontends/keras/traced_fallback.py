@@ -5,23 +5,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.bindings import load_function, python_node
 from vaikit.frontends.keras import functions, rebuild
 from vaikit.frontends.keras.assign import load_weights
-from vaikit.frontends.keras.builder import FLOAT, Builder, dims
 from vaikit.frontends.keras.call import LayerCall, is_complex, mark_complex, mask_of, with_mask
 from vaikit.frontends.keras.frameworks import first_line, tensorflow_session
 from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves, map_leaves
 from vaikit.frontends.keras.raw_nodes import raw_arguments
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.tensorflow import trace
+from vaikit.ir.builder import FLOAT, GraphBuilder, dims
 from vaikit.ir.nodes import constant_of, set_layers
 
-_TRIAL_SIZE = 16
 _KERAS_MASK = "_keras_mask"
 
 
@@ -82,7 +80,7 @@ def call_binding(call: LayerCall, spec: str) -> Any:
     if weights and room >= len(tensors) + len(weights):
         tensors += [call.graph.constant(weight.read(), weight.role) for weight in weights]
     elif weights:
-        call.graph.note(
+        call.converter.note(
             f"The function bound to {call.layer.label!r} does not take that layer's {len(weights)} weights, which "
             "would follow its inputs. They are left out.",
             warning=True,
@@ -101,7 +99,6 @@ def call_binding(call: LayerCall, spec: str) -> Any:
             outputs = call.graph.add(python_node(spec, tensors, call.layer.label)).outputs
         except ModelError as error:
             raise ModelError(f"{error} As TensorFlow code it failed too: {untraceable}") from error
-    call.graph.may_mix_samples |= _mixes_samples(function, [_spec(x) for x in tensors], list(map(constant_of, tensors)))
     return outputs[0] if len(outputs) == 1 else list(outputs)
 
 
@@ -114,7 +111,9 @@ def _spec(x: ir.Value) -> tuple[tuple[int | None, ...], str]:
 class _Tracing:
     """One call, as a function from a flat list of tensors and masks to another."""
 
-    def __init__(self, graph: Builder, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, graph: GraphBuilder, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+    ) -> None:
         self.graph, self.function, self.arguments = graph, function, [args, kwargs]
         self.tf = importlib.import_module("tensorflow")
         computed = [leaf for leaf in leaves(self.arguments) if isinstance(leaf, ir.Value) and leaf.const_value is None]
@@ -172,7 +171,6 @@ class _Tracing:
                 value.shape = ir.Shape([size or other for size, other in zip(sizes, found, strict=True)])
             if tensor.dtype.is_complex:
                 mark_complex(value)
-        self.graph.may_mix_samples |= _mixes_samples(self, self.specs, [None] * len(self.specs))
         masks = iter(values[len(has_mask) :])
         outputs = [
             with_mask(self.graph, y, next(masks) if masked else None)
@@ -187,7 +185,7 @@ def _takes_training(function: Callable[..., Any], given: int) -> bool:
     return callable(call) and "training" in list(inspect.signature(call).parameters)[given:]
 
 
-def _splice(graph: Builder, traced: ir.Model, inputs: list[ir.Value]) -> list[ir.Value]:
+def _splice(graph: GraphBuilder, traced: ir.Model, inputs: list[ir.Value]) -> list[ir.Value]:
     inner = traced.graph
     replacements = dict(zip(inner.inputs, inputs, strict=True))
     replacements |= {value: graph.constant(constant_of(value)) for value in inner.initializers.values()}
@@ -205,29 +203,3 @@ def _splice(graph: Builder, traced: ir.Model, inputs: list[ir.Value]) -> list[ir
     for node in nodes:
         graph.add(node)
     return [graph.op("Identity", value) if value.shape is not None else value for value in outputs]
-
-
-def _mixes_samples(function: Callable[..., Any], specs: list[tuple[Any, str]], constants: list[Any]) -> bool:
-    """Tries whether two batches give the same together as apart."""
-    random = np.random.default_rng(0)
-
-    def sample(shape: tuple[int | None, ...], dtype: str) -> np.ndarray:
-        values = random.uniform(0.1, 1.9, [size or _TRIAL_SIZE for size in shape])
-        return values.astype(dtype)
-
-    def run(*batches: list[np.ndarray]) -> list[np.ndarray]:
-        joined = [np.concatenate(parts) if parts[0].ndim else parts[0] for parts in zip(*batches, strict=True)]
-        arrays = [array if constant is None else constant for array, constant in zip(joined, constants, strict=True)]
-        return [np.asarray(result) for result in leaves(function(*arrays))]
-
-    first, second = ([sample(*spec) for spec in specs] for _ in range(2))
-    try:
-        for together, *apart in zip(run(first, second), run(first), run(second), strict=True):
-            if together.shape == apart[0].shape and together.dtype.kind == "i":
-                continue  # Sizes, not samples.
-            tolerance = 1e-4 * np.nanmax(np.abs(together.astype(np.complex64)), initial=0)
-            if not np.allclose(together, np.concatenate(apart), rtol=0, atol=tolerance, equal_nan=True):
-                return True
-    except Exception:  # It takes only one size of batch.
-        return True
-    return False

@@ -9,13 +9,14 @@ import tensorflow as tf
 
 from vaikit.errors import ModelError
 from vaikit.frontends.bindings import python_node, read_binding
-from vaikit.frontends.tensorflow.emit import describe
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.graph_def import all_types, is_number, narrowed, op_def, output_types
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.onnx_writer import describe
 from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor
-from vaikit.frontends.tensorflow.values import UnsupportedError, Value
+from vaikit.frontends.tensorflow.values import Value
 from vaikit.ir.names import suggestion
 from vaikit.ir.nodes import DOMAIN, PYTHON, constant_value
 

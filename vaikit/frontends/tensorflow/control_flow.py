@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.raw_graph import RawGraph, Scope, Shape, Spec, Tensor
-from vaikit.frontends.tensorflow.values import CarriedType, UnsupportedError, Value
+from vaikit.frontends.tensorflow.values import CarriedType, Value
 
 LoopStep = Callable[[list[Value]], list[Value]]
 LoopTest = Callable[[list[Value]], Value]

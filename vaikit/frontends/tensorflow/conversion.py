@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from vaikit.errors import ModelError
 from vaikit.frontends.tensorflow import graph_def
-from vaikit.frontends.tensorflow.emit import OnnxWriter
 from vaikit.frontends.tensorflow.failures import refusal, unconvertible
 from vaikit.frontends.tensorflow.inputs import TfInput
 from vaikit.frontends.tensorflow.interpreter import Interpreter
 from vaikit.frontends.tensorflow.lowering import Conversion
 from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.onnx_writer import OnnxWriter
 from vaikit.frontends.tensorflow.program import Program, written_variables
 from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor
 from vaikit.frontends.tensorflow.raw_operators import RawOperators
@@ -83,13 +83,13 @@ def convert(
             states.append(State(names.claim(name + suffix), names.claim(f"{name}{suffix}:next")))
             builder.main.inputs.append(first)
             builder.main.outputs.append(last)
-    emitter = OnnxWriter(builder, layers, conversion.spectral)
-    model = emitter.model(
+    writer = OnnxWriter(builder, layers, conversion.spectral)
+    model = writer.model(
         [*(each.name for each in inputs), *(state.input for state in states)],
         [*output_names, *(state.output for state in states)],
     )
-    if emitter.failures:
-        raise refusal(emitter.failures, layers)
+    if writer.failures:
+        raise refusal(writer.failures, layers)
     return Converted(model, inputs, tuple(states), conversion.signatures)
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 import tensorflow as tf
 
 from vaikit.errors import ModelError
+from vaikit.frontends.emitters import EMITTERS
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.bound import PYTHON_CALLS
 from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, HANDLERS
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import STRUCTURAL
-from vaikit.frontends.tensorflow.translations import TRANSLATIONS
 
 
 def first_line(error: BaseException) -> str:
@@ -29,7 +29,7 @@ def first_line(error: BaseException) -> str:
 
 
 def is_known(op: str) -> bool:
-    return any(op in table for table in (HANDLERS, COMPLEX_HANDLERS, GENERIC_HANDLERS, TRANSLATIONS, STRUCTURAL))
+    return any(op in table for table in (HANDLERS, COMPLEX_HANDLERS, GENERIC_HANDLERS, EMITTERS, STRUCTURAL))
 
 
 def missing_form(node: TfNode) -> str | None:

@@ -10,8 +10,8 @@ from google.protobuf import message, text_format
 from tensorflow.python.framework import op_def_registry
 
 from vaikit.errors import ModelError
-from vaikit.frontends.limits import check_file_size, check_node_count
 from vaikit.frontends.options import Dims
+from vaikit.ir.limits import check_file_size, check_node_count
 
 GraphDef = Any
 NodeDef = Any

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow import bound, control_flow, graph_def, operators  # noqa: F401  It fills the tables.
 from vaikit.frontends.tensorflow.failures import first_line, missing_form
 from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, Conversion, as_list
 from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, Body, Endpoint, TfNode
 from vaikit.frontends.tensorflow.program import WRITES, is_invariant, written_variables
 from vaikit.frontends.tensorflow.raw_operators import fold
-from vaikit.frontends.tensorflow.values import UnsupportedError, Value, Variable, as_complex, is_complex
+from vaikit.frontends.tensorflow.values import Value, Variable, as_complex, is_complex
 
 _FAILURES = (UnsupportedError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, tf.errors.OpError)
 

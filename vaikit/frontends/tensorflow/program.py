@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from vaikit.frontends.limits import check_nesting, check_node_count
 from vaikit.frontends.tensorflow import switches
 from vaikit.frontends.tensorflow.graph_def import GraphDef
 from vaikit.frontends.tensorflow.nodes import (
@@ -17,6 +16,7 @@ from vaikit.frontends.tensorflow.nodes import (
     damaged,
     structure_checked,
 )
+from vaikit.ir.limits import check_nesting, check_node_count
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 WHILES = {"While", "StatelessWhile"}

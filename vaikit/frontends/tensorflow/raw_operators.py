@@ -9,11 +9,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from vaikit.frontends.limits import check_tensor_size
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.graph_def import argument_types, dims_of, is_pure, narrowed, op_def
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.raw_graph import RawGraph, Shape, Tensor
-from vaikit.frontends.tensorflow.values import UnsupportedError, Value
+from vaikit.frontends.tensorflow.values import Value
+from vaikit.ir.limits import check_tensor_size
 
 # A constant that an operator expands beyond this many values stays a computation.
 _LARGEST_EXPANSION = 2**22

@@ -8,12 +8,12 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from vaikit.errors import ModelError
-from vaikit.frontends.limits import check_tensor_size, check_weight_bytes
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.nodes import Endpoint, TfNode
 from vaikit.frontends.tensorflow.program import VARIABLES, WRITES, build_program
 from vaikit.frontends.tensorflow.source import PrunedGraph, listing, select
+from vaikit.ir.limits import check_tensor_size, check_weight_bytes
 from vaikit.ir.names import natural_key
 from vaikit.records import Note
 

@@ -7,7 +7,6 @@ is then the nodes that its results need and that carry its guard.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from vaikit.frontends.limits import check_nesting
 from vaikit.frontends.tensorflow.nodes import (
     CHOICE,
     LOOP,
@@ -19,6 +18,7 @@ from vaikit.frontends.tensorflow.nodes import (
     in_order,
     sources_of,
 )
+from vaikit.ir.limits import check_nesting
 
 # A frame's name, or a predicate with the branch taken.
 Guard = bytes | tuple[Endpoint, int]

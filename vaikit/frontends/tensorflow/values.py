@@ -9,14 +9,11 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.graph_def import narrowed
 from vaikit.frontends.tensorflow.raw_graph import DType, RawGraph, Shape, Spec, Tensor, size_of
 
 Value = Any
-
-
-class UnsupportedError(Exception):
-    """This use of an operator cannot be converted. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)

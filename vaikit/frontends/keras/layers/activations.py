@@ -7,14 +7,14 @@ from typing import Any
 import onnx_ir as ir
 
 from vaikit.frontends.keras import traced_fallback
-from vaikit.frontends.keras.builder import Builder, axis_index, dims, rank
 from vaikit.frontends.keras.call import LayerCall, handles
 from vaikit.frontends.keras.config import is_keras_module, parse_layer
+from vaikit.ir.builder import GraphBuilder, axis_index, dims, rank
 
 LARGE_NEGATIVE = -1e9
 
 
-def gelu(graph: Builder, x: ir.Value, approximate: bool = False) -> ir.Value:
+def gelu(graph: GraphBuilder, x: ir.Value, approximate: bool = False) -> ir.Value:
     if approximate:
         cubic = graph.op("Add", x, graph.op("Mul", graph.op("Pow", x, 3.0), 0.044715))
         curve = graph.op("Tanh", graph.op("Mul", cubic, math.sqrt(2 / math.pi)))
@@ -23,7 +23,9 @@ def gelu(graph: Builder, x: ir.Value, approximate: bool = False) -> ir.Value:
     return graph.op("Mul", graph.op("Mul", x, graph.op("Add", curve, 1.0)), 0.5)
 
 
-def relu(graph: Builder, x: ir.Value, slope: float = 0.0, top: float | None = None, threshold: float = 0.0) -> ir.Value:
+def relu(
+    graph: GraphBuilder, x: ir.Value, slope: float = 0.0, top: float | None = None, threshold: float = 0.0
+) -> ir.Value:
     if threshold:
         below = graph.op("Mul", graph.op("Sub", x, threshold), slope) if slope else 0.0
         above = x if top is None else graph.op("Clip", x, 0.0, top)
@@ -34,9 +36,8 @@ def relu(graph: Builder, x: ir.Value, slope: float = 0.0, top: float | None = No
     return graph.op("Relu", x) if top is None else graph.op("Clip", x, 0.0, top)
 
 
-def softmax(graph: Builder, x: ir.Value, axes: int | Sequence[int] = -1) -> ir.Value:
+def softmax(graph: GraphBuilder, x: ir.Value, axes: int | Sequence[int] = -1) -> ir.Value:
     chosen = [axis_index(axis, rank(x)) for axis in ([axes] if isinstance(axes, int) else axes)]
-    graph.may_mix_samples |= 0 in chosen
     if len(chosen) == 1:
         return graph.op("Softmax", x, axis=chosen[0])
     powers = graph.op("Exp", graph.op("Sub", x, graph.op("ReduceMax", x, axes=chosen)))
@@ -53,29 +54,29 @@ def masked_softmax(call: LayerCall, x: ir.Value, mask: ir.Value | None, axes: in
     return softmax(graph, graph.op("Add", x, graph.op("Where", mask, 0.0, LARGE_NEGATIVE)), axes)
 
 
-def _operator(op_type: str, **attributes: float) -> Callable[[Builder, ir.Value], ir.Value]:
+def _operator(op_type: str, **attributes: float) -> Callable[[GraphBuilder, ir.Value], ir.Value]:
     return lambda graph, x: graph.op(op_type, x, **attributes)
 
 
-def _silu(graph: Builder, x: ir.Value) -> ir.Value:
+def _silu(graph: GraphBuilder, x: ir.Value) -> ir.Value:
     return graph.op("Mul", x, graph.op("Sigmoid", x))
 
 
-def _glu(graph: Builder, x: ir.Value) -> ir.Value:
+def _glu(graph: GraphBuilder, x: ir.Value) -> ir.Value:
     values, gates = graph.multi_op("Split", 2, x, axis=-1)
     return graph.op("Mul", values, graph.op("Sigmoid", gates))
 
 
-def _squareplus(graph: Builder, x: ir.Value) -> ir.Value:
+def _squareplus(graph: GraphBuilder, x: ir.Value) -> ir.Value:
     return graph.op("Mul", graph.op("Add", x, graph.op("Sqrt", graph.op("Add", graph.op("Mul", x, x), 4.0))), 0.5)
 
 
-def _sparse_plus(graph: Builder, x: ir.Value) -> ir.Value:
+def _sparse_plus(graph: GraphBuilder, x: ir.Value) -> ir.Value:
     ramp = graph.op("HardSigmoid", x, alpha=0.5, beta=0.5)
     return graph.op("Where", graph.op("Less", x, 1.0), graph.op("Mul", ramp, ramp), x)
 
 
-FUNCTIONS: dict[str, Callable[[Builder, ir.Value], ir.Value]] = {
+FUNCTIONS: dict[str, Callable[[GraphBuilder, ir.Value], ir.Value]] = {
     "linear": lambda graph, x: x,
     "relu": relu,
     "relu6": lambda graph, x: relu(graph, x, top=6.0),

@@ -5,18 +5,19 @@ import math
 
 import onnx_ir as ir
 
-from vaikit.frontends.keras.builder import BOOL, FLOAT, Builder, dims, rank
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, mask_of, with_mask
+from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.keras.call import LayerCall, handles, mask_of, with_mask
 from vaikit.frontends.keras.layers.activations import LARGE_NEGATIVE, masked_softmax, softmax
 from vaikit.frontends.keras.layers.core import project
+from vaikit.ir.builder import BOOL, FLOAT, GraphBuilder, dims, rank
 
 
-def _causal_mask(graph: Builder, query: ir.Value, value: ir.Value) -> ir.Value:
+def _causal_mask(graph: GraphBuilder, query: ir.Value, value: ir.Value) -> ir.Value:
     rows, columns = (graph.positions(graph.sizes(x)[1]) for x in (query, value))
     return graph.op("GreaterOrEqual", graph.op("Unsqueeze", rows, [0, 2]), graph.op("Unsqueeze", columns, [0, 1]))
 
 
-def _all_of(graph: Builder, masks: list[ir.Value]) -> ir.Value | None:
+def _all_of(graph: GraphBuilder, masks: list[ir.Value]) -> ir.Value | None:
     return functools.reduce(lambda first, second: graph.op("And", first, second), masks) if masks else None
 
 

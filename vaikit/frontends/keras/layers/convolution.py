@@ -1,12 +1,15 @@
 """Convolutions in one to three dimensions. Keras's kernels are (*window, inputs, outputs)."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.keras.builder import dims
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles
+from vaikit.frontends.emitters import UnsupportedError, images
+from vaikit.frontends.keras.call import LayerCall, handles
 from vaikit.frontends.keras.layers.activations import activate
-from vaikit.frontends.keras.layers.windows import from_channels_first, padding, spatial_rank, to_channels_first
+from vaikit.frontends.keras.layers.windows import data_format, spatial_rank, window_attributes
+from vaikit.ir.builder import dims
 
 
 def _geometry(call: LayerCall) -> tuple[list[int], list[int], list[int], list[int]]:
@@ -17,59 +20,48 @@ def _geometry(call: LayerCall) -> tuple[list[int], list[int], list[int], list[in
     return window, strides, dilations, [(size - 1) * gap + 1 for size, gap in zip(window, dilations, strict=True)]
 
 
-def _constants(call: LayerCall, kernel: np.ndarray, bias: np.ndarray | None) -> list[ir.Value]:
-    """ONNX wants the window last, and the two channel axes swapped."""
-    constants = [call.graph.constant(np.moveaxis(kernel, (-1, -2), (0, 1)), "kernel")]
-    return constants if bias is None else [*constants, call.graph.constant(bias, "bias")]
+def _bias(call: LayerCall, channels: int) -> list[ir.Value]:
+    bias = call.bias(channels)
+    return [] if bias is None else [call.graph.constant(bias, "bias")]
 
 
-def _convolve(call: LayerCall, x: ir.Value, kernel: np.ndarray, bias: np.ndarray | None, groups: int) -> ir.Value:
-    window, strides, dilations, extents = _geometry(call)
-    if dims(x)[1] not in (None, kernel.shape[-2] * groups) or kernel.shape[-1] % groups:
-        raise ValueError(f"its kernel {kernel.shape} does not fit {dims(x)[1]} channels in {groups} groups")
-    return call.graph.op(
-        "Conv",
-        x,
-        *_constants(call, kernel, bias),
-        kernel_shape=window,
-        strides=strides,
-        dilations=dilations,
-        group=groups,
-        **padding(call, x, extents, strides),
-    )
+def _convolve(call: LayerCall, kernel: np.ndarray, bias: list[ir.Value], groups: int | None = None) -> ir.Value:
+    """With no `groups`, the convolution is depthwise."""
+    x, (_, strides, dilations, extents) = call.input, _geometry(call)
+    attributes = window_attributes(call, x, extents, strides)
+    channels = dims(x)[1 if call.channels_first else -1]
+    if channels not in (None, kernel.shape[-2] * (groups or 1)) or kernel.shape[-1] % (groups or 1):
+        raise ValueError(f"its kernel {kernel.shape} does not fit {channels} channels in {groups or channels} groups")
+    return images.convolution(call.graph, x, kernel, *bias, depthwise=not groups, dilations=dilations, **attributes)
 
 
 def _depthwise_kernel(call: LayerCall) -> tuple[np.ndarray, int]:
-    """The kernel of the equal grouped convolution, and its number of groups."""
-    window = _geometry(call)[0]
+    """Returns the kernel and the number of channels that it makes."""
     call.choice("groups", (1,), 1)
-    kernel = call.weight(*window, None, call.option("depth_multiplier", 1))
-    return kernel.reshape(*window, 1, -1), kernel.shape[-2]
+    kernel = call.weight(*_geometry(call)[0], None, call.option("depth_multiplier", 1))
+    return kernel, kernel.shape[-2] * kernel.shape[-1]
 
 
 @handles("Conv1D", "Conv2D", "Conv3D")
 def convolution(call: LayerCall) -> ir.Value:
     filters = call.option("filters")
     kernel = call.weight(*_geometry(call)[0], None, filters)
-    y = _convolve(call, to_channels_first(call, call.input), kernel, call.bias(filters), call.sizes("groups", 1, 1)[0])
-    return activate(call, from_channels_first(call, y))
+    return activate(call, _convolve(call, kernel, _bias(call, filters), call.sizes("groups", 1, 1)[0]))
 
 
 @handles("DepthwiseConv1D", "DepthwiseConv2D")
 def depthwise(call: LayerCall) -> ir.Value:
-    kernel, groups = _depthwise_kernel(call)
-    y = _convolve(call, to_channels_first(call, call.input), kernel, call.bias(kernel.shape[-1]), groups)
-    return activate(call, from_channels_first(call, y))
+    kernel, channels = _depthwise_kernel(call)
+    return activate(call, _convolve(call, kernel, _bias(call, channels)))
 
 
 @handles("SeparableConv1D", "SeparableConv2D")
 def separable(call: LayerCall) -> ir.Value:
-    kernel, groups = _depthwise_kernel(call)
-    y = _convolve(call, to_channels_first(call, call.input), kernel, None, groups)
-    filters, point = call.option("filters"), [1] * spatial_rank(call)
-    pointwise = call.weight(*point, kernel.shape[-1], filters)
-    y = call.graph.op("Conv", y, *_constants(call, pointwise, call.bias(filters)), kernel_shape=point)
-    return activate(call, from_channels_first(call, y))
+    kernel, channels = _depthwise_kernel(call)
+    y, filters, point = _convolve(call, kernel, []), call.option("filters"), [1] * spatial_rank(call)
+    weights = [call.weight(*point, channels, filters), *_bias(call, filters)]
+    attributes: dict[str, Any] = {"strides": point, "padding": "VALID", "data_format": data_format(call, y)}
+    return activate(call, images.convolution(call.graph, y, *weights, **attributes))
 
 
 @handles("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
@@ -79,21 +71,11 @@ def transposed(call: LayerCall) -> ir.Value:
     same = call.choice("padding", ("valid", "same")) == "same"
     extras = call.option("output_padding", None)
     extras = extras if isinstance(extras, list) else [extras] * len(window)
-    crops = [_crop(same, *axis) for axis in zip(extents, strides, extras, strict=True)]
-    x = to_channels_first(call, call.input)
-    filters = call.option("filters")
-    kernel = call.weight(*window, filters, dims(x)[1])
-    y = call.graph.op(
-        "ConvTranspose",
-        x,
-        *_constants(call, kernel, call.bias(filters)),
-        kernel_shape=window,
-        strides=strides,
-        dilations=dilations,
-        pads=[before for before, _ in crops] + [max(after, 0) for _, after in crops],
-        output_padding=[max(-after, 0) for _, after in crops],
-    )
-    return activate(call, from_channels_first(call, y))
+    crops = np.array([_crop(same, *axis) for axis in zip(extents, strides, extras, strict=True)]).T
+    x, filters = call.input, call.option("filters")
+    axes = images.ImageAxes(call.graph, data_format(call, x), strides=strides, dilations=dilations, padding="VALID")
+    kernel = call.weight(*window, filters, dims(x)[axes.order[1]])
+    return activate(call, images.spread(axes, x, kernel, *_bias(call, filters), crops=crops))
 
 
 def _crop(same: bool, extent: int, stride: int, output_padding: int | None) -> tuple[int, int]:

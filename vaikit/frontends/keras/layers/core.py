@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.keras.builder import INT64, Builder, dims, rank
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, with_mask
+from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.keras.call import LayerCall, handles, with_mask
 from vaikit.frontends.keras.layers.activations import activate
+from vaikit.ir.builder import INT64, GraphBuilder, dims, rank
 
 _NOISE = (
     "Dropout",
@@ -22,7 +23,7 @@ _AUGMENTATIONS = (
 )
 
 
-def project(graph: Builder, x: ir.Value, kernel: np.ndarray, bias: np.ndarray | None) -> ir.Value:
+def project(graph: GraphBuilder, x: ir.Value, kernel: np.ndarray, bias: np.ndarray | None) -> ir.Value:
     """x @ kernel + bias, along the last axis."""
     weights = graph.constant(kernel, "kernel")
     offsets = [] if bias is None else [graph.constant(bias, "bias")]
@@ -67,7 +68,7 @@ def identity(call: LayerCall) -> ir.Value:
 def noise(call: LayerCall) -> ir.Value:
     call.ignore_all()
     if call.converter.training:
-        call.graph.note(
+        call.converter.note(
             f"Layer {call.layer.label!r} is called with training=True, so Keras gives random outputs. "
             "vaikit leaves it out, and gives the same output every time.",
             warning=True,

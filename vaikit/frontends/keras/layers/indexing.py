@@ -5,28 +5,31 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.keras.builder import FLOAT, INT64, Size, axis_index, dims, rank
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError
+from vaikit.frontends.emitters import UnsupportedError, emit
+from vaikit.frontends.emitters.registry import is_known, scalar_like, setting
+from vaikit.frontends.emitters.slicing import SLICE_MASKS, slice_items, subscript
+from vaikit.frontends.keras.call import LayerCall
 from vaikit.frontends.keras.layers.merging import common_type
-from vaikit.frontends.keras.layers.operations import axes_of, literal, operand, operation, tensor
-from vaikit.frontends.keras.layers.reshaping import END, resize
+from vaikit.frontends.keras.layers.operations import axes_of, operand, operation, tensor
+from vaikit.frontends.keras.layers.reshaping import resize
 from vaikit.frontends.keras.network import Dialect, leaves
+from vaikit.ir.builder import FLOAT, INT64, Size, dims, rank
 
 # On the result of tf.shape: the sizes that are known even though others are not.
 _KNOWN_SIZES = "keras.sizes"
 
 
 def _size(call: LayerCall, item: Any) -> Size:
-    if isinstance(item, ir.Value) and item.const_value is None:
+    if not is_known(item):
         return call.graph.op("Reshape", call.graph.cast(item, INT64), [1])
-    return int(literal(item))
+    return int(setting(item, "size"))
 
 
 def _sizes(call: LayerCall, given: Any) -> list[Size]:
-    if isinstance(given, ir.Value) and given.const_value is None:
+    if not is_known(given):
         known = given.meta.get(_KNOWN_SIZES) or [None] * (dims(given)[0] or 0)
         return [size or _size(call, call.graph.op("Gather", given, index)) for index, size in enumerate(known)]
-    return [_size(call, item) for item in (given if isinstance(given, list) else leaves(literal(given)))]
+    return [_size(call, item) for item in (given if isinstance(given, list) else leaves(setting(given, "size")))]
 
 
 @operation("tf.shape tf.compat.v1.shape raw.Shape")
@@ -47,8 +50,7 @@ def reshape(call: LayerCall) -> ir.Value:
 def transpose(call: LayerCall) -> ir.Value:
     x = operand(call)
     call.ignore("conjugate")
-    order = literal(call.argument(1, "axes", "perm", default=None)) or range(rank(x))[::-1]
-    return _reorder(call, x, [axis_index(axis, rank(x)) for axis in order])
+    return emit(call.graph, "Transpose", x, call.argument(1, "axes", "perm", default=None) or [*range(rank(x))][::-1])
 
 
 @operation("ops.Swapaxes tf.linalg.matrix_transpose")
@@ -56,28 +58,21 @@ def swap_axes(call: LayerCall) -> ir.Value:
     x = operand(call)
     order, first, second = list(range(rank(x))), call.option("axis1", -2), call.option("axis2", -1)
     order[first], order[second] = order[second], order[first]
-    return _reorder(call, x, order)
-
-
-def _reorder(call: LayerCall, x: ir.Value, order: list[int]) -> ir.Value:
-    call.graph.may_mix_samples |= order[0] != 0
     return call.graph.transpose(x, order)
 
 
 @operation("ops.ExpandDims tf.expand_dims raw.ExpandDims")
 def expand_dims(call: LayerCall) -> ir.Value:
-    x, axes = operand(call), leaves(literal(call.argument(1, "axis")))
-    call.graph.may_mix_samples |= x.dtype == FLOAT and any(axis in (0, -rank(x) - 1) for axis in axes)
-    return call.graph.op("Unsqueeze", x, axes)
+    return emit(call.graph, "ExpandDims", operand(call), call.argument(1, "axis"))
 
 
 @operation("ops.Squeeze tf.squeeze tf.compat.v1.squeeze raw.Squeeze")
 def squeeze(call: LayerCall) -> ir.Value:
     x = operand(call)
-    axes = leaves(literal(call.argument(1, "axis", "squeeze_dims", default=[])))
+    axes = leaves(setting(call.argument(1, "axis", "squeeze_dims", default=[]), "axis"))
     # An unknown batch has become 1 here, but Keras built the next layers with it in place.
     axes = axes or [axis for axis, size in enumerate(dims(x)) if size == 1 and axis]
-    return call.graph.op("Squeeze", x, axes_of(call, x, axes)) if axes else x
+    return emit(call.graph, "Squeeze", x, squeeze_dims=axes_of(x, axes)) if axes else x
 
 
 def _parts(call: LayerCall, count: int) -> list[ir.Value]:
@@ -93,44 +88,39 @@ def _parts(call: LayerCall, count: int) -> list[ir.Value]:
 def concatenate(call: LayerCall) -> ir.Value:
     last = max(len(call.args) - 1, 1)
     parts = _parts(call, last)
-    (axis,) = axes_of(call, parts[0], call.argument(last, "axis"))
-    return call.graph.op("Concat", *parts, axis=axis)
+    return emit(call.graph, "ConcatV2", *parts, *axes_of(parts[0], call.argument(last, "axis")))
 
 
 @operation("ops.Stack tf.stack raw.Pack")
 def stack(call: LayerCall) -> ir.Value:
-    axis = call.keyword("axis", 0)
-    parts = [call.graph.op("Unsqueeze", part, [axis]) for part in _parts(call, len(call.args))]
-    return call.graph.op("Concat", *parts, axis=axes_of(call, parts[0], axis)[0])
+    return emit(call.graph, "Pack", *_parts(call, len(call.args)), axis=call.keyword("axis", 0))
 
 
 @operation("ops.Split tf.split")
 def split(call: LayerCall) -> list[ir.Value]:
+    """A list has the parts' lengths in TensorFlow, and the places to cut at in Keras 3."""
     x = operand(call)
-    (axis,) = axes_of(call, x, call.argument(2, "axis", default=0))
-    cuts, size = literal(call.argument(1, "indices_or_sections", "num_or_size_splits")), dims(x)[axis]
+    (axis,) = axes_of(x, call.argument(2, "axis", default=0))
+    cuts, size = setting(call.argument(1, "indices_or_sections", "num_or_size_splits"), "size"), dims(x)[axis]
     if size is None:
         raise UnsupportedError("it splits an axis of unknown size")
     if isinstance(cuts, int):
         if not 0 < cuts <= size or size % cuts:
             raise ValueError(f"{size} values do not make {cuts} equal parts")
-        lengths = [size // cuts] * cuts
+        cuts = [size // cuts] * cuts
     elif call.keras3:
-        lengths = np.diff([0, *cuts, size]).tolist()
-    else:
-        lengths = [size - sum(cuts) - 1 if length == -1 else length for length in cuts]
-    return list(call.graph.multi_op("Split", len(lengths), x, lengths, axis=axis))
+        cuts = np.diff([0, *cuts, size]).tolist()
+    return emit(call.graph, "SplitV", x, cuts, axis, num_split=len(cuts))
 
 
 @operation("ops.Unstack tf.unstack")
 def unstack(call: LayerCall) -> list[ir.Value]:
-    graph, x = call.graph, operand(call)
+    x = operand(call)
     call.ignore("num")
-    (axis,) = axes_of(call, x, call.keyword("axis", 0))
-    count = dims(x)[axis]
-    if count is None:
+    (axis,) = axes_of(x, call.keyword("axis", 0))
+    if dims(x)[axis] is None:
         raise UnsupportedError("it unstacks an axis of unknown size")
-    return [graph.op("Squeeze", part, [axis]) for part in graph.multi_op("Split", count, x, [1] * count, axis=axis)]
+    return emit(call.graph, "Unpack", x, num=dims(x)[axis], axis=axis)
 
 
 @operation("ops.Tile tf.tile raw.Tile")
@@ -141,7 +131,7 @@ def tile(call: LayerCall) -> ir.Value:
     if len(repeats) != rank(x):
         raise UnsupportedError("it adds axes")
     sizes = [graph.product(pair) for pair in zip(graph.sizes(x), repeats, strict=True)]
-    return graph.with_sizes(graph.op("Tile", x, graph.vector(repeats)), sizes)
+    return graph.with_sizes(emit(graph, "Tile", x, graph.vector(repeats)), sizes)
 
 
 @operation("ops.BroadcastTo tf.broadcast_to")
@@ -149,7 +139,7 @@ def broadcast_to(call: LayerCall) -> ir.Value:
     graph, x = call.graph, operand(call)
     given = call.argument(1, "shape")
     sizes = _sizes(call, [size or 1 for size in given] if isinstance(given, list) else given)
-    return graph.op("Expand", x, graph.vector(sizes))
+    return emit(graph, "BroadcastTo", x, graph.vector(sizes))
 
 
 @operation("ops.OnesLike ops.ZerosLike tf.ones_like tf.zeros_like")
@@ -163,15 +153,13 @@ def filled_like(call: LayerCall) -> ir.Value:
 @operation("ops.Pad tf.pad tf.compat.v1.pad raw.Pad")
 def pad(call: LayerCall) -> ir.Value:
     x = operand(call)
-    margins = np.broadcast_to(literal(call.argument(1, "pad_width", "paddings")), (rank(x), 2))
+    margins = np.broadcast_to(setting(call.argument(1, "pad_width", "paddings"), "paddings"), (rank(x), 2))
     mode = call.keyword("mode", "constant").lower()
-    # Mirroring one value repeats the edge.
-    mode = "edge" if mode == "symmetric" and margins.max() <= 1 else mode
-    if mode not in ("constant", "reflect", "edge"):
+    if mode not in ("constant", "reflect", "symmetric", "edge"):
         raise UnsupportedError(f"ONNX lacks {mode} padding")
-    filler = literal(call.argument(2, "constant_values", default=0)) or 0
-    fillers = [np.array(filler, (x.dtype or FLOAT).numpy())] if filler else []
-    return call.graph.op("Pad", x, margins.T.ravel(), *fillers, mode=mode)
+    filler = setting(call.argument(2, "constant_values", default=0), "filler")
+    fillers = [call.graph.constant(scalar_like(x, filler))] if filler else []
+    return emit(call.graph, "Pad", x, margins, *fillers, mode=mode)
 
 
 @operation("ops.Resize tf.image.resize")
@@ -181,83 +169,45 @@ def resize_images(call: LayerCall) -> ir.Value:
             raise UnsupportedError(f"it resizes with {name}")
     call.ignore("fill_mode", "fill_value")
     method = call.argument(2, "interpolation", "method", default="bilinear")
-    return resize(call.graph, operand(call), _sizes(call, call.argument(1, "size")), method, call.channels_first)
+    return resize(call, operand(call), _sizes(call, call.argument(1, "size")), method)
 
 
 @operation("tf.nn.depth_to_space tf.nn.space_to_depth raw.DepthToSpace raw.SpaceToDepth")
 def shuffle_pixels(call: LayerCall) -> ir.Value:
-    graph = call.graph
     if call.keyword("data_format", "NHWC") not in ("NHWC", "TkhXQw=="):  # A node's strings are in base 64.
         raise UnsupportedError("its channels come first")
-    op_type = "DepthToSpace" if call.layer.kind.lower().endswith("space") else "SpaceToDepth"
-    y = graph.op(op_type, graph.move_axis(operand(call), -1, 1), blocksize=literal(call.argument(1, "block_size")))
-    return graph.move_axis(y, 1, -1)
+    op = "DepthToSpace" if call.layer.kind in ("tf.nn.depth_to_space", "raw.DepthToSpace") else "SpaceToDepth"
+    return emit(call.graph, op, operand(call), block_size=setting(call.argument(1, "block_size"), "block_size"))
 
 
 @operation("ops.GetItem tf.__operators__.getitem")
 def get_item(call: LayerCall) -> ir.Value:
-    given = call.argument(1, "key", "slice_spec", default=None)
-    items = given if isinstance(given, list) else [given]
-    items = [slice(item["start"], item["stop"], item["step"]) if isinstance(item, dict) else item for item in items]
-    return _subscript(call, operand(call), items)
+    x, given = operand(call), call.argument(1, "key", "slice_spec", default=None)
+    items = [_subscript_item(call, item) for item in (given if isinstance(given, list) else [given])]
+    return _subscript(call, x, items)
+
+
+def _subscript(call: LayerCall, x: ir.Value, items: list[Any]) -> ir.Value:
+    """Picking known sizes out of a shape gives constants, even though other sizes in it are unknown."""
+    if len(items) == 1 and _KNOWN_SIZES in x.meta and all(map(is_known, leaves(items))) and items[0] not in (None, ...):
+        known = x.meta[_KNOWN_SIZES][items[0]]
+        if None not in leaves(known):
+            return call.graph.cast(call.graph.constant(known), x.dtype or INT64)
+    return subscript(call.graph, x, items)
+
+
+def _subscript_item(call: LayerCall, item: Any) -> Any:
+    item = slice(item["start"], item["stop"], item["step"]) if isinstance(item, dict) else item
+    if isinstance(item, slice):
+        bounds = (None if bound is None else _size(call, bound) for bound in (item.start, item.stop))
+        return slice(*bounds, setting(item.step, "step"))
+    if isinstance(item := setting(item, "index"), list):
+        raise UnsupportedError("it is indexed by an array")
+    return item
 
 
 @operation("raw.StridedSlice")
 def strided_slice(call: LayerCall) -> ir.Value:
-    starts, stops, steps = (_sizes(call, call.argument(position)) for position in (1, 2, 3))
-    masks = {name: call.keyword(f"{name}_mask", 0) for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
-    items: list[Any] = []
-    for index, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
-        chosen = {name for name, bits in masks.items() if bits >> index & 1}
-        if chosen & {"ellipsis", "new_axis"}:
-            items.append(Ellipsis if "ellipsis" in chosen else None)
-        elif "shrink_axis" in chosen:
-            items.append(start)
-        else:
-            items.append(slice(None if "begin" in chosen else start, None if "end" in chosen else stop, step))
-    return _subscript(call, operand(call), items)
-
-
-def _subscript(call: LayerCall, x: ir.Value, items: list[Any]) -> ir.Value:
-    """NumPy's basic indexing."""
-    graph = call.graph
-    if len(items) == 1 and isinstance(items[0], int | slice) and _KNOWN_SIZES in x.meta:
-        known = x.meta[_KNOWN_SIZES][items[0]]
-        if None not in leaves(known):
-            return graph.cast(graph.constant(known), x.dtype or INT64)
-    named = sum(item is not None and item is not Ellipsis for item in items)
-    whole = [slice(None)] * (rank(x) - named)
-    items = [part for item in items for part in (whole if item is Ellipsis else [item])]
-    bounds: list[tuple[Size, Size, int, int]] = []
-    dropped = []
-    for axis, item in enumerate(item for item in items if item is not None):
-        if isinstance(item, slice):
-            step = literal(item.step) or 1
-            start = (0 if step > 0 else -1) if item.start is None else _size(call, item.start)
-            stop = (END if step > 0 else -END) if item.stop is None else _size(call, item.stop)
-            bounds += [] if (start, stop, step) == (0, END, 1) else [(start, stop, axis, step)]
-        elif isinstance(index := literal(item), int):
-            bounds.append((index, index + 1 or END, axis, 1))
-            dropped.append(axis)
-        else:
-            raise UnsupportedError("it is indexed by an array")
-    added = [axis for axis, item in enumerate(i for i in items if i is None or isinstance(i, slice)) if item is None]
-    if bounds:
-        axes_of(call, x, [axis for _, _, axis, _ in bounds])
-        sliced = graph.op("Slice", x, *(graph.vector(column) for column in zip(*bounds, strict=True)))
-        if sliced.shape is None or None in dims(sliced):
-            sliced.shape = ir.Shape(_sliced_shape(dims(x), bounds, dropped))
-        x = sliced
-    x = graph.op("Squeeze", x, dropped) if dropped else x
-    return graph.op("Unsqueeze", x, added) if added else x
-
-
-def _sliced_shape(sizes: list[int | None], bounds: list[tuple[Size, Size, int, int]], dropped: list[int]) -> list[Any]:
-    """ONNX gives up on the whole shape as soon as one bound is computed."""
-    for start, stop, axis, step in bounds:
-        size = sizes[axis]
-        if size is not None and isinstance(start, int) and isinstance(stop, int):
-            sizes[axis] = len(range(size)[start:stop:step])
-        else:
-            sizes[axis] = 1 if axis in dropped else None
-    return sizes
+    x, bounds = operand(call), [_sizes(call, call.argument(position)) for position in (1, 2, 3)]
+    masks = {name: call.keyword(name, 0) for name in SLICE_MASKS}
+    return _subscript(call, x, slice_items(call.graph, *bounds, **masks))

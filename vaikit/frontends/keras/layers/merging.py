@@ -4,15 +4,16 @@ import functools
 
 import onnx_ir as ir
 
-from vaikit.frontends.keras.builder import BOOL, FLOAT, Builder, axis_index, rank
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, mask_of, with_mask
+from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.keras.call import LayerCall, handles, mask_of, with_mask
 from vaikit.frontends.keras.layers.normalization import l2_normalize
 from vaikit.frontends.keras.network import leaves
+from vaikit.ir.builder import BOOL, FLOAT, GraphBuilder, axis_index, rank
 
 _OPERATORS = {"Add": "Add", "Average": "Add", "Subtract": "Sub", "Multiply": "Mul", "Maximum": "Max", "Minimum": "Min"}
 
 
-def common_type(graph: Builder, values: list[ir.Value]) -> list[ir.Value]:
+def common_type(graph: GraphBuilder, values: list[ir.Value]) -> list[ir.Value]:
     """Float if any is; else the widest type among the computed values, since a literal has none of its own."""
     types = [value.dtype for value in values if value.dtype is not None]
     computed = [value.dtype for value in values if value.const_value is None and value.dtype not in (None, BOOL)]
@@ -61,7 +62,6 @@ def concatenate(call: LayerCall) -> ir.Value:
     graph = call.graph
     values, masks = _inputs(call)
     axis = axis_index(call.option("axis", -1), rank(values[0]))
-    graph.may_mix_samples |= axis == 0
     y = graph.op("Concat", *values, axis=axis)
     if all(mask is None for mask in masks):
         return y

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras.builder import Builder, axis_index, dims, rank
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, with_mask
+from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.keras.call import LayerCall, handles, with_mask
+from vaikit.ir.builder import GraphBuilder, axis_index, dims, rank
 
 _KERAS_EPSILON = 1e-7
 
@@ -29,16 +30,16 @@ def _affine(call: LayerCall, x: ir.Value, axes: list[int]) -> ir.Value:
     return x
 
 
-def _standardize(graph: Builder, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
+def _standardize(graph: GraphBuilder, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
     return _divide_by_rms(graph, graph.op("Sub", x, graph.op("ReduceMean", x, axes=axes)), axes, epsilon)
 
 
-def _divide_by_rms(graph: Builder, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
+def _divide_by_rms(graph: GraphBuilder, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
     power = graph.op("ReduceMean", graph.op("Mul", x, x), axes=axes)
     return graph.op("Div", x, graph.op("Sqrt", graph.op("Add", power, epsilon)))
 
 
-def l2_normalize(graph: Builder, x: ir.Value, axes: list[int], epsilon: float = 1e-12) -> ir.Value:
+def l2_normalize(graph: GraphBuilder, x: ir.Value, axes: list[int], epsilon: float = 1e-12) -> ir.Value:
     squares = graph.op("ReduceSumSquare", x, axes=axes)
     return graph.op("Div", x, graph.op("Sqrt", graph.op("Max", squares, epsilon)))
 

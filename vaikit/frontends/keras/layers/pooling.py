@@ -2,9 +2,10 @@
 
 import onnx_ir as ir
 
-from vaikit.frontends.keras.builder import FLOAT
+from vaikit.frontends.emitters import images
 from vaikit.frontends.keras.call import LayerCall, handles
-from vaikit.frontends.keras.layers.windows import from_channels_first, padding, spatial_rank, to_channels_first
+from vaikit.frontends.keras.layers.windows import data_format, spatial_rank, window_attributes
+from vaikit.ir.builder import FLOAT
 
 _RANKS = ("1D", "2D", "3D")
 
@@ -16,17 +17,16 @@ _VITIS_GLOBAL_POOLS = ("Vitis>VitisGlobalAveragePooling2D", "VitisGlobalAverageP
 @handles(*(f"{kind}Pooling{rank}" for kind in ("Max", "Average") for rank in _RANKS), *_VITIS_POOLS)
 def pool(call: LayerCall) -> ir.Value:
     window = call.sizes("pool_size", spatial_rank(call))
-    strides = call.sizes("strides", len(window), window)
-    x = to_channels_first(call, call.input)
-    op_type = "MaxPool" if "Max" in call.layer.kind else "AveragePool"
-    y = call.graph.op(op_type, x, kernel_shape=window, strides=strides, **padding(call, x, window, strides))
-    return from_channels_first(call, y)
+    x, strides = call.input, call.sizes("strides", len(window), window)
+    attributes = window_attributes(call, x, window, strides)
+    return images.pool(call.graph, x, ksize=window, averages="Max" not in call.layer.kind, **attributes)
 
 
 @handles(*(f"Global{kind}Pooling{rank}" for kind in ("Max", "Average") for rank in _RANKS), *_VITIS_GLOBAL_POOLS)
 def global_pool(call: LayerCall) -> ir.Value:
-    graph = call.graph
-    x = to_channels_first(call, call.input)
+    graph, x = call.graph, call.input
+    axes = images.ImageAxes(graph, data_format(call, x))
+    x = axes.to_onnx(x)
     mask = call.mask if call.layer.kind == "GlobalAveragePooling1D" else None
     if mask is None:
         y = graph.op("GlobalMaxPool" if "Max" in call.layer.kind else "GlobalAveragePool", x)
@@ -35,4 +35,4 @@ def global_pool(call: LayerCall) -> ir.Value:
         y = graph.op(
             "Div", graph.op("ReduceSum", graph.op("Mul", x, counted), [2]), graph.op("ReduceSum", counted, [2])
         )
-    return from_channels_first(call, y) if call.option("keepdims", False) else graph.op("Flatten", y, axis=1)
+    return axes.from_onnx(y) if call.option("keepdims", False) else graph.op("Flatten", y, axis=1)

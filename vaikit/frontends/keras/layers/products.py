@@ -7,36 +7,32 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras.builder import Builder, dims, rank
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles
+from vaikit.frontends.emitters import UnsupportedError, emit
+from vaikit.frontends.emitters.reductions import TRANSPOSE_FLAGS
+from vaikit.frontends.emitters.registry import setting
+from vaikit.frontends.keras.call import LayerCall, handles
 from vaikit.frontends.keras.layers.activations import activate
 from vaikit.frontends.keras.layers.core import project
 from vaikit.frontends.keras.layers.merging import common_type
-from vaikit.frontends.keras.layers.operations import axes_of, literal, operands, operation, tensor
+from vaikit.frontends.keras.layers.operations import axes_of, operands, operation, tensor
+from vaikit.frontends.keras.network import leaves
+from vaikit.ir.builder import GraphBuilder, dims, rank
 from vaikit.ir.nodes import constant_of
 
 
 @operation("ops.Matmul tf.linalg.matmul raw.MatMul raw.BatchMatMul raw.BatchMatMulV2")
 def matmul(call: LayerCall) -> ir.Value:
-    graph, (x, y) = call.graph, operands(call)
     call.ignore("a_is_sparse", "b_is_sparse", "grad_a", "grad_b", "grad_x", "grad_y")
-    swaps = [
-        call.keyword(f"transpose_{side}", False) | call.argument(None, f"adjoint_{side}", raw_name, default=False)
-        for side, raw_name in (("a", "adj_x"), ("b", "adj_y"))
-    ]
-    graph.may_mix_samples |= (y.const_value is None and rank(y) < max(rank(x), 3)) or (swaps[0] and rank(x) == 2)
-    x, y = (graph.move_axis(part, -1, -2) if swap else part for part, swap in zip((x, y), swaps, strict=True))
-    return graph.op("MatMul", x, y)
+    return emit(call.graph, "MatMul", *operands(call), **{flag: call.keyword(flag) for flag in leaves(TRANSPOSE_FLAGS)})
 
 
 @operation("ops.Tensordot ops.Dot tf.tensordot")
 def tensordot(call: LayerCall) -> ir.Value:
     graph, (x, y) = call.graph, operands(call)
-    axes = [[-1], [max(rank(y) - 2, 0)]] if call.layer.kind == "ops.Dot" else literal(call.argument(2, "axes"))
+    axes = [[-1], [max(rank(y) - 2, 0)]] if call.layer.kind == "ops.Dot" else setting(call.argument(2, "axes"), "axes")
     if isinstance(axes, int):
         axes = [list(range(-axes, 0)), list(range(axes))]
-    summed_x, summed_y = axes_of(call, x, axes[0]), axes_of(call, y, axes[1])
-    graph.may_mix_samples |= y.const_value is None
+    summed_x, summed_y = axes_of(x, axes[0]), axes_of(y, axes[1])
     free_x, free_y = ([a for a in range(rank(v)) if a not in summed] for v, summed in ((x, summed_x), (y, summed_y)))
     x, y = graph.transpose(x, free_x + summed_x), graph.transpose(y, summed_y + free_y)
     if len(summed_x) == len(free_y) == 1:
@@ -61,8 +57,6 @@ def einsum(call: LayerCall) -> ir.Value:
         )
     values = common_type(graph, [tensor(call, item) for item in given])
     terms, result = _spell_out(equation, values)
-    for term, x in zip(terms, values, strict=True):
-        graph.may_mix_samples |= x.const_value is None and term[:1] != result[:1]
     return _contract(graph, values, terms, result)
 
 
@@ -92,7 +86,7 @@ def _spell_out(equation: str, values: list[ir.Value]) -> tuple[list[str], str]:
     return terms, result.replace("...", unnamed)
 
 
-def _contract(graph: Builder, values: list[ir.Value], terms: list[str], result: str) -> ir.Value:
+def _contract(graph: GraphBuilder, values: list[ir.Value], terms: list[str], result: str) -> ir.Value:
     """A plain product with constant weights becomes a MatMul, which the DPU can run."""
     if len(values) == 2 and all(len(set(term)) == len(term) for term in terms) and set(terms[0]) & set(terms[1]):
         for this, other in ((0, 1), (1, 0)):
@@ -102,11 +96,13 @@ def _contract(graph: Builder, values: list[ir.Value], terms: list[str], result: 
     sizes: dict[str, int] = {}
     for term, x in zip(terms, values, strict=True):
         sizes |= {letter: size or -1 for letter, size in zip(term, dims(x), strict=True) if sizes.get(letter, 1) <= 1}
-    y = graph.op("Einsum", *values, equation=f"{','.join(terms)}->{result}")
+    y = emit(graph, "Einsum", *values, equation=f"{','.join(terms)}->{result}")
     return graph.with_sizes(y, [sizes[letter] for letter in result])
 
 
-def _weight_product(graph: Builder, x: ir.Value, given: str, kernel: np.ndarray, stored: str, result: str) -> ir.Value:
+def _weight_product(
+    graph: GraphBuilder, x: ir.Value, given: str, kernel: np.ndarray, stored: str, result: str
+) -> ir.Value:
     summed = [letter for letter in given if letter in stored]
     kept = [letter for letter in given if letter not in stored]
     added = [letter for letter in stored if letter not in given]

@@ -32,7 +32,7 @@ class _Quantizers:
         has_positions = any(role.endswith(("_pos", "_log_th")) for role in self.ranges)
         if "mode" in call.layer.config and len(self.ranges) > 1 and (widths - {8} or not has_positions):
             self.ranges = {}
-            call.graph.note(
+            call.converter.note(
                 "Vitis AI quantized some layers with scales or widths that the DPU lacks. vaikit takes their float "
                 "weights, and quantizes them itself.",
                 warning=True,

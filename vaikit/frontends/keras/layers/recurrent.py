@@ -7,11 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras.builder import FLOAT, INT64, Builder, dims
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, with_mask
+from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.emitters.slicing import reverse
+from vaikit.frontends.keras.call import LayerCall, handles, with_mask
 from vaikit.frontends.keras.config import parse_layer
 from vaikit.frontends.keras.layers.activations import function_name
 from vaikit.frontends.keras.network import KerasLayer, Weight, leaves
+from vaikit.ir.builder import FLOAT, INT64, GraphBuilder, dims
 
 # The ONNX operator, and which of Keras's gates comes at each of its places.
 _CELLS = {"LSTM": ("LSTM", [0, 3, 1, 2]), "GRU": ("GRU", [0, 1, 2]), "SimpleRNN": ("RNN", [0])}
@@ -69,17 +71,13 @@ def _parameters(call: LayerCall, features: int | None, units: int) -> list[ir.Va
     return [*constants, call.graph.constant(both.reshape(1, -1), "bias")]
 
 
-def _reverse_steps(graph: Builder, x: ir.Value) -> ir.Value:
-    return graph.op("Slice", x, [-1], [-(2**63) + 1], [1], [-1])
-
-
-def _take_steps(graph: Builder, x: ir.Value, steps: ir.Value) -> ir.Value:
+def _take_steps(graph: GraphBuilder, x: ir.Value, steps: ir.Value) -> ir.Value:
     """For each sample, its own choice of steps."""
     taken = graph.op("GatherND", x, graph.op("Unsqueeze", steps, [2]), batch_dims=1)
     return graph.with_sizes(taken, [*graph.sizes(steps), graph.sizes(x)[2]])
 
 
-def _pack(graph: Builder, x: ir.Value, counted: ir.Value) -> ir.Value:
+def _pack(graph: GraphBuilder, x: ir.Value, counted: ir.Value) -> ir.Value:
     """Moves the steps that count to the front. ONNX can skip only trailing steps, and Keras any."""
     length = graph.sizes(x)[1]
     # TopK keeps equal elements in their order.
@@ -108,7 +106,9 @@ def _kept_state(call: LayerCall, batch: int | None, units: int) -> dict[str, ir.
     keys = [f"{call.layer.label}{direction}/{part}" for part in ("hc" if call.layer.kind == "LSTM" else "h")]
     for key in keys:
         if key not in states:
-            first = ir.Value(name=call.graph.unique(key), type=ir.TensorType(FLOAT), shape=ir.Shape([batch, units]))
+            first = ir.Value(
+                name=call.graph.names.claim(key), type=ir.TensorType(FLOAT), shape=ir.Shape([batch, units])
+            )
             states[key] = (first, first)
     return {key: states[key][1] for key in keys}
 
@@ -136,7 +136,7 @@ def recurrent(call: LayerCall) -> ir.Value | list[ir.Value]:
     counted = None if mask is None else graph.cast(mask, INT64)
     as_given = counted
     if call.option("go_backwards", False):
-        x, counted = _reverse_steps(graph, x), counted and _reverse_steps(graph, counted)
+        x, counted = reverse(graph, x, [1]), counted and reverse(graph, counted, [1])
     lengths = counted and graph.cast(graph.op("ReduceSum", counted, [1], keepdims=0), ir.DataType.INT32)
     steps = graph.transpose(x if counted is None else _pack(graph, x, counted), [1, 0, 2])
     starts = [graph.op("Unsqueeze", part, [0]) for part in initial]
@@ -245,7 +245,7 @@ def bidirectional(call: LayerCall) -> ir.Value | list[ir.Value]:
     )
     sequences = layers[0].config.get("return_sequences", False)
     if sequences:
-        backward = _reverse_steps(graph, backward)
+        backward = reverse(graph, backward, [1])
     mode = call.choice("merge_mode", ("concat", "sum", "ave", "mul", None), None)
     if mode is None:
         merged = [forward, backward]

@@ -5,18 +5,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.keras.builder import FLOAT, Builder, dims, rank
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles
-from vaikit.frontends.keras.layers.windows import from_channels_first, spatial_rank, to_channels_first
+from vaikit.frontends.emitters import UnsupportedError, images
+from vaikit.frontends.emitters.slicing import END
+from vaikit.frontends.keras.call import LayerCall, handles
+from vaikit.frontends.keras.layers.windows import data_format, spatial_rank
+from vaikit.ir.builder import dims, rank
 
-END = 2**63 - 1
-
-# TensorFlow's resizing, which puts pixel centres at half-integers.
-INTERPOLATIONS: dict[str, dict[str, Any]] = {
-    "nearest": {"mode": "nearest", "nearest_mode": "round_prefer_ceil"},
-    "bilinear": {"mode": "linear"},
-    "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5, "exclude_outside": 1},
-}
 _REPEAT = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
 
 
@@ -80,19 +74,17 @@ def center_crop(call: LayerCall) -> ir.Value:
 @handles("UpSampling1D", "UpSampling2D", "UpSampling3D")
 def upsampling(call: LayerCall) -> ir.Value:
     scales = np.array([1, 1, *call.sizes("size", spatial_rank(call))], np.float32)
-    method = call.choice("interpolation", tuple(INTERPOLATIONS), "nearest")
-    attributes = _REPEAT if method == "nearest" else INTERPOLATIONS[method]
-    y = call.graph.op("Resize", to_channels_first(call, call.input), None, scales, **attributes)
-    return from_channels_first(call, y)
+    method = call.choice("interpolation", tuple(images.INTERPOLATIONS), "nearest")
+    attributes = _REPEAT if method == "nearest" else images.INTERPOLATIONS[method]
+    x = call.input
+    axes = images.ImageAxes(call.graph, data_format(call, x))
+    return axes.from_onnx(call.graph.op("Resize", axes.to_onnx(x), None, scales, **attributes))
 
 
-def resize(graph: Builder, x: ir.Value, size: list[Any], method: str, channels_first: bool = False) -> ir.Value:
-    if method not in INTERPOLATIONS or rank(x) != 4:
+def resize(call: LayerCall, x: ir.Value, size: list[Any], method: str) -> ir.Value:
+    if method not in images.INTERPOLATIONS or rank(x) != 4:
         raise UnsupportedError(f"it resizes a tensor of rank {rank(x)} by the method {method!r}")
-    x = graph.cast(x if channels_first else graph.move_axis(x, -1, 1), FLOAT)
-    sizes = [*graph.sizes(x)[:2], *size]
-    y = graph.with_sizes(graph.op("Resize", x, None, None, graph.vector(sizes), **INTERPOLATIONS[method]), sizes)
-    return y if channels_first else graph.move_axis(y, 1, -1)
+    return images.resize(call.graph, x, size, method=method, data_format="NCHW" if call.channels_first else "NHWC")
 
 
 @handles("Resizing")
@@ -101,4 +93,4 @@ def resizing(call: LayerCall) -> ir.Value:
         call.choice(name, (False,), False)
     call.ignore("fill_mode", "fill_value")
     size = [*call.sizes("height", 1), *call.sizes("width", 1)]
-    return resize(call.graph, call.raw_input, size, call.option("interpolation"), call.channels_first)
+    return resize(call, call.raw_input, size, call.option("interpolation"))

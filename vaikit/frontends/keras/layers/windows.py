@@ -1,45 +1,37 @@
-"""What convolutions and pools share: ONNX's channel order, and TensorFlow's padding."""
+"""Convolutions and pools describe their windows to the emitters with TensorFlow's attributes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 
-from vaikit.frontends.keras.builder import dims, rank
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError
+from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.emitters.images import ImageAxes
+from vaikit.frontends.keras.call import LayerCall
+from vaikit.ir.builder import dims, rank
 
 
 def spatial_rank(call: LayerCall) -> int:
-    """From a name such as Conv2DTranspose."""
+    """The class's name tells it, as in Conv2DTranspose."""
     return next(int(letter) for letter in call.layer.kind if letter.isdigit())
 
 
-def to_channels_first(call: LayerCall, x: ir.Value) -> ir.Value:
-    if rank(x) > spatial_rank(call) + 2 and "Conv" in call.layer.kind:
+def data_format(call: LayerCall, x: ir.Value) -> str:
+    """Returns TensorFlow's name for the layout of the layer's input `x`, whose rank it checks."""
+    count = spatial_rank(call)
+    if rank(x) > count + 2 and "kernel_size" in call.layer.config:
         raise UnsupportedError("its input has several batch axes")
-    if rank(x) != spatial_rank(call) + 2:
-        raise ValueError(f"its input has the shape {x.shape}, where {spatial_rank(call) + 2} axes are needed")
-    return x if call.channels_first else call.graph.move_axis(x, -1, 1)
+    if rank(x) != count + 2:
+        raise ValueError(f"its input has the shape {x.shape}, where {count + 2} axes are needed")
+    return f"NC{'DHW'[-count:]}" if call.channels_first else f"N{'DHW'[-count:]}C"
 
 
-def from_channels_first(call: LayerCall, x: ir.Value) -> ir.Value:
-    return x if call.channels_first else call.graph.move_axis(x, 1, -1)
-
-
-def padding(call: LayerCall, x: ir.Value, extents: Sequence[int], strides: Sequence[int]) -> dict[str, Any]:
-    """The ONNX attributes for the layer's `padding`. `x` has its channels first."""
+def window_attributes(call: LayerCall, x: ir.Value, extents: list[int], strides: list[int]) -> dict[str, Any]:
+    """`extents` are the window's sizes with its dilation."""
+    attributes = {"data_format": data_format(call, x), "strides": strides}
     mode = call.choice("padding", ("valid", "same", "causal"))
-    sizes = dims(x)[2:]
-    if mode == "valid":
-        if any(size is not None and size < extent for size, extent in zip(sizes, extents, strict=True)):
-            raise ValueError(f"its window {list(extents)} is larger than its input {sizes}")
-        return {"pads": [0] * 2 * len(sizes)}
+    sizes = ImageAxes(call.graph, data_format(call, x)).spatial(dims(x))
+    if mode == "valid" and any(size is not None and size < extent for size, extent in zip(sizes, extents, strict=True)):
+        raise ValueError(f"its window {extents} is larger than its input {sizes}")
     if mode == "causal":
-        return {"pads": [extents[0] - 1, 0]}
-    if any(size is None and stride > 1 for size, stride in zip(sizes, strides, strict=True)):
-        return {"auto_pad": "SAME_UPPER"}
-    totals = [
-        max(extent - ((size or 0) % stride or stride), 0)
-        for size, extent, stride in zip(sizes, extents, strides, strict=True)
-    ]
-    return {"pads": [total // 2 for total in totals] + [total - total // 2 for total in totals]}
+        return attributes | {"padding": "EXPLICIT", "explicit_paddings": [extents[0] - 1, 0]}
+    return attributes | {"padding": mode.upper()}

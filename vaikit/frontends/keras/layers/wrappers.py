@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.keras.builder import FLOAT, Builder, rank
-from vaikit.frontends.keras.call import LayerCall, UnsupportedError, handles, mask_of, with_mask
+from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.keras.call import LayerCall, handles, mask_of, with_mask
 from vaikit.frontends.keras.network import Weight, leaves
+from vaikit.ir.builder import FLOAT, GraphBuilder, rank
 
 _ROLE_ORDER = (
     "depthwise_kernel",
@@ -55,7 +56,7 @@ def time_distributed(call: LayerCall) -> ir.Value | list[ir.Value]:
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _any_step(graph: Builder, mask: ir.Value | None) -> ir.Value | None:
+def _any_step(graph: GraphBuilder, mask: ir.Value | None) -> ir.Value | None:
     """A frame counts if anything in it does."""
     if mask is None or rank(mask) == 2:
         return mask

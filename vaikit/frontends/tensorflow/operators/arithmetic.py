@@ -43,7 +43,6 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "L2Loss": lambda x: tf.reduce_sum(tf.square(x)) / 2,
     "Log1p": _log1p,
     "MulNoNan": lambda x, y: _zero_where_zero(y, x * y),
-    "SquaredDifference": lambda x, y: tf.square(x - y),
     "Xdivy": lambda x, y: _zero_where_zero(x, x / y),
     "Xlog1py": lambda x, y: _zero_where_zero(x, x * _log1p(y)),
     "Xlogy": lambda x, y: _zero_where_zero(x, x * tf.math.log(y)),

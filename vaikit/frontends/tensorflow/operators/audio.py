@@ -3,13 +3,14 @@
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.basics import generic
 from vaikit.frontends.tensorflow.operators.complex_numbers import squared_magnitude
 from vaikit.frontends.tensorflow.operators.fourier import real_transform
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of
-from vaikit.frontends.tensorflow.values import Recording, UnsupportedError, Value, setting
+from vaikit.frontends.tensorflow.values import Recording, Value, setting
 
 _FILTERBANK_FLOOR = 1e-12
 

@@ -5,13 +5,14 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.limits import check_tensor_size
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.graph_def import dims_of
 from vaikit.frontends.tensorflow.lowering import GENERIC_HANDLERS, Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import VARIABLES
 from vaikit.frontends.tensorflow.raw_graph import Tensor, sizes_of
-from vaikit.frontends.tensorflow.values import Complex, UnsupportedError, Value, Variable, as_complex, is_complex
+from vaikit.frontends.tensorflow.values import Complex, Value, Variable, as_complex, is_complex
+from vaikit.ir.limits import check_tensor_size
 
 generic = functools.partial(lowers, table=GENERIC_HANDLERS)
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.raw_operators import evaluate
-from vaikit.frontends.tensorflow.values import UnsupportedError, Value, setting
+from vaikit.frontends.tensorflow.values import Value, setting
 
 
 def _block(node: TfNode, settings: tuple[Value, ...]) -> list[int]:

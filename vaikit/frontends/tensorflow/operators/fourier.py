@@ -3,11 +3,12 @@
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.lowering import Conversion
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.complex_numbers import lowers_complex
 from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor, size_of, sizes_of
-from vaikit.frontends.tensorflow.values import Complex, UnsupportedError, Value, from_pairs, setting, to_pairs
+from vaikit.frontends.tensorflow.values import Complex, Value, from_pairs, setting, to_pairs
 
 _RANKS = {"": 1, "2D": 2, "3D": 3, "ND": None}
 

@@ -3,10 +3,11 @@
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
-from vaikit.frontends.tensorflow.values import UnsupportedError, Value
+from vaikit.frontends.tensorflow.values import Value
 
 _EXTREMES = {"Max": tf.reduce_max, "Min": tf.reduce_min, "Prod": tf.reduce_prod}
 
