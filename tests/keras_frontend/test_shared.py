@@ -94,7 +94,8 @@ def test_a_custom_operator_of_vitis_is_named_and_can_be_bound(tmp_path):
     code.write_text("import numpy as np\ndef prelu(x, alpha): return np.where(x > 0, x, x * alpha)\n")
     model, notes = read_model(path, ReadOptions(bindings={"custom_layer": f"{code}:prelu"}))
     positions = [node.attributes.get_int("position") for node in model.graph if node.op_type == FIX_POINT]
-    assert positions == [-2, 5, 4, 4, 3, 3, 3, 2, 7] and not notes
+    assert positions == [-2, 5, 4, 4, 3, 3, 3, 2, 7]
+    assert [note.level for note in notes] == ["info"] and "'custom_layer' (Python)" in notes[0].text
     assert ("custom_layer",) in map(layers_of, model.graph)
 
 

@@ -261,7 +261,8 @@ def test_a_bound_function_is_traced_if_it_can_be_and_kept_as_python_if_not(tmp_p
     bindings = {name: f"{code}:{name}" for name in ("scale", "top")}
     imported, _ = read_model(path, ReadOptions(bindings=bindings))
     assert [layers_of(node) for node in imported.graph if is_python(node)] == [("top",)]
-    assert interface_of(imported).outputs[0].shape == (1, 4) and interface_of(imported).independent_samples
+    assert interface_of(imported).outputs[0].shape == (1, 4)
+    assert not interface_of(imported).independent_samples, "nothing proves what a NumPy function does with a batch"
     imported, _ = read_model(path, ReadOptions(bindings=bindings, outputs=("scale",)))
     assert_close(run(imported, samples([STEPS]))[0], samples([STEPS])[0] * 6)
     with pytest.raises(ModelError, match=r"--bind names 'scal'.*scale"):

@@ -128,7 +128,7 @@ def test_any_node_can_be_bound(tmp_path):
     code.write_text("import numpy\n\ndef decompose(x):\n    return numpy.linalg.qr(x)\n")
     path = save(tmp_path / "model", lambda x: tf.abs(tf.linalg.qr(x, name="factors").r), tf.TensorSpec([4, 3]))
     model, notes = read(path, bindings={"factors": f"{code}:decompose"})
-    assert not notes
+    assert [note.level for note in notes] == ["info"] and "'factors' (Python)" in notes[0].text
     assert_close(run(model, floats(4, 3)), np.abs(np.linalg.qr(floats(4, 3)).R))
 
 

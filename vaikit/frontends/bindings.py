@@ -1,7 +1,5 @@
 """The user's NumPy functions, which stand in for nodes that a model file cannot describe."""
 
-import sys
-import types
 from collections.abc import Callable, Sequence
 from importlib.util import decode_source
 from pathlib import Path
@@ -13,6 +11,7 @@ import onnx_ir as ir
 from vaikit.errors import ModelError
 from vaikit.ir.names import suggestion
 from vaikit.ir.nodes import DOMAIN, PYTHON, constant_of
+from vaikit.runtime.functions import run_source
 
 BUILT_IN = {"gather_tree": Path(__file__).with_name("gather_tree.py")}
 
@@ -24,7 +23,7 @@ _TRIAL_SIZES = (8, 12)
 
 
 def read_binding(spec: str) -> tuple[str, str]:
-    """The name of the function that `spec` means, and the text of its file."""
+    """Returns the name of the function that `spec` means, and the text of its file."""
     path, function = _locate(spec)
     try:
         return function, decode_source(path.read_bytes())
@@ -36,16 +35,13 @@ def load_function(spec: str) -> Callable[..., Any]:
     """Runs the file that `spec` names, and gives its function."""
     name, source = read_binding(spec)
     path, _ = _locate(spec)
-    module = types.ModuleType("vaikit_binding")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # Dataclasses look their module up.
     try:
-        exec(compile(source, str(path), "exec"), vars(module))
+        names = run_source(source, str(path))
     except Exception as error:
         raise ModelError(f"{path}, which --bind names, fails to load: {error!r}. Mend that file.") from error
-    function = vars(module).get(name)
+    function = names.get(name)
     if not callable(function):
-        defined = [key for key, value in vars(module).items() if callable(value)]
+        defined = [key for key, value in names.items() if callable(value)]
         raise ModelError(f"{path} defines no function {name!r}.{suggestion(name, defined)} Check --bind.")
     return function
 
@@ -53,7 +49,7 @@ def load_function(spec: str) -> Callable[..., Any]:
 def python_node(
     spec: str, inputs: Sequence[ir.Value], name: str, outputs: Sequence[OutputType] | None = None
 ) -> ir.Node:
-    """A node, in no graph yet, that calls the function. A trial call tells what `outputs` leaves unknown."""
+    """Makes a node, in no graph yet, that calls the function. A trial call tells what `outputs` leaves unknown."""
     function = load_function(spec)
     if outputs is None or any(dtype is None for dtype, _ in outputs):
         tried = _trial_outputs(function, inputs, name)

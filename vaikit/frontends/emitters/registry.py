@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.builder import FLOAT, INT64, GraphBuilder, Size
-from vaikit.ir.nodes import constant_of
 
 # An emitter returns one value, or a list with one for each of the operator's outputs.
 Emitter = Callable[..., Any]
@@ -64,9 +63,13 @@ def setting(item: Any, name: str) -> Any:
     """Returns an input that must be constant, as a number or a list. `name` is what a refusal calls it."""
     if isinstance(item, list):
         return [setting(part, name) for part in item]
-    if isinstance(item, ir.Value) and (item := constant_of(item)) is None:
+    if isinstance(item, ir.Value) and item.const_value is not None:
+        item = item.const_value.numpy()
+    if isinstance(item, np.ndarray | np.generic):
+        return item.tolist()
+    if hasattr(item, "shape"):  # It is a value of the ONNX graph, or a tensor of TensorFlow's.
         raise UnsupportedError(f"its {name} is computed at run time; make that constant, or give --shape")
-    return item.tolist() if isinstance(item, np.ndarray | np.generic) else item
+    return item
 
 
 def is_known(item: Any) -> bool:

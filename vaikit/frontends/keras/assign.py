@@ -28,7 +28,7 @@ def load_weights(built: Any, weights: list[Weight]) -> None:
 
 
 def _own_variables(layer: Any) -> list[Any]:
-    """Those that are not an inner layer's, in the order that a .keras file numbers them."""
+    """Returns the variables that are not an inner layer's, in the order that a .keras file numbers them."""
     kind = "variables" if "_trainable_variables" in vars(layer) else "weights"
     return [*getattr(layer, f"_trainable_{kind}"), *getattr(layer, f"_non_trainable_{kind}")]
 

@@ -12,7 +12,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.keras.network import KerasLayer, Weight, leaves
 from vaikit.frontends.keras.user_code import UserCode
-from vaikit.ir.builder import BOOL, FLOAT, GraphBuilder
+from vaikit.ir.builder import BOOL, FLOAT, GraphBuilder, Size
 
 REQUIRED: Any = object()
 
@@ -31,7 +31,7 @@ class OtherClassError(UnsupportedError):
 
 
 def mask_of(x: Any) -> ir.Value | None:
-    """The steps that count, which Keras passes along beside a tensor."""
+    """Returns the steps that count, which Keras passes along beside a tensor."""
     return x.meta.get(_MASK) if isinstance(x, ir.Value) else None
 
 
@@ -53,10 +53,19 @@ def mark_complex(x: ir.Value) -> None:
     x.meta[_COMPLEX] = True
 
 
+class LayerBuilder(GraphBuilder):
+    may_hold_batch_size = False
+    """A layer had the chance to write the batch size into a constant, so the graph may hold for that size alone."""
+
+    def sizes(self, x: ir.Value) -> list[Size]:
+        self.may_hold_batch_size = True
+        return super().sizes(x)
+
+
 class ConversionContext(Protocol):
     """A handler may use this much of the conversion of the whole model."""
 
-    graph: GraphBuilder
+    graph: LayerBuilder
     user_code: UserCode
     states: dict[str, tuple[ir.Value, ir.Value]]
     """Each state of a stateful layer has its graph input and its latest value here."""
@@ -81,7 +90,7 @@ class LayerCall:
     _args_taken: int = 1
 
     @property
-    def graph(self) -> GraphBuilder:
+    def graph(self) -> LayerBuilder:
         return self.converter.graph
 
     @property
@@ -125,7 +134,7 @@ class LayerCall:
         return found
 
     def sizes(self, name: str, count: int, default: Any = REQUIRED) -> list[int]:
-        """A positive number for each of `count` axes."""
+        """Returns a positive number for each of `count` axes."""
         found = self.option(name, default)
         sizes = list(found) if isinstance(found, list | tuple) else [found] * count
         if len(sizes) != count or not all(isinstance(size, int) and size > 0 for size in sizes):
@@ -143,7 +152,7 @@ class LayerCall:
         return self.argument(None, name, default=default)
 
     def argument(self, position: int | None, *names: str, default: Any = REQUIRED) -> Any:
-        """By position or by any of its names. Operations keep some of their arguments among their settings."""
+        """Finds an argument by position or by any of its names. Operations keep some among their settings."""
         self._used.update(names)
         if position is not None and position < len(self.args):
             self._args_taken = max(self._args_taken, position + 1)
@@ -161,7 +170,7 @@ class LayerCall:
         return self.args
 
     def weight(self, *shape: int | None) -> np.ndarray:
-        """The next weight, as float32. None in `shape` stands for any size, and no shape for any shape."""
+        """Returns the next weight, as float32. None in `shape` stands for any size, and no shape for any shape."""
         if self._weights_taken == len(self.layer.weights):
             raise ValueError(f"the file holds only {self._weights_taken} of its weights")
         stored = self.layer.weights[self._weights_taken]

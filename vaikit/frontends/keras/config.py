@@ -172,7 +172,7 @@ def chain(layers: list[KerasLayer]) -> LayerGraph:
 
 
 def implied_input(first: KerasLayer, built_shape: list[int | None] | None) -> KerasLayer:
-    """The input of a Sequential that has no InputLayer, named as Keras 2 names it."""
+    """Returns the input of a Sequential that has no InputLayer, named as Keras 2 names it."""
     declaring = next((part for part in first.walk() if input_shape(part) is not None), first)
     dtype = declaring.config.get("dtype") if input_shape(declaring) is not None else None
     shape = built_shape if input_shape(declaring) is None else input_shape(declaring)

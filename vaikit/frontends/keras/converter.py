@@ -1,6 +1,7 @@
 """Walks a network from its outputs, and turns each call of a layer into ONNX nodes."""
 
 from collections.abc import Callable
+from graphlib import CycleError
 from typing import Any
 
 import onnx_ir as ir
@@ -8,12 +9,11 @@ import onnx_ir as ir
 from vaikit.errors import ModelError
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.keras import traced_fallback
-from vaikit.frontends.keras.call import LayerCall, OtherClassError, is_complex, with_mask
+from vaikit.frontends.keras.call import LayerBuilder, LayerCall, OtherClassError, is_complex, with_mask
 from vaikit.frontends.keras.files import MALFORMED
 from vaikit.frontends.keras.layers import HANDLERS
 from vaikit.frontends.keras.network import (
     Dialect,
-    Invocation,
     KerasLayer,
     LayerGraph,
     TensorRef,
@@ -23,7 +23,7 @@ from vaikit.frontends.keras.network import (
 )
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.options import ReadOptions
-from vaikit.ir.builder import GraphBuilder
+from vaikit.frontends.traversal import in_order
 from vaikit.ir.limits import check_node_count
 from vaikit.records import Note
 
@@ -40,7 +40,7 @@ class ModelConverter:
     def __init__(self, options: ReadOptions, user_code: UserCode) -> None:
         self.options = options
         self.user_code = user_code
-        self.graph = GraphBuilder()
+        self.graph = LayerBuilder()
         self.notes: list[Note] = []
         self.states: dict[str, tuple[ir.Value, ir.Value]] = {}
         self.training = False
@@ -58,7 +58,10 @@ class ModelConverter:
         wanted: Any,
         intercept: Callable[[KerasLayer, Any], Any] = lambda layer, result: result,
     ) -> Any:
-        """The values of `wanted`, given the `results` of some calls. It goes on past a bad layer, to find them all."""
+        """Returns the values of `wanted`, given the `results` of some calls.
+
+        It goes on past a bad layer, to find them all.
+        """
         for key in _needed_steps(network, results, wanted):
             step = network.steps[key]
             try:
@@ -74,7 +77,7 @@ class ModelConverter:
         return _resolve(wanted, results)
 
     def run_model(self, *arguments: Any) -> Any:
-        """As `run`, for the whole model: its problems become one error."""
+        """Works as `run` does, for the whole model, whose problems become one error."""
         try:
             return self.run(*arguments)
         except _SkippedError:
@@ -102,6 +105,7 @@ class ModelConverter:
 
     def _convert(self, call: LayerCall) -> Any:
         layer = call.layer
+        self.graph.may_hold_batch_size |= layer.dialect is not Dialect.LAYER
         # A quantizing wrapper keeps its roundings, and hands the binding to its layer.
         if layer.label in self.options.bindings and "QuantizeWrapper" not in layer.kind:
             return traced_fallback.call_binding(call, self.options.bindings[layer.label])
@@ -164,29 +168,21 @@ def _resolve(nest: Any, results: dict[Key, Any]) -> Any:
 
 
 def _needed_steps(network: LayerGraph, results: dict[Key, Any], wanted: Any) -> list[Key]:
-    """In an order that runs. There is no recursion, since a chain may be thousands of layers long."""
-    order: dict[Key, None] = {}
-    entered = set()
-    stack = [(ref.layer, ref.call) for ref in reversed(refs(wanted))]
-    while stack:
-        key = stack[-1]
-        if key in results or key in order:
-            stack.pop()
-            continue
+    """Returns the calls that `wanted` needs and `results` lacks, in an order that runs."""
+
+    def missing(nest: Any) -> list[Key]:
+        return [(ref.layer, ref.call) for ref in refs(nest) if (ref.layer, ref.call) not in results]
+
+    def sources(key: Key) -> list[Key]:
         if key not in network.steps:
             raise ModelError(
                 f"The outputs need layer {key[0]!r}, which is neither called nor an input. "
                 "Check --inputs and --outputs; without those, the file is damaged."
             )
-        waiting = [source for source in _sources(network.steps[key]) if source not in results and source not in order]
-        if not waiting:
-            order[key] = None
-        elif key in entered:
-            raise ModelError(f"Layer {key[0]!r} depends on its own output. The file is damaged: save the model again.")
-        entered.add(key)
-        stack += reversed(waiting)
-    return list(order)
+        return missing([network.steps[key].args, network.steps[key].kwargs])
 
-
-def _sources(step: Invocation) -> list[Key]:
-    return [(ref.layer, ref.call) for ref in refs([step.args, step.kwargs])]
+    try:
+        return in_order(missing(wanted), sources)
+    except CycleError as error:
+        name = error.args[0][0]
+        raise ModelError(f"Layer {name!r} depends on its own output. The file is damaged: save it again.") from error

@@ -31,7 +31,7 @@ def keras_of(generation: int) -> ModuleType:
 
 
 def tensorflow_for(generation: int) -> Any:
-    """TensorFlow, with this generation as its `keras`."""
+    """Returns TensorFlow, with this generation as its `keras`."""
     tensorflow = importlib.import_module("tensorflow")
     view = ModuleType("tensorflow")
     vars(view).update(keras=keras_of(generation), __getattr__=lambda name: getattr(tensorflow, name))

@@ -55,7 +55,7 @@ def _is_named(setting: Any) -> bool:
 
 
 def _homes(name: str, module: str, generation: int) -> list[Any]:
-    """The public modules that may hold the function. The file's own word for its module is never imported."""
+    """Returns the public modules that may hold the function. The file's own word for its module is never imported."""
     keras, tf = keras_of(generation), tensorflow_for(generation)
     if re.fullmatch(r"builtins|(tf_)?keras\.(src\.)?activations.*", module):
         return [keras.activations]
@@ -114,7 +114,7 @@ def tensorflow_node(op: str) -> Callable[..., Any]:
 
 
 def _stored_code(layer: KerasLayer) -> list[Any] | None:
-    """A Lambda layer's bytecode, defaults and closure, unless it only names its function."""
+    """Returns a Lambda layer's bytecode, defaults and closure, unless it only names its function."""
     stored = layer.config["function"]
     if _is_named(stored):
         return None

@@ -40,7 +40,7 @@ def _check_heaps(path: Path) -> None:
 
 
 def member(group: h5py.Group, path: str) -> Any:
-    """The group or dataset at `path`, or None."""
+    """Returns the group or dataset at `path`, or None."""
     found = group
     for name in filter(None, path.split("/")):
         link = found.get(name, getlink=True) if isinstance(found, h5py.Group) else None

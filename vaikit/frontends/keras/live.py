@@ -33,7 +33,7 @@ def describe_model(model: Any, options: ReadOptions) -> KerasLayer:
 
 
 def _graph_of(model: Any) -> Any:
-    """The functional model that a model is or holds, unless a subclass changes how it is called."""
+    """Returns the functional model that a model is or holds, unless a subclass changes how it is called."""
     holder = getattr(model, "_functional", None) or model
     has_graph = getattr(holder, "_nodes_by_depth", None) and is_keras_module(type(model).call.__module__)
     return holder if has_graph else None
@@ -160,7 +160,7 @@ def _network(model: Any, generation: int, described: dict[int, KerasLayer]) -> L
 
 
 def _arguments(node: Any, generation: int) -> tuple[Any, dict[str, Any]]:
-    """As a file has them: Keras 2 stores all but the first by name."""
+    """Returns a call's arguments as a file has them: Keras 2 stores all but the first by name."""
     if generation >= 3:
         return node.arguments.args, node.arguments.kwargs
     first, others = node.call_args[:1], node.call_args[1:]

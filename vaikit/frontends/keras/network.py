@@ -13,12 +13,12 @@ import numpy as np
 @dataclass(frozen=True)
 class Weight:
     name: str
-    """As stored: "conv/kernel:0" in an .h5 file, "cell/vars/0" in a .keras file."""
+    """The name is as stored: "conv/kernel:0" in an .h5 file, "cell/vars/0" in a .keras file."""
     read: Callable[[], np.ndarray]
 
     @property
     def role(self) -> str:
-        """Such as "kernel", where the file records it."""
+        """The role is a word such as "kernel", where the file records it."""
         return self.name.rpartition("/")[2].partition(":")[0]
 
 
@@ -35,12 +35,12 @@ class Dialect(enum.Enum):
 class KerasLayer:
     name: str
     kind: str
-    """The class name, or for an operation a name such as "tf.math.add", "raw.AddV2" or "ops.Add"."""
+    """This is the class name, or for an operation a name such as "tf.math.add", "raw.AddV2" or "ops.Add"."""
     config: dict[str, Any]
     generation: int
-    """The major version of the Keras that wrote it."""
+    """This is the major version of the Keras that wrote it."""
     stored: dict[str, Any] = field(default_factory=dict)
-    """Its whole entry in the file."""
+    """This is its whole entry in the file."""
     dialect: Dialect = Dialect.LAYER
     custom: bool = False
     """The class is known not to be Keras's own, whatever its name."""
@@ -48,16 +48,18 @@ class KerasLayer:
     """Keras 3.0 to 3.3 wrote it."""
     weights: list[Weight] = field(default_factory=list)
     inner: "KerasLayer | None" = None
-    """What a wrapper wraps."""
+    """This is what a wrapper wraps."""
     network: "LayerGraph | None" = None
     live: Any = None
-    """The Keras object, once there is one."""
+    """This is the Keras object, once there is one."""
     label: str = ""
-    """What the user calls it: its name, after those of the models around it if another layer has that name too."""
+    """This is what the user calls it: its name, after those of the models around it if another layer has that name
+    too.
+    """
 
     @property
     def symbol(self) -> str:
-        """The name of the class, function or operator, as its own library has it."""
+        """Returns the name of the class, function or operator, as its own library has it."""
         return self.kind[len(self.dialect.value) :]
 
     def walk(self) -> Iterator["KerasLayer"]:
@@ -73,7 +75,7 @@ class KerasLayer:
 
 @dataclass(frozen=True)
 class TensorRef:
-    """One output of one call of a layer."""
+    """A reference names one output of one call of a layer."""
 
     layer: str
     call: int = 0
@@ -82,7 +84,7 @@ class TensorRef:
 
 @dataclass(frozen=True)
 class Invocation:
-    """One call of a layer. Arguments are nests of TensorRefs and constants."""
+    """An invocation is one call of a layer. Its arguments are nests of TensorRefs and constants."""
 
     layer: KerasLayer
     args: list[Any]
@@ -98,7 +100,7 @@ class LayerGraph:
 
 
 def leaves(nest: Any) -> list[Any]:
-    """In Keras's order, which sorts the keys of a dict."""
+    """Flattens a nest in Keras's order, which sorts the keys of a dict."""
     if isinstance(nest, dict):
         return [leaf for key in sorted(nest) for leaf in leaves(nest[key])]
     if isinstance(nest, list | tuple):
@@ -123,7 +125,7 @@ def refs(nest: Any) -> list[TensorRef]:
 
 
 def numbered_name(class_name: str, uses: Counter[str]) -> str:
-    """A layer's folder in a .keras file: its class in snake case, numbered from the second use."""
+    """Returns a layer's folder in a .keras file: its class in snake case, numbered from the second use."""
     name = re.sub("([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", class_name)).lower()
     uses[name] += 1
     return name if uses[name] == 1 else f"{name}_{uses[name] - 1}"
@@ -142,9 +144,7 @@ def label_layers(model: KerasLayer) -> None:
                 visit(part, f"{prefix}{part.name}/")
 
     visit(model, "")
-    uses: dict[str, int] = {}
-    for layer in paths:
-        uses[layer.name] = uses.get(layer.name, 0) + 1
+    uses = Counter(layer.name for layer in paths)
     model.label = model.name
     for layer in model.walk():
         if layer in paths:

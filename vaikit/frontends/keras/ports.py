@@ -1,7 +1,7 @@
 """The model's edges: its inputs and outputs, their names, and where --inputs and --outputs cut it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from vaikit.frontends.keras.config import input_shape
 from vaikit.frontends.keras.converter import Key, ModelConverter
 from vaikit.frontends.keras.network import KerasLayer, LayerGraph, TensorRef, leaves, refs
 from vaikit.frontends.options import resolve_shapes
+from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
 from vaikit.ir.builder import dims
 from vaikit.ir.interface import Interface, Port, State, set_interface
 from vaikit.ir.names import suggestion
@@ -20,17 +21,30 @@ from vaikit.ir.names import suggestion
 
 def convert_model(name: str, network: LayerGraph, converter: ModelConverter) -> ir.Model:
     edges = _Edges(network, converter)
-    wanted = edges.wanted_outputs()
-    values = converter.run_model(network, edges.given_inputs(), [ref for _, ref in wanted], edges.cut)
-    for (port_name, ref), result in zip(wanted, values, strict=True):
-        parts = leaves(result)
-        for index, value in enumerate(parts):
-            edges.add_output(port_name if len(parts) == 1 else f"{port_name}_{index}", value, ref)
-    return edges.finish(name)
+    model, interface = edges.convert(name)
+    graph = model.graph
+    try:
+        if edges.open_batches and converter.graph.may_hold_batch_size:
+            # Only a graph that was built for an unknown batch shows what becomes of its size.
+            fresh = ModelConverter(converter.options, converter.user_code)
+            graph = _Edges(network, fresh, edges.open_batches).convert(name)[0].graph
+        verdict = follow_batch(
+            graph, [port.name for port in interface.inputs if port.batched], is_open=bool(edges.open_batches)
+        )
+    except ModelError:
+        verdict = BatchVerdict()
+    converter.notes += mixing_notes(verdict)
+    independent = verdict.independent and not interface.states and all(port.batched for port in interface.outputs)
+    set_interface(model, dataclasses.replace(interface, independent_samples=independent))
+    return model
 
 
 class _Edges:
-    def __init__(self, network: LayerGraph, converter: ModelConverter) -> None:
+    def __init__(self, network: LayerGraph, converter: ModelConverter, left_open: Collection[str] = ()) -> None:
+        """Axis 0 of the inputs in `left_open` stays unknown."""
+        self.left_open = left_open
+        self.open_batches: list[str] = []
+        """In Keras, these inputs take a batch of any size."""
         self.network, self.converter = network, converter
         self.graph, self.options = converter.graph, converter.options
         self.layers = {layer.name: layer for layer in network.layers}
@@ -43,6 +57,15 @@ class _Edges:
                         f"{flag} names {name!r}, which is not a top-level layer of the model."
                         f"{suggestion(name, self.layers)}"
                     )
+
+    def convert(self, name: str) -> tuple[ir.Model, Interface]:
+        wanted = self.wanted_outputs()
+        values = self.converter.run_model(self.network, self.given_inputs(), [ref for _, ref in wanted], self.cut)
+        for (port_name, ref), result in zip(wanted, values, strict=True):
+            parts = leaves(result)
+            for index, value in enumerate(parts):
+                self.add_output(port_name if len(parts) == 1 else f"{port_name}_{index}", value, ref)
+        return self.finish(name)
 
     @staticmethod
     def _named(*nests: Any) -> list[tuple[str, TensorRef]]:
@@ -62,7 +85,9 @@ class _Edges:
         return [(name, dict(own).get(name, TensorRef(name, output=-1))) for name in self.options.outputs] or own
 
     def given_inputs(self) -> dict[Key, Any]:
-        """The model's own inputs, and those of --inputs whose shape is given, so that nothing before them is read."""
+        """Returns the model's own inputs, and those of --inputs whose shape is given, so that nothing before them is
+        read.
+        """
         own = self._named(self.network.inputs)
         declared = {name: input_shape(self.layers[ref.layer]) for name, ref in own}
         cuts = [name for name in self.options.inputs if name not in declared and name in self.options.shapes]
@@ -72,6 +97,9 @@ class _Edges:
             shape = shapes[name]
             if shape is None:
                 raise ModelError(f"The model does not record the shape of its input. Give it with --shape {name}=...")
+            if shape and (declared.get(name) or [None])[0] is None:
+                self.open_batches.append(name)
+            shape = (None, *shape[1:]) if name in self.left_open else shape
             config = self.layers[ref.layer].config if name in declared else {}
             if config.get("sparse") or config.get("ragged"):
                 raise ModelError(f"Input {name!r} is sparse or ragged. Build the model with a dense input.")
@@ -121,7 +149,7 @@ class _Edges:
         value.name = self.graph.names.claim(name)
         return value
 
-    def finish(self, name: str) -> ir.Model:
+    def finish(self, name: str) -> tuple[ir.Model, Interface]:
         states = self.converter.states
         updates = [self._publish(self.graph.op("Identity", last), f"{key}:next") for key, (_, last) in states.items()]
         firsts = [first for first, _ in states.values()]
@@ -130,15 +158,8 @@ class _Edges:
             for value in [value for value in self.inputs if not value.uses()]:
                 model.graph.inputs.remove(value)
                 del self.inputs[value]
-        outputs = tuple(self.outputs.values())
-        interface = Interface(
-            tuple(self.inputs.values()),
-            outputs,
-            tuple(State(str(first.name), str(update.name)) for first, update in zip(firsts, updates, strict=True)),
-        )
-        independent = not states and all(port.batched for port in outputs)
-        set_interface(model, dataclasses.replace(interface, independent_samples=independent))
-        return model
+        carried = tuple(State(str(first.name), str(last.name)) for first, last in zip(firsts, updates, strict=True))
+        return model, Interface(tuple(self.inputs.values()), tuple(self.outputs.values()), carried)
 
 
 def _dtype_name(value: ir.Value, layer: KerasLayer) -> str:

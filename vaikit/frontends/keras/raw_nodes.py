@@ -9,7 +9,7 @@ _FLOAT_TYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float
 
 
 def raw_arguments(call: LayerCall) -> tuple[list[Any], dict[str, Any]]:
-    """The node's inputs, whose constants are stored apart, and its attributes, which are in protobuf's JSON."""
+    """Returns the node's inputs, whose constants are stored apart, and its attributes, which are in protobuf's JSON."""
     if call.kwargs:
         return call.args, call.kwargs
     args = leaves(call.args)

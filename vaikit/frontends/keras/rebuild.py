@@ -31,7 +31,7 @@ _PLAIN_TAGS = ("__tuple__", "TensorShape", "__numpy__", "__tensor__", "__slice__
 
 
 def rebuild(layer: KerasLayer, user_code: UserCode) -> Callable[..., Any]:
-    """Something to call as the layer is called. A Keras layer still needs building, and then `load_weights`."""
+    """Returns something to call as the layer is called. A Keras layer still needs building, and then `load_weights`."""
     if layer.kind == "Lambda" and not layer.custom:
         return functions.lambda_function(layer, user_code)
     if layer.dialect is Dialect.TF_FUNCTION:
@@ -92,7 +92,7 @@ def _check_sizes(layer: KerasLayer) -> None:
 
 
 def _vetted(item: Any, generation: int, user_code: UserCode) -> Any:
-    """The settings without those of training. Each object in them is Keras's own or the user's."""
+    """Returns the settings without those of training. Each object in them is Keras's own or the user's."""
     if isinstance(item, list):
         return [_vetted(part, generation, user_code) for part in item]
     if not isinstance(item, dict):

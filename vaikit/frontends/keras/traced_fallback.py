@@ -11,7 +11,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends.bindings import load_function, python_node
 from vaikit.frontends.keras import functions, rebuild
 from vaikit.frontends.keras.assign import load_weights
-from vaikit.frontends.keras.call import LayerCall, is_complex, mark_complex, mask_of, with_mask
+from vaikit.frontends.keras.call import LayerBuilder, LayerCall, is_complex, mark_complex, mask_of, with_mask
 from vaikit.frontends.keras.frameworks import first_line, tensorflow_session
 from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves, map_leaves
 from vaikit.frontends.keras.raw_nodes import raw_arguments
@@ -24,7 +24,7 @@ _KERAS_MASK = "_keras_mask"
 
 
 def obstacle(layer: KerasLayer, user_code: UserCode) -> str | None:
-    """Why a layer cannot be traced, whatever its inputs."""
+    """Says why a layer cannot be traced, whatever its inputs."""
     try:
         _function_of(layer, user_code)
     except (ModelError, ValueError) as error:
@@ -109,12 +109,13 @@ def _spec(x: ir.Value) -> tuple[tuple[int | None, ...], str]:
 
 
 class _Tracing:
-    """One call, as a function from a flat list of tensors and masks to another."""
+    """This presents one call as a function from a flat list of tensors and masks to another."""
 
     def __init__(
-        self, graph: GraphBuilder, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+        self, graph: LayerBuilder, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
     ) -> None:
         self.graph, self.function, self.arguments = graph, function, [args, kwargs]
+        graph.may_hold_batch_size = True
         self.tf = importlib.import_module("tensorflow")
         computed = [leaf for leaf in leaves(self.arguments) if isinstance(leaf, ir.Value) and leaf.const_value is None]
         self.inputs = list(dict.fromkeys([*computed, *filter(None, map(mask_of, computed))]))

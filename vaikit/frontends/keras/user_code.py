@@ -24,10 +24,10 @@ class UserCode:
     def __init__(self, options: ReadOptions, generation: int) -> None:
         self.trusts_file = options.trust
         self.names = {} if options.custom_layers is None else _run(Path(options.custom_layers), generation)
-        """What the --custom-layers file defines."""
+        """This holds what the --custom-layers file defines."""
 
     def find(self, name: str) -> Any:
-        """What the user wrote under this name, which Keras may have prefixed with "package>"."""
+        """Returns what the user wrote under this name, which Keras may have prefixed with "package>"."""
         found = self.names.get(name.rpartition(">")[2])
         package = str(getattr(found, "__module__", "")).partition(".")[0]
         return found if callable(found) and package not in ("keras", "tf_keras", "tensorflow") else None

@@ -48,7 +48,7 @@ def share_out(layer: KerasLayer, weights: list[Weight]) -> None:
 
 
 def _members(layer: KerasLayer, trainable: bool) -> list[tuple[KerasLayer, bool]]:
-    """The innermost layers, and whether each one's weights are listed as trainable."""
+    """Returns the innermost layers, and whether each one's weights are listed as trainable."""
     trainable = trainable and bool(layer.config.get("trainable", True))
     if layer.network is None and layer.kind != "TimeDistributed":
         return [(layer, trainable)]
@@ -98,7 +98,7 @@ def _is_weightless(layer: KerasLayer) -> bool:
 
 
 def _count(layer: KerasLayer) -> tuple[int, int] | None:
-    """How many learned weights and how many statistics a layer has, where its class tells."""
+    """Says how many learned weights and how many statistics a layer has, where its class tells."""
     config, kind = layer.config, layer.kind
     bias = int(config.get("use_bias", True))
     affine = int(config.get("scale", True) is True) + int(config.get("center", True))
@@ -167,7 +167,7 @@ def _attach_branch(layer: KerasLayer, branch: dict, seen: dict[tuple[str, str], 
 
 
 def _flatten(branch: dict, prefix: str) -> list[Weight]:
-    """In the order that an .h5 file has them."""
+    """Lists the weights in the order that an .h5 file has them."""
 
     def order(name: str) -> tuple[int, int, str]:
         known = [index for index, word in enumerate(_CHILD_ORDER) if word in name]

@@ -27,7 +27,7 @@ def read_tensorflow(path: Path, options: ReadOptions | None = None) -> tuple[ir.
 
 
 def trace(function: Callable[..., Any], input_specs: Sequence[tuple[Sequence[int | None], Any]], name: str) -> ir.Model:
-    """A function of TensorFlow tensors, one for each (shape, dtype), as checked ONNX of the layer `name`.
+    """Returns a function of TensorFlow tensors, one for each (shape, dtype), as checked ONNX of the layer `name`.
 
     The outputs are the function's, flattened. Unknown dimensions stay unknown.
     """

@@ -87,7 +87,7 @@ def _require_top_level(builder: RawGraph) -> None:
 
 
 def _sure_shape(output: ir.Value, inputs: Sequence[Tensor]) -> list[int | None] | None:
-    """Trials give integer inputs only zeros, which cannot show that a size depends on the data."""
+    """Probes give integer inputs only zeros, which cannot show that a size depends on the data."""
     if output.shape is None:
         return None
     dims = [size if isinstance(size, int) else None for size in output.shape]

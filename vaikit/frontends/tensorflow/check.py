@@ -29,7 +29,7 @@ def check(
         try:
             outputs = _run(executor, converted, feeds, calls)
         except ModelError as error:
-            raise _wrong(str(error).partition("\nCheck")[0]) from error
+            raise _wrong(str(error)) from error
         for (name, array), found in zip(expected.items(), outputs, strict=False):
             found = found[..., 0] + 1j * found[..., 1] if array.dtype.kind == "c" else found
             is_comparable = not converted.is_random or array.ndim != found.ndim

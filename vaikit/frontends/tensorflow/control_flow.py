@@ -36,7 +36,7 @@ def _truth(builder: RawGraph, value: Value) -> Tensor:
 def loop(
     builder: RawGraph, first: list[Value], test: LoopTest, step: LoopStep, declared: Sequence[Shape] = ()
 ) -> list[Value]:
-    """`while test(values): values = step(values)`.
+    """Builds `while test(values): values = step(values)`.
 
     The step is built again until the shapes that it is given cover those that it gives back, so a dimension is unknown
     only if it really changes.

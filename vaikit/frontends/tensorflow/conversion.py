@@ -36,7 +36,7 @@ class Converted:
     inputs: Sequence[TfInput]
     states: tuple[State, ...]
     signatures: Mapping[TfNode, tuple[list[Any], list[Any]]]
-    """The types that each bound node takes and gives."""
+    """These are the types that each bound node takes and gives."""
 
     @property
     def is_random(self) -> bool:
@@ -115,7 +115,7 @@ def _as_output(builder: RawGraph, name: str, value: Value) -> Tensor:
 
 
 class _Carried:
-    """A variable that the graph changes. States start as zeros, so a flag tells when its stored value still holds."""
+    """The graph changes this variable. States start as zeros, so a flag tells when its stored value still holds."""
 
     def __init__(self, conversion: Conversion, name: str) -> None:
         if name not in conversion.variables:
@@ -129,7 +129,7 @@ class _Carried:
             value = tf.where(self._started, value, first)
         conversion.variables[name] = from_pairs(value) if is_complex(stored) else value
         self.tensors: dict[str, tuple[Tensor, Tensor]] = {}
-        """Each input, with the output that it is given in the next call, by the end of its name."""
+        """This is each input, with the output that it is given in the next call, by the end of its name."""
 
     def finish_if_read(self, needed: set[Any]) -> bool:
         if self.tensors or self._previous.op not in needed:

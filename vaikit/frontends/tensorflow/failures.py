@@ -15,7 +15,7 @@ from vaikit.frontends.tensorflow.program import STRUCTURAL
 
 
 def first_line(error: BaseException) -> str:
-    """TensorFlow's reason, without the dump of the node that surrounds it."""
+    """Returns TensorFlow's reason, without the dump of the node that surrounds it."""
     lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines() if line.strip()]
     if lines and lines[0].startswith("Graph execution error"):
         lines = [line for line in lines if not line.startswith(("Graph exec", "Detected at", "Node:", "File "))]
@@ -33,7 +33,7 @@ def is_known(op: str) -> bool:
 
 
 def missing_form(node: TfNode) -> str | None:
-    """Why the node cannot be converted, whatever its inputs."""
+    """Says why the node cannot be converted, whatever its inputs."""
     binding = f"--bind {title(node)}=file.py:function"
     if node.op in STRUCTURAL or node.op in GENERIC_HANDLERS or node.op == "Placeholder":
         return None
@@ -54,7 +54,7 @@ def missing_form(node: TfNode) -> str | None:
 
 
 def unconvertible(nodes: Iterable[TfNode]) -> dict[TfNode, str]:
-    """Those of these nodes, which were never tried, that would fail."""
+    """Returns those of these nodes, which were never tried, that would fail."""
     return {node: reason for node in nodes if node.used is not None and (reason := missing_form(node))}
 
 

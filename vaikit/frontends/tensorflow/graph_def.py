@@ -11,6 +11,7 @@ from tensorflow.python.framework import op_def_registry
 
 from vaikit.errors import ModelError
 from vaikit.frontends.options import Dims
+from vaikit.frontends.traversal import reachable
 from vaikit.ir.limits import check_file_size, check_node_count
 
 GraphDef = Any
@@ -33,7 +34,7 @@ def parse(path: Path, proto: Any) -> Any:
 
 
 def op_def(op: str) -> Any:
-    """TensorFlow's description of an operator, or None if it has no such operator."""
+    """Returns TensorFlow's description of an operator, or None if it has no such operator."""
     return op_def_registry.get(op)
 
 
@@ -52,12 +53,12 @@ def tensor_name(reference: str) -> str:
 
 
 def dims_of(shape: Any) -> Dims | None:
-    """Of a TensorShapeProto."""
+    """Reads a TensorShapeProto."""
     return None if shape.unknown_rank else tuple(None if dim.size < 0 else dim.size for dim in shape.dim)
 
 
 def argument_types(node: NodeDef, argument: Any) -> list[int]:
-    """The type of each tensor in one of the operator's arguments."""
+    """Returns the type of each tensor in one of the operator's arguments."""
     if argument.type_list_attr:
         return list(node.attr[argument.type_list_attr].list.type)
     count = node.attr[argument.number_attr].i if argument.number_attr else 1
@@ -102,7 +103,7 @@ def is_complex(node: NodeDef) -> bool:
 
 
 def all_types(node: NodeDef) -> list[Any]:
-    """Of the inputs and outputs of an operator that TensorFlow knows."""
+    """Returns the types of the inputs and outputs of an operator that TensorFlow knows."""
     definition = op_def(node.op)
     arguments = [*definition.input_arg, *definition.output_arg]
     return [tf.as_dtype(dtype) for argument in arguments for dtype in argument_types(node, argument)]
@@ -144,7 +145,7 @@ def called_functions(node: NodeDef) -> list[str]:
 
 
 def pruned(graph: GraphDef, outputs: Iterable[str]) -> GraphDef:
-    """The nodes and functions that `outputs` need, and nothing else."""
+    """Returns the nodes and functions that `outputs` need, and nothing else."""
     result = tf.compat.v1.GraphDef(versions=graph.versions, node=_needed(graph.node, outputs))
     library = {function.signature.name: function for function in graph.library.function}
     waiting = list(result.node)
@@ -165,13 +166,9 @@ def pruned(graph: GraphDef, outputs: Iterable[str]) -> GraphDef:
 
 def _needed(nodes: Iterable[NodeDef], roots: Iterable[str]) -> list[NodeDef]:
     by_name = {node.name: node for node in nodes}
-    needed: set[str] = set()
-    waiting = list(roots)
-    while waiting:
-        name = node_name(waiting.pop())
-        if name in by_name and name not in needed:
-            needed.add(name)
-            waiting.extend(by_name[name].input)
+    needed = reachable(
+        map(node_name, roots), lambda name: map(node_name, by_name[name].input if name in by_name else ())
+    )
     return [node for name, node in by_name.items() if name in needed]
 
 

@@ -28,9 +28,9 @@ class TfInput:
     dtype: Any
     declared: Dims | None
     shape: Dims = ()
-    """As compiled."""
+    """The model is compiled for this shape."""
     sample_rate: int | None = None
-    """For a WAV file, which the model now takes as (1, samples, channels)."""
+    """It is set for a WAV file, which the model now takes as (1, samples, channels)."""
 
     @property
     def may_vary_in_batch(self) -> bool:
@@ -103,7 +103,10 @@ def _recording(source: PrunedGraph, port: str, decoder: TfNode, bindings: dict[s
 
 
 def with_shapes(inputs: Sequence[TfInput], options: ReadOptions) -> tuple[list[TfInput], list[TfInput]]:
-    """The inputs with each unknown batch fixed, and with it left unknown. One given batch holds for all of them."""
+    """Returns the inputs with each unknown batch fixed, and with it left unknown.
+
+    One given batch holds for all of them.
+    """
     shapes = resolve_shapes({each.name: each.declared for each in inputs}, options)
     if all(shape is None for shape in shapes.values()):
         raise unknown_ranks(inputs, options)
@@ -120,7 +123,7 @@ def with_shapes(inputs: Sequence[TfInput], options: ReadOptions) -> tuple[list[T
 
 
 def guessed_scalars(inputs: Sequence[TfInput], options: ReadOptions) -> list[str]:
-    """Inputs of unknown rank, which beside other inputs are most often settings such as a dropout rate."""
+    """Returns inputs of unknown rank, which beside other inputs are most often settings such as a dropout rate."""
     return [each.name for each in inputs if each.declared is None and not {each.name, ""} & set(options.shapes)]
 
 

@@ -30,7 +30,7 @@ class Interpreter:
     def __init__(self, conversion: Conversion, inputs: dict[str, Value]) -> None:
         self.failures: dict[TfNode, str] = {}
         self.skipped: list[TfNode] = []
-        """Nodes that a failure kept from being tried."""
+        """These are nodes that a failure kept from being tried."""
         self._conversion = conversion
         self._builder = conversion.builder
         self._inputs = inputs

@@ -20,26 +20,26 @@ GENERIC_HANDLERS: dict[str, Handler] = {}
 
 @dataclass
 class Conversion:
-    """The state of one walk over a program."""
+    """This is the context of one walk over a program."""
 
     builder: RawGraph
     raw: RawOperators
     bindings: dict[TfNode, str]
     variables: dict[str, Value] = field(default_factory=dict)
     signatures: dict[TfNode, tuple[list[DType], list[DType]]] = field(default_factory=dict)
-    """The types that each bound node takes and gives, in the user's graph."""
+    """These are the types that each bound node takes and gives, in the user's graph."""
     spectral: set[TfNode] = field(default_factory=set)
-    """Nodes that compute on complex numbers, or on spectra that they make themselves."""
+    """These are nodes that compute on complex numbers, or on spectra that they make themselves."""
     list_reads: dict[str, tuple[Tensor, Value]] = field(default_factory=dict)
-    """For an element that a loop reads from a list made before it: all the list's elements, and the index."""
+    """An element that a loop reads from a list made before it has the list's elements and its index here."""
     interleaved: dict[str, tuple[Value, list[int], Value]] = field(default_factory=dict)
-    """For a result of SpaceToBatchND: its input, block and paddings."""
+    """A result of SpaceToBatchND has its input, block and paddings here."""
 
     def tensors(self, *values: Value) -> list[Tensor]:
         return [self.builder.tensor(value) for value in values]
 
     def apply(self, node: TfNode, inputs: Sequence[Value]) -> list[Value]:
-        """The node's operator, on real inputs."""
+        """Applies the node's operator, on real inputs."""
         if node.op not in HANDLERS:
             return self.raw.apply(node, inputs)
         return as_list(HANDLERS[node.op](self, node, *inputs))

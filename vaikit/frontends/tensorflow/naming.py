@@ -15,7 +15,7 @@ _HELPER = re.compile(
 
 
 def title(node: TfNode) -> str:
-    """The node's name, without the scopes that calls and lowering add, and with no scope said twice."""
+    """Returns the node's name, without the scopes that calls and lowering add, and with no scope said twice."""
     parts = _LOWERED.sub("", node.name).split("/")
     for length in range(len(parts) // 2, 0, -1):
         for start in range(len(parts) - 2 * length):

@@ -1,8 +1,9 @@
 """A TensorFlow graph as linked nodes, whose loops and conditionals hold their bodies."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from graphlib import CycleError
 from typing import Any, NamedTuple
 
 from vaikit.errors import ModelError
@@ -30,23 +31,23 @@ class TfNode:
     controls: list["TfNode"] = field(default_factory=list)
     bodies: list["Body"] = field(default_factory=list)
     parameters: "TfNode | None" = None
-    """A loop's variables."""
+    """These are a loop's variables."""
     loop: "TfNode | None" = None
-    """The loop whose variables these are."""
+    """This is the loop whose variables the node stands for."""
     used: set[int] | None = None
-    """The outputs that matter. None if the node need not run at all."""
+    """These outputs matter. It is None if the node need not run at all."""
 
     def attribute(self, name: str) -> Any:
         return self.definition.attr[name]
 
     def dtype(self, attribute: str) -> Any:
-        """The type that vaikit computes in, for the one that an attribute names."""
+        """Returns the type that vaikit computes in, for the one that an attribute names."""
         return narrowed(self.attribute(attribute).type)
 
 
 @dataclass(eq=False, repr=False)
 class Body:
-    """Nodes in an order in which they can run. They may read the nodes of enclosing bodies."""
+    """A body holds nodes in an order in which they can run. They may read the nodes of enclosing bodies."""
 
     nodes: list[TfNode]
     results: list[Endpoint]
@@ -66,6 +67,8 @@ def damaged(what: str) -> ModelError:
 def structure_checked() -> Iterator[None]:
     try:
         yield
+    except CycleError as error:
+        raise damaged(f"{error.args[0].name!r} depends on itself") from error
     except (LookupError, ValueError) as error:
         raise damaged("the inputs of its nodes, loops or functions do not fit together") from error
 
@@ -105,27 +108,3 @@ class Linker:
 
 def sources_of(node: TfNode) -> list[TfNode]:
     return [ref.node for ref in node.inputs] + node.controls
-
-
-def in_order(roots: Iterable[TfNode], sources: Callable[[TfNode], Iterable[TfNode]]) -> list[TfNode]:
-    """The roots and all that they need, each after its sources."""
-    order: list[TfNode] = []
-    finished: dict[TfNode, bool] = {}
-    for root in roots:
-        if root in finished:
-            continue
-        finished[root] = False
-        stack = [(root, iter(sources(root)))]
-        while stack:
-            node, remaining = stack[-1]
-            source = next(remaining, None)
-            if source is None:
-                stack.pop()
-                finished[node] = True
-                order.append(node)
-            elif source not in finished:
-                finished[source] = False
-                stack.append((source, iter(sources(source))))
-            elif not finished[source]:
-                raise damaged(f"{source.name!r} depends on itself")
-    return order

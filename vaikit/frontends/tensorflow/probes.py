@@ -1,4 +1,4 @@
-"""Makes up inputs that a model accepts, and learns from TensorFlow's answers whether axis 0 counts samples."""
+"""Makes up probes, which are inputs that a model accepts, and compares the answers to them."""
 
 import contextlib
 import dataclasses
@@ -28,9 +28,9 @@ _WHOLE_NUMBERS = ("small", "lengths", "ones", "zeros")
 class ProbeRecipe:
     size: int
     batch: int
-    """For unknown sizes: on axis 0, `batch`."""
+    """An unknown size becomes `batch` on axis 0, and `size` elsewhere."""
     whole_numbers: str
-    """What integer scalars and vectors hold. Larger integer inputs hold small indices."""
+    """This says what integer scalars and vectors hold. Larger integer inputs hold small indices."""
     is_positive: bool
 
     def draw(self, inputs: Sequence[TfInput], seed: int) -> Arrays:
@@ -90,7 +90,7 @@ def _recipes(inputs: Sequence[TfInput]) -> Iterator[ProbeRecipe]:
 
 
 def find_probe(reference: TensorFlowReference, inputs: Sequence[TfInput]) -> ReferenceRun:
-    """Inputs that TensorFlow accepts: if possible, some that are long enough to give values, and finite ones."""
+    """Finds inputs that TensorFlow accepts: if possible, some that are long enough to give values, and finite ones."""
 
     def tried(recipe: ProbeRecipe) -> ReferenceRun:
         feeds = recipe.draw(inputs, 0)
@@ -134,45 +134,3 @@ def difference(expected: np.ndarray, found: np.ndarray, tolerance: float = TOLER
     if not wrong.any():
         return None
     return f"differs by {np.abs(found[wrong] - expected[wrong]).max():.3g} where its peak is {peak:.3g}"
-
-
-@dataclass(frozen=True)
-class Batching:
-    inputs: frozenset[str] = frozenset()
-    outputs: frozenset[str] = frozenset()
-    """The ports whose axis 0 counts samples."""
-    independent: bool = False
-
-
-def find_batching(
-    reference: TensorFlowReference, inputs: Sequence[TfInput], probe: ReferenceRun, *, is_random: bool
-) -> Batching:
-    """Samples are independent if two batches give together what they give apart."""
-    leading = [each for each in inputs if each.may_vary_in_batch] or [each for each in inputs if len(each.shape) > 1]
-    if not leading:
-        return Batching()
-    size = len(probe.feeds[max(leading, key=lambda each: len(each.shape)).name])
-    names = frozenset(each.name for each in inputs if each.shape[:1] == (size,) and (each in leading or size > 1))
-    outputs = frozenset(name for name, array in probe.outputs.items() if array.shape[:1] == (size,))
-    if not names or len(outputs) < len(probe.outputs):
-        return Batching(names, outputs)
-    try:
-        drawn = probe.recipe.draw(inputs, 1)
-        if leading[0].may_vary_in_batch:
-            apart = reference.run(probe.feeds | {name: drawn[name] for name in names})
-            found = reference.run(
-                probe.feeds | {name: np.concatenate([probe.feeds[name], drawn[name]]) for name in names}
-            )
-            outputs = frozenset(name for name in outputs if len(found[name]) == 2 * size)
-            pairs = [(probe.outputs[name], found[name][:size]) for name in outputs]
-            pairs += [(apart[name], found[name][size:]) for name in outputs]
-        elif size > 1:  # The batch is fixed, so its samples move along by one place, behind a new one.
-            moved = {name: np.concatenate([drawn[name][:1], probe.feeds[name][:-1]]) for name in names}
-            found = reference.run(probe.feeds | moved)
-            pairs = [(probe.outputs[name][:-1], found[name][1:]) for name in outputs]
-        else:
-            pairs = []
-    except NoAnswerError:  # If it takes only one sample, running them one by one is all that several can mean.
-        return Batching(names, outputs, size == 1)
-    agree = is_random or not any(difference(*pair) for pair in pairs)
-    return Batching(names, outputs, agree and len(outputs) == len(probe.outputs))

@@ -42,7 +42,7 @@ WRITES = {
 class Program:
     main: Body
     dropped: list[TfNode]
-    """Assertions and prints."""
+    """These are assertions and prints."""
 
     def live_nodes(self) -> list[TfNode]:
         return [node for node in self.main.walk() if node.used is not None]
@@ -65,7 +65,7 @@ def is_invariant(loop: TfNode, index: int) -> bool:
 
 
 def origin(ref: Endpoint) -> Endpoint:
-    """Where a value that loops only pass on comes from."""
+    """Returns where a value that loops only pass on comes from."""
     while ref.node.loop is not None and is_invariant(ref.node.loop, ref.output):
         ref = ref.node.loop.inputs[ref.output]
     return ref
@@ -154,7 +154,7 @@ class _Inliner:
 
 
 def _call_prefix(call: TfNode) -> str:
-    """The call's scope: its own name says nothing unless the user chose it."""
+    """Returns the call's scope. The call's own name says nothing unless the user chose it."""
     scope, slash, name = call.name.rpartition("/")
     return scope + slash if "PartitionedCall" in name else f"{call.name}/"
 

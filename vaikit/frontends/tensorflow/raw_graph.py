@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from vaikit.frontends.tensorflow.graph_def import narrowed
 from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.traversal import reachable
 
 Tensor = Any
 DType = Any
@@ -22,7 +23,7 @@ Spec = tuple[DType, Shape]
 
 @dataclass(eq=False)
 class Scope:
-    """The main graph, or the body of a loop or a branch."""
+    """A scope is the main graph, or the body of a loop or a branch."""
 
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
@@ -63,18 +64,16 @@ class RawGraph:
         return self._origins[int(operation.name.partition("/")[0])]
 
     def needed(self, tensors: Sequence[Tensor]) -> set[Any]:
-        """The operations that these tensors depend on. The graph also holds discarded trials of loop bodies."""
-        needed, waiting = set(), list(tensors)
-        while waiting:
-            operation = waiting.pop().op
-            if operation in needed:
-                continue
-            needed.add(operation)
-            waiting += operation.inputs
+        """Returns the operations that these tensors depend on. The graph also holds discarded trials of loop bodies."""
+
+        def sources(operation: Any) -> list[Any]:
+            read = list(operation.inputs)
             if node := self.onnx_nodes.get(operation):
-                waiting += [tensor for tensor in node.inputs if tensor is not None]
-                waiting += [t for scope in node.attributes.values() if isinstance(scope, Scope) for t in scope.outputs]
-        return needed
+                read += [tensor for tensor in node.inputs if tensor is not None]
+                read += [t for scope in node.attributes.values() if isinstance(scope, Scope) for t in scope.outputs]
+            return [tensor.op for tensor in read]
+
+        return reachable((tensor.op for tensor in tensors), sources)
 
     def tensor(self, value: Any) -> Tensor:
         if not isinstance(value, np.ndarray):
@@ -92,22 +91,33 @@ class RawGraph:
     def node(
         self, op_type: str, inputs: Sequence[Any], outputs: Sequence[Spec], domain: str = "", **attributes: Any
     ) -> list[Tensor]:
-        """An ONNX node. An attribute that is a graph is given as a Scope."""
+        """Adds an ONNX node. An attribute that is a graph is given as a Scope."""
         tensors = [None if value is None else self.tensor(value) for value in inputs]
         node = OnnxNode(op_type, tensors, [self.placeholder(*spec) for spec in outputs], attributes, domain)
         self.onnx_nodes |= {output.op: node for output in node.outputs}
         return node.outputs
 
     def onnx(self, op_type: str, inputs: Sequence[Any], shape: Shape, dtype: DType = None, **attributes: Any) -> Tensor:
-        """An ONNX node with one output, by default of its first input's type."""
+        """Adds an ONNX node with one output, by default of its first input's type."""
         return self.node(op_type, inputs, [(dtype or self.tensor(inputs[0]).dtype, shape)], **attributes)[0]
 
 
 def size_of(value: Any, axis: int) -> Any:
-    """An int where it is known, and otherwise a tensor."""
+    """Returns an int where it is known, and otherwise a tensor."""
     size = value.shape[axis]
     return tf.shape(value)[axis] if size is None else size
 
 
 def sizes_of(value: Any) -> list[Any]:
     return [size_of(value, axis) for axis in range(len(value.shape))]
+
+
+def zero_like(value: Any) -> Tensor:
+    return tf.zeros([], value.dtype)
+
+
+def filled_like(x: Tensor, value: Any = 0.0) -> Tensor:
+    """Unlike `tf.zeros_like`, this needs only operators that have emitters."""
+    filled = tf.fill(tf.shape(x), value)
+    filled.set_shape(x.shape)
+    return filled

@@ -47,7 +47,7 @@ def run_operator(node: TfNode, inputs: Sequence[Any], narrow: bool = True) -> li
 
 @functools.cache
 def _parameters(op: str) -> list[str]:
-    """Python's names for an operator's arguments. A few differ from the graph's, but they keep their order."""
+    """Returns Python's names for an operator's arguments. A few differ from the graph's, but they keep their order."""
     return list(inspect.signature(getattr(tf.raw_ops, op)).parameters)
 
 
@@ -67,7 +67,7 @@ def evaluate(node: TfNode, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 def fold(node: TfNode, inputs: Sequence[Value]) -> list[np.ndarray] | None:
-    """The node's outputs, if they are constants of a reasonable size."""
+    """Returns the node's outputs, if they are constants of a reasonable size."""
     if not is_pure(node.definition) or not all(isinstance(value, np.ndarray) for value in inputs):
         return None
     with tf.Graph().as_default():
@@ -85,7 +85,7 @@ def fold(node: TfNode, inputs: Sequence[Value]) -> list[np.ndarray] | None:
 
 
 class RawOperators:
-    """Also follows shapes that are partly known, so that their known sizes become constants."""
+    """Applies raw operators, and follows shapes that are partly known, so that their known sizes become constants."""
 
     def __init__(self, builder: RawGraph) -> None:
         self._builder = builder
@@ -106,7 +106,7 @@ class RawOperators:
         return results
 
     def as_shape(self, sizes: Value) -> Shape:
-        """What is known of a shape that is held in a vector."""
+        """Returns what is known of a shape that is held in a vector."""
         known = self._known(sizes)
         if known is None or known.ndim != 1:
             return tf.TensorShape(None)

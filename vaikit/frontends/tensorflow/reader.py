@@ -1,8 +1,8 @@
 """Orders the steps: read the graph, choose its shapes, convert it, check it, and describe its interface."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,12 @@ from vaikit.frontends.tensorflow.inputs import (
 from vaikit.frontends.tensorflow.naming import layer_names, title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.layers import FAKE_QUANTIZERS, SYMMETRIC_QUANTIZERS
-from vaikit.frontends.tensorflow.probes import TOLERANCE, Batching, ReferenceRun, find_batching, find_probe
+from vaikit.frontends.tensorflow.probes import TOLERANCE, ReferenceRun, find_probe
 from vaikit.frontends.tensorflow.program import ASSERTIONS, Program, build_program
 from vaikit.frontends.tensorflow.reference import InvalidGraphError, NoAnswerError, TensorFlowReference
 from vaikit.frontends.tensorflow.saved_model import read_saved_model
 from vaikit.frontends.tensorflow.source import PrunedGraph, listing, read_frozen, trace_function
+from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.records import Note
 
@@ -43,13 +44,15 @@ _COARSE_TOLERANCE = 5e-2
 
 @dataclass(frozen=True)
 class _Attempt:
-    """A conversion, with what TensorFlow gives for the same shapes."""
+    """An attempt holds a conversion, and what TensorFlow gives for the same shapes."""
 
     converted: Converted
     probe: ReferenceRun | None
-    batching: Batching = field(default_factory=Batching)
     obstacle: str = ""
-    """Why there is no trial."""
+    """This says why there is no probe."""
+    batched: Collection[str] = ()
+    """Axis 0 of these inputs counts samples."""
+    verdict: BatchVerdict = field(default_factory=BatchVerdict)
 
 
 class _CheckedConverter:
@@ -58,20 +61,16 @@ class _CheckedConverter:
     ) -> None:
         self._source, self._program, self._bindings, self._layers = source, program, bindings, layers
 
-    def attempt(self, inputs: Sequence[TfInput], *, seeks_batch: bool = True) -> _Attempt:
+    def attempt(self, inputs: Sequence[TfInput]) -> _Attempt:
         converted = convert(self._source, self._program, inputs, self._bindings, self._layers)
         calls = {node: (self._bindings[node], *types) for node, types in converted.signatures.items()}
         try:
             with contextlib.closing(TensorFlowReference(self._source, inputs, calls, TIME_LIMIT_SECONDS)) as reference:
                 probe = find_probe(reference, inputs)
                 check(converted, reference, probe, self._tolerance(), 3 * TIME_LIMIT_SECONDS)
-                if not seeks_batch:
-                    return _Attempt(converted, probe)
-                return _Attempt(
-                    converted, probe, find_batching(reference, inputs, probe, is_random=converted.is_random)
-                )
+                return _Attempt(converted, probe)
         except NoAnswerError as error:
-            return _Attempt(converted, None, _single_samples(converted), str(error))
+            return _Attempt(converted, None, str(error))
         except InvalidGraphError as error:
             raise ModelError(
                 f"TensorFlow itself refuses this graph: {error}. Freezing often breaks loops and conditionals that "
@@ -81,29 +80,49 @@ class _CheckedConverter:
     def choose(self, fixed: list[TfInput], free: list[TfInput]) -> _Attempt:
         """An unknown axis 0 becomes a fixed batch, unless it proves to be something else, such as time."""
         if fixed == free:
-            return self.attempt(fixed)
+            return self._with_verdict(self.attempt(fixed))
         try:
-            first = self.attempt(fixed)
+            first = self._with_verdict(self.attempt(fixed))
         except ModelError:
             with contextlib.suppress(ModelError):
-                return self.attempt(free, seeks_batch=False)
+                return self.attempt(free)
             raise
         if self._is_batch(first, free):
             return first
         with contextlib.suppress(ModelError):
-            second = self.attempt(free, seeks_batch=False)
+            second = self.attempt(free)
             if second.probe or not first.converted.has_work_for_dpu:
                 return second
         return first
+
+    def _with_verdict(self, attempt: _Attempt) -> _Attempt:
+        """Finds the inputs whose axis 0 counts samples, and whether the samples stay apart."""
+        inputs, graph = attempt.converted.inputs, attempt.converted.model.graph
+        leading = [each for each in inputs if each.may_vary_in_batch] or [
+            each for each in inputs if len(each.shape) > 1
+        ]
+        if not leading:
+            return attempt
+        size = max(leading, key=lambda each: len(each.shape)).shape[0]
+        batched = [each for each in inputs if each.shape[:1] == (size,) and (each in leading or size != 1)]
+        names = [each.name for each in batched]
+        try:
+            if leading[0].may_vary_in_batch:
+                # Conversion writes known sizes into constants, so it is done again for an unknown batch.
+                opened = [replace(each, shape=(None, *each.shape[1:])) if each in batched else each for each in inputs]
+                graph = convert(self._source, self._program, opened, self._bindings, self._layers).model.graph
+        except ModelError:
+            return replace(attempt, batched=names)
+        return replace(attempt, batched=names, verdict=follow_batch(graph, names))
 
     def _is_batch(self, attempt: _Attempt, free: list[TfInput]) -> bool:
         """A size that stays unknown costs nothing where the DPU has nothing to do. A lone axis is a signal's length."""
         if attempt.probe is None:
             return False
         if not attempt.converted.has_work_for_dpu:
-            return attempt.batching.independent and not self._bindings
+            return attempt.verdict.independent and not self._bindings
         has_other_axes = any(len(each.shape) > 1 for each in free if each.shape[:1] == (None,))
-        return attempt.batching.independent or has_other_axes
+        return attempt.verdict.independent or has_other_axes
 
     def _tolerance(self) -> float:
         def rounds(node: TfNode) -> bool:
@@ -114,16 +133,6 @@ class _CheckedConverter:
 
         computed = [node for node in self._program.live_nodes() if node.inputs]
         return _COARSE_TOLERANCE if any(map(rounds, computed)) else TOLERANCE
-
-
-def _single_samples(converted: Converted) -> Batching:
-    """Where TensorFlow cannot be asked, a model that takes and gives one row is taken to work on one sample."""
-    graph, states = converted.model.graph, len(converted.states)
-    inputs, outputs = (
-        frozenset(str(value.name) for value in values[: len(values) - states] if value.shape and value.shape[0] == 1)
-        for values in (graph.inputs, graph.outputs)
-    )
-    return Batching(inputs, outputs, bool(inputs) and len(outputs) + states == len(graph.outputs))
 
 
 def read_file(path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
@@ -158,27 +167,27 @@ def read_function(
     ]
     nodes = program.live_nodes()
     reader = _CheckedConverter(source, program, find_bindings(nodes, {}), dict.fromkeys(nodes, name))
-    converted = reader.attempt(inputs, seeks_batch=False).converted
+    converted = reader.attempt(inputs).converted
     if converted.states:
         raise ModelError(f"{name!r} keeps a state in a variable. Pass the state in and out, or give a SavedModel.")
     return converted.model
 
 
 def _interface(source: PrunedGraph, attempt: _Attempt) -> Interface:
-    converted, batching = attempt.converted, attempt.batching
+    converted, verdict = attempt.converted, attempt.verdict
     nodes = {node.name: node for node in source.graph.node}
     inputs = [
-        Port(each.name, _type_name(each.dtype), each.shape, each.name in batching.inputs) for each in converted.inputs
+        Port(each.name, _type_name(each.dtype), each.shape, each.name in attempt.batched) for each in converted.inputs
     ]
     outputs = []
-    for (name, tensor), value in zip(source.outputs.items(), converted.model.graph.outputs, strict=False):
+    for tensor, value in zip(source.outputs.values(), converted.model.graph.outputs, strict=False):
         node, _, index = tensor.partition(":")
         types = graph_def.output_types(nodes[node])
         dtype = tf.as_dtype(types[int(index)] if types else (value.dtype or ir.DataType.FLOAT).numpy())
         shape = None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
         shape = shape[:-1] if shape and dtype.is_complex else shape
-        outputs.append(Port(str(value.name), _type_name(dtype), shape, name in batching.outputs))
-    return Interface(tuple(inputs), tuple(outputs), converted.states, batching.independent and not converted.states)
+        outputs.append(Port(str(value.name), _type_name(dtype), shape, value.name in verdict.outputs))
+    return Interface(tuple(inputs), tuple(outputs), converted.states, verdict.independent and not converted.states)
 
 
 def _type_name(dtype: Any) -> str:
@@ -201,10 +210,7 @@ def _notes(program: Program, attempt: _Attempt, scalars: Sequence[str]) -> list[
         )
     if free := [each.name for each in converted.inputs if each.shape[:1] == (None,)]:
         notes.append(Note(f"Axis 0 does not count independent samples, so it keeps any size in: {listing(free)}."))
-    elif (
-        attempt.probe and not attempt.batching.independent and any(each.may_vary_in_batch for each in converted.inputs)
-    ):
-        notes.append(Note("The samples of a batch depend on each other, so `run` takes only the compiled batch."))
+    notes += mixing_notes(attempt.verdict)
     if attempt.probe is None:
         text = f"The conversion is unchecked, since TensorFlow gave no answer on trial inputs: {attempt.obstacle}."
         notes.append(Note(f"{text} Compare `vaikit run --on float` with TensorFlow on your own data.", "warning"))

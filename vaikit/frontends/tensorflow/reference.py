@@ -19,6 +19,7 @@ from vaikit.frontends.tensorflow.inputs import TfInput
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import CALLS
 from vaikit.frontends.tensorflow.source import PrunedGraph
+from vaikit.runtime.functions import call_function
 
 Arrays = dict[str, np.ndarray]
 # A binding, with the types that its node takes and gives.
@@ -63,7 +64,7 @@ class TensorFlowReference:
         self._session.close()
 
     def _loader(self, name: str) -> tuple[Any, Any]:
-        """The operation that gives a variable its stored value, and the placeholder for that."""
+        """Returns the operation that gives a variable its stored value, and the placeholder for that."""
         variable = self._graph.get_operation_by_name(name)
         value = tf.raw_ops.Placeholder(dtype=variable.get_attr("dtype"))
         if variable.type == "VarHandleOp":
@@ -71,7 +72,7 @@ class TensorFlowReference:
         return tf.raw_ops.Assign(ref=variable.outputs[0], value=value, validate_shape=False).op, value
 
     def run(self, feeds: Arrays, calls: int = 1) -> Arrays:
-        """The outputs of the last of several calls, the first of which starts from the stored variables."""
+        """Returns the outputs of the last of several calls, the first of which starts from the stored variables."""
         fed = {f"{each.placeholder}:0": _fed(each, feeds[each.name]) for each in self._inputs}
         try:
             stored = {value: self._source.variables[name] for name, (_, value) in self._loaders.items()}
@@ -87,7 +88,7 @@ class TensorFlowReference:
 
 
 def _plain_config() -> Any:
-    """No optimizer: it takes longer than the trials, and fuses operators into forms that the CPU cannot run."""
+    """The optimizer is off: it takes longer than the probes, and fuses operators into forms that the CPU cannot run."""
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
@@ -105,7 +106,7 @@ def _fed(port: TfInput, array: np.ndarray) -> Any:
 
 
 def _made_safe(source: PrunedGraph, bindings: Mapping[TfNode, BoundCall]) -> GraphDef:
-    """Without assertions, which trial inputs may break, and with the bound functions in place."""
+    """Copies the graph without assertions, which probes may break, and with the bound functions in place."""
     graph = tf.compat.v1.GraphDef()
     graph.CopyFrom(source.graph)
     _put_axes_in_their_frames(graph)
@@ -176,9 +177,7 @@ def _call_python(definition: NodeDef, spec: str, taken: list[Any], given: list[A
     function: Callable[..., Any] = load_function(spec)
 
     def call(*arrays: np.ndarray) -> list[np.ndarray]:
-        results = function(*map(np.array, arrays))
-        results = results if isinstance(results, tuple | list) else [results]
-        return [np.asarray(result, dtype.as_numpy_dtype) for result, dtype in zip(results, given, strict=True)]
+        return call_function(function, arrays, [dtype.as_numpy_dtype for dtype in given])
 
     with tf.name_scope("vaikit_binding"):
         model = tf.numpy_function(call, [tf.raw_ops.Placeholder(dtype=dtype) for dtype in taken], given)[0].op

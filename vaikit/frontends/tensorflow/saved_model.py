@@ -78,7 +78,7 @@ def _select_signature(meta: Any, options: ReadOptions) -> PrunedGraph:
 
 
 def _checkpoint_keys(meta: Any) -> dict[str, tuple[str, str]]:
-    """Each variable's key and slice in the checkpoint, found by reading the restore function."""
+    """Returns each variable's key and slice in the checkpoint, found by reading the restore function."""
     restore = graph_def.node_name(meta.saver_def.restore_op_name)
     if not restore:
         return {}

@@ -15,6 +15,7 @@ from vaikit.frontends.tensorflow import graph_def, switches
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef, node_name
 from vaikit.frontends.tensorflow.nodes import Linker, TfNode, structure_checked
 from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES
+from vaikit.frontends.traversal import reachable
 from vaikit.ir.names import natural_key, suggestion
 from vaikit.records import Note
 
@@ -26,12 +27,12 @@ _LEFTOVERS = {"Placeholder", "Const", "VarIsInitializedOp", "IsVariableInitializ
 class PrunedGraph:
     graph: GraphDef
     inputs: dict[str, str]
-    """From each port's name to its placeholder's."""
+    """This maps each port's name to its placeholder's."""
     outputs: dict[str, str]
-    """From each port's name to its tensor's."""
+    """This maps each port's name to its tensor's."""
     variables: dict[str, np.ndarray] = field(default_factory=dict)
     targets: tuple[str, ...] = ()
-    """Nodes that run for their effect on variables."""
+    """These are nodes that run for their effect on variables."""
     notes: list[Note] = field(default_factory=list)
 
 
@@ -55,7 +56,10 @@ def listing(names: Sequence[str], most: int = 5) -> str:
 
 
 def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str], cuts: Sequence[str]) -> PrunedGraph:
-    """The part of the graph that leads to `outputs`. It starts at `inputs`, at `cuts`, and at any other placeholder."""
+    """Returns the part of the graph that leads to `outputs`.
+
+    It starts at `inputs`, at `cuts`, and at any other placeholder.
+    """
     nodes = {node.name: node for node in graph.node}
 
     def locate(tensor: str, option: str) -> tuple[NodeDef, int]:
@@ -92,19 +96,14 @@ def select(graph: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, str
 
 
 def _find_outputs(graph: GraphDef) -> list[str]:
-    """What is computed from an input, outside all loops and branches, and read by nothing."""
+    """Returns what is computed from an input, outside all loops and branches, and read by nothing."""
     nodes = list(Linker(graph.node).nodes.values())
     read = {node_name(reference) for node in graph.node for reference in node.input}
     readers: dict[TfNode, list[TfNode]] = {node: [] for node in nodes}
     for node in nodes:
         for ref in node.inputs:
             readers[ref.node].append(node)
-    fed: set[TfNode] = set()
-    waiting = [node for node in nodes if node.op == "Placeholder"]
-    while waiting:
-        if (node := waiting.pop()) not in fed:
-            fed.add(node)
-            waiting += readers[node]
+    fed = reachable((node for node in nodes if node.op == "Placeholder"), readers.__getitem__)
     with structure_checked():
         guards = switches.ControlFlow(nodes).guards
     ends = [node for node in nodes if node.name not in read and node.op not in _LEFTOVERS and not guards[node]]

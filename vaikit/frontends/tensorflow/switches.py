@@ -15,9 +15,9 @@ from vaikit.frontends.tensorflow.nodes import (
     Endpoint,
     TfNode,
     damaged,
-    in_order,
     sources_of,
 )
+from vaikit.frontends.traversal import in_order
 from vaikit.ir.limits import check_nesting
 
 # A frame's name, or a predicate with the branch taken.
@@ -97,7 +97,7 @@ class ControlFlow:
         self.guards[node], self._frame[node], self._choices_before[node] = guards, frames, choices
 
     def _branches(self, merge: TfNode) -> list[tuple[Endpoint, int]]:
-        """For each input of a Merge, the branch that brings it."""
+        """Returns for each input of a Merge the branch that brings it."""
         taken = [dict(guard for guard in self._guards_of(ref) if isinstance(guard, tuple)) for ref in merge.inputs]
         for predicate in taken[0]:
             branches = [choices.get(predicate, -1) for choices in taken]
@@ -106,13 +106,13 @@ class ControlFlow:
         raise damaged(f"the Merge {merge.name!r} does not join the branches of one conditional")
 
     def body(self, results: Sequence[Endpoint], controls: Sequence[TfNode] = (), guard: Guard | None = None) -> Body:
-        """What the results and controls need under the guard, with its loops and conditionals raised."""
+        """Returns what the results and controls need under the guard, with its loops and conditionals raised."""
         return self._region(results, controls, guard)[0]
 
     def _region(
         self, results: Sequence[Endpoint], controls: Sequence[TfNode], guard: Guard | None
     ) -> tuple[Body, list[TfNode]]:
-        """A body, and the nodes outside it that it needs."""
+        """Returns a body, and the nodes outside it that it needs."""
         outside: dict[TfNode, None] = {}
 
         def inside(nodes: Iterable[TfNode]) -> list[TfNode]:

@@ -28,7 +28,7 @@ class Complex:
 
 @dataclass(frozen=True, eq=False)
 class TensorList:
-    """A TensorList or TensorArray: its elements, stacked."""
+    """A TensorList or TensorArray is held as its elements, stacked."""
 
     items: Tensor
     sizes: Tensor | None = None
@@ -44,17 +44,10 @@ class Variable:
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """An input that was a WAV file, or the name of one, and is now its samples."""
+    """This input was a WAV file, or the name of one, and is now its samples."""
 
     samples: Tensor
     rate: int
-
-
-def setting(value: Value, name: str) -> Any:
-    """An input that must be constant, as a number or a list."""
-    if not isinstance(value, np.ndarray):
-        raise UnsupportedError(f"its {name} is computed at run time; make that constant, or give --shape")
-    return value.tolist()
 
 
 def is_complex(value: Value) -> bool:
@@ -68,7 +61,7 @@ def as_complex(builder: RawGraph, value: Value) -> Complex:
 
 
 def from_pairs(pairs: Tensor) -> Complex:
-    """Of a tensor whose last axis holds the real and the imaginary part."""
+    """Splits a tensor whose last axis holds the real and the imaginary part."""
     return Complex(*(tf.gather(pairs, part, axis=pairs.shape.rank - 1) for part in (0, 1)))
 
 
@@ -77,7 +70,7 @@ def to_pairs(value: Complex) -> Tensor:
 
 
 def shaped(tensors: TensorList, element: Shape) -> TensorList:
-    """A blank list, filled with zeros of this shape. They are empty along unknown dimensions."""
+    """Returns a blank list, filled with zeros of this shape. They are empty along unknown dimensions."""
     if not tensors.blank:
         return tensors
     if element.rank is None:
@@ -96,7 +89,7 @@ def element_sizes(tensors: TensorList) -> Tensor:
 
 @dataclass(frozen=True)
 class CarriedType:
-    """What is known of a value whichever branch or iteration made it."""
+    """This much is known of a value whichever branch or iteration made it."""
 
     kind: Literal["tensor", "complex", "blank", "list", "ragged"]
     dtype: DType
@@ -121,7 +114,7 @@ class CarriedType:
         return CarriedType(kind, self.dtype, self.shape.most_specific_compatible_shape(shape))
 
     def within(self, declared: Shape) -> "CarriedType":
-        """Only as much as the graph itself promises of a tensor."""
+        """Keeps only as much as the graph itself promises of a tensor."""
         if self.kind not in ("tensor", "complex"):
             return self
         promised = declared if declared.rank is not None else tf.TensorShape([None] * (self.shape.rank or 0))
@@ -134,7 +127,7 @@ class CarriedType:
         return [(self.dtype, self.shape)] * (2 if self.kind == "complex" else 1)
 
     def split(self, builder: RawGraph, value: Value) -> list[Tensor]:
-        """A value of this form, as one tensor for each of the specs."""
+        """Returns a value of this form, as one tensor for each of the specs."""
         if self.kind == "tensor":
             return [builder.tensor(value)]
         if self.kind == "complex":

@@ -114,7 +114,9 @@ FUNCTIONS: dict[str, Callable[[GraphBuilder, ir.Value], ir.Value]] = {
 
 
 def function_name(call: LayerCall, setting: Any) -> str | None:
-    """The key in FUNCTIONS that an `activation` setting means, unless it is the user's own function or a layer."""
+    """Returns the key in FUNCTIONS that an `activation` setting means, unless it is the user's own function or a
+    layer.
+    """
     if isinstance(setting, dict) and setting["class_name"] == "function":
         module = setting.get("module") or "builtins"
         setting = setting["config"] if module == "builtins" or is_keras_module(module) else None

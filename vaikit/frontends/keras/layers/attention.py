@@ -30,7 +30,7 @@ def _heads(call: LayerCall, x: ir.Value, heads: int, width: int) -> ir.Value:
 
 
 def _head_mask(call: LayerCall, query: ir.Value, value: ir.Value, key: ir.Value) -> ir.Value | None:
-    """Which of the (batch, heads, queries, keys) scores count."""
+    """Finds which of the (batch, heads, queries, keys) scores count."""
     graph = call.graph
     masks = []
     for name, x, axes in (("query", query, [1, 3]), ("value", value, [1, 2]), ("key", key, [1, 2])):

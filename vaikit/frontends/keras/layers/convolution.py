@@ -13,7 +13,7 @@ from vaikit.ir.builder import dims
 
 
 def _geometry(call: LayerCall) -> tuple[list[int], list[int], list[int], list[int]]:
-    """The window, strides, dilations, and the extents of the dilated window."""
+    """Returns the window, strides, dilations, and the extents of the dilated window."""
     count = spatial_rank(call)
     window, strides = call.sizes("kernel_size", count), call.sizes("strides", count, 1)
     dilations = call.sizes("dilation_rate", count, 1)
@@ -79,7 +79,7 @@ def transposed(call: LayerCall) -> ir.Value:
 
 
 def _crop(same: bool, extent: int, stride: int, output_padding: int | None) -> tuple[int, int]:
-    """What TensorFlow takes off each end of the full result. A negative end is added instead."""
+    """Returns what TensorFlow takes off each end of the full result. A negative end is added instead."""
     if output_padding is None:
         total = extent - stride if same else min(extent - stride, 0)
     else:

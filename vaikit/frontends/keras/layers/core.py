@@ -24,7 +24,7 @@ _AUGMENTATIONS = (
 
 
 def project(graph: GraphBuilder, x: ir.Value, kernel: np.ndarray, bias: np.ndarray | None) -> ir.Value:
-    """x @ kernel + bias, along the last axis."""
+    """Computes x @ kernel + bias, along the last axis."""
     weights = graph.constant(kernel, "kernel")
     offsets = [] if bias is None else [graph.constant(bias, "bias")]
     if rank(x) == 2:

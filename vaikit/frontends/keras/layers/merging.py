@@ -14,7 +14,7 @@ _OPERATORS = {"Add": "Add", "Average": "Add", "Subtract": "Sub", "Multiply": "Mu
 
 
 def common_type(graph: GraphBuilder, values: list[ir.Value]) -> list[ir.Value]:
-    """Float if any is; else the widest type among the computed values, since a literal has none of its own."""
+    """Casts to float if any value is, and else to the widest computed type, since a literal has none of its own."""
     types = [value.dtype for value in values if value.dtype is not None]
     computed = [value.dtype for value in values if value.const_value is None and value.dtype not in (None, BOOL)]
     widest = max(computed or types, key=lambda dtype: (dtype != BOOL, dtype and dtype.itemsize))

@@ -19,7 +19,7 @@ def _axes(call: LayerCall, x: ir.Value, default: Any = -1) -> list[int]:
 
 
 def _broadcast_shape(x: ir.Value, axes: list[int]) -> list[Any]:
-    """The shape in which a weight that spans `axes` meets `x`."""
+    """Returns the shape in which a weight that spans `axes` meets `x`."""
     return [(size or -1) if axis in axes else 1 for axis, size in enumerate(dims(x))][min(axes, default=rank(x)) :]
 
 

@@ -75,7 +75,7 @@ def einsum_dense(call: LayerCall) -> ir.Value:
 
 
 def _spell_out(equation: str, values: list[ir.Value]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with letters in place of "..."."""
+    """Returns the letters of each operand and of the result, with letters in place of "..."."""
     if "->" not in equation:
         raise UnsupportedError("its equation does not name its result")
     *terms, result = equation.replace(" ", "").replace("->", ",").split(",")

@@ -53,10 +53,9 @@ class _Quantizers:
         if position is not None:
             settings = self._vitis_settings(role)
             scaled = array * 2.0**position
-            rounded = {
-                _HALF_EVEN: np.rint(scaled),
-                _HALF_UP: np.floor(scaled + 0.5),
-            }.get(settings.get("round_mode", _HALF_EVEN), np.trunc(scaled + np.copysign(0.5, scaled)))
+            roundings = {_HALF_EVEN: np.rint(scaled), _HALF_UP: np.floor(scaled + 0.5)}
+            half_away = np.trunc(scaled + np.copysign(0.5, scaled))
+            rounded = roundings.get(settings.get("round_mode", _HALF_EVEN), half_away)
             return np.clip(rounded, -127 if settings.get("narrow_range") else -128, 127) * 2.0**-position
         if f"{role}_min" not in self.ranges:
             return array
@@ -83,7 +82,9 @@ class _Quantizers:
         return {}
 
     def _affine(self, name: str, narrow: bool) -> tuple[np.ndarray, np.ndarray, int]:
-        """TensorFlow's 8-bit fake quantization: the scale, the integer that means zero, and the lowest integer."""
+        """Returns TensorFlow's 8-bit fake quantization: the scale, the integer that means zero, and the lowest
+        integer.
+        """
         if set(_settings_named(self.settings, "num_bits")) - {8} or _settings_named(self.settings, "num_bits_weight"):
             raise ValueError("it was trained for another width than 8 bits")
         low, high = (self.ranges[f"{name}_{end}"].astype(np.float32) for end in ("min", "max"))

@@ -52,7 +52,7 @@ def _activation_attributes(call: LayerCall) -> dict[str, Any]:
 
 
 def _parameters(call: LayerCall, features: int | None, units: int) -> list[ir.Value | None]:
-    """ONNX's W, R and B."""
+    """Returns ONNX's W, R and B."""
     order = _CELLS[call.layer.kind][1]
     width = len(order) * units
 
@@ -72,7 +72,7 @@ def _parameters(call: LayerCall, features: int | None, units: int) -> list[ir.Va
 
 
 def _take_steps(graph: GraphBuilder, x: ir.Value, steps: ir.Value) -> ir.Value:
-    """For each sample, its own choice of steps."""
+    """Takes from each sample its own choice of steps."""
     taken = graph.op("GatherND", x, graph.op("Unsqueeze", steps, [2]), batch_dims=1)
     return graph.with_sizes(taken, [*graph.sizes(steps), graph.sizes(x)[2]])
 
@@ -86,7 +86,7 @@ def _pack(graph: GraphBuilder, x: ir.Value, counted: ir.Value) -> ir.Value:
 
 
 def _given_inputs(call: LayerCall) -> tuple[ir.Value, list[ir.Value], ir.Value | None]:
-    """The sequence, the initial state, which Keras 2 appends to the inputs, and the mask."""
+    """Returns the sequence, the initial state, which Keras 2 appends to the inputs, and the mask."""
     x, *state = leaves(call.argument(0, "inputs", "sequences"))
     state += [part for part in leaves(call.argument(1, "initial_state", default=None)) if part is not None]
     # Keras 3 hands a layer its input's mask only if the call has no other tensor, and the model was trained that way.
@@ -100,7 +100,7 @@ def _mask_passed_on(call: LayerCall, mask: ir.Value | None) -> ir.Value | None:
 
 
 def _kept_state(call: LayerCall, batch: int | None, units: int) -> dict[str, ir.Value]:
-    """What a stateful layer was left with, by name."""
+    """Returns what a stateful layer was left with, by name."""
     states = call.converter.states
     direction = "" if call.layer.name == call.layer.label.rpartition("/")[2] else f"/{call.layer.name}"
     keys = [f"{call.layer.label}{direction}/{part}" for part in ("hc" if call.layer.kind == "LSTM" else "h")]

@@ -39,7 +39,7 @@ def repeat_vector(call: LayerCall) -> ir.Value:
 
 
 def _margins(call: LayerCall, name: str) -> tuple[np.ndarray, list[int]]:
-    """What a layer adds or removes before and after each spatial axis, and those axes."""
+    """Returns what a layer adds or removes before and after each spatial axis, and those axes."""
     count = spatial_rank(call)
     margins = np.broadcast_to(np.array(call.option(name), np.int64), (count, 2))
     if (margins < 0).any() or rank(call.raw_input) != count + 2:

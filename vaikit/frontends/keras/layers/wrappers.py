@@ -73,7 +73,9 @@ def spectral_normalization(call: LayerCall) -> ir.Value:
 
 
 def split_weights(call: LayerCall, bookkeeping: str) -> tuple[list[Weight], list[Weight]]:
-    """The wrapped layer's weights in their usual order, and the wrapper's own, whose roles match `bookkeeping`."""
+    """Returns the wrapped layer's weights in their usual order, and the wrapper's own, whose roles match
+    `bookkeeping`.
+    """
     stored = call.remaining_weights()
     call.ignore_all()
     if any(weight.role.isdigit() for weight in stored):

@@ -7,14 +7,15 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
-from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of
-from vaikit.frontends.tensorflow.values import Value, setting
+from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, zero_like
+from vaikit.frontends.tensorflow.values import Value
 
 
 def angle(y: Tensor, x: Tensor) -> Tensor:
-    """Of the point (x, y), in -pi..pi. A zero of either sign counts as positive."""
+    """Returns the angle of the point (x, y), in -pi..pi. A zero of either sign counts as positive."""
     is_steep = tf.abs(y) > tf.abs(x)
     larger, smaller = tf.where(is_steep, y, x), tf.where(is_steep, x, y)
     small_angle = tf.atan(smaller / tf.where(tf.equal(larger, 0), 1.0, larger))
@@ -31,10 +32,11 @@ def _expm1(x: Tensor) -> Tensor:
 
 
 def _zero_where_zero(test: Tensor, otherwise: Tensor) -> Tensor:
-    return tf.where(tf.equal(test, 0), tf.zeros([], otherwise.dtype), otherwise)
+    return tf.where(tf.equal(test, 0), zero_like(otherwise), otherwise)
 
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "AddN": lambda *terms: functools.reduce(tf.add, terms),
     "Atan2": angle,
     "DivNoNan": lambda x, y: _zero_where_zero(y, x / y),
     "Erfc": lambda x: 1 - tf.math.erf(x),
@@ -58,11 +60,6 @@ def _turned(vectors: Tensor) -> Tensor:
 @lowers(*_FORMULAS)
 def formula(conversion: Conversion, node: TfNode, *operands: Value) -> Tensor:
     return _FORMULAS[node.op](*conversion.tensors(*operands))
-
-
-@lowers("AddN")
-def total(conversion: Conversion, node: TfNode, *terms: Value) -> Tensor:
-    return functools.reduce(tf.add, conversion.tensors(*terms))
 
 
 @lowers("ApproximateEqual")

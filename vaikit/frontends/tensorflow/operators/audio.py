@@ -4,13 +4,14 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.basics import generic
 from vaikit.frontends.tensorflow.operators.complex_numbers import squared_magnitude
 from vaikit.frontends.tensorflow.operators.fourier import real_transform
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of
-from vaikit.frontends.tensorflow.values import Recording, Value, setting
+from vaikit.frontends.tensorflow.values import Recording, Value
 
 _FILTERBANK_FLOOR = 1e-12
 
@@ -41,7 +42,7 @@ def spectrogram(conversion: Conversion, node: TfNode, samples: Value) -> Tensor:
 
 
 def _filterbank(node: TfNode, bins: int, rate: int) -> np.ndarray:
-    """Triangles that are evenly spaced in mels, as (bins, channels)."""
+    """Returns triangles that are evenly spaced in mels, as (bins, channels)."""
     low, high = node.attribute("lower_frequency_limit").f, node.attribute("upper_frequency_limit").f
     channels, hertz_per_bin, places = (
         node.attribute("filterbank_channel_count").i,

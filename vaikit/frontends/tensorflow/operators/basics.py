@@ -10,7 +10,7 @@ from vaikit.frontends.tensorflow.graph_def import dims_of
 from vaikit.frontends.tensorflow.lowering import GENERIC_HANDLERS, Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import VARIABLES
-from vaikit.frontends.tensorflow.raw_graph import Tensor, sizes_of
+from vaikit.frontends.tensorflow.raw_graph import Tensor, filled_like, sizes_of
 from vaikit.frontends.tensorflow.values import Complex, Value, Variable, as_complex, is_complex
 from vaikit.ir.limits import check_tensor_size
 
@@ -63,13 +63,11 @@ def ensure_shape(conversion: Conversion, node: TfNode, x: Value) -> Tensor:
 
 
 @lowers("ZerosLike", "OnesLike")
-def filled_like(conversion: Conversion, node: TfNode, x: Value) -> Value:
+def constant_like(conversion: Conversion, node: TfNode, x: Value) -> Value:
     value = np.array(node.op == "OnesLike", tf.as_dtype(x.dtype).as_numpy_dtype)
     if tf.TensorShape(x.shape).is_fully_defined():
         return np.full(tuple(x.shape), value)
-    filled = tf.fill(tf.shape(x), value)
-    filled.set_shape(x.shape)
-    return filled
+    return filled_like(x, value)
 
 
 @lowers("Empty")

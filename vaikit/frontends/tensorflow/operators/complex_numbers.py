@@ -9,7 +9,7 @@ import tensorflow as tf
 from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.arithmetic import angle
-from vaikit.frontends.tensorflow.raw_graph import Tensor
+from vaikit.frontends.tensorflow.raw_graph import Tensor, filled_like
 from vaikit.frontends.tensorflow.values import Complex, Value
 
 lowers_complex = functools.partial(lowers, table=COMPLEX_HANDLERS)
@@ -22,12 +22,6 @@ _PART_BY_PART = """
     ScatterNd SegmentSum Select SelectV2 Slice SpaceToBatchND SpaceToDepth Split SplitV Squeeze StridedSlice Sub Sum
     TensorScatterAdd TensorScatterSub TensorScatterUpdate Tile Transpose Unpack UnsortedSegmentSum ZerosLike
 """
-
-
-def _zeros_like(x: Tensor) -> Tensor:
-    zeros = tf.fill(tf.shape(x), 0.0)
-    zeros.set_shape(x.shape)
-    return zeros
 
 
 def conjugate(z: Complex) -> Complex:
@@ -111,7 +105,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "Mul": _product,
     "MulNoNan": lambda a, b: _where_zero(b, 0.0, _product(a, b)),
     "NotEqual": lambda a, b: ~_equal(a, b),
-    "OnesLike": lambda z: Complex(_zeros_like(z.real) + 1, _zeros_like(z.real)),
+    "OnesLike": lambda z: Complex(filled_like(z.real, 1.0), filled_like(z.real)),
     "Pow": _power,
     "Real": lambda z: z.real,
     "RealDiv": _quotient,
@@ -144,14 +138,14 @@ def from_parts(conversion: Conversion, node: TfNode, *parts: Value) -> Complex:
     real, imag = conversion.tensors(*parts)
     if real.shape.is_fully_defined() and real.shape == imag.shape:
         return Complex(real, imag)
-    return Complex(real + _zeros_like(imag), imag + _zeros_like(real))
+    return Complex(real + filled_like(imag), imag + filled_like(real))
 
 
 @lowers_complex("Cast")
 def cast(conversion: Conversion, node: TfNode, x: Value) -> Value:
     wanted = tf.as_dtype(node.attribute("DstT").type)
     if not isinstance(x, Complex):
-        return Complex(real := tf.cast(x, tf.float32), _zeros_like(real))
+        return Complex(real := tf.cast(x, tf.float32), filled_like(real))
     return x if wanted.is_complex else tf.cast(x.real, node.dtype("DstT"))
 
 
@@ -162,7 +156,7 @@ def conjugate_transpose(conversion: Conversion, node: TfNode, z: Complex, order:
 
 @lowers_complex("SquaredDifference")
 def squared_distance(conversion: Conversion, node: TfNode, a: Complex, b: Complex) -> Complex:
-    return Complex(real := squared_magnitude(Complex(a.real - b.real, a.imag - b.imag)), _zeros_like(real))
+    return Complex(real := squared_magnitude(Complex(a.real - b.real, a.imag - b.imag)), filled_like(real))
 
 
 @lowers_complex("Prod")

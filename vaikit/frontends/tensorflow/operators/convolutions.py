@@ -7,11 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.raw_operators import evaluate
-from vaikit.frontends.tensorflow.values import Value, setting
+from vaikit.frontends.tensorflow.values import Value
 
 
 def _block(node: TfNode, settings: tuple[Value, ...]) -> list[int]:

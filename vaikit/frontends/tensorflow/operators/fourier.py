@@ -4,11 +4,12 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.tensorflow.lowering import Conversion
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.complex_numbers import lowers_complex
 from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor, size_of, sizes_of
-from vaikit.frontends.tensorflow.values import Complex, Value, from_pairs, setting, to_pairs
+from vaikit.frontends.tensorflow.values import Complex, Value, from_pairs, to_pairs
 
 _RANKS = {"": 1, "2D": 2, "3D": 3, "ND": None}
 
@@ -18,7 +19,7 @@ def _slice(x: Tensor, axis: int, *bounds: Value) -> Tensor:
 
 
 def _fitted(x: Value, axis: int, length: Value) -> Value:
-    """Cut, or padded with zeros, to this length."""
+    """Cuts an axis to this length, or pads it with zeros."""
     if isinstance(x, Complex):
         return Complex(_fitted(x.real, axis, length), _fitted(x.imag, axis, length))
     missing = length - size_of(x, axis)

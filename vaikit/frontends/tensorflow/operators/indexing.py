@@ -4,19 +4,16 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
-from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
-from vaikit.frontends.tensorflow.values import Value, setting
+from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of, zero_like
+from vaikit.frontends.tensorflow.values import Value
 
 
 def _along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """The vector, laid along one axis of a tensor of this rank."""
+    """Returns the vector, laid along one axis of a tensor of this rank."""
     return vector[tuple(slice(None) if other == axis % rank else None for other in range(rank))]
-
-
-def _zero(like: Value) -> Tensor:
-    return tf.zeros([], like.dtype)
 
 
 @lowers("Concat")
@@ -42,7 +39,7 @@ def gather_points(conversion: Conversion, node: TfNode, table: Value, indices: V
 
 @lowers("ScatterNd")
 def scatter(conversion: Conversion, node: TfNode, indices: Value, updates: Value, sizes: Value) -> Tensor:
-    return tf.tensor_scatter_nd_add(conversion.raw.filled(sizes, _zero(updates)), indices, updates)
+    return tf.tensor_scatter_nd_add(conversion.raw.filled(sizes, zero_like(updates)), indices, updates)
 
 
 @lowers("TensorScatterSub")
@@ -83,7 +80,7 @@ def reverse_sequences(conversion: Conversion, node: TfNode, x: Value, lengths: V
 
 
 def _diagonal_numbers(rows: Value, columns: Value) -> Tensor:
-    """For each element of a matrix, how far above the main diagonal it is."""
+    """Says for each element of a matrix how far above the main diagonal it is."""
     return tf.range(columns) - tf.range(rows)[:, None]
 
 
@@ -91,7 +88,7 @@ def _diagonal_numbers(rows: Value, columns: Value) -> Tensor:
 def band_part(conversion: Conversion, node: TfNode, x: Value, *widths: Value) -> Tensor:
     below, above = (tf.cast(width, tf.int32) for width in widths)
     offsets = _diagonal_numbers(size_of(x, -2), size_of(x, -1))
-    kept = tf.where(((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above)), x, _zero(x))
+    kept = tf.where(((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above)), x, zero_like(x))
     kept.set_shape(x.shape)
     return kept
 
@@ -118,7 +115,7 @@ def set_diagonal(conversion: Conversion, node: TfNode, x: Value, diagonal: Value
 def from_diagonal(conversion: Conversion, node: TfNode, diagonal: Value, *settings: Value) -> Tensor:
     if node.op == "Diag" and len(diagonal.shape) != 1:
         raise UnsupportedError("its input is not a vector; use tf.linalg.diag")
-    offsets, rows, columns, padding = settings or (None, np.array(-1), np.array(-1), _zero(diagonal))
+    offsets, rows, columns, padding = settings or (None, np.array(-1), np.array(-1), zero_like(diagonal))
     offset, length = _one_diagonal(offsets), size_of(diagonal, -1)
     rows, columns = setting(rows, "num_rows"), setting(columns, "num_cols")
     if rows == columns == -1:

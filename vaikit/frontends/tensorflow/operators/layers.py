@@ -3,11 +3,12 @@
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.tensorflow import control_flow
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
-from vaikit.frontends.tensorflow.values import Value, setting
+from vaikit.frontends.tensorflow.values import Value
 from vaikit.ir.nodes import DOMAIN, FIX_POINT
 
 FAKE_QUANTIZERS = ("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.lowering import Conversion
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.basics import generic
 from vaikit.frontends.tensorflow.raw_graph import Shape, Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.values import (
     TensorList,
-    UnsupportedError,
     Value,
     as_complex,
     element_sizes,
@@ -41,7 +41,7 @@ def _restored(node: TfNode, tensor: Tensor) -> Value:
 
 
 def _element_shape(conversion: Conversion, node: TfNode, sizes: Value) -> Shape:
-    """What the node says of the elements: in its input `sizes`, or else in an attribute."""
+    """Returns what the node says of the elements: in its input `sizes`, or else in an attribute."""
     if sizes is None:
         has_shape = "element_shape" in node.definition.attr
         shape = tf.TensorShape(node.attribute("element_shape").shape if has_shape else None)
@@ -57,7 +57,7 @@ def _new(conversion: Conversion, node: TfNode, count: Value, sizes: Value = None
 
 
 def _grown(x: Tensor, sizes: Sequence[Value], first_axis: int = 0) -> Tensor:
-    """With zeros added until the axes from `first_axis` on have at least these sizes."""
+    """Adds zeros until the axes from `first_axis` on have at least these sizes."""
     pads, dims = [[0, 0] for _ in x.shape], x.shape.as_list()
     for axis, wanted in enumerate(sizes, first_axis):
         missing = wanted - size_of(x, axis)

@@ -6,14 +6,14 @@ import tensorflow as tf
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
-from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
+from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of, zero_like
 from vaikit.frontends.tensorflow.values import Value
 
 _EXTREMES = {"Max": tf.reduce_max, "Min": tf.reduce_min, "Prod": tf.reduce_prod}
 
 
 def _rows(data: Value, groups: Value) -> tuple[Tensor, Tensor]:
-    """The data with one leading axis, and each row's group."""
+    """Returns the data with one leading axis, and each row's group."""
     if len(groups.shape) != 1:
         data, groups = tf.reshape(data, [-1, *sizes_of(data)[len(groups.shape) :]]), tf.reshape(groups, [-1])
     return tf.convert_to_tensor(data), tf.cast(groups, tf.int32)
@@ -25,7 +25,7 @@ def _per_row(values: Tensor, rows: Tensor) -> Tensor:
 
 def _sums(rows: Tensor, groups: Tensor, count: Value) -> Tensor:
     """Rows of no group go to a spare one."""
-    zeros = tf.fill([count + 1, *sizes_of(rows)[1:]], tf.zeros([], rows.dtype))
+    zeros = tf.fill([count + 1, *sizes_of(rows)[1:]], zero_like(rows))
     places = tf.where((groups < 0) | (groups >= count), count, groups)
     return tf.tensor_scatter_nd_add(zeros, places[:, None], rows)[:-1]
 
@@ -63,7 +63,7 @@ def sorted_segments(conversion: Conversion, node: TfNode, data: Value, groups: V
     combined = _combined(kind, rows, groups, count := _count(groups))
     if kind not in ("Max", "Min"):
         return combined
-    return tf.where(_per_row(_members(groups, count) > 0, rows), combined, tf.zeros([], rows.dtype))
+    return tf.where(_per_row(_members(groups, count) > 0, rows), combined, zero_like(rows))
 
 
 @lowers(*(f"SparseSegment{kind}{end}" for kind in ("Sum", "Mean", "SqrtN") for end in ("", "WithNumSegments")))
@@ -103,7 +103,7 @@ def partition(conversion: Conversion, node: TfNode, data: Value, groups: Value) 
 def stitch(conversion: Conversion, node: TfNode, *parts: Value) -> Tensor:
     pairs = map(_rows, parts[len(parts) // 2 :], parts[: len(parts) // 2])
     rows, places = (tf.concat(list(column), 0) for column in zip(*pairs, strict=True))
-    zeros = tf.fill([_count(places), *sizes_of(rows)[1:]], tf.zeros([], rows.dtype))
+    zeros = tf.fill([_count(places), *sizes_of(rows)[1:]], zero_like(rows))
     return tf.tensor_scatter_nd_update(zeros, places[:, None], rows)
 
 

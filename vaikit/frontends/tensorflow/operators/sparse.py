@@ -43,7 +43,7 @@ def reorder(conversion: Conversion, node: TfNode, points: Value, values: Value, 
 
 
 def _rows_of(splits: Tensor) -> Tensor:
-    """The row of each value of a ragged tensor."""
+    """Returns the row of each value of a ragged tensor."""
     return tf.reduce_sum(tf.cast(tf.range(splits[-1])[:, None] >= splits[1:], splits.dtype), 1)
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
-from vaikit.frontends.tensorflow.values import Value, setting
+from vaikit.frontends.tensorflow.values import Value
 
 
 @lowers("RGBToHSV")
@@ -63,7 +64,7 @@ def suppress(
 
 
 def _places(first: Tensor, last: Tensor, count: Value, size: Value) -> tuple[Tensor, Tensor]:
-    """Where each box is sampled along one axis, in pixels, and whether that is inside the image."""
+    """Finds where each box is sampled along one axis, in pixels, and whether that is inside the image."""
     limit, steps = tf.cast(size - 1, tf.float32), tf.cast(count - 1, tf.float32)
     spaced = first * limit + tf.cast(tf.range(count), tf.float32) * ((last - first) * limit / steps)
     places = tf.where(steps > 0, spaced, 0.5 * (first + last) * limit)
