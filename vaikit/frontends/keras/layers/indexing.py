@@ -199,8 +199,8 @@ def _subscript(call: LayerCall, x: ir.Value, items: list[Any]) -> ir.Value:
 def _subscript_item(call: LayerCall, item: Any) -> Any:
     item = slice(item["start"], item["stop"], item["step"]) if isinstance(item, dict) else item
     if isinstance(item, slice):
-        bounds = (None if bound is None else _size(call, bound) for bound in (item.start, item.stop))
-        return slice(*bounds, setting(item.step, "step"))
+        start, stop = (None if bound is None else _size(call, bound) for bound in (item.start, item.stop))
+        return slice(start, stop, setting(item.step, "step"))
     if isinstance(item := setting(item, "index"), list):
         raise UnsupportedError("it is indexed by an array")
     return item

@@ -23,6 +23,10 @@ def angle(y: Tensor, x: Tensor) -> Tensor:
     return tf.where(is_steep, half_turn / 2 - small_angle, tf.where(x < 0, small_angle + half_turn, small_angle))
 
 
+def _total(*terms: Tensor) -> Tensor:
+    return functools.reduce(tf.add, terms)
+
+
 def _log1p(x: Tensor) -> Tensor:
     return tf.where(tf.abs(x) < 1e-2, x * (1 - x * (1 / 2 - x * (1 / 3))), tf.math.log(1 + x))
 
@@ -36,7 +40,7 @@ def _zero_where_zero(test: Tensor, otherwise: Tensor) -> Tensor:
 
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
-    "AddN": lambda *terms: functools.reduce(tf.add, terms),
+    "AddN": _total,
     "Atan2": angle,
     "DivNoNan": lambda x, y: _zero_where_zero(y, x / y),
     "Erfc": lambda x: 1 - tf.math.erf(x),
