@@ -16,9 +16,9 @@ from vaikit.constraints.checks import OpKind, is_op, one_line
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
-from vaikit.ir.nodes import DOMAIN, dpu_node, layers_of, set_layers
+from vaikit.ir.names import UniqueNames
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, constant_value, dpu_node, layers_of, set_layers
 from vaikit.records import Rewrite
-from vaikit.transforms.naming import name_new_nodes
 from vaikit.transforms.tables import Preference, SideTables
 
 Replacement = ir.Value | Sequence[ir.Value] | None
@@ -35,8 +35,7 @@ class Edit:
         self.preference = tables.preferences.get(node, Preference())
 
     def constant(self, array: np.ndarray, dtype: type = np.float32) -> ir.Value:
-        tensor = ir.Tensor(np.require(array, dtype, "C"))
-        return ir.Value(shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        return constant_value(np.require(array, dtype, "C"))
 
     def dpu(self, op: ops.DpuOp, *inputs: ir.Value | np.ndarray) -> ir.Value:
         values = [value if isinstance(value, ir.Value) else self.constant(value) for value in inputs]
@@ -70,7 +69,6 @@ class Rule:
     function: RuleFunction
     ops: tuple[OpKind, ...]
     exact: bool
-    adds_rounding: bool
 
     @property
     def name(self) -> str:
@@ -82,9 +80,9 @@ class Rule:
         return one_line((self.function.__doc__ or "").split("\n\n")[0])
 
 
-def rule(*kinds: OpKind, exact: bool = True, adds_rounding: bool = False) -> Callable[[RuleFunction], Rule]:
+def rule(*kinds: OpKind, exact: bool = True) -> Callable[[RuleFunction], Rule]:
     """Makes a rule for standard operators or FixPoint, given by name, and for DPU operators, given by class."""
-    return lambda function: Rule(function, kinds, exact, adds_rounding)
+    return lambda function: Rule(function, kinds, exact)
 
 
 class Rewriter:
@@ -122,7 +120,7 @@ class Rewriter:
 
     def finish(self) -> list[Rewrite]:
         """Names what is new, and returns what fired."""
-        name_new_nodes(self._graph, self.tables.stems)
+        _name_new_nodes(self._graph, self.tables.stems)
         if any(node.domain == DOMAIN for node in self._graph):
             self._graph.opset_imports.setdefault(DOMAIN, 1)
         return self._fired
@@ -159,8 +157,7 @@ class Rewriter:
             self._set_layers(built, layers if only_views or not is_op(built, *VIEWS) else own_layers)
         if not new:
             self._pass_on_layers(layers, final[0])
-        rounds = fired.adds_rounding or edit.adds_rounding
-        self._fired.append(Rewrite(fired.name, fired.description, layers, fired.exact, rounds))
+        self._fired.append(Rewrite(fired.name, fired.description, layers, fired.exact, edit.adds_rounding))
         return new
 
     def _replace(self, old: ir.Value, new: ir.Value, edit: Edit) -> ir.Value:
@@ -214,3 +211,29 @@ def _detach(node: ir.Node) -> list[ir.Value]:
     for index in range(len(node.inputs)):
         node.replace_input_with(index, None)
     return inputs
+
+
+def _name_new_nodes(graph: ir.Graph, stems: dict[ir.Node, str]) -> None:
+    """The first node that computes takes the layer's name; the others add their operator's."""
+    new = [node for node in graph if node in stems]
+    kept = [node for node in graph.all_nodes() if node not in stems]
+    kept_values = [value for node in kept for value in node.outputs] + list(graph.outputs)
+    for scope in (graph, *graph.subgraphs()):
+        kept_values += [*scope.inputs, *scope.initializers.values()]
+    node_names = UniqueNames(node.name for node in kept if node.name)
+    value_names = UniqueNames(value.name for value in kept_values if value.name)
+    used_stems = {node.name for node in kept}
+    for node in new:
+        stem = stems[node]
+        if stem in used_stems or is_op(node, *VIEWS, FIX_POINT, ops.Reshape):
+            node.name = node_names.claim(f"{stem}/{node.op_type}")
+        else:
+            node.name = node_names.claim(stem)
+            used_stems.add(stem)
+        if not node.outputs[0].is_graph_output():
+            node.outputs[0].name = value_names.claim(node.name)
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.name is None:
+                role = ("weights", "bias")[index - 1] if is_op(node, ops.Convolution) else "constant"
+                value.name = value_names.claim(f"{node.name}/{role}")
+                graph.register_initializer(value)

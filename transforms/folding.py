@@ -5,14 +5,17 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand
+from vaikit.constraints.checks import is_op, operand, source_behind
 from vaikit.constraints.hardware import ALU_ENGINE, MAX_ALU_PAD, window_of
 from vaikit.ir import ops
-from vaikit.ir.nodes import FIX_POINT, dpu_op, known_shape
+from vaikit.ir.nodes import FIX_POINT, constant_of, dpu_op, known_shape
 from vaikit.transforms.building.images import WeightLayer, crop, four_pads, sole_producer, weight_layer
 from vaikit.transforms.building.views import is_view, reshaped, view_of
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.lowering.convolutions import block_diagonal
+from vaikit.transforms.lowering.pools import averaging_weights
+
+_MAX_FACTOR_ERROR = 0.01
 
 
 def _layer_before(node: ir.Node, edit: Edit) -> WeightLayer | None:
@@ -96,9 +99,8 @@ def fold_channel_order(node: ir.Node, edit: Edit) -> ir.Value | None:
 
 
 def _is_non_negative(value: ir.Value) -> bool:
-    while (node := value.producer()) is not None and is_op(node, FIX_POINT, ops.MaxPool, ops.Pad, ops.Slice):
-        value = operand(node)
-    return (op := dpu_op(node)) is not None and op.fused_activation in ("relu", "relu6")
+    source = source_behind(value, lambda node: is_op(node, FIX_POINT, ops.MaxPool, ops.Pad, ops.Slice))
+    return (op := dpu_op(source.producer())) is not None and op.fused_activation in ("relu", "relu6")
 
 
 @rule(ops.Conv, ops.DepthwiseConv, ops.MaxPool, ops.AveragePool)
@@ -176,5 +178,34 @@ def fold_into_next(node: ir.Node, edit: Edit) -> ir.Value | None:
     return WeightLayer(layer.op, reshaped(edit, step.image, shape), weights, bias).build(edit)
 
 
+@rule(ops.AveragePool)
+def average_by_weights(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A 3x3, 5x5 or 6x6 average becomes a DepthwiseConv: the pool's fixed factor for these is about 2% off."""
+    op = dpu_op(node)
+    if not isinstance(op, ops.AveragePool) or abs(op.gain - 1) <= _MAX_FACTOR_ERROR:
+        return None
+    weights, bias = averaging_weights(op.kernel, known_shape(operand(node))[3])
+    return edit.dpu(ops.DepthwiseConv(op.strides, op.pads), operand(node), weights, bias)
+
+
+@rule(ops.Conv)
+def narrow_before_averaging(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A 1x1 Conv moves before a `same` average pool, as in Inception, where that leaves fewer channels to pool."""
+    layer, correction = weight_layer(node), sole_producer(operand(node))
+    if correction is None or layer.image not in edit.tables.border_corrected or dpu_op(correction) != ops.Mul():
+        return None
+    average, outputs = WeightLayer.of(sole_producer(operand(correction))), len(layer.bias)
+    if average is None or average.op.strides != (1, 1) or 2 * outputs > len(average.bias):
+        return None
+    if not layer.is_pointwise or layer.op.activation not in ("none", "relu"):
+        return None
+    # The corrected average of a constant is that constant, so the bias can move too.
+    narrow = replace(layer.with_op(activation="none"), image=average.image).build(edit)
+    pooled = edit.dpu(average.op, narrow, average.weights[..., :outputs], average.bias[:outputs])
+    factors = np.asarray(constant_of(correction.inputs[1]))[..., :outputs]
+    return edit.dpu(ops.Mul("relu" if layer.op.activation == "relu" else "none"), pooled, factors)
+
+
+AVERAGE_RULES = (average_by_weights, narrow_before_averaging, fold_into_previous, fuse_relu)
 BACKWARD_RULES = (fold_into_previous, fuse_relu, fold_channel_order, fold_padding, merge_borders)
 FORWARD_RULES = (fold_into_next,)

@@ -5,22 +5,20 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand
+from vaikit.constraints.checks import is_op, operand, readers_beyond
 from vaikit.constraints.sampling import MAX_SELECTED_CHANNELS
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
-from vaikit.ir.nodes import FIX_POINT, dpu_op, known_shape
+from vaikit.ir.nodes import dpu_op, known_shape
 from vaikit.transforms.building.images import select_channels
 from vaikit.transforms.building.layout import Layout, Run, permuted
-from vaikit.transforms.building.views import View, is_view, materialize, on_dpu, rearrange, view_of
+from vaikit.transforms.building.views import View, is_fix_point, is_view, materialize, on_dpu, rearrange, view_of
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.sinking import left_by_dpu
 
 
 def _feeds_dpu(value: ir.Value) -> bool:
-    return any(
-        is_op(user, ops.DpuOp) or (is_op(user, FIX_POINT) and _feeds_dpu(user.outputs[0])) for user in value.consumers()
-    )
+    return any(is_op(user, ops.DpuOp) for user in readers_beyond(value, is_fix_point))
 
 
 def _chain_end(node: ir.Node, edit: Edit) -> View | None:
@@ -82,7 +80,7 @@ def merge_transposes(node: ir.Node, edit: Edit) -> ir.Value | None:
         return shared[key]
     # The source's rounding must be next to the DPU operator that is to absorb it.
     rounding = view.source.producer()
-    if rounding is not None and is_op(rounding, FIX_POINT) and not on_dpu(view.source) and _feeds_dpu(value):
+    if rounding is not None and is_fix_point(rounding) and not on_dpu(view.source) and _feeds_dpu(value):
         result = edit.copy(rounding, [rearrange(edit, operand(rounding), view.layout, shape)], shape)
     else:
         result = materialize(edit, view.source, view.layout, shape)

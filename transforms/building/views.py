@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand
+from vaikit.constraints.checks import is_op, operand, source_behind
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
@@ -47,11 +47,13 @@ def view_of(value: ir.Value) -> View:
     return view
 
 
+def is_fix_point(node: ir.Node) -> bool:
+    return is_op(node, FIX_POINT)
+
+
 def on_dpu(value: ir.Value) -> bool:
     """Tells whether a DPU operator writes the value, perhaps through FixPoints, which it will absorb."""
-    while (node := value.producer()) is not None and is_op(node, FIX_POINT):
-        value = operand(node)
-    return is_op(value.producer(), DpuOp)
+    return is_op(source_behind(value, is_fix_point).producer(), DpuOp)
 
 
 def reshape(edit: Edit, value: ir.Value, shape: Sequence[int]) -> ir.Value:

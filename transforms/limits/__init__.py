@@ -1,9 +1,14 @@
 """These rules split a DPU operator beyond the hardware's limits into several within them."""
 
-from vaikit.transforms.limits import channels, kernels, pools, windows
+from vaikit.transforms.limits import channels, kernels, windows
 
 # On each node the first rule that applies fires, so the cheaper ways come first.
-POOL_RULES = (pools.pool_columns_then_rows, pools.pool_in_blocks, windows.turn_tall_window, pools.sliding_long_pool)
+POOL_RULES = (
+    windows.pool_columns_then_rows,
+    windows.pool_in_blocks,
+    windows.turn_tall_window,
+    windows.sliding_long_pool,
+)
 RULES = (
     channels.split_groups,
     windows.separate_dilation_and_stride,

@@ -73,7 +73,7 @@ def channels_into_columns(node: ir.Node, edit: Edit) -> ir.Value | None:
     return reshaped(edit, result, known_shape(node.outputs[0]))
 
 
-@rule(ops.Conv, ops.ConvTranspose, adds_rounding=True)
+@rule(ops.Conv, ops.ConvTranspose)
 def split_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Where the weights overfill a bank, each part of the input channels has a Conv, and the results are added."""
     if not breaks(node, edit, hardware.conv_channels, hardware.conv_weight_bank):

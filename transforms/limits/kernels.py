@@ -156,7 +156,7 @@ def taps_into_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
     return replace(layer, image=concat(edit, images, 3), weights=np.concatenate(kernels, 3)).build(edit)
 
 
-@rule(ops.DepthwiseConv, adds_rounding=True)
+@rule(ops.DepthwiseConv)
 def split_kernel(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A depthwise kernel with too many taps is cut in two, and the results are added."""
     if not breaks(node, edit, hardware.alu_kernel, hardware.alu_window_in_banks, hardware.depthwise_weight_bank):

@@ -31,6 +31,7 @@ def with_padding_outside(edit: Edit, layer: WeightLayer) -> WeightLayer:
 
 def sum_of(edit: Edit, whole: WeightLayer, parts: list[WeightLayer]) -> ir.Value:
     """The first part carries the bias, and the activation follows the sum."""
+    edit.adds_rounding = True
     biases = [whole.bias, *[np.zeros_like(whole.bias)] * (len(parts) - 1)]
     terms = [replace(part.with_op(activation="none"), bias=bias) for part, bias in zip(parts, biases, strict=True)]
     return activate(edit, add_all(edit, [term.build(edit) for term in terms]), whole.op.activation)

@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, operand
+from vaikit.constraints.checks import computed_operands, constant_operand, operand
 from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
 from vaikit.ir.nodes import constant_of, known_shape
@@ -52,7 +52,7 @@ def constant_factor(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Multiplying or dividing by a constant becomes a 1x1 DepthwiseConv, or a Mul where it varies by pixel."""
     if len(computed_operands(node)) > 1:
         return None
-    factor = next((array for value in node.inputs if (array := constant_of(value)) is not None), np.array(-1))
+    factor = np.asarray(-1 if node.op_type == "Neg" else constant_operand(node))
     scale = 1 / factor.astype(np.float64) if node.op_type == "Div" else factor
     return scale_and_shift(edit, computed_operands(node)[0], scale, np.array(0))
 

@@ -10,7 +10,7 @@ from vaikit.ir.nodes import FIX_POINT
 from vaikit.ir.ops import DpuOp
 from vaikit.partition import curves_between_dpu_layers, reserve_layers, select
 from vaikit.records import Rewrite
-from vaikit.transforms import approximations, averages, folding, limits, lowering, roundings, sinking, transposes
+from vaikit.transforms import approximations, folding, limits, lowering, roundings, sinking, transposes
 from vaikit.transforms.building.preferences import layout_preferences
 from vaikit.transforms.driver import Rewriter, Rule
 from vaikit.transforms.fix_points import absorb_fix_points
@@ -46,7 +46,7 @@ def _lower(rewriter: Rewriter, graph: ir.Graph, chosen: set[ir.Node]) -> None:
     rewriter.apply(limits.POOL_RULES)
     # A quantized source prescribes the pool's own arithmetic.
     if not any(is_op(node, FIX_POINT) for node in graph):
-        rewriter.apply((*averages.RULES, folding.fold_into_previous, folding.fuse_relu))
+        rewriter.apply(folding.AVERAGE_RULES)
     rewriter.apply(folding.FORWARD_RULES)
     rewriter.apply((*transposes.RULES, folding.fold_channel_order, *folding.FORWARD_RULES))
     rewriter.apply((*limits.RULES, folding.fuse_relu, folding.fold_padding, folding.merge_borders))

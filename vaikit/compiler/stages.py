@@ -3,12 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import onnx_ir as ir
 
 from vaikit import quantize
 from vaikit.arch import Target
-from vaikit.compiler.dump import dump_model, dump_subgraphs
 from vaikit.compiler.options import Options
 from vaikit.compiler.passes import rewrite
 from vaikit.compiler.variant import Variant
@@ -17,11 +17,14 @@ from vaikit.constraints.checks import is_op
 from vaikit.data import Samples, is_one_shot, open_samples, synthetic_samples
 from vaikit.errors import ModelError
 from vaikit.evaluate import approximation_sqnr
+from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import FIX_POINT, computed_inputs, is_on_dpu, layers_of, position_of, set_subgraph, subgraph_of
+from vaikit.ir.subgraphs import cpu_model, subgraphs
 from vaikit.ir.verifier import verify_graph, verify_partitioned, verify_quantized
 from vaikit.partition import check_cpu_layers, describe, partition
 from vaikit.records import Note, PlacedSubgraph, Placement, Progress, Rewrite
+from vaikit.runtime.files import staged_file
 
 # Float32 sums in another order agree to about 100 dB; a wrong rule gives 20 dB or less.
 EXACT_REWRITE_DB = 40
@@ -39,13 +42,13 @@ def place(
             continue
         progress("Rewriting and partitioning", index, len(variants))
         suffix, cpu_layers = suffix_of(index, len(variants)), (*options.cpu, *also_cpu)
-        dump_model(options.dump, f"1_imported{suffix}", variant.model)
+        _dump(options.dump, f"1_imported{suffix}", variant.model)
         check_cpu_layers(variant.model, options.cpu)
         model, rewrites = _partitioned(variant.model, target, options.approximate, cpu_layers)
         for node in model.graph:
             set_subgraph(node, f"{subgraph_of(node)}{suffix}")
-        dump_model(options.dump, f"2_rewritten{suffix}", model)
-        dump_subgraphs(options.dump, "3_partitioned", model)
+        _dump(options.dump, f"2_rewritten{suffix}", model)
+        _dump(options.dump, "3_partitioned", model, by_subgraph=True)
         history = dataclasses.replace(
             variant.history, approximate=options.approximate, cpu_layers=cpu_layers, rewrites=tuple(rewrites)
         )
@@ -127,7 +130,7 @@ def quantize_all(variants: Sequence[Variant], data: Sequence[Samples], options: 
         verify_quantized(variant.model.graph)
         variant.history.accuracy = accuracy
         variant.history.notes += tuple(notes)
-        dump_model(options.dump, f"4_quantized{suffix_of(index, len(variants))}", variant.model)
+        _dump(options.dump, f"4_quantized{suffix_of(index, len(variants))}", variant.model)
     for variant in variants:
         variant.history.preprocessing = options.preprocess or variant.history.preprocessing
 
@@ -157,3 +160,13 @@ def _compare_with_imported(variant: Variant, samples: Samples, progress: Progres
             )
             history.notes += (Note(text, "warning"),)
     progress("Checking the rewrites", 1, 1)
+
+
+def _dump(folder: Path | None, name: str, model: ir.Model, *, by_subgraph: bool = False) -> None:
+    """--dump writes each stage as standard ONNX, which Netron opens and onnxruntime runs."""
+    if folder is None:
+        return
+    for part in subgraphs(model) if by_subgraph else [None]:
+        proto = cpu_model(part) if part else to_standard_onnx(model)
+        with staged_file(folder / (f"{name}_{part.name}.onnx" if part else f"{name}.onnx")) as path:
+            path.write_bytes(proto.SerializeToString(deterministic=True))

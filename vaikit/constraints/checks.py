@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.ir.nodes import DOMAIN, FIX_POINT
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, constant_of
 from vaikit.ir.ops import OPS_BY_NAME, DpuOp
 from vaikit.records import Reason
 
@@ -41,6 +42,26 @@ def operand(node: ir.Node, index: int = 0) -> ir.Value:
     if value is None:
         raise ValueError(f"{node.name} lacks input {index}")
     return value
+
+
+def constant_operand(node: ir.Node) -> np.ndarray | None:
+    return next((array for value in node.inputs if (array := constant_of(value)) is not None), None)
+
+
+def source_behind(value: ir.Value, passes: Callable[[ir.Node], bool]) -> ir.Value:
+    """Follows first inputs back through the nodes that `passes` accepts."""
+    while (node := value.producer()) is not None and passes(node):
+        value = operand(node)
+    return value
+
+
+def readers_beyond(value: ir.Value, passes: Callable[[ir.Node], bool]) -> list[ir.Node]:
+    """Returns the nodes that read the value, directly or through the nodes that `passes` accepts."""
+    reached = list(value.consumers())
+    for node in reached:
+        if passes(node):
+            reached += [user for output in node.outputs for user in output.consumers() if user not in reached]
+    return [node for node in reached if not passes(node)]
 
 
 def one_line(docstring: str | None) -> str:

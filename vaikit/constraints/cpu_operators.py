@@ -1,10 +1,11 @@
 """These families of operators stay on the CPU, whatever their shapes."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand, shape_text
+from vaikit.constraints.checks import is_op, operand, readers_beyond, shape_text
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir.nodes import FIX_POINT, PYTHON
 from vaikit.records import Reason
@@ -25,25 +26,25 @@ class Family:
         return Reason(self.cause, self.rule, found, self.remedy, self.is_benign)
 
 
+_benign = partial(Family, is_benign=True)
+
 EXACT_ACTIVATION = Family(
     ("Sigmoid", "Tanh", "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu", "ThresholdedRelu", "Shrink"),
     "Exact activation",
     "The DPU's activations are piecewise linear, and none stands in for a curve unless you ask.",
     "Retrain with ReLU, ReLU6, leaky ReLU or hard swish to keep it on the DPU.",
 )
-FINAL_ACTIVATION = Family(
+FINAL_ACTIVATION = _benign(
     ("Softmax", "LogSoftmax", "Sigmoid", "Tanh"),
     "Final activation",
     "A softmax, sigmoid or tanh that only feeds outputs is computed exactly, on the CPU.",
     "Nothing is needed: it adds no crossing.",
-    is_benign=True,
 )
-LAYOUT = Family(
+LAYOUT = _benign(
     VIEWS,
     "Layout change",
     "The DPU keeps channels last and counts its calls on axis 0; data is rearranged for it at a subgraph's edge.",
     "Nothing is needed. Channels-last inputs and outputs, with the batch on axis 0, avoid the copy.",
-    is_benign=True,
 )
 OTHER = Family(
     (), "No DPU operator", "The DPU runs convolutions, pools and element-wise sums and products.", _TO_AN_END
@@ -58,12 +59,11 @@ FAMILIES = (
         "Retrain with a hard-sigmoid gate or a convolution in its place, unless it is part of attention.",
     ),
     FINAL_ACTIVATION,
-    Family(
+    _benign(
         ("DFT", "STFT"),
         "Fourier transform",
         "The DPU has no FFT, and int8 could not hold a spectrum's range.",
         "Nothing is needed at either end of a model. Between weight layers, use a learned Conv1D instead.",
-        is_benign=True,
     ),
     Family(
         ("Loop", "Scan", "If"),
@@ -95,12 +95,11 @@ FAMILIES = (
         "The DPU reads and writes fixed addresses, never ones that depend on the data.",
         _TO_AN_END,
     ),
-    Family(
+    _benign(
         ("Shape", "Size", "Range", "ConstantOfShape", "Cast", "Where", "Equal", "Less", "Greater", "And", "Or", "Not"),
         "Shape, mask or integer arithmetic",
         "The DPU computes only on quantized float tensors.",
         "Nothing is needed. Arithmetic on sizes disappears once --shape fixes them.",
-        is_benign=True,
     ),
     LAYOUT,
     Family(
@@ -109,12 +108,11 @@ FAMILIES = (
         "A bound function runs in Python.",
         "Write it with standard layers to let them be placed.",
     ),
-    Family(
+    _benign(
         (FIX_POINT,),
         "Rounding between CPU operators",
         "The source model rounds this tensor to int8, and no DPU operator beside it does so.",
         "Nothing is needed.",
-        is_benign=True,
     ),
     OTHER,
 )
@@ -126,15 +124,7 @@ def mark_function(node: ir.Node, name: str) -> None:
 
 
 def feeds_only_outputs(value: ir.Value) -> bool:
-    pending, seen = [value], set()
-    while pending:
-        for user in pending.pop().consumers():
-            if not is_op(user, *VIEWS, "Concat", "Slice", "Split", FIX_POINT):
-                return False
-            if user not in seen:
-                seen.add(user)
-                pending.extend(user.outputs)
-    return True
+    return not readers_beyond(value, lambda node: is_op(node, *VIEWS, "Concat", "Slice", "Split", FIX_POINT))
 
 
 def activation_reason(node: ir.Node, *, approximate: bool) -> Reason | None:

@@ -1,6 +1,7 @@
 """A node that the DPU could run may still fall back to the CPU. It then carries one of these reasons as a tag."""
 
 from enum import Enum
+from functools import partial
 
 import onnx_ir as ir
 
@@ -9,53 +10,48 @@ from vaikit.records import Reason
 # Stored models hold these keys, and the names of the members below, so neither may change.
 _KEY = "vaikit.hold"
 _OLDER_KEY = "vaikit.cpu_choice"
+_benign = partial(Reason, is_benign=True)
 
 
 class Fallback(Enum):
     REQUESTED = Reason(
         "Kept in float", "A layer named by --cpu stays on the CPU.", "", "Drop that --cpu.", flag="--cpu"
     )
-    COMPLEX = Reason(
+    COMPLEX = _benign(
         "Complex arithmetic",
         "The DPU has no complex numbers, and int8 could not hold a spectrum's range.",
         "This node works on the real and imaginary parts of a complex tensor.",
         "Nothing is needed. Layers on real values, such as magnitudes, still go to the DPU.",
-        is_benign=True,
     )
-    BESIDE_CPU = Reason(
+    BESIDE_CPU = _benign(
         "Cheap work beside CPU operators",
         "Light work goes to the DPU only where it joins or continues DPU layers.",
         "This node works with operators on the CPU, so moving it would add a crossing or a rounding and save no time.",
         "Nothing is needed; it follows when those operators move.",
-        is_benign=True,
     )
-    UNEVEN_INPUT = Reason(
+    UNEVEN_INPUT = _benign(
         "Input features of unlike ranges",
         "An input is normalized in float where its features' spreads differ by over 16 times, or lie far from zero.",
         "With one int8 scale for the raw input, the small variations would be lost.",
         "Nothing is needed; normalize the data beforehand to drop this step.",
-        is_benign=True,
     )
-    DECODED_OUTPUT = Reason(
+    DECODED_OUTPUT = _benign(
         "Outputs decoded in float",
         "After the last weights, grids, large offsets and scales that differ by over 16 times are applied in float.",
         "With one int8 scale for the result, the small variations would be lost.",
         "Nothing is needed: it adds no crossing.",
-        is_benign=True,
     )
-    BEFORE_LOGARITHM = Reason(
+    BEFORE_LOGARITHM = _benign(
         "Feeds a logarithm",
         "The filters, magnitudes and mel banks before a logarithm stay in float.",
         "In int8, quiet values would round to zero, and the logarithm would magnify that error.",
         "Nothing is needed. The layers after the logarithm still go to the DPU.",
-        is_benign=True,
     )
-    COORDINATES = Reason(
+    COORDINATES = _benign(
         "Sampling coordinates",
         "A grid of coordinates for warping an image is moved or transformed in float.",
         "In int8, the coordinates would lose their fractions of a pixel.",
         "Nothing is needed. The layers that predict the flow or the transform still go to the DPU.",
-        is_benign=True,
     )
     SOURCE_ROUNDING = Reason(
         "Keeps the source's rounding",
@@ -76,12 +72,11 @@ class Fallback(Enum):
         "Compile from the original model, without --cpu, to move it.",
         flag="--cpu",
     )
-    MOVEMENT = Reason(
+    MOVEMENT = _benign(
         "Only moves data",
         "A call of the DPU must do some arithmetic to repay its cost.",
         "This node, and those joined to it that the DPU could run, only rearrange values.",
         "Nothing needs changing: the CPU does this without rounding.",
-        is_benign=True,
     )
     ELEMENTWISE = Reason(
         "Too little work for the DPU",
@@ -95,12 +90,11 @@ class Fallback(Enum):
         "The CPU makes or reads each input of this node.",
         "It follows the nodes before it if they move to the DPU.",
     )
-    SCALES = Reason(
+    SCALES = _benign(
         "Keeps separate scales",
         "A Concat on the DPU gives all its inputs one int8 scale, which loses the smaller ones.",
         "The DPU does no arithmetic on this one's result, so the parts are joined in float.",
         "Nothing needs changing. To do without this step, make the parts separate outputs of the model.",
-        is_benign=True,
     )
 
 

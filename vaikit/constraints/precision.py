@@ -5,11 +5,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op, operand
+from vaikit.constraints.checks import computed_operands, constant_operand, is_op, operand
 from vaikit.constraints.fallbacks import Fallback
 from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, REDUCTIONS, VIEWS, WINDOW_POOLS
-from vaikit.ir.nodes import FIX_POINT, constant_of, static_shape
+from vaikit.ir.nodes import FIX_POINT, static_shape
 
 # Of int8's seven bits, a feature keeps three beside one that is this much larger.
 _MAX_RATIO = 16
@@ -32,9 +32,7 @@ def needing_float(graph: ir.Graph) -> dict[ir.Node, Fallback]:
 
 
 def _constant_operand(node: ir.Node | None, *op_types: str) -> np.ndarray | None:
-    if node is None or not is_op(node, *op_types):
-        return None
-    return next((array for value in node.inputs if (array := constant_of(value)) is not None), None)
+    return constant_operand(node) if node is not None and is_op(node, *op_types) else None
 
 
 def _gain(node: ir.Node | None) -> np.ndarray | None:

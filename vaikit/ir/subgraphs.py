@@ -37,24 +37,20 @@ class Subgraph:
 
 def subgraphs(model: ir.Model) -> list[Subgraph]:
     """Returns the subgraphs in execution order."""
-    groups = [(name or "", tuple(nodes)) for name, nodes in itertools.groupby(model.graph, subgraph_of)]
-    return _cut(groups, model.graph.outputs)
-
-
-def _cut(groups: Sequence[tuple[str, Sequence[ir.Node]]], model_outputs: Sequence[ir.Value]) -> list[Subgraph]:
-    inputs = []
-    for _, nodes in groups:
-        made = {value for node in nodes for value in node.outputs}
-        read = (value for node in nodes for value in computed_inputs(node) if value not in made)
-        inputs.append(tuple(dict.fromkeys(read)))
-    needed = {*model_outputs, *itertools.chain.from_iterable(inputs)}
+    groups = {name or "": tuple(nodes) for name, nodes in itertools.groupby(model.graph, subgraph_of)}
+    inputs = {name: _read_from_outside(nodes) for name, nodes in groups.items()}
+    needed = {*model.graph.outputs, *itertools.chain.from_iterable(inputs.values())}
     result = []
-    for (name, nodes), read_values in zip(groups, inputs, strict=True):
+    for name, nodes in groups.items():
         outputs = tuple(value for node in nodes for value in node.outputs if value in needed)
-        on_dpu = name == subgraph_of(nodes[0]) and is_on_dpu(nodes[0])
-        calls = known_shape(nodes[0].outputs[0])[0] if on_dpu else 1
-        result.append(Subgraph(name, "DPU" if on_dpu else "CPU", tuple(nodes), read_values, outputs, calls))
+        calls = known_shape(nodes[0].outputs[0])[0] if is_on_dpu(nodes[0]) else 1
+        result.append(Subgraph(name, "DPU" if is_on_dpu(nodes[0]) else "CPU", nodes, inputs[name], outputs, calls))
     return result
+
+
+def _read_from_outside(nodes: Sequence[ir.Node]) -> tuple[ir.Value, ...]:
+    made = {value for node in nodes for value in node.outputs}
+    return tuple(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
 
 
 def cpu_model(subgraph: Subgraph) -> onnx.ModelProto:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from vaikit.constraints.checks import is_op
 from vaikit.constraints.fallbacks import Fallback
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, known_shape, layers_of, position_of
@@ -68,7 +69,7 @@ def idle_clusters(flow: Flow, phases: Phases) -> Fallbacks:
     has_heavy_work = any(heavy)
     chosen: Fallbacks = {}
     for group, is_heavy in zip(groups, heavy, strict=True):
-        if is_heavy or (any(map(_is_pinned, group)) and not all(map(_only_reshapes, group))):
+        if is_heavy or (any(map(_is_pinned, group)) and not all(is_op(node, ops.Reshape) for node in group)):
             continue
         members = set(group)
         if all(map(_moves, group)):
@@ -81,10 +82,6 @@ def idle_clusters(flow: Flow, phases: Phases) -> Fallbacks:
 def _moves(node: ir.Node) -> bool:
     op = dpu_op(node)
     return isinstance(op, ops.Movement) and op.fused_activation == "none"
-
-
-def _only_reshapes(node: ir.Node) -> bool:
-    return isinstance(dpu_op(node), ops.Reshape)
 
 
 def _is_heavy(node: ir.Node) -> bool:

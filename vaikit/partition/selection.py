@@ -10,7 +10,7 @@ from enum import Enum, Flag, auto
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import computed_operands, is_op, operand
+from vaikit.constraints.checks import computed_operands, is_op, operand, readers_beyond, source_behind
 from vaikit.constraints.cpu_operators import FINAL_ACTIVATION, feeds_only_outputs, mark_function
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.precision import needing_float
@@ -93,10 +93,10 @@ class _Selector:
 
     def is_hidden(self, node: ir.Node) -> bool:
         """Tells whether a sigmoid or a tanh feeds weights or gates features, rather than finishing a prediction."""
-        products = [user for user in self._users(node.outputs[0]) if user in self.chosen and is_op(user, "Mul")]
-        factors = [self._producer(value) for product in products for value in computed_operands(product)]
+        products = [user for user in _users(node.outputs[0]) if user in self.chosen and is_op(user, "Mul")]
+        factors = [_producer(value) for product in products for value in computed_operands(product)]
         gates = any(not is_op(factor, *FINAL_ACTIVATION.ops) for factor in factors)
-        return gates or _Leads.TO_WEIGHTS in self._leads_of(node.outputs[0])
+        return gates or _Leads.TO_WEIGHTS in self._leads_of(node)
 
     def _origin(self, value: ir.Value) -> _Origin:
         return self._origins.get(value, _Origin.CPU)
@@ -120,19 +120,17 @@ class _Selector:
         if not from_dpu:
             return is_op(node, *_WITHOUT_ROUNDING)
         if is_op(node, "Mul"):
-            return all(value in from_dpu or is_op(self._producer(value), *FINAL_ACTIVATION.ops) for value in inputs)
+            return all(value in from_dpu or is_op(_producer(value), *FINAL_ACTIVATION.ops) for value in inputs)
         return is_op(node, "Concat") or (is_op(node, "Add", "Sum") and len({known_shape(v) for v in inputs}) == 1)
 
-    def _leads_of(self, value: ir.Value) -> _Leads:
-        leads = _Leads.TO_OUTPUT if value.is_graph_output() else _Leads.NOWHERE
-        for user in value.consumers():
+    def _leads_of(self, node: ir.Node) -> _Leads:
+        leads = _Leads.TO_OUTPUT if any(value.is_graph_output() for value in node.outputs) else _Leads.NOWHERE
+        for user in node.successors():
             leads |= self._leads.get(user, _Leads.NOWHERE)
         return leads
 
     def _trace_destination(self, node: ir.Node) -> None:
-        leads = _Leads.NOWHERE
-        for value in node.outputs:
-            leads |= self._leads_of(value)
+        leads = self._leads_of(node)
         if node in self._heavy or is_op(node, FIX_POINT):
             self._leads[node] = _Leads.TO_DPU | _Leads.TO_WEIGHTS
             self.chosen.update({node} & self._heavy)
@@ -163,12 +161,10 @@ class _Selector:
         """Tells whether a node on the way to the CPU can stay behind: it fuses, or it shrinks what crosses."""
         inputs = computed_operands(node)
         for value in inputs:
-            producer = self._producer(value)
+            producer = _producer(value)
             if producer is None or producer not in self.chosen:
                 return False
-            if any(
-                user is not node and user not in self._core for out in producer.outputs for user in self._users(out)
-            ):
+            if any(user is not node and user not in self._core for out in producer.outputs for user in _users(out)):
                 return False
         if is_op(node, "Clip", "Max") and len(inputs) == 1:
             low, _ = clip_bounds(node)
@@ -179,7 +175,7 @@ class _Selector:
 
     def _follows_weights(self, value: ir.Value) -> bool:
         """Tells whether only scaling and shifting lie between weights and the value, and nothing else reads them."""
-        while (producer := self._producer(value)) is not None and len(self._users(producer.outputs[0])) == 1:
+        while (producer := _producer(value)) is not None and len(_users(producer.outputs[0])) == 1:
             if producer in self._heavy:
                 return True
             if not is_op(producer, *_AFFINE) or len(computed_operands(producer)) > 1:
@@ -187,17 +183,10 @@ class _Selector:
             value = computed_operands(producer)[0]
         return False
 
-    def _producer(self, value: ir.Value) -> ir.Node | None:
-        while (node := value.producer()) is not None and is_view(node):
-            value = operand(node)
-        return node
 
-    def _users(self, value: ir.Value) -> list[ir.Node]:
-        users, pending = [], [value]
-        while pending:
-            for user in pending.pop().consumers():
-                if user in self._passes and is_view(user):
-                    pending.append(user.outputs[0])
-                else:
-                    users.append(user)
-        return users
+def _producer(value: ir.Value) -> ir.Node | None:
+    return source_behind(value, is_view).producer()
+
+
+def _users(value: ir.Value) -> list[ir.Node]:
+    return readers_beyond(value, lambda node: is_view(node) and node.graph is value.graph)
