@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from vaikit.arch.costs import CostModel
+from vaikit.arch.forms import UnprovenForm
 from vaikit.errors import TargetError
 
 FAMILY = "DPUCZDX8G"
@@ -53,6 +54,8 @@ class Target:
     cores: int = 1
     clock_mhz: int = DEFAULT_CLOCK_MHZ
     costs: CostModel = field(default_factory=CostModel, repr=False)
+    unlocked: frozenset[UnprovenForm] = frozenset()
+    """Generated code may use these forms, although AMD's does not."""
 
     @classmethod
     def from_fingerprint(

@@ -53,13 +53,14 @@ def test_a_sequence_is_not_loaded_pixel_by_pixel_after_a_packed_layer():
 def test_a_flat_map_fills_the_rows():
     build = GraphBuilder()
     build.conv(build.conv(build.input(3, 96, 64), 64, (3, 5)), 64, (2, 3))
-    assert timing(build).busy[Engine.CONV] < 1.2 * sum(step.macs for step in build.steps) / 2048
+    # Upright, it would fill at most three rows of eight. Transposed, it loses only the start-ups of short rows.
+    assert timing(build).busy[Engine.CONV] < 1.3 * sum(step.macs for step in build.steps) / 2048
 
 
 def test_a_first_layer_fills_the_lanes():
     build = GraphBuilder()
     build.conv(build.input(64, 64, 3), 32, (5, 5))
-    assert timing(build).busy[Engine.CONV] < 1.2 * build.steps[0].macs / 2048
+    assert timing(build).busy[Engine.CONV] < 1.1 * 64 * 64 * 2  # It is bound by writing two lines for each pixel.
 
 
 def test_a_concat_copies_nothing():

@@ -86,11 +86,33 @@ def test_engines_overlap_until_a_token_orders_them():
         ],
         B4096,
     )
-    assert (timing.starts, timing.ends) == ([0, 54, 0, 54, 0], [54, 80, 1, 190, 1])
-    assert (timing.cycles, timing.ddr_bytes) == (190, 330)
-    assert timing.busy == {Engine.LOAD: 80, Engine.SAVE: 1, Engine.CONV: 137, Engine.MISC: 0}
+    assert (timing.starts, timing.ends) == ([0, 83, 0, 83, 0], [83, 138, 1, 235, 1])
+    assert (timing.cycles, timing.ddr_bytes) == (235, 330)
+    assert timing.busy == {Engine.LOAD: 138, Engine.SAVE: 1, Engine.CONV: 153, Engine.MISC: 0}
 
 
-@pytest.mark.parametrize(("loads", "start"), [(33, 0), (34, 17), (40, 7 * 17)])
+@pytest.mark.parametrize(("loads", "start"), [(33, 0), (34, 46), (40, 7 * 46)])
 def test_a_full_queue_stalls_the_fetch(loads, start):
     assert estimate([make("LOAD")] * loads + [make("SAVE")], B4096).starts[-1] == start
+
+
+def test_two_loads_share_the_bandwidth_of_ddr():
+    loads = [make("LOAD", bank_id=bank, length=300, channel=16, jump_read=16) for bank in range(3)]
+    timing = estimate(loads, B4096)
+    assert (timing.starts, timing.ends) == ([0, 0, 345], [345, 445, 690])
+
+
+def test_only_the_second_save_of_a_pair_overlaps():
+    saves = [make("SAVE", bank_id=bank, hp_id=bank % 2, length=5, channel=16, jump_write=16) for bank in range(3)]
+    assert estimate(saves, B4096).ends == [50, 50, 100]
+
+
+@pytest.mark.parametrize(("source", "result", "cycles"), [(8, 0, 113), (4, 0, 185), (8, 12, 185)])
+def test_engines_write_a_line_a_cycle_and_may_contend_for_a_bank(source, result, cycles):
+    code = [
+        make("CONVINIT", valid_pixel_parallel=8),
+        make("CONV", length=10, bank_id_out=8),
+        make("ELEWINIT", bank_id_in=source),
+        make("ELEW", length=10, valid_pixel_parallel=4, bank_id_out=result),
+    ]
+    assert (estimate(code, B4096).cycles, estimate(code, B4096, contended=True).cycles) == (113, cycles)

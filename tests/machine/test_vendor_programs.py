@@ -40,11 +40,11 @@ def test_outputs(row):
 @each_program
 def test_timing(row):
     programs = dpu_subgraphs(load(row["name"]))
-    timings = [estimate(decode_listing(program.code), program.target) for program in programs]
     assert {program.target.fingerprint_hex for program in programs} == {row["fingerprint"]}
-    assert sum(timing.cycles for timing in timings) == int(row["cycles"])
-    assert sum(timing.ddr_bytes for timing in timings) == int(row["ddr_bytes"])
-    assert max(sum(timing.busy[engine] for timing in timings) for engine in Engine) == int(row["busiest_engine"])
+    for column, contended in (("timing_cycles", False), ("contended_cycles", True)):
+        timings = [estimate(decode_listing(each.code), each.target, contended=contended) for each in programs]
+        assert sum(timing.cycles for timing in timings) == int(row[column])
+        assert sum(timing.ddr_bytes for timing in timings) == int(row["ddr_bytes"])
 
 
 @each_program

@@ -54,7 +54,8 @@ def disasm(path: Path, stats: bool) -> None:
         timing = isa.estimate(listing, program.target)
         shares = (f"{engine.name.lower()} {time / max(timing.cycles, 1):.0%}" for engine, time in timing.busy.items())
         click.echo(f"{title}: takes {timing.cycles:,}; busy: {', '.join(shares)}")
-        totals.update(cycles=timing.cycles, ddr_bytes=timing.ddr_bytes)
+        contended = isa.estimate(listing, program.target, contended=True)
+        totals.update(cycles=timing.cycles, contended_cycles=contended.cycles, ddr_bytes=timing.ddr_bytes)
         totals.update(instructions=listing.count, code_bytes=len(program.code))
         busy.update(timing.busy)
     if stats:

@@ -84,23 +84,27 @@ def cycles_per_line(op: EngineOp, target: Target) -> int:
     return weight_lines(op, target) or op.window.taps * len(op.inputs)
 
 
-def run_cycles(op: EngineOp, columns: int, count: int, target: Target) -> int:
+def run_cycles(op: EngineOp, rows: int, columns: int, count: int, target: Target) -> int:
     """Returns the time for `count` channel groups of one run of rows. The conv engine needs an instruction for each."""
     costs, reads = target.costs.dpu, cycles_per_line(op, target)
     if op.engine == Engine.CONV:
-        return count * costs.compute_cycles(columns, reads)
-    return costs.compute_cycles(columns * count, reads)
+        return count * costs.compute_cycles(columns, reads, rows)
+    return costs.compute_cycles(columns * count, reads, rows)
 
 
 def compute_cycles(op: EngineOp, target: Target, strips: int = 1) -> int:
+    at_once, count = rows_at_once(op, target) or 1, groups(op.output, target)
+    cuts = (strips - 1) * run_cycles(op, 1, 0, count, target)
+
+    def stripe(rows: int) -> int:
+        runs = pieces(range(rows), at_once)
+        return sum(run_cycles(op, len(run), op.output.columns, count, target) + cuts for run in runs)
+
     full, rest = divmod(op.output.rows, target.pixel_parallel)
-    at_once = rows_at_once(op, target) or 1
-    runs = full * ceil_div(target.pixel_parallel, at_once) + ceil_div(rest, at_once)
-    count = groups(op.output, target)
-    cuts = (strips - 1) * run_cycles(op, 0, count, target)
-    return runs * (run_cycles(op, op.output.columns, count, target) + cuts)
+    return full * stripe(target.pixel_parallel) + stripe(rest)
 
 
 def transfer_cycles(view: ImageView, target: Target) -> int:
+    """Returns the time for loading or saving an image, whose rows take turns on the two ports."""
     gaps = (view.columns - 1) * (view.column_stride > view.channels)
-    return view.rows * target.costs.dpu.transfer_cycles(view.columns * groups(view, target), gaps)
+    return ceil_div(view.rows, 2) * target.costs.dpu.transfer_cycles(view.columns * groups(view, target), gaps)

@@ -139,8 +139,8 @@ class TaskBuilder:
         for which in self._channel_pieces(tile):
             # A convolution sums over all input channels. Anything else reads only the channels that it writes.
             read = range(groups(op.inputs[0], target)) if op.kind == Kind.CONV else which
-            cycles = run_cycles(op, len(tile.columns), len(which), target) + 1  # The INIT takes a cycle.
             for rows, sources in runs.items():
+                cycles = run_cycles(op, len(rows), len(tile.columns), len(which), target) + 1  # The INIT takes a cycle.
                 after = [task for held, contents, part in sources for task in contents.writers(part, _mask(held, read))]
                 emit = partial(compute, tile, rows, which, loaded, target)
                 made.append((rows, which, self.tasks.add(op.engine, cycles, before + after, emit, op.step)))

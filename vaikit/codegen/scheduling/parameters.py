@@ -93,7 +93,7 @@ class ParameterBanks:
             for lane in range(lanes):
                 channels = range(chunk.start * lanes + lane, min(chunk.stop * lanes, op.output.channels), lanes)
                 if taps := range(part.start, min(part.stop, len(channels) * op.window.taps)):
-                    cycles = target.costs.dpu.transfer_cycles(len(taps) * pitch, 0)
+                    cycles = target.costs.dpu.transfer_cycles(len(taps) * pitch, 0) // 2
                     loads.append(self._tasks.add(Engine.LOAD, cycles, after, partial(emit, channels, taps), op.step))
         allocation.written = self._tasks.join(loads)
 
