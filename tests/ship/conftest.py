@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 import vaikit
 from tests.ship import models
+from tests.ship.vart_board import HAS_VART, Board
 from vaikit.cli import main
 
 
@@ -43,6 +44,13 @@ def classifier(files):
 @pytest.fixture(scope="session")
 def mixed(files):
     return vaikit.compile(files / "mixed.onnx", "ZCU104", calib=files / "pairs.npz", output=files / "mixed").folder
+
+
+@pytest.fixture
+def board(tmp_path):
+    if not HAS_VART:
+        pytest.skip("Debian's libvart-dev, libxir-dev and pybind11-dev are not installed")
+    return Board(tmp_path)
 
 
 @pytest.fixture

@@ -1,11 +1,7 @@
-"""run.py as a board runs it: alone in a copied folder, on a stand-in for VART, and on Python 3.9 where there is one."""
+"""run.py as a board runs it: alone in a copied folder, on AMD's runtime, and on Python 3.9 where there is one."""
 
-import json
-import os
+import dataclasses
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,49 +10,8 @@ from PIL import Image
 import vaikit
 from tests.shared_data import SHARED, needs_shared
 from tests.ship import models
-
-STAND_IN = Path(__file__).with_name("board")
-BOARD_PYTHON = Path(__file__).parents[2] / ".venv-board/bin/python"
-
-
-class Board:
-    def __init__(self, home, python):
-        self.home, self.python = home, python
-        self.tools, self.modules = home / "bin", home / "modules"
-        self.tools.mkdir()
-        self.modules.mkdir()
-        self.without("vaikit")
-
-    def without(self, *modules):
-        for module in modules:
-            (self.modules / f"{module}.py").write_text("raise ImportError('not on this board')")
-
-    def install(self, folder):
-        return shutil.copytree(folder, self.home / "deployed", ignore=shutil.ignore_patterns("host"))
-
-    def has_cores(self, *fingerprints):
-        kernels = [{"fingerprint": fingerprint} for fingerprint in (*fingerprints, "0x0")]
-        (self.tools / "xdputil").write_text(f"#!/bin/sh\necho '{json.dumps({'kernels': kernels})}'\n")
-        (self.tools / "xdputil").chmod(0o755)
-
-    def run(self, *words, status=0, **variables):
-        environment = os.environ | {
-            "PATH": str(self.tools),
-            "PYTHONPATH": f"{self.modules}:{STAND_IN}",
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "STAND_IN_PYTHON": sys.executable,
-            **variables,
-        }
-        command = [self.python, *map(str, words)]
-        done = subprocess.run(command, cwd=self.home, env=environment, capture_output=True, text=True, timeout=120)
-        assert done.returncode == status, done.stdout + done.stderr
-        assert "Traceback" not in done.stderr
-        return done.stdout + done.stderr
-
-
-@pytest.fixture
-def board(tmp_path):
-    return Board(tmp_path, BOARD_PYTHON if BOARD_PYTHON.exists() else sys.executable)
+from tests.ship.vart_board import BOARD_PYTHON
+from vaikit.arch import resolve_target
 
 
 @pytest.mark.skipif(not BOARD_PYTHON.exists(), reason="no Python 3.9 was found for .venv-board")
@@ -88,15 +43,16 @@ def test_a_classifier_needs_only_numpy_and_saturates_as_on_the_host(board, class
 
 def test_subgraphs_are_chained_by_name_over_every_core(board, mixed):
     board.install(mixed)
-    board.has_cores(*["0x101000056010407"] * 3)
+    board.target = dataclasses.replace(board.target, cores=3)
+    board.has_xdputil()
     inputs = models.mixed_inputs(12, seed=7)
     np.savez(board.home / "in.npz", **inputs)
-    board.run("deployed/run.py", "in.npz", "-o", "out.npz", STAND_IN_LOG="calls")
+    board.run("deployed/run.py", "in.npz", "-o", "out.npz")
     found, expected = np.load(board.home / "out.npz"), vaikit.load(mixed).run(inputs)
     assert list(found) == ["scores", "keys"]
     np.testing.assert_array_equal(found["keys"], expected["keys"])
     assert models.sqnr_db(expected["scores"], found["scores"]) > 50
-    assert len(set((board.home / "calls").read_text().split())) == 2 * 3
+    assert set(board.calls) == {0, 1, 2}
 
 
 def test_a_missing_package_is_named(board, mixed):
@@ -120,7 +76,13 @@ def test_images_are_prepared_as_for_calibration(board, classifier):
 def test_the_selftest_notices_one_wrong_bit(board, mixed):
     board.install(mixed)
     assert board.run("deployed/run.py", "--selftest").count("every byte is right") == 2
-    assert "FAILED" in board.run("deployed/run.py", "--selftest", status=1, STAND_IN_FAULT="1")
+    assert sorted(board.calls) == [0, 0, 1, 1]
+
+    def flip_a_bit_on_the_second_core(program, regions):
+        regions[3][0] ^= board.calls[-1]
+
+    board.after_call = flip_a_bit_on_the_second_core
+    assert "FAILED" in board.run("deployed/run.py", "--selftest", status=1)
 
 
 def test_the_benchmark_sets_times_beside_estimates(board, classifier):
@@ -134,14 +96,14 @@ def test_the_benchmark_sets_times_beside_estimates(board, classifier):
 @pytest.mark.parametrize("source", ["deployed", "net.xmodel"])
 def test_a_fingerprint_mismatch_names_both_and_a_command_that_mends_it(board, classifier, cli, source):
     folder = board.install(classifier)
-    board.has_cores("0x101000016010407")
-    other = {"STAND_IN_FINGERPRINT": "0x101000016010407"}
-    message = board.run("deployed/run.py", status=1, **other)
+    board.target = resolve_target("0x101000016010407")
+    board.has_xdputil()
+    message = board.run("deployed/run.py", status=1)
     assert "0x101000056010407" in message
     command = next(line.split() for line in message.splitlines() if line.startswith(f"  vaikit compile {source} "))
     cli("compile", classifier if source == "deployed" else classifier / source, *command[3:])
     shutil.copy(board.home / "rebuilt/net.xmodel", folder)
-    assert "Self-test passed" in board.run("deployed/run.py", **other)
+    assert "Self-test passed" in board.run("deployed/run.py")
 
 
 def test_an_xmodel_of_another_calibration_is_refused(board, classifier, files, cli):

@@ -208,7 +208,7 @@ def test_evaluate_gives_top_k_and_ranks_layers(cli, classifier):
 def test_verify_finds_damaged_code(cli, copy):
     graph = xmodel.read_xmodel(copy / "net.xmodel")
     constants = xmodel.dpu_subgraphs(graph)[0].regions[0].data
-    data = (copy / "net.xmodel").read_bytes()
+    data = xmodel.write_xmodel(graph)  # With its checksum, the file would be refused before anything was simulated.
     (copy / "net.xmodel").write_bytes(data.replace(constants, bytes(byte ^ 4 for byte in constants)))
     output = cli("verify", copy, status=1).stdout
     assert "net.xmodel is changed" in output and "FAILED   Simulator equals reference" in output

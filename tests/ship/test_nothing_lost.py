@@ -142,8 +142,8 @@ def test_two_compiles_at_once_leave_one_whole_folder(classifier, mixed, copy):
 
 def test_a_newer_format_is_refused_by_name(cli, files, copy):
     manifest = json.loads((copy / "manifest.json").read_text())
-    (copy / "manifest.json").write_text(json.dumps(manifest | {"format": 2}))
-    assert "format 2" in cli("run", copy, files / "images.npy", status=1).stderr
+    (copy / "manifest.json").write_text(json.dumps(manifest | {"format": 3}))
+    assert "format 3" in cli("run", copy, files / "images.npy", status=1).stderr
 
 
 def _places(value):

@@ -198,7 +198,7 @@ def test_wrong_arguments_are_named(files, classifier, tmp_path):
         ({"shape": {"image": (None, 3, 12, 12)}}, ModelError, "no shape"),
         ({"name": "../up"}, vaikit.VaikitError, "file's name"),
         ({"preprocess": "imagenet"}, DataError, "caffe"),
-        ({"preprocess": {"std": 0}}, DataError, "above 0"),
+        ({"preprocess": {"std": 0}}, DataError, "> 0.*std"),
         ({"backend": "tvm"}, vaikit.VaikitError, "native"),
     ]:
         with pytest.raises(kind, match=cause):

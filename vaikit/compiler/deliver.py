@@ -15,7 +15,7 @@ from vaikit.deployment.manifest import write_manifest
 from vaikit.errors import MachineCodeError
 from vaikit.ir.interface import interface_of
 from vaikit.ir.storage import save_model
-from vaikit.ir.subgraphs import subgraphs
+from vaikit.ir.subgraphs import Subgraph, subgraphs
 from vaikit.quantize import calibrated_ranges
 from vaikit.records import Check, ProgramCost, Progress, Report
 from vaikit.reference import execute
@@ -29,7 +29,7 @@ from vaikit.xmodel.assemble import companion_files
 def write_xmodel(folder: Path, name: str, compiled: Compiled, progress: Progress) -> list[Check]:
     """Writes the xmodel and its self-test, and checks the file as it reads back. Our own code must pass."""
     progress("Checking the machine code", 0, len(compiled.graphs))
-    data = xmodel.write_xmodel(compiled.xmodel)
+    data = xmodel.sealed(xmodel.write_xmodel(compiled.xmodel))
     graph = xmodel.read_xmodel(data)
     results = checks.static_checks(graph)
     if compiled.step_of_instruction or not results[-1].passed:
@@ -124,15 +124,14 @@ def _write_steps(
     folder: Path, variant: Variant, compiled: Compiled | None, costs: dict[str, ProgramCost]
 ) -> list[Json]:
     graphs = {graph.name: graph for graph in compiled.graphs} if compiled else {}
-    steps = []
-    for subgraph in subgraphs(variant.model):
-        if compiled and subgraph.device == "DPU":
-            graph = graphs[subgraph.name]
-            in_file = compiled.subgraph_name(graph), partial(compiled.tensor_name, graph)
-            steps.append(contents.dpu_step(graph, *in_file, subgraph.calls, costs[graph.name].cycles))
-        else:
-            steps.append(contents.write_cpu_step(folder, subgraph))
-    return steps
+
+    def on_dpu(subgraph: Subgraph) -> Json:
+        assert compiled is not None
+        graph = graphs[subgraph.name]
+        in_file = compiled.subgraph_name(graph), partial(compiled.tensor_name, graph)
+        return contents.dpu_step(graph, *in_file, subgraph.calls, costs[graph.name].cycles)
+
+    return contents.write_steps(folder, subgraphs(variant.model), on_dpu)
 
 
 def _write_graphs(folder: Path, variant: Variant, suffix: str) -> Json:

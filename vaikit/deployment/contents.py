@@ -1,7 +1,7 @@
 """This module writes the files of a deployment, and the manifest entries that describe them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ import onnx
 import onnx_ir as ir
 
 from vaikit import errors, runtime
+from vaikit.deployment.crossings import cross_in_int8
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
 from vaikit.ir.interface import Port, interface_of
-from vaikit.ir.nodes import constant_of, is_python, static_shape
+from vaikit.ir.nodes import bodies_of, constant_of, is_on_dpu, is_python, position_of, static_shape
 from vaikit.ir.subgraphs import Subgraph, cpu_model
 from vaikit.runtime import Arrays, Json
 
@@ -81,35 +82,88 @@ def dpu_step(graph: DpuGraph, subgraph: str, name_in_file: Callable[[str], str],
     }
 
 
-def write_cpu_step(folder: Path, subgraph: Subgraph) -> Json:
-    """Write a CPU subgraph's files, and give its step."""
-    step = {
-        "name": subgraph.name,
-        "inputs": [value.name for value in subgraph.inputs],
-        "outputs": [value.name for value in subgraph.outputs],
-    }
-    first = subgraph.nodes[0]
-    if is_python(first):
-        return {"kind": "python", **step, **_write_python_node(folder, subgraph.name, first)}
+def write_steps(folder: Path, subgraphs: Sequence[Subgraph], on_dpu: Callable[[Subgraph], Json]) -> list[Json]:
+    """Writes the files of some subgraphs, and returns their steps. `on_dpu` gives the step of a DPU subgraph."""
+    steps = []
+    for subgraph in subgraphs:
+        first = subgraph.nodes[0]
+        step = {"name": subgraph.name, "inputs": _names(subgraph.inputs), "outputs": _names(subgraph.outputs)}
+        if subgraph.device == "DPU":
+            steps.append(on_dpu(subgraph))
+        elif bodies := getattr(subgraph, "bodies", ()):
+            inner = [write_steps(folder, body, on_dpu) for body in bodies]
+            steps.append(step | _write_control_node(folder, subgraph.name, first, inner))
+        elif is_python(first):
+            steps.append({"kind": "python", **step, **_write_python_node(folder, subgraph.name, first)})
+        else:
+            steps.append({"kind": "cpu", **step, **_write_onnx(folder, subgraph)})
+    return steps
+
+
+def _write_onnx(folder: Path, subgraph: Subgraph) -> Json:
     model = cpu_model(subgraph)
-    filename = f"{subgraph.name}.onnx"
-    (folder / filename).write_bytes(model.SerializeToString(deterministic=True))
     shapes = {value.name: static_shape(value) for node in subgraph.nodes for value in node.outputs}
-    return {"kind": "cpu", **step, "file": filename, "numpy": _numpy_nodes(model.graph, shapes)}
+    entries: dict[str, Any] = {"file": f"{subgraph.name}.onnx", "numpy": _numpy_nodes(model.graph, shapes)}
+    if not entries["numpy"]:
+        # A value from outside a loop stays float in its body: it is then converted once, not on every iteration.
+        scope = subgraph.nodes[0].graph
+        from_dpu = [x for x in subgraph.inputs if (node := x.producer()) and is_on_dpu(node) and node.graph is scope]
+        to_dpu = [x for x in subgraph.outputs if not x.is_graph_output() and all(map(is_on_dpu, x.consumers()))]
+        entries |= {"int8_inputs": _positions(from_dpu), "int8_outputs": _positions(to_dpu)}
+        cross_in_int8(model.graph, entries["int8_inputs"], entries["int8_outputs"])
+    (folder / entries["file"]).write_bytes(model.SerializeToString(deterministic=True))
+    return entries
+
+
+def _positions(values: Sequence[ir.Value]) -> dict[str, int]:
+    """Returns the positions of the values whose scale float32 holds with room to spare."""
+    positions = {str(value.name): position_of(value) for value in values if value.dtype == ir.DataType.FLOAT}
+    return {name: position for name, position in positions.items() if position is not None and abs(position) <= 64}
+
+
+def _write_control_node(folder: Path, name: str, node: ir.Node, steps: Sequence[list[Json]]) -> dict[str, Any]:
+    """Describes a Loop or an If, given the steps of its bodies."""
+    graphs = bodies_of(node)
+    bodies = [
+        {"inputs": _names(graph.inputs), "outputs": _names(graph.outputs), "steps": inner}
+        for graph, inner in zip(graphs, steps, strict=True)
+    ]
+    operands = [*filter(None, node.inputs), *(value for graph in graphs for value in graph.outputs)]
+    entries = {
+        "operands": [value and value.name for value in node.inputs],
+        "results": _names(node.outputs),
+        "constants": _write_constants(folder, name, operands),
+    }
+    if node.op_type == "If":
+        is_then_first = graphs[0] is node.attributes["then_branch"].as_graph()
+        return {"kind": "branch", **entries, "bodies": bodies if is_then_first else bodies[::-1]}
+    (body,) = graphs
+    # A loop that never runs gives empty stacks, in which an unknown size counts as 0.
+    stacked = [
+        {"shape": [size if isinstance(size, int) else 0 for size in value.shape or ()], "dtype": _dtype(value)}
+        for value in body.outputs[len(body.inputs) - 1 :]
+    ]
+    counter_shape = [1] * len(body.inputs[0].shape or ())
+    return {"kind": "loop", **entries, "counter_shape": counter_shape, "stacked": stacked, "bodies": bodies}
+
+
+def _write_constants(folder: Path, name: str, values: Sequence[ir.Value]) -> str | None:
+    constants = {str(value.name): array for value in values if (array := constant_of(value)) is not None}
+    if not constants:
+        return None
+    runtime.write_arrays(folder / f"{name}.npz", constants)
+    return f"{name}.npz"
 
 
 def _write_python_node(folder: Path, name: str, node: ir.Node) -> Json:
     (folder / f"{name}.py").write_text(node.attributes["source"].as_string(), encoding="utf-8")
     arguments = [value for value in node.inputs if value is not None]
-    constants = {str(value.name): array for value in arguments if (array := constant_of(value)) is not None}
-    if constants:
-        runtime.write_arrays(folder / f"{name}.npz", constants)
     return {
-        "outputs": [value.name for value in node.outputs],
+        "outputs": _names(node.outputs),
         "file": f"{name}.py",
         "function": node.attributes["function"].as_string(),
-        "arguments": [value.name for value in arguments],
-        "constants": f"{name}.npz" if constants else None,
+        "arguments": _names(arguments),
+        "constants": _write_constants(folder, name, arguments),
         "dtypes": [_dtype(value) for value in node.outputs],
     }
 
@@ -133,6 +187,10 @@ def _numpy_nodes(graph: onnx.GraphProto, shapes: dict[Any, Any]) -> list[Json] |
         known.add(output)
         nodes.append({"op": op, "inputs": inputs, "output": output, "attributes": attributes})
     return nodes if known.issuperset(value.name for value in graph.output) else None
+
+
+def _names(values: Sequence[ir.Value]) -> list[str | None]:
+    return [value.name for value in values]
 
 
 def _dtype(value: ir.Value) -> str:

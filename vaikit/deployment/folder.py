@@ -11,9 +11,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from vaikit.deployment.manifest import file_digest, listed_files
+from vaikit.deployment.manifest import listed_files
 from vaikit.errors import DeploymentError
 from vaikit.runtime import MANIFEST
+from vaikit.runtime.integrity import file_digest
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _EDITED_SUFFIX = ".edited"

@@ -62,5 +62,4 @@ def open_runner(folder: Path, on: str) -> runtime.Runner:
     if on == "board":
         return runtime.load(folder)
     executor = SimulatedDpu if on == "sim" else ReferenceDpu
-    dpu = executor(xmodel.read_xmodel(folder / manifest["xmodel"])) if manifest["xmodel"] else None
-    return runtime.Runner(folder, manifest, dpu)
+    return runtime.open_deployment(folder, manifest, lambda path: executor(xmodel.read_xmodel(path)))

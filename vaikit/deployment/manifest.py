@@ -1,6 +1,5 @@
 """Reads and writes manifest.json on a host, which checks it against the schema before the runtime trusts it."""
 
-import hashlib
 import json
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from vaikit import runtime
 from vaikit.deployment.schema import AnyManifest, Manifest, PreprocessingEntry
 from vaikit.errors import DeploymentError
 from vaikit.runtime import Json
+from vaikit.runtime.integrity import file_digest
 
 _MAX_BYTES = 64 << 20
 
@@ -56,11 +56,6 @@ def changed_files(folder: Path, manifest: Json) -> list[str]:
         for name, digest in manifest["files"].items()
         if not (folder / name).is_file() or file_digest(folder / name) != digest
     ]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _problem(value: Json, schema: type) -> str | None:

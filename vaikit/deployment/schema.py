@@ -1,9 +1,10 @@
 """These classes are the schema of manifest.json, which docs/deployment.md explains. Other keys are ignored."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from vaikit.runtime import NUMPY_OPERATORS
 
@@ -13,6 +14,7 @@ _MAX_ELEMENTS = 2**31
 File = Annotated[str, Meta(pattern=r"\A(?!(.*/)?\.{0,2}(/|\Z))[^\x00-\x1f\x7f]+\Z")]
 Dtype = Annotated[str, Meta(pattern=r"\A(bool|object|u?int(8|16|32|64)|float(16|32|64)|complex(64|128))\Z")]
 Number = Annotated[float, Meta(gt=-1e39, lt=1e39)]
+Position = Annotated[int, Meta(ge=-128, le=127)]
 Size = Annotated[int, Meta(ge=0, le=2**62)]
 
 
@@ -41,7 +43,7 @@ class StateEntry(ShapedEntry):
 class TensorEntry(ShapedEntry):
     name: str
     value: str
-    position: Annotated[int, Meta(ge=-120, le=120)]
+    position: Position
 
 
 class NumpyNodeEntry(Struct):
@@ -72,6 +74,8 @@ class DpuEntry(StepEntry, tag="dpu"):
 class CpuEntry(StepEntry, tag="cpu"):
     file: File
     numpy: list[NumpyNodeEntry] | None
+    int8_inputs: dict[str, Position] = field(default_factory=dict)
+    int8_outputs: dict[str, Position] = field(default_factory=dict)
 
 
 class PythonEntry(StepEntry, tag="python"):
@@ -82,11 +86,40 @@ class PythonEntry(StepEntry, tag="python"):
     dtypes: list[Dtype]
 
 
+class BodyEntry(Struct):
+    inputs: list[str]
+    outputs: list[str]
+    steps: "list[AnyStep]"
+
+
+class ControlEntry(StepEntry):
+    operands: list[str | None]
+    results: list[str]
+    bodies: list[BodyEntry]
+    constants: File | None
+
+
+class StackedEntry(ShapedEntry):
+    dtype: Dtype
+
+
+class LoopEntry(ControlEntry, tag="loop"):
+    counter_shape: Annotated[list[Literal[1]], Meta(max_length=1)]
+    stacked: list[StackedEntry]
+
+
+class BranchEntry(ControlEntry, tag="branch"):
+    pass
+
+
+AnyStep = DpuEntry | CpuEntry | PythonEntry | LoopEntry | BranchEntry
+
+
 class VariantEntry(Struct):
     inputs: list[PortEntry]
     outputs: list[PortEntry]
     states: list[StateEntry]
-    steps: list[DpuEntry | CpuEntry | PythonEntry]
+    steps: list[AnyStep]
     float_graph: File | None
     rewritten_graph: File | None
     quantized_graph: File
@@ -137,11 +170,18 @@ class Manifest(Struct):
         inputs = {tuple(port.name for port in variant.inputs) for variant in self.variants}
         if len(inputs) > 1 or set(self.ranges) - set(inputs.pop()):
             raise ValueError("The variants and the ranges name different inputs")
-        steps = [step for variant in self.variants for step in variant.steps]
+        steps = [step for variant in self.variants for step in _nested(variant.steps)]
         if len({step.name for step in steps}) < len(steps):
             raise ValueError("Two steps have one name")
         if any(isinstance(step, DpuEntry) for step in steps) != bool(self.xmodel):
             raise ValueError("DPU steps and an xmodel go together")
+
+
+def _nested(steps: list[AnyStep]) -> Iterator[AnyStep]:
+    for step in steps:
+        yield step
+        for body in step.bodies if isinstance(step, ControlEntry) else ():
+            yield from _nested(body.steps)
 
 
 def _require_known(names: list[str], known: set[str]) -> None:

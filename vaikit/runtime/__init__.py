@@ -13,10 +13,10 @@ from .data.images import IMAGE_SUFFIXES, PREPROCESSING, load_image
 from .data.inputs import range_warning
 from .dpu import Dpu
 from .errors import DataError, DeploymentError, VaikitError
-from .int8 import dequantize, quantize
+from .int8 import Fixed, dequantize, quantize
 from .manifest import FORMAT, MANIFEST, SELFTEST, Arrays, Json, read_manifest, selftest_key
 from .messages import RangeWarning, printable
-from .runner import Runner, load
+from .runner import Runner, load, open_deployment
 
 # Programs on boards know the errors by these names.
 RunError, InputError = VaikitError, DataError

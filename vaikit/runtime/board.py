@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import queue
-import re
-import shutil
-import subprocess
+import warnings
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,78 +15,101 @@ import numpy as np
 
 from .errors import DeploymentError
 from .manifest import Arrays
-from .messages import require
+from .pools import RunnerPool, RunnerPools
+from .system import contiguous_bytes, fingerprints_in, import_vart, query_board, vart_switch
 
-
-def _query_board() -> list[int]:
-    """Returns each DPU core's fingerprint, or nothing where the board cannot be asked."""
-    tool = shutil.which("xdputil")
-    if tool is None:
-        return []
-    try:
-        answer = subprocess.run([tool, "query"], capture_output=True, text=True, errors="replace", timeout=60).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    fingerprints = (int(digits, 16) for digits in re.findall(r'"fingerprint"\s*:\s*"(?:0[xX])?([0-9a-fA-F]+)"', answer))
-    return [fingerprint for fingerprint in fingerprints if fingerprint]  # The softmax core has 0.
+_PAGE_BYTES = 4096
 
 
 class Vart:
-    """This executor runs subgraphs on the board's DPU cores."""
+    """This executor runs subgraphs on the board's DPU cores. It assumes `cores` where the board cannot be asked."""
 
     def __init__(self, xmodel: Path, cores: int) -> None:
-        remedy = "They come with the board's Vitis AI or DPU-PYNQ image. On a host, use `vaikit run` with --on sim."
-        xir, vart = (require(module, "Running on the DPU", remedy) for module in ("xir", "vart"))
-        if not xmodel.is_file():
-            raise DeploymentError(f"{xmodel} is missing. Copy the whole deployment folder.")
-        self._graph = xir.Graph.deserialize(str(xmodel))  # The subgraphs live only as long as their graph.
-        children = self._graph.get_root_subgraph().toposort_child_subgraph()
+        xir, vart = import_vart()
+        graph = xir.Graph.deserialize(str(xmodel))
+        children = graph.get_root_subgraph().toposort_child_subgraph()
         subgraphs = [child for child in children if child.has_attr("device") and child.get_attr("device") == "DPU"]
-        board = _query_board()
+        board = fingerprints_in(query_board())
         for subgraph in subgraphs:
             _check_fingerprint(xmodel, subgraph.get_attr("dpu_fingerprint"), board)
+            _check_debug_mode(xmodel, subgraph)
         self.cores = len(board) or cores
         self._threads = ThreadPoolExecutor(self.cores)
-        self._idle: dict[str, queue.SimpleQueue[Any]] = {}
-        self._tensors: dict[str, dict[str, tuple[int, int]]] = {}
-        for subgraph in subgraphs:
-            # Runners get cores in turn as they are made, so these cover every core.
-            idle = self._idle[subgraph.get_name()] = queue.SimpleQueue()
-            for _ in range(self.cores):
-                idle.put(runner := vart.Runner.create_runner(subgraph, "run"))
-            self._tensors[subgraph.get_name()] = {
-                each.name: (math.prod(each.dims), each.get_attr("fix_point"))
-                for each in (*runner.get_input_tensors(), *runner.get_output_tensors())
-            }
+        pools = {
+            each.get_name(): RunnerPool(functools.partial(_Session, vart, each), *_memory(each)) for each in subgraphs
+        }
+        self._pools = RunnerPools(pools, self.cores, contiguous_bytes())
+        # A runner reads its graph when it is destroyed, so the graph is held until the runners are gone.
+        weakref.finalize(self, lambda pools, _: pools.release(), self._pools, graph)
 
     def tensors(self, subgraph: str) -> dict[str, tuple[int, int]]:
-        return self._tensors.get(subgraph, {})
+        if subgraph not in self._pools:
+            return {}
+        with self._pools.borrow(subgraph) as session:
+            return session.tensors
 
     def run(self, subgraph: str, inputs: Arrays) -> Arrays:
         count = len(next(iter(inputs.values())))
-        items = [{name: array[index] for name, array in inputs.items()} for index in range(count)]
-        results = list((self._threads.map if count > 1 else map)(lambda item: self._call(subgraph, item), items))
-        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
-
-    def _call(self, subgraph: str, item: Arrays) -> Arrays:
-        runner = self._idle[subgraph].get()  # A runner is not re-entrant.
-        try:
+        is_spread = count > 1 and self.cores > 1
+        with self._pools.borrow(subgraph, every_core=is_spread) as session:
+            outputs = {name: np.empty((count, *dims[1:]), np.int8) for name, dims in session.outputs.items()}
             # VART goes by the order of its own tensors, ignores strides, and wants even inputs writable.
-            inputs = [item[each.name].reshape(each.dims).copy() for each in runner.get_input_tensors()]
-            outputs = {each.name: np.empty(each.dims, np.int8) for each in runner.get_output_tensors()}
-            job = runner.execute_async(inputs, list(outputs.values()))
-            status = runner.wait(job) or job[1]
-        finally:
-            self._idle[subgraph].put(runner)
-        if status:
-            raise DeploymentError(f"VART ended {subgraph} with status {status}. See `dmesg` on the board.")
+            sources = [np.require(inputs[name], np.int8, ["C", "W"]) for name in session.inputs]
+        del session  # A runner that the pool releases must not live on here.
+
+        def call(index: int) -> None:
+            with self._pools.borrow(subgraph) as session:
+                job = session.runner.execute_async(
+                    *([array[index : index + 1] for array in side] for side in (sources, outputs.values()))
+                )
+                if status := session.runner.wait(job) or job[1]:
+                    raise DeploymentError(f"VART ended {subgraph} with status {status}. See `dmesg` on the board.")
+
+        list((self._threads.map if is_spread else map)(call, range(count)))
         return outputs
+
+
+class _Session:
+    """A session is one of VART's runners, with a description of its tensors."""
+
+    def __init__(self, vart: Any, subgraph: Any) -> None:
+        self.runner = vart.Runner.create_runner(subgraph, "run")
+        inputs, outputs = self.runner.get_input_tensors(), self.runner.get_output_tensors()
+        self.inputs, self.outputs = [each.name for each in inputs], {each.name: each.dims for each in outputs}
+        self.tensors = {each.name: (math.prod(each.dims), each.get_attr("fix_point")) for each in (*inputs, *outputs)}
+
+
+def _memory(subgraph: Any) -> tuple[int, int]:
+    """Returns the bytes of contiguous memory that a subgraph's runners share, and those that each one takes."""
+    if not subgraph.has_attr("reg_id_to_size"):
+        return 0, 0
+    sizes, kinds = subgraph.get_attr("reg_id_to_size"), subgraph.get_attr("reg_id_to_context_type")
+    shared = sum(sizes[name] + _PAGE_BYTES for name in kinds if kinds[name] == "CONST")
+    own = sum(sizes[name] + _PAGE_BYTES for name in kinds if kinds[name] != "CONST")
+    return shared + len(subgraph.get_attr("mc_code")) + _PAGE_BYTES, own
+
+
+def _check_debug_mode(xmodel: Path, subgraph: Any) -> None:
+    """In debug mode VART runs only the code of a subgraph's children, and says nothing if they have none."""
+    if vart_switch("XLNX_ENABLE_DEBUG_MODE", False) and not any(
+        child.has_attr("mc_code") for child in subgraph.toposort_child_subgraph()
+    ):
+        raise DeploymentError(
+            f"With XLNX_ENABLE_DEBUG_MODE=1, VART would run none of the code in {xmodel.name}. Unset that variable, or "
+            "compile again."
+        )
 
 
 def _check_fingerprint(xmodel: Path, built: int, board: Sequence[int]) -> None:
     """Refuses an xmodel for another DPU, for which VART would kill the process at the first call."""
     for fingerprint in board:
-        if fingerprint != built:
+        if fingerprint != built and not vart_switch("XLNX_ENABLE_FINGERPRINT_CHECK", True):
+            warnings.warn(
+                f"{xmodel.name} was built for fingerprint {built:#x}, and runs on {fingerprint:#x} only because "
+                "XLNX_ENABLE_FINGERPRINT_CHECK=0. Check it with --selftest.",
+                stacklevel=1,
+            )
+        elif fingerprint != built:
             raise DeploymentError(
                 f"{xmodel.name} was built for fingerprint {built:#x}, but this board's DPU is {fingerprint:#x}. "
                 f"Rebuild it on the host:\n  vaikit compile {xmodel.parent.name} --arch {fingerprint:#x} -o rebuilt\n"

@@ -42,9 +42,13 @@ def _print_benchmark(runner: Runner, inputs: Any, repeats: int) -> None:
     cycles_a_ms = runner.manifest["target"]["clock_mhz"] * 1000
     estimates = {step["name"]: f"{step['cycles'] / cycles_a_ms:.3f}" for step in runner.dpu_steps()}
     print(f"{'subgraph':<20}{'measured ms':>14}{'estimated ms':>14}")
-    for name, measured in seconds.items():
-        print(f"{name:<20}{measured * 1000:>14.3f}{estimates.get(name, '-'):>14}")
-    print(f"{'total':<20}{sum(seconds.values()) * 1000:>14.3f}")
+    outer = {step["name"] for variant in runner.manifest["variants"] for step in variant["steps"]}
+    for name in (step["name"] for step in runner.all_steps() if step["name"] in seconds):
+        label = name if name in outer else f"  {name}"
+        print(f"{label:<20}{seconds[name] * 1000:>14.3f}{estimates.get(name, '-'):>14}")
+    print(f"{'total':<20}{sum(seconds.get(name, 0) for name in outer) * 1000:>14.3f}")
+    if seconds.keys() - outer:
+        print("An indented subgraph lies in the loop or branch above it, and its times are for one iteration.")
     print("A measured DPU time includes rounding and copying its tensors; an estimate is the DPU's work alone.")
     if not runner.manifest["variants"][0]["states"]:
         start, calls = time.perf_counter(), repeats * runner.cores

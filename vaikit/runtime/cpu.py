@@ -10,7 +10,8 @@ import numpy as np
 
 from .data.arrays import read_arrays
 from .functions import call_function, run_source
-from .manifest import Arrays, Json
+from .int8 import Fixed, StepFunction, Values, integers, real, require_numbers
+from .manifest import INT8_SUFFIX, Json
 from .sessions import open_session
 
 
@@ -34,36 +35,52 @@ NUMPY_OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     "Transpose": lambda values, perm=None: values.transpose(perm),
     "Concat": lambda *values, axis: np.concatenate(values, axis),
 }
+_VIEWS = ("Identity", "Reshape", "Transpose")
 
 
-def numpy_step(step: Json) -> Callable[[Arrays], Arrays]:
-    def run(feeds: Arrays) -> Arrays:
+def numpy_step(step: Json) -> StepFunction:
+    def run(feeds: Values) -> Values:
         values = dict(feeds)
         for node in step["numpy"]:
-            operands = [values[name] for name in node["inputs"]]
-            values[node["output"]] = NUMPY_OPERATORS[node["op"]](*operands, **node["attributes"])
+            operator, operands = NUMPY_OPERATORS[node["op"]], [values[name] for name in node["inputs"]]
+            if node["op"] in _VIEWS and isinstance(source := operands[0], Fixed):
+                values[node["output"]] = Fixed(operator(source.integers, **node["attributes"]), source.position)
+            else:
+                values[node["output"]] = operator(*map(real, operands), **node["attributes"])
         return {name: values[name] for name in step["outputs"]}
 
     return run
 
 
-def onnx_step(step: Json, folder: Path) -> Callable[[Arrays], Arrays]:
-    session = open_session((folder / step["file"]).read_bytes())
-    wanted = [value.name for value in session.get_inputs()]
-    return lambda feeds: dict(
-        zip(step["outputs"], session.run(step["outputs"], {name: feeds[name] for name in wanted}))
-    )
+def onnx_step(step: Json, folder: Path) -> StepFunction:
+    session = open_session((folder / step["file"]).read_bytes(), share_memory=True)
+    int8_inputs, int8_outputs = step.get("int8_inputs", {}), step.get("int8_outputs", {})
+    float_inputs = [name for name in step["inputs"] if name not in int8_inputs]
+
+    def run(feeds: Values) -> Values:
+        given = {name: real(feeds[name]) for name in float_inputs}
+        for name, position in int8_inputs.items():
+            given[name + INT8_SUFFIX] = integers(feeds[name], position, name)
+        results = session.run(None, given)
+        values = dict(zip(step["outputs"], results))
+        # After the step's outputs, the model gives a sum for each int8 one, in which a NaN would show.
+        for (name, position), total in zip(int8_outputs.items(), results[len(step["outputs"]) :]):
+            require_numbers(total, name)
+            values[name] = Fixed(values[name], position)
+        return values
+
+    return run
 
 
-def python_step(step: Json, folder: Path) -> Callable[[Arrays], Arrays]:
+def python_step(step: Json, folder: Path) -> StepFunction:
     path, one_at_a_time = folder / step["file"], threading.Lock()
     function = run_source(path.read_bytes(), str(path))[step["function"]]
     constants = read_arrays(folder / step["constants"]) if step["constants"] else {}
 
-    def run(feeds: Arrays) -> Arrays:
+    def run(feeds: Values) -> Values:
         values = {**constants, **feeds}
         with one_at_a_time:
-            results = call_function(function, [values[name] for name in step["arguments"]], step["dtypes"])
+            results = call_function(function, [real(values[name]) for name in step["arguments"]], step["dtypes"])
         return dict(zip(step["outputs"], results))
 
     return run

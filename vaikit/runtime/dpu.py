@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
-
-from .errors import DataError, DeploymentError
-from .int8 import dequantize, quantize
+from .errors import DeploymentError
+from .int8 import Fixed, StepFunction, Values, dense, integers
 from .manifest import Arrays, Json
 
 
@@ -38,18 +36,20 @@ def check_tensors(step: Json, dpu: Dpu, xmodel: str) -> None:
         )
 
 
-def dpu_step(step: Json, dpu: Dpu) -> Callable[[Arrays], Arrays]:
-    def run(feeds: Arrays) -> Arrays:
-        inputs = {}
-        for tensor in step["tensors_in"]:
-            values = feeds[tensor["value"]]
-            if np.isnan(values).any():
-                raise DataError(f"'{tensor['value']}' holds NaN, which the DPU cannot take. Check the inputs.")
-            inputs[tensor["name"]] = quantize(values, tensor["position"]).reshape(tensor["shape"])
+def dpu_step(step: Json, dpu: Dpu, xmodel: str) -> StepFunction:
+    # The check waits for the first call, since on a board it takes the subgraph's contiguous memory.
+    check = functools.cache(lambda: check_tensors(step, dpu, xmodel))
+
+    def run(feeds: Values) -> Values:
+        check()
+        inputs = {
+            each["name"]: dense(integers(feeds[each["value"]], each["position"], each["value"])).reshape(each["shape"])
+            for each in step["tensors_in"]
+        }
         results = dpu.run(step["subgraph"], inputs)
         return {
-            tensor["value"]: dequantize(results[tensor["name"]].reshape(tensor["shape"]), tensor["position"])
-            for tensor in step["tensors_out"]
+            each["value"]: Fixed(results[each["name"]].reshape(each["shape"]), each["position"])
+            for each in step["tensors_out"]
         }
 
     return run

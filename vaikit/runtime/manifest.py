@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ import numpy as np
 
 from .errors import DeploymentError
 
-FORMAT = 1
+# Format 2 only adds kinds of step and optional keys, so a manifest of format 1 is read as it is.
+FORMAT = 2
 MANIFEST = "manifest.json"
 SELFTEST = "selftest.npz"
+INT8_SUFFIX = ":int8"
 
 Arrays = dict[str, np.ndarray]
 Json = Mapping[str, Any]
@@ -30,11 +32,19 @@ def read_manifest(folder: Path) -> Json:
     except (ValueError, RecursionError) as error:
         raise DeploymentError(f"{path} is damaged ({error}). Copy the folder again, or compile again.") from error
     found = manifest.get("format") if isinstance(manifest, dict) else None
-    if found != FORMAT:
+    if found not in range(1, FORMAT + 1):
         raise DeploymentError(
-            f"{path} has format {found!r:.20}, but this version of vaikit reads format {FORMAT}. Compile again."
+            f"{path} has format {found!r:.20}, but this version of vaikit reads 1 to {FORMAT}. Compile again."
         )
     return manifest
+
+
+def nested_steps(steps: Iterable[Json]) -> Iterator[Json]:
+    """Yields each step, followed by the steps in its bodies."""
+    for step in steps:
+        yield step
+        for body in step.get("bodies", ()):
+            yield from nested_steps(body["steps"])
 
 
 def selftest_key(step: str, side: str, index: int) -> str:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import statistics
-import threading
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,38 +14,23 @@ import numpy as np
 
 from .batches import choose_variant, graph_inputs, join, split
 from .board import Vart
-from .cpu import numpy_step, onnx_step, python_step
 from .data.arrays import read_arrays
 from .data.inputs import arrays_by_name, range_warning, read_inputs
-from .dpu import Dpu, check_tensors, dpu_step
-from .errors import DataError, DeploymentError, VaikitError
+from .dpu import Dpu, check_tensors
+from .errors import DataError, DeploymentError
+from .int8 import real
+from .integrity import check_files
 from .manifest import SELFTEST, Arrays, Json, read_manifest, selftest_key
 from .messages import RangeWarning
+from .steps import StepRunner
 
 
-class Runner:
+class Runner(StepRunner):
     """A Runner holds a deployment that is ready to run. It is handed the executor of the DPU subgraphs."""
 
     def __init__(self, folder: Path, manifest: Json, dpu: Dpu | None) -> None:
-        self.folder, self.manifest, self._dpu = folder, manifest, dpu
-        self._steps: dict[str, Callable[[Arrays], Arrays]] = {}
-        self._preparing = threading.Lock()
+        super().__init__(folder, manifest, dpu)
         self._states: list[Arrays] = []
-        self._seconds: dict[str, list[float]] | None = None
-        if dpu:
-            for step in self.dpu_steps():
-                check_tensors(step, dpu, manifest["xmodel"])
-
-    @property
-    def cores(self) -> int:
-        return self._dpu.cores if self._dpu else 1
-
-    def prepare(self) -> None:
-        """Load every subgraph now, and not at its first use."""
-        for variant in self.manifest["variants"]:
-            for step in variant["steps"]:
-                with _blaming(step):
-                    self._prepared(step)
 
     def reset(self) -> None:
         """Forget the state that recurrent layers carry from one call to the next."""
@@ -96,17 +78,15 @@ class Runner:
                 )
             except KeyError as error:
                 raise DeploymentError(f"{SELFTEST} lacks {error}, which the manifest names. Compile again.") from None
+            check_tensors(step, self._dpu, self.manifest["xmodel"])
             results = self._dpu.run(step["subgraph"], {name: x.repeat(self.cores, 0) for name, x in inputs.items()})
             wrong[step["name"]] = sum(
                 int((results[name].reshape(self.cores, -1) != want.ravel()).sum()) for name, want in expected.items()
             )
         return wrong
 
-    def dpu_steps(self) -> list[Json]:
-        return [step for variant in self.manifest["variants"] for step in variant["steps"] if step["kind"] == "dpu"]
-
     def profile(self, inputs: Any, repeats: int) -> dict[str, float]:
-        """Returns the median seconds that each subgraph takes for one call of the model."""
+        """Returns the median seconds that each subgraph takes each time that it runs."""
         self.run(inputs)
         self._seconds = {}
         try:
@@ -143,42 +123,26 @@ class Runner:
 
     def _execute(self, variant: Json, feeds: Arrays) -> Arrays:
         """Makes one call of the model at its compiled batch size."""
-        values = dict(feeds)
-        for step in variant["steps"]:
-            with _blaming(step):
-                run, start = self._prepared(step), time.perf_counter()
-                values.update(run({name: values[name] for name in step["inputs"]}))
-            if self._seconds is not None:
-                self._seconds.setdefault(step["name"], []).append(time.perf_counter() - start)
-        kept = [port["name"] for port in variant["outputs"]] + [state["output"] for state in variant["states"]]
-        return {name: values[name] for name in kept}
-
-    def _prepared(self, step: Json) -> Callable[[Arrays], Arrays]:
-        with self._preparing:
-            if step["name"] not in self._steps:
-                if step["kind"] == "dpu" and self._dpu:
-                    run = dpu_step(step, self._dpu)
-                elif step["kind"] == "python":
-                    run = python_step(step, self.folder)
-                else:
-                    run = numpy_step(step) if step["numpy"] else onnx_step(step, self.folder)
-                self._steps[step["name"]] = run
-            return self._steps[step["name"]]
+        keep = [port["name"] for port in variant["outputs"]] + [state["output"] for state in variant["states"]]
+        return {name: real(value) for name, value in self.execute(variant["steps"], feeds, keep).items()}
 
 
-@contextlib.contextmanager
-def _blaming(step: Json) -> Iterator[None]:
-    try:
-        yield
-    except VaikitError:
-        raise
-    except Exception as error:  # onnxruntime's errors share no base class, and a user's code may raise any.
-        raise DeploymentError(f"Subgraph {step['name']} failed: {type(error).__name__}: {error}") from error
+def open_deployment(folder: Path, manifest: Json, executor: Callable[[Path], Dpu]) -> Runner:
+    """Checks a deployment's files, and opens it on the Dpu that `executor` makes from the xmodel."""
+    is_replaced = check_files(folder, manifest)
+    runner = Runner(folder, manifest, executor(folder / manifest["xmodel"]) if manifest["xmodel"] else None)
+    # An xmodel that was rebuilt for another DPU gives the same bytes. One of other weights does not.
+    if is_replaced and any(runner.selftest().values()):
+        warnings.warn(
+            f"{folder / manifest['xmodel']} was replaced, and fails the self-test: it holds another network. "
+            "Copy the whole folder that it came with.",
+            stacklevel=3,
+        )
+    return runner
 
 
 def load(folder: str | os.PathLike[str]) -> Runner:
     """Opens the deployment in `folder` on the board's DPU."""
     folder = Path(folder).resolve()
     manifest = read_manifest(folder)
-    dpu = Vart(folder / manifest["xmodel"], manifest["target"]["cores"]) if manifest["xmodel"] else None
-    return Runner(folder, manifest, dpu)
+    return open_deployment(folder, manifest, lambda xmodel: Vart(xmodel, manifest["target"]["cores"]))

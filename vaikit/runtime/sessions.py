@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import Any
 
 from .messages import require
 
 
-def open_session(model: bytes, *, optimize: bool = True) -> Any:
-    """Opens a serialized ONNX model. Without `optimize`, it runs as written, on one thread and with no arena."""
+def open_session(model: bytes, *, optimize: bool = True, share_memory: bool = False) -> Any:
+    """Opens a serialized ONNX model, to run on as many threads as OMP_NUM_THREADS says, or else on every core.
+
+    Without `optimize`, it runs as written, on one thread and with no arena. With `share_memory`, it takes its scratch
+    memory from one arena that lasts as long as the process, where each session would otherwise keep its own peak.
+    """
     onnxruntime = require("onnxruntime", "This model's CPU subgraph", "Install it with `pip3 install onnxruntime`.")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # Idle threads that spin would take the CPU from the other subgraphs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # Fusing those would change the results.
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        options.intra_op_num_threads = int(threads)
+    if share_memory:
+        arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+        memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
+        with contextlib.suppress(RuntimeError):  # An earlier session has made the arena.
+            onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(0, -1, -1, -1))
+        options.add_session_config_entry("session.use_env_allocators", "1")
     arguments = model, options, ["CPUExecutionProvider"]
     if optimize:
         # The skipped pass moves a Resize to channels last, where a bicubic one fails once it runs. The other passes

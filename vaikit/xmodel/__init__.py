@@ -13,4 +13,4 @@ from vaikit.xmodel.program import (
     program_attributes,
 )
 from vaikit.xmodel.runtime_checks import runtime_problems
-from vaikit.xmodel.serialize import read_xmodel, write_xmodel
+from vaikit.xmodel.serialize import read_xmodel, sealed, write_xmodel

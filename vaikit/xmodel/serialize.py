@@ -8,11 +8,14 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from vaikit.errors import ModelError
+from vaikit.runtime.integrity import SEAL_LENGTH, seal_of
 from vaikit.xmodel.attributes import Attribute, AttrType
 from vaikit.xmodel.graph import Element, Graph, Op, XirSubgraph, XirTensor
 from vaikit.xmodel.schema import GraphMessage
 
 _COPY_AGAIN = "Copy or download it again."
+_SEAL = "vaikit_sha256"
+_SEAL_HEADER = GraphMessage(attributes={_SEAL: {"STRING": "0" * SEAL_LENGTH}}).SerializeToString()[:-SEAL_LENGTH]
 
 
 def read_xmodel(source: str | os.PathLike[str] | bytes) -> Graph:
@@ -37,11 +40,19 @@ def write_xmodel(graph: Graph) -> bytes:
     return message.SerializeToString(deterministic=True)
 
 
+def sealed(data: bytes) -> bytes:
+    """Appends a checksum, which the board can check without parsing. To protobuf it is one more graph attribute."""
+    data += _SEAL_HEADER + bytes(SEAL_LENGTH)
+    return data[:-SEAL_LENGTH] + seal_of(data)
+
+
 def _parse(data: bytes, subject: str) -> Graph:
     if not data:
         raise ModelError(f"{subject} is empty. {_COPY_AGAIN}")
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"{subject} is a Git LFS pointer, not the model itself. Fetch the model with `git lfs pull`.")
+    if data.endswith(_SEAL_HEADER, 0, -SEAL_LENGTH) and not data.endswith(seal_of(data)):
+        raise ModelError(f"{subject} is damaged: it does not match its own checksum. {_COPY_AGAIN}")
     try:
         message = GraphMessage.FromString(data)
     except DecodeError as error:
@@ -54,6 +65,7 @@ def _parse(data: bytes, subject: str) -> Graph:
         _read_subgraph(message.root) if message.HasField("root") else None,
         **_read_element(message),
     )
+    graph.attributes.pop(_SEAL, None)
     if problem := next(graph.structure_problems(), None):
         raise ModelError(f"{subject} is damaged: {problem}. {_COPY_AGAIN}")
     return graph

@@ -1,0 +1,100 @@
+"""This module lets int8 cross between the DPU and onnxruntime, where converting is cheaper than in NumPy.
+
+A CPU subgraph's model takes what the DPU made, and gives what only the DPU reads, as int8. Values that are only moved
+are moved as int8, which is a quarter of the bytes.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from vaikit.runtime.manifest import INT8_SUFFIX
+
+# These operators move the values of their first input. Those of the first group keep every one of them.
+_REORDERING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+_MOVING = _REORDERING | {"Slice", "Split", "Gather"}
+
+# QuantizeLinear rounds a tie to even, and the DPU rounds it up. This share of a step is the least that float32 can
+# add to every tie in int8's range, and so tips each of them upwards.
+_TIE_BREAK = 2.0**-17
+
+
+def cross_in_int8(graph: onnx.GraphProto, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> None:
+    """Turns the inputs and outputs that are named, with their positions, into int8, under names with `INT8_SUFFIX`.
+
+    For each such output the graph gains a last output, a sum that is NaN if the int8 one hides a NaN.
+    """
+    positions = dict(inputs)  # These values exist as int8.
+    for node in graph.node:
+        position = positions.get(node.input[0]) if node.op_type in _MOVING and not node.domain else None
+        if position is not None and all(outputs.get(name, position) == position for name in node.output):
+            positions |= dict.fromkeys(node.output, position)
+            _move_int8(node)
+    readers = Counter([*_names_read(graph), *(value.name for value in graph.output if value.name not in outputs)])
+    # Each int8 value that is still read as float is dequantized once, straight after it is made.
+    wanted = {name for name in positions if readers[name]}
+    ordered = [_dequantize(graph, name, positions[name]) for name in inputs if name in wanted]
+    for node in graph.node:
+        made = [name.removesuffix(INT8_SUFFIX) for name in node.output]
+        ordered += [node, *(_dequantize(graph, name, positions[name]) for name in made if name in wanted)]
+    readers.update(outputs.keys())
+    for name, position in outputs.items():
+        if name in positions:
+            ordered.append(helper.make_node("Identity", [_constant(graph, np.float32(0))], [f"{name}:sum"]))
+        else:
+            _quantize(graph, ordered, name, position, lambda each: readers[each] == 1 and each not in positions)
+    for value in (*graph.input, *graph.output):
+        if value.name in inputs or value.name in outputs:
+            value.name += INT8_SUFFIX
+            value.type.tensor_type.elem_type = onnx.TensorProto.INT8
+    graph.output.extend(helper.make_tensor_value_info(f"{name}:sum", onnx.TensorProto.FLOAT, []) for name in outputs)
+    copies = onnx.GraphProto(node=ordered)
+    graph.ClearField("node")
+    graph.node.extend(copies.node)
+
+
+def _dequantize(graph: onnx.GraphProto, name: str, position: int) -> onnx.NodeProto:
+    return helper.make_node("DequantizeLinear", [name + INT8_SUFFIX, *_scale_and_zero(graph, position)], [name])
+
+
+def _quantize(
+    graph: onnx.GraphProto, nodes: list[onnx.NodeProto], name: str, position: int, is_private: Callable[[str], bool]
+) -> None:
+    """Adds the nodes that make an output's int8 form and its sum, as early as values that nothing else reads allow."""
+    producers = {output: node for node in nodes for output in node.output}
+    source, place = name, len(nodes)
+    while (node := producers.get(source)) and node.op_type in _REORDERING:
+        if not (is_private(source) and is_private(node.input[0])):
+            break
+        source, place = node.input[0], nodes.index(node)
+        _move_int8(node)
+    nodes[place:place] = [
+        helper.make_node("Add", [source, _constant(graph, np.float32(_TIE_BREAK * 2.0**-position))], [f"{name}:up"]),
+        helper.make_node("ReduceL1", [f"{name}:up"], [f"{name}:sum"], keepdims=0),
+        helper.make_node("QuantizeLinear", [f"{name}:up", *_scale_and_zero(graph, position)], [source + INT8_SUFFIX]),
+    ]
+
+
+def _move_int8(node: onnx.NodeProto) -> None:
+    node.input[0] += INT8_SUFFIX
+    node.output[:] = [name + INT8_SUFFIX for name in node.output]
+
+
+def _scale_and_zero(graph: onnx.GraphProto, position: int) -> list[str]:
+    return [_constant(graph, np.float32(2.0**-position)), _constant(graph, np.int8(0))]
+
+
+def _constant(graph: onnx.GraphProto, value: np.generic) -> str:
+    name = f"crossing:{len(graph.initializer)}"
+    graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+    return name
+
+
+def _names_read(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield from node.input
+        for attribute in node.attribute:
+            yield from _names_read(attribute.g)

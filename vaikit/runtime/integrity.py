@@ -1,0 +1,58 @@
+"""This module finds damaged files before they give wrong numbers, or make AMD's reader abort the process."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from pathlib import Path
+
+from .errors import DeploymentError
+from .manifest import Json, nested_steps
+
+SEAL_LENGTH = 64
+"""An xmodel that vaikit compiled ends with this many hexadecimal digits, the SHA-256 of all that comes before."""
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def seal_of(data: bytes) -> bytes:
+    """Returns the digits that these bytes of an xmodel must end with."""
+    return hashlib.sha256(memoryview(data)[:-SEAL_LENGTH]).hexdigest().encode()
+
+
+def check_files(folder: Path, manifest: Json) -> bool:
+    """Refuses a damaged xmodel, warns of other weights that have changed, and tells if the xmodel was replaced."""
+
+    def has_changed(name: str) -> bool:
+        try:
+            return file_digest(folder / name) != manifest["files"].get(name)
+        except OSError as error:
+            raise DeploymentError(
+                f"Cannot read {folder / name}: {error.strerror}. Copy the whole deployment folder."
+            ) from error
+
+    for variant in manifest["variants"]:
+        for step in nested_steps(variant["steps"]):
+            # A bound function's file is the user's to edit, and a step in NumPy does not read its file.
+            name = step["file"] if step["kind"] == "cpu" and not step["numpy"] else step.get("constants")
+            if name and has_changed(name):
+                warnings.warn(f"{folder / name} has changed since it was compiled. Copy it again.", stacklevel=4)
+    if not (manifest["xmodel"] and has_changed(manifest["xmodel"])):
+        return False
+    path = folder / manifest["xmodel"]
+    data = path.read_bytes()
+    if not data.endswith(seal_of(data)):
+        text = (
+            f"{path} is damaged: it is neither the file that was compiled nor one that vaikit rebuilt. "
+            "Copy it again, or compile again."
+        )
+        if manifest["format"] > 1:
+            raise DeploymentError(text)
+        warnings.warn(text, stacklevel=4)  # The xmodels that were rebuilt for format 1 have no seal.
+    return True
