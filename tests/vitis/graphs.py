@@ -48,6 +48,7 @@ EVERY_OPERATOR = [
     one_step("add_constant", ops.Add(), constant(IMAGE, 5), position=3),
     one_step("mul", ops.Mul(), Tensor("other", IMAGE, 7)),
     one_step("channel_mul", ops.ChannelMul(), Tensor("gate", (1, 1, 1, 12), 7)),
+    one_step("batch_mat_mul", ops.BatchMatMul(), Tensor("keys", (1, 6, 5, 12), 7)),
     one_step("hard_sigmoid", ops.HardSigmoid(), position=7),
     one_step("identity", ops.Identity("relu"), position=5),
     one_step("reshape", ops.Reshape((48, 12))),

@@ -30,6 +30,8 @@ def expand(op: ops.DpuOp, inputs: Sequence[Operand], shapes: Sequence[ops.Shape]
             return _channels_first("AveragePool", emit, image, count_include_pad=1, **window)
         case ops.Add() | ops.Mul():
             return _activated(emit(type(op).__name__, *inputs), op.activation, emit)
+        case ops.BatchMatMul():
+            return emit("MatMul", image, emit("Transpose", inputs[1], perm=(0, 1, 3, 2)))
         case ops.ChannelMul():
             return emit("Mul", *inputs)
         case ops.HardSigmoid():

@@ -242,6 +242,21 @@ class ChannelMul(DpuOp):
         return [ShiftLimit("both inputs - output", (0, 1), (OUTPUT,), 0, MAX_CUT)]
 
 
+class BatchMatMul(DpuOp):
+    """Two computed inputs, NxHxMxK and NxHxLxK, give NxHxMxL: in each head, every row of one times every row of the
+    other. The second input goes to the weight banks.
+    """
+
+    def output_shape(self, inputs: Sequence[Shape]) -> Shape:
+        return (*inputs[0][:3], inputs[1][2])
+
+    def macs(self, inputs: Sequence[Shape]) -> int:
+        return math.prod(inputs[0]) * inputs[1][2]
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        return [ShiftLimit("both inputs - output", (0, 1), (OUTPUT,), 0, MAX_CUT)]
+
+
 class HardSigmoid(DpuOp):
     """It computes clip(x + 3, 0, 6) / 6. Quantized, 1/6 is 2731 / 2**14 and saturation alone gives the upper bound."""
 

@@ -88,7 +88,7 @@ def _is_heavy(node: ir.Node) -> bool:
     op = dpu_op(node)
     if isinstance(op, ops.DepthwiseConv):  # With one tap, it is how the DPU scales and shifts.
         return known_shape(node.inputs[1])[1:3] != (1, 1)
-    return isinstance(op, ops.Convolution | ops.Pool)
+    return isinstance(op, ops.Convolution | ops.BatchMatMul | ops.Pool)
 
 
 def _is_pinned(node: ir.Node) -> bool:

@@ -18,6 +18,8 @@ def channel_sources(layer: DpuLayer, index: int) -> tuple[np.ndarray, np.ndarray
     op, inputs, outputs = layer.op, channels_of(layer.inputs[index]), channels_of(layer.output)
     if isinstance(op, ops.Convolution | ops.HardSigmoid) or (isinstance(op, ops.Mul | ops.ChannelMul) and index):
         return None
+    if isinstance(op, ops.BatchMatMul):
+        return None
     if not isinstance(op, ops.Movement | ops.Pool | ops.Add | ops.Mul | ops.ChannelMul):
         raise NotImplementedError(f"It is not known whether {op} carries channel scales")
     if isinstance(op, ops.Slice):

@@ -110,6 +110,11 @@ def _compute(step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return _add(op, step, inputs)
         case ops.Mul() | ops.ChannelMul():
             return _rescale(inputs[0] * inputs[1], shift - step.inputs[1].position, op.fused_activation)
+        case ops.BatchMatMul():
+            # Float32 holds the sums exactly where one operand's rows are light enough.
+            is_light = 128 * min(np.abs(each).sum(3).max() for each in inputs) < _EXACT_LIMIT // 2
+            left, right = (each if is_light else each.astype(np.float64) for each in inputs)
+            return _rescale(left @ right.mT, shift - step.inputs[1].position)
         case ops.HardSigmoid():
             lifted = np.maximum(inputs[0].astype(np.float64) + 3 * 2.0 ** step.inputs[0].position, 0)
             return _floor_and_clip(lifted * ops.HARD_SIGMOID_SLOPE * 2.0**shift + 0.5)

@@ -151,6 +151,8 @@ def compute_float(op: ops.DpuOp, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return activate(inputs[0] + inputs[1], op.activation)
         case ops.Mul():
             return activate(inputs[0] * inputs[1], op.activation)
+        case ops.BatchMatMul():
+            return inputs[0] @ inputs[1].mT
         case ops.ChannelMul():
             return inputs[0] * inputs[1]
         case ops.HardSigmoid():

@@ -128,6 +128,6 @@ def _float_form(op: ops.DpuOp, operation: Operation) -> tuple[str | None, dict[s
             return "resize", attributes
         case ops.DepthToSpace() | ops.SpaceToDepth():
             return "gstiling", attributes
-        case ops.Convolution() | ops.HardSigmoid() | ops.Movement():
+        case ops.Convolution() | ops.BatchMatMul() | ops.HardSigmoid() | ops.Movement():
             return operation.type.removesuffix("-fix"), attributes
     raise NotImplementedError(op)

@@ -99,6 +99,8 @@ def _type_and_attributes(step: Step) -> tuple[str, dict[str, Any]]:
         case ops.Add() | ops.Mul() | ops.Identity():
             kind = "MUL" if isinstance(op, ops.Mul) else "ADD"
             return "eltwise-fix", {"type": kind, "nonlinear": _NONLINEAR[op.activation]}
+        case ops.BatchMatMul():
+            return "matmul", {"transpose_a": False, "transpose_b": True}
         case ops.ChannelMul():
             return "depthwise-fix", {"type": "MUL"}
         case ops.HardSigmoid():

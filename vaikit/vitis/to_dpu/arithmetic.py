@@ -188,6 +188,14 @@ def _channel_product(call: DpuCall) -> Tensor:
     return call.add(ops.ChannelMul(), image, gate)
 
 
+def _batch_product(call: DpuCall) -> Tensor:
+    images = call.images()
+    transposed = (call.op.get("transpose_a"), call.op.get("transpose_b"))
+    if transposed != (False, True) or len(images) != 2 or any(image.data is not None for image in images):
+        raise UnsupportedFormError("it is not a product of the rows of two computed tensors")
+    return call.add(ops.BatchMatMul(), *images)
+
+
 def _hard_swish(call: DpuCall) -> Tensor:
     image = call.image()
     return call.add(ops.Mul(), image, call.steps.add(ops.HardSigmoid(), [image], 7))
@@ -214,4 +222,5 @@ READERS: dict[str, Reader] = {
     "depthwise": _channel_product,
     "hard-sigmoid": lambda call: call.add(ops.HardSigmoid()),
     "hard-swish": _hard_swish,
+    "matmul": _batch_product,
 }
