@@ -8,7 +8,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 BOARD := .venv-board/.installed
 
-.PHONY: help install demo test test-zoo lint bench bench-accuracy docker lock
+.PHONY: help install demo test test-pytorch test-zoo lint bench bench-accuracy docker lock
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -31,6 +31,11 @@ demo: $(VENV)  ## Build, compile and run the speech example
 
 test: $(VENV) $(BOARD)  ## Run the tests
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# PyPI's PyTorch for x86 Linux brings gigabytes of CUDA. To avoid that, install the CPU build into .venv first.
+test-pytorch: $(VENV)  ## Install PyTorch, and run the tests that need it
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[torch]' torch==2.13.0
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/pytorch/test_*.py
 
 test-zoo: $(VENV) $(BOARD)  ## Run the slow tests: full-size networks, installing, and many random graphs
 	$(BIN)/python -m pytest -m slow

@@ -19,6 +19,7 @@ from vaikit.deployment.contents import PARTITION
 from vaikit.deployment.host import open_runner
 from vaikit.deployment.manifest import read_manifest
 from vaikit.errors import DeploymentError
+from vaikit.frontends.pytorch import with_example
 from vaikit.records import Note
 from vaikit.report.partition_json import evaluation_json, partition_json
 
@@ -104,13 +105,15 @@ def compile(
     vitis_timeout: float = Options.vitis_timeout,
     **arguments: Unpack[ModelArguments],
 ) -> Deployment:
-    """Compile a model's file, or a live Keras model, into a deployment folder, by default build/NAME.
+    """Compile a model's file, or a live Keras or PyTorch model, into a deployment folder, by default build/NAME.
 
     Raises a VaikitError that names the cause. What the command prints as a warning is a Python warning here.
     """
+    calib, example = with_example(calib)
     options = _options(
         arguments,
         calib=calib,
+        example=example,
         calib_limit=calib_limit,
         preprocess=named_or_given_preprocessing(preprocess),
         effort=effort,

@@ -40,6 +40,8 @@ class Options:
     dump: Path | None = None
 
     calib: Any = None
+    example: Any = None
+    """This starts as `calib` does, and may be read without using that up."""
     calib_limit: int | None = None
     preprocess: dict[str, Any] | None = None
     effort: str = "default"
@@ -77,7 +79,9 @@ class Options:
             for index in range(max(counts, default=1))
         )
         return [
-            ReadOptions(dict(shapes), self.inputs, self.outputs, self.trust, self.bind, self.custom_layers)
+            ReadOptions(
+                dict(shapes), self.inputs, self.outputs, self.trust, self.bind, self.custom_layers, self.example
+            )
             for shapes in sorted(paired, key=lambda shapes: sum(math.prod(shape) for _, shape in shapes))
         ]
 
@@ -129,7 +133,7 @@ def named_or_given_preprocessing(preprocess: str | Mapping[str, Any] | None) -> 
 def default_name(source: Any) -> str:
     """After the model's file or folder, or the name of a live model."""
     if not isinstance(source, str | os.PathLike):
-        return as_name(str(getattr(source, "name", "")))
+        return as_name(str(getattr(source, "name", type(source).__name__)))
     path = Path(os.path.abspath(source))
     path = path.parent if path.name in ("saved_model.pb", "saved_model.pbtxt") else path
     return as_name(path.name if os.path.isdir(path) else path.stem)

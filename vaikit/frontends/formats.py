@@ -16,11 +16,12 @@ class Format(enum.StrEnum):
     SAVED_MODEL = "saved_model"
     GRAPH_DEF = "graph_def"
     ONNX = "onnx"
+    PYTORCH = "pytorch"
     XMODEL = "xmodel"
 
 
-_READABLE = "a Keras model (.h5, .keras), a SavedModel, a frozen GraphDef, ONNX or an xmodel"
-_MODEL_SUFFIXES = (".h5", ".hdf5", ".keras", ".onnx", ".pb", ".xmodel")
+_READABLE = "a Keras model (.h5, .keras), a SavedModel, a frozen GraphDef, ONNX, a .pt2 file or an xmodel"
+_MODEL_SUFFIXES = (".h5", ".hdf5", ".keras", ".onnx", ".pb", ".pt2", ".xmodel")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _HEAD_BYTES = 4096
 _FIELDS_EXAMINED = 64
@@ -28,8 +29,8 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends the index of a TensorFlow checkpoint.
 
 _PYTORCH = (
-    "a PyTorch file or another pickle. Loading one runs code, so vaikit never does. Export the model with "
-    "torch.onnx.export, and give the .onnx file"
+    "a PyTorch file or another pickle. Loading one runs code, so vaikit never does. Pass the nn.Module to "
+    "vaikit.compile, or give the file that torch.export.save or torch.onnx.export writes"
 )
 _CHECKPOINT = (
     "a TensorFlow checkpoint, which holds weights but no model. Build the model, restore the checkpoint, and save "
@@ -124,6 +125,8 @@ def _zip_format(path: Path) -> Format:
         raise _refusal(path, f"a zip archive, as .keras files are, but it is {_CUT_SHORT}") from error
     if "config.json" in names:
         return Format.KERAS
+    if any(name.rpartition("/")[2] in ("archive_format", "serialized_exported_program.json") for name in names):
+        return Format.PYTORCH
     if any(name.endswith("data.pkl") for name in names):
         raise _refusal(path, _PYTORCH)
     if names and all(name.endswith(".npy") for name in names):

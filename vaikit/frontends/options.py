@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vaikit.errors import ModelError
 from vaikit.ir.limits import check_tensor_size
@@ -23,6 +24,8 @@ class ReadOptions:
     bindings: Mapping[str, str] = field(default_factory=dict)
     """This maps a node or layer to "gather_tree" or "file.py:function"."""
     custom_layers: Path | None = None
+    example: Any = None
+    """The first batch of this data tells the inputs of a model that does not record them."""
 
 
 def resolve_shapes(declared: Mapping[str, Sequence[int | None] | None], options: ReadOptions) -> dict[str, Dims | None]:

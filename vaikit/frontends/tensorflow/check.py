@@ -5,8 +5,9 @@ import contextlib
 import numpy as np
 
 from vaikit.errors import ModelError
+from vaikit.frontends.agreement import difference
 from vaikit.frontends.tensorflow.conversion import Converted
-from vaikit.frontends.tensorflow.probes import ReferenceRun, difference
+from vaikit.frontends.tensorflow.probes import ReferenceRun
 from vaikit.frontends.tensorflow.reference import Arrays, NoAnswerError, TensorFlowReference
 from vaikit.ir.nodes import known_shape
 from vaikit.reference import FloatExecutor

@@ -1,4 +1,4 @@
-"""Makes up probes, which are inputs that a model accepts, and compares the answers to them."""
+"""Makes up probes, which are inputs that a model accepts."""
 
 import contextlib
 import dataclasses
@@ -13,8 +13,6 @@ import numpy as np
 
 from vaikit.frontends.tensorflow.inputs import TfInput
 from vaikit.frontends.tensorflow.reference import WAV_STEPS, Arrays, NoAnswerError, TensorFlowReference, TimeLimitError
-
-TOLERANCE = 1e-3
 
 # For sizes that stay unknown: enough for a sequence, for most images, and for most sound.
 _SIZES = (20, 64, 224, 2048, 16000)
@@ -119,18 +117,3 @@ def find_probe(reference: TensorFlowReference, inputs: Sequence[TfInput]) -> Ref
     if empty is None:
         raise refusals[0]
     return empty
-
-
-def difference(expected: np.ndarray, found: np.ndarray, tolerance: float = TOLERANCE) -> str | None:
-    """Floats may differ by a share of their peak, and nothing else may."""
-    if expected.shape != found.shape:
-        return f"has the shape {list(found.shape)} instead of {list(expected.shape)}"
-    if expected.dtype.kind in "iub":
-        wrong = np.count_nonzero(expected != found)
-        return f"differs in {wrong} of its {expected.size} values" if wrong else None
-    expected = expected.astype(np.result_type(found, np.float32))
-    peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    wrong = ~np.isclose(found, expected, rtol=0, atol=tolerance * peak + 1e-6, equal_nan=True)
-    if not wrong.any():
-        return None
-    return f"differs by {np.abs(found[wrong] - expected[wrong]).max():.3g} where its peak is {peak:.3g}"

@@ -10,6 +10,7 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from vaikit.errors import ModelError
+from vaikit.frontends.agreement import TOLERANCE
 from vaikit.frontends.formats import Format, detect_format
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def
@@ -27,7 +28,7 @@ from vaikit.frontends.tensorflow.inputs import (
 from vaikit.frontends.tensorflow.naming import layer_names, title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.operators.layers import FAKE_QUANTIZERS, SYMMETRIC_QUANTIZERS
-from vaikit.frontends.tensorflow.probes import TOLERANCE, ReferenceRun, find_probe
+from vaikit.frontends.tensorflow.probes import ReferenceRun, find_probe
 from vaikit.frontends.tensorflow.program import ASSERTIONS, Program, build_program
 from vaikit.frontends.tensorflow.reference import InvalidGraphError, NoAnswerError, TensorFlowReference
 from vaikit.frontends.tensorflow.saved_model import read_saved_model

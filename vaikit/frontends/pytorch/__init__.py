@@ -1,0 +1,73 @@
+"""Reads live `nn.Module`s and .pt2 files. PyTorch is imported only when `read_pytorch` is called.
+
+A module gets its inputs from a batch of data or from the given shapes (`examples`). PyTorch's own exporter writes ONNX,
+which the ONNX reader imports, and the result is compared with PyTorch's outputs (`reader`).
+"""
+
+import contextlib
+import importlib
+import io
+import itertools
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from vaikit.errors import ModelError
+from vaikit.frontends.options import ReadOptions
+from vaikit.records import Note
+
+__all__ = ["is_module", "read_pytorch", "with_example"]
+
+
+def is_module(source: Any) -> bool:
+    """Tells whether this is an `nn.Module` or an `ExportedProgram`. Whoever has one has imported PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def with_example(data: Any) -> tuple[Any, Any]:
+    """Returns the data, still whole, and data that starts alike and may be read. They differ for a generator."""
+    if not isinstance(data, Iterator):
+        return data, data
+    first = list(itertools.islice(data, 1))
+    return itertools.chain(first, data), first
+
+
+def read_pytorch(source: Any, options: ReadOptions | None = None) -> tuple[ir.Model, list[Note]]:
+    """`source` is an `nn.Module`, an `ExportedProgram`, or the path of a .pt2 file."""
+    options, is_file = options or ReadOptions(), isinstance(source, str | os.PathLike)
+    if is_file and not options.trust:
+        raise ModelError(
+            f"{source} is a PyTorch archive, and loading one unpickles parts of it, which can run any code. "
+            "If you trust the file, pass --trust."
+        )
+    with _quiet():
+        try:
+            for package in ("torch", "onnxscript"):
+                importlib.import_module(package)
+        except ImportError as error:
+            raise ModelError(
+                f"Reading a PyTorch model needs {package}, which cannot be imported ({error}). "
+                'Install it from vaikit\'s folder with: pip install ".[torch]"'
+            ) from error
+        from vaikit.frontends.pytorch import reader
+
+        return reader.read_file(Path(source), options) if is_file else reader.read_live(source, options)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter logs missing optional packages, and prints whole graphs when it fails."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
