@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.bindings import python_node
-from vaikit.frontends.onnx import contrib, newer, older, sequences
+from vaikit.frontends.onnx import contrib, newer, older, sequences, windows
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.schemas import definition_of, drop_foreign_attributes, needs_definition
 from vaikit.frontends.onnx.source_node import Converter, ImportBuilder, NoStandardForm, SourceNode
@@ -125,12 +125,16 @@ class Importer:
             raise NoStandardForm("holds code or positions that only a file from `vaikit quantize` may")
         if (call.domain, call.op_type) == ("", "Constant") and "value" in call.attributes:
             return [self.builder.initializer(call.get("value").numpy(), self.builder.layer)]
+        if not call.domain and call.op_type in windows.WINDOWS:
+            windows.spell_out_same_padding(call)
         converter = _converter_for(call)
         if converter and (result := converter(call)) is not None:
             return [result]
         if call.domain:
             return call.emit()
         _mend_ranks(call)
+        if call.op_type == "Pad" and (result := windows.pad_before_cropping(call)) is not None:
+            return [result]
         if call.op_type == "CastLike" and (like := call.fact(1).dtype) is not None:
             return [call.op("Cast", call.inputs[0], to=like)]
         if converter is None and needs_definition(call):

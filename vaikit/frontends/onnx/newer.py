@@ -63,8 +63,8 @@ def _pad(call: SourceNode) -> ir.Value | None:
     if call.get("mode") != "wrap":
         return None
     pads, x = call.setting(1, "pads"), call.inputs[0]
-    if pads is None or pads.min() < 0:
-        raise NoStandardForm("crops and wraps at once")
+    assert pads is not None
+    x, pads = call.op("Pad", x, np.minimum(pads, 0)), np.maximum(pads, 0)
     for axis, (before, after) in enumerate(pads.reshape(2, -1).T.tolist()):
         if before or after:
             size = call.op("Gather", call.op("Shape", x), integers(axis))
@@ -139,6 +139,23 @@ def _grid_sample(call: SourceNode) -> None:
     if len(call.fact(0).dims or ()) > 4:
         raise NoStandardForm("samples a volume")
     call.set(mode={"linear": "bilinear", "cubic": "bicubic"}.get(call.get("mode", "linear"), call.get("mode")))
+
+
+def _affine_grid(call: SourceNode) -> ir.Value:
+    """Multiplies each point's homogeneous coordinates by theta. ONNX's own definition fails on a batch of one."""
+    rank, one = (call.fact(1).size or 4) - 2, np.float32(1)
+    sizes = call.op("Slice", call.inputs[1], integers([2]), integers([2 + rank]))
+    shape = call.op("Concat", sizes, integers([1]), axis=0)
+    coordinates = [call.op("Expand", one, shape)]
+    for axis in range(rank):
+        count = call.op("Cast", call.op("Gather", sizes, integers(axis)), to=ir.DataType.FLOAT)
+        last = call.op("Sub", count, one)
+        doubled = call.op("Range", call.op("Neg", last), count, 2 * one)
+        line = call.op("Div", doubled, call.op("Max", last, one) if call.get("align_corners") else count)
+        coordinates.insert(0, call.op("Expand", call.op("Reshape", line, integers([-1] + [1] * (rank - axis))), shape))
+    points = call.op("Reshape", call.op("Concat", *coordinates, axis=-1), integers([-1, rank + 1]))
+    grid = call.op("MatMul", points, call.op("Transpose", call.inputs[0], perm=[0, 2, 1]))
+    return call.op("Reshape", grid, call.op("Concat", integers([0]), sizes, integers([rank]), axis=0))
 
 
 def _group_normalization(call: SourceNode) -> ir.Value:
@@ -236,6 +253,7 @@ _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", 
 # For each operator, the first opset that needs the conversion.
 CONVERTERS: dict[str, tuple[int, Converter]] = {
     **{f"Reduce{name}": (18, _reduction) for name in _REDUCTIONS},
+    "AffineGrid": (20, _affine_grid),
     "AveragePool": (19, _pool),
     "Cast": (19, _cast),
     "CastLike": (19, _cast),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -10,10 +10,12 @@ import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from vaikit.errors import ModelError
-from vaikit.ir.analysis.facts import Fact
+from vaikit.frontends.onnx.windows import oversized_window
+from vaikit.ir.analysis.facts import Fact, static_only
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.limits import check_tensor_size
-from vaikit.ir.nodes import OPSET, bodies_of, is_python, known_shape, layers_of, static_shape
+from vaikit.ir.nodes import OPSET, bodies_of, is_python, layers_of, static_shape
+from vaikit.ir.ops import Shape
 from vaikit.ir.sessions import probe_session
 
 
@@ -78,7 +80,7 @@ def _probe_fails(node: ir.Node, facts: ShapeAnalysis) -> bool:
             if fact.size is None or fact.dtype is None:
                 return False
             array = fact.constant
-            feeds[f"in{index}"] = np.ones(known_shape(value), fact.dtype.numpy()) if array is None else array
+            feeds[f"in{index}"] = np.ones(cast(Shape, fact.dims), fact.dtype.numpy()) if array is None else array
     try:
         _shapeless_probe(node, facts).run(None, feeds)
     except Exception:  # onnxruntime's errors have no common base.
@@ -89,13 +91,22 @@ def _probe_fails(node: ir.Node, facts: ShapeAnalysis) -> bool:
 def check_shapes(graph: ir.Graph, facts: ShapeAnalysis, shapes_given: bool) -> None:
     """The first misfit is the cause of any others."""
     for node in graph:
+        # A branch or a loop that is sure to run is held to the same, or else compiling would find its faults.
+        if (node.domain, node.op_type) == ("", "If") and (branch := facts.taken_branch(node)) is not None:
+            check_shapes(branch, facts, shapes_given)
+        elif bodies_of(node) and facts.runs_at_least_once(node):
+            check_shapes(bodies_of(node)[0], facts, shapes_given)
         for value in node.outputs:
             check_tensor_size(f"The output of {layers_of(node)[0]!r}", static_shape(value) or ())
-        if node not in facts.misfits or not _probe_fails(node, facts):
+        shape = static_shape(node.inputs[0]) if node.inputs and not node.domain else None
+        cause = oversized_window(node, shape) if shape else None
+        if cause is None and (node not in facts.misfits or not _probe_fails(node, facts)):
             continue
-        shapes = " and ".join(str(value.shape) for value in node.inputs if value is not None)
+        shapes = " and ".join(
+            str(ir.Shape(static_only(facts[value].dims) or ())) for value in node.inputs if value is not None
+        )
         remedy = "Check --shape" if shapes_given else "If the first axis is not a batch, give its size with --shape"
         raise ModelError(
             f"Node {layers_of(node)[0]!r} ({node.op_type}) cannot take inputs of shape {shapes}: "
-            f"{facts.misfits[node]}. {remedy}; otherwise export the model again."
+            f"{cause or facts.misfits[node]}. {remedy}; otherwise export the model again."
         )

@@ -108,6 +108,7 @@ class ShapeAnalysis:
             outputs = visit(node, inputs) if visit else []
             self._depth -= 1
             return outputs
+        self.misfits.pop(node, None)  # An earlier visit may have been under assumptions that did not hold.
         try:
             outputs = infer_outputs(node, inputs)
         except Misfit as misfit:
