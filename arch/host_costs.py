@@ -1,16 +1,52 @@
-"""What work on the board's CPU costs."""
+"""This is the host's part of the cost model. docs/placement.md gives each rate's source and its uncertainty."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class HostCosts:
-    """The host's part of the cost model. The defaults were fitted to public timings of calls from Python."""
+    """The defaults are for onnxruntime on four Cortex-A53 cores at 1.2 GHz. `vaikit probe` measures a real board."""
 
     call_ms: float = 0.26
     """Every call of the DPU takes this long, besides the DPU's own time."""
     call_ms_per_mb: float = 0.70
     """A call takes this much longer for each MB of its int8 inputs and outputs."""
+    quantize_ns: float = 4.0
+    """Each float value that enters the DPU takes this long to convert."""
+    dequantize_ns: float = 2.0
+    """Each value that leaves the DPU takes this long to convert."""
+
+    step_ns: float = 80_000
+    """Starting a CPU subgraph from Python takes this long."""
+    node_ns: float = 6_000
+    """onnxruntime takes this long to start each node."""
+    iteration_ns: float = 20_000
+    """onnxruntime takes this long to start each iteration of a loop."""
+
+    conv_mac_ns: float = 0.15
+    matmul_mac_ns: float = 0.13
+    depthwise_mac_ns: float = 1.0
+    unfold_ns: float = 1.5
+    """A convolution with few outputs is bound by gathering its windows, at this cost for each value."""
+    weight_ns: float = 1.3
+    """A product with few rows is bound by reading its weights from DDR, at this cost for each."""
+    stream_ns: float = 1.3
+    """Simple element-wise work and copies take this long for each value that they read or write."""
+
+    # Each of these is the time for one value.
+    transpose_ns: float = 5.0
+    reduction_ns: float = 1.5
+    curve_ns: float = 4.0
+    """Sigmoid, tanh, erf and exp have vector kernels."""
+    function_ns: float = 25.0
+    """Other functions, such as powers and logarithms, have none."""
+    softmax_ns: float = 6.0
+    normalization_ns: float = 8.0
+    interpolation_ns: float = 15.0
+    gather_ns: float = 8.0
+    """This is for values that are moved or chosen one by one."""
+    pool_tap_ns: float = 1.0
+    fft_mac_ns: float = 10.0
 
     def call_milliseconds(self, moved_bytes: int) -> float:
         """Returns the host's time for one call whose inputs and outputs have this many bytes in all."""

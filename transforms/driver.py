@@ -149,29 +149,36 @@ class Rewriter:
                 _detach(built)
         new = [built for built in edit.nodes if not _is_dead(built)]
         self._graph.insert_before(node, new)
-        layers = tuple(dict.fromkeys([*self._remove_dead(node), *own_layers]))
+        removed, inherited = self._remove_dead(node)
+        layers = tuple(dict.fromkeys([*inherited, *own_layers]))
+        origins = frozenset[str]().union(*map(self._origins_of, removed))
         # Layers that a mere reshape or transpose carries would otherwise spread to every neighbour.
         only_views = all(is_op(built, *VIEWS) for built in new)
         for built in new:
             self.tables.stems[built] = stem
+            # A mere view may be shared by many layers, so it ties none of them together.
+            self.tables.origins[built] = frozenset() if is_op(built, *VIEWS) else origins
             self._set_layers(built, layers if only_views or not is_op(built, *VIEWS) else own_layers)
         if not new:
             self._pass_on_layers(layers, final[0])
         self._fired.append(Rewrite(fired.name, fired.description, layers, fired.exact, edit.adds_rounding))
         return new
 
+    def _origins_of(self, node: ir.Node) -> frozenset[str]:
+        return self.tables.origins.get(node, frozenset(() if is_op(node, *VIEWS) else [node.name or ""]))
+
     def _replace(self, old: ir.Value, new: ir.Value, edit: Edit) -> ir.Value:
         if old.is_graph_output():
-            if new.is_graph_output() or new.producer() is None:
+            if new.is_graph_output() or new.producer() is None or new.graph not in (None, self._graph):
                 new = edit.standard("Identity", [new], new.shape)
             new.name = old.name
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         return new
 
-    def _remove_dead(self, root: ir.Node) -> list[str]:
-        """Removes a node and all that only it needed. Returns the layers that must pass on, earliest first."""
+    def _remove_dead(self, root: ir.Node) -> tuple[list[ir.Node], list[str]]:
+        """Removes a node and all that only it needed. Returns them, and the layers that pass on, earliest first."""
         inherited: list[str] = []
-        pending = [root]
+        removed, pending = [], [root]
         while pending:
             node = pending.pop()
             if node.graph is not self._graph or not _is_dead(node):
@@ -183,10 +190,11 @@ class Rewriter:
             for value in _detach(node):
                 if (producer := value.producer()) is not None:
                     pending.append(producer)
-                elif value.is_initializer() and not value.uses() and not value.is_graph_output():
-                    del self._graph.initializers[str(value.name)]
+                elif value.graph is not None and value.is_initializer() and _is_unread(value):
+                    del value.graph.initializers[str(value.name)]
             self._graph.remove(node)
-        return inherited
+            removed.append(node)
+        return removed, inherited
 
     def _pass_on_layers(self, layers: Iterable[str], value: ir.Value) -> None:
         """Gives layers that lost their last node to a neighbour of the value that took their place."""
@@ -202,8 +210,12 @@ class Rewriter:
         set_layers(node, layers)
 
 
+def _is_unread(value: ir.Value) -> bool:
+    return not value.uses() and not value.is_graph_output()
+
+
 def _is_dead(node: ir.Node) -> bool:
-    return not any(value.uses() or value.is_graph_output() for value in node.outputs)
+    return all(map(_is_unread, node.outputs))
 
 
 def _detach(node: ir.Node) -> list[ir.Value]:

@@ -21,6 +21,8 @@ class Preference:
 class SideTables:
     stems: dict[ir.Node, str] = field(default_factory=dict)
     """Each node that a rule has built will be named after this layer."""
+    origins: dict[ir.Node, frozenset[str]] = field(default_factory=dict)
+    """It does the work of the nodes that had these names before any rule fired."""
     preferences: dict[ir.Node, Preference] = field(default_factory=dict)
     curves: dict[ir.Node, tuple[str, ir.Node, int]] = field(default_factory=dict)
     """The last node of each curve to approximate has the curve's name, its first node and that node's input."""

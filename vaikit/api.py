@@ -38,6 +38,7 @@ class ModelArguments(TypedDict, total=False):
     bind: Mapping[str, str]
     custom_layers: PathLike | None
     approximate: bool
+    placement: Literal["fastest", "dpu", "cpu"]
     cpu: Sequence[str]
     min_dpu_share: float | None
     max_dpu_subgraphs: int | None

@@ -89,6 +89,15 @@ class PlacedNode:
     reasons: tuple[Reason, ...] = ()
     body: tuple["PlacedNode", ...] = ()
     """The nodes inside a loop or a conditional."""
+    steps: tuple["PlacedSubgraph", ...] = ()
+    """Where a body holds DPU or Python nodes, these are its subgraphs, which have the same nodes as `body`."""
+    device: Device = "CPU"
+    ms: float = 0.0
+    """This is the node's own time in one run of the model, over all iterations. A loop's leaves out its body's."""
+    cpu_ms: float = 0.0
+    """It would take this long on the CPU."""
+    iterations: int | None = None
+    """A loop makes at most this many. Where that is unknown, it is counted once."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,66 @@ class PlacedSubgraph:
     outputs: tuple[TensorInfo, ...]
     calls: int = 1
     """How often a DPU subgraph is called in one run: the size of its tensors' axis 0."""
+
+
+def with_inner_subgraphs(subgraphs: Sequence[PlacedSubgraph]) -> list[PlacedSubgraph]:
+    """Returns each subgraph, followed by those inside it if it is a loop."""
+    return [each for part in subgraphs for each in (part, *with_inner_subgraphs(part.nodes[0].steps))]
+
+
+def dpu_macs(node: PlacedNode) -> float:
+    """Returns how many of a CPU node's MACs are done by the DPU, inside its body."""
+    inside = sum(each.macs for each in node.body)
+    on_dpu = sum(each.macs if each.device == "DPU" else dpu_macs(each) for each in node.body)
+    return node.macs * on_dpu / inside if on_dpu else 0
+
+
+@dataclass(frozen=True)
+class SubgraphTime:
+    """These are a subgraph's estimated times in one run of the model, over all its calls and iterations."""
+
+    own_ms: float
+    calls_ms: float
+    conversions_ms: float
+    on_cpu_ms: float
+
+
+@dataclass(frozen=True)
+class Change:
+    """Compiling with these flags is estimated to save this much time in each run."""
+
+    title: str
+    text: str
+    flags: tuple[str, ...]
+    saves_ms: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """This is the estimated time of one run on the target's board, with nothing overlapped."""
+
+    dpu_ms: float
+    calls_ms: float
+    conversions_ms: float
+    operators_ms: float
+    cpu_only_ms: float
+    is_rough: bool = False
+    """The DPU's part comes from shapes, with no code generated."""
+    has_open_sizes: bool = False
+    """Some sizes are unknown, and were counted as 1."""
+    unbounded_loops: tuple[str, ...] = ()
+    """These loops have no known bound, and were counted for one iteration."""
+    subgraphs: dict[str, SubgraphTime] = field(default_factory=dict)
+    """Those inside loops are here too."""
+    changes: tuple[Change, ...] = ()
+
+    @property
+    def cpu_ms(self) -> float:
+        return self.conversions_ms + self.operators_ms
+
+    @property
+    def total_ms(self) -> float:
+        return self.dpu_ms + self.calls_ms + self.cpu_ms
 
 
 @dataclass(frozen=True)
@@ -233,10 +302,11 @@ class Placement:
 
     @classmethod
     def of(cls, subgraphs: tuple[PlacedSubgraph, ...]) -> "Placement":
-        dpu = [subgraph for subgraph in subgraphs if subgraph.device == "DPU"]
-        dpu_macs, macs = (sum(node.macs for each in group for node in each.nodes) for group in (dpu, subgraphs))
-        cpu_nodes = sum(len(subgraph.nodes) for subgraph in subgraphs if subgraph.device == "CPU")
-        return cls(dpu_macs / macs if macs else float(bool(dpu)), len(dpu), cpu_nodes)
+        nodes = [(part.device, node) for part in subgraphs for node in part.nodes]
+        on_dpu = sum(node.macs if device == "DPU" else dpu_macs(node) for device, node in nodes)
+        count = sum(part.device == "DPU" for part in with_inner_subgraphs(subgraphs))
+        macs, cpu_nodes = sum(node.macs for _, node in nodes), sum(device == "CPU" for device, _ in nodes)
+        return cls(on_dpu / macs if macs else float(bool(count)), count, cpu_nodes)
 
 
 @dataclass(frozen=True)
@@ -259,6 +329,7 @@ class Report:
     programs: tuple[ProgramCost, ...] = ()
     """One for each DPU subgraph, once there is machine code."""
     checks: tuple[Check, ...] = ()
+    estimate: Estimate | None = None
     cpu_seconds: dict[str, float] | None = None
     """For each CPU subgraph, measured on the host that compiled; None unless the user asked for it."""
 

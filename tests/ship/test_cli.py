@@ -132,7 +132,7 @@ def test_cpu_keeps_a_layer_in_float(cli, files):
 def test_gates_fail_a_regression(cli, files, command):
     words = command, files / "mixed.onnx", "--arch", "ZCU104"
     assert "--min-dpu-share 0.99" in cli(*words, "--min-dpu-share", "99%", status=1).stderr
-    assert "2 DPU subgraphs" in cli(*words, "--max-dpu-subgraphs", 1, status=1).stderr
+    assert "2 DPU subgraphs" in cli(*words, "--placement", "dpu", "--max-dpu-subgraphs", 1, status=1).stderr
     assert not os.listdir()
     cli(*words, "--min-dpu-share", 0.5, "--max-dpu-subgraphs", 2)
 

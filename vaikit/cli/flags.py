@@ -103,9 +103,16 @@ model_flags = _all_of(
     ),
     click.option("--trust", is_flag=True, help="Let code that is stored in the model's file run."),
     click.option("--approximate", is_flag=True, help="Move sigmoid, swish, GELU and the like to the DPU, inexactly."),
+    click.option(
+        "--placement",
+        type=click.Choice(["fastest", "dpu", "cpu"]),
+        default="fastest",
+        show_default=True,
+        help="Use the DPU where that is estimated to save time, wherever it can be used, or nowhere.",
+    ),
     click.option("--cpu", multiple=True, metavar="LAYER", help="Keep this layer in float, on the CPU. Repeatable."),
-    click.option("--min-dpu-share", callback=_share, metavar="0..1", help="Fail if less of the MACs is on the DPU."),
-    click.option("--max-dpu-subgraphs", type=click.IntRange(0), metavar="N", help="Fail on more DPU subgraphs."),
+    click.option("--min-dpu-share", callback=_share, metavar="0..1", help="Keep this share of MACs on the DPU."),
+    click.option("--max-dpu-subgraphs", type=click.IntRange(0), metavar="N", help="Make at most N DPU subgraphs."),
     click.option("--dump", type=PATH, metavar="DIR", help="Write the model after every stage there, as ONNX."),
 )
 

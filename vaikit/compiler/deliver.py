@@ -1,6 +1,7 @@
 """This module checks the compiled code, and fills a deployment folder with it."""
 
 import json
+import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,13 @@ from vaikit.arch import Target
 from vaikit.compiler.compiled import Compiled
 from vaikit.compiler.stages import suffix_of
 from vaikit.compiler.variant import Variant, save_quantized
+from vaikit.cost.loops import runs_of_nodes
 from vaikit.deployment import checks, contents
 from vaikit.deployment.manifest import write_manifest
 from vaikit.errors import MachineCodeError
 from vaikit.ir.interface import interface_of
 from vaikit.ir.storage import save_model
-from vaikit.ir.subgraphs import Subgraph, subgraphs
+from vaikit.ir.subgraphs import Subgraph, all_subgraphs, subgraphs
 from vaikit.quantize import calibrated_ranges
 from vaikit.records import Check, ProgramCost, Progress, Report
 from vaikit.reference import execute
@@ -70,7 +72,9 @@ def _require(results: Sequence[Check]) -> None:
 
 
 def program_costs(variants: Sequence[Variant], compiled: Compiled) -> dict[str, ProgramCost]:
-    calls = {subgraph.name: subgraph.calls for variant in variants for subgraph in subgraphs(variant.model)}
+    runs = {node: count for variant in variants for node, count in runs_of_nodes(variant.model.graph).items()}
+    parts = [part for variant in variants for part in all_subgraphs(variant.model)]
+    calls = {part.name: part.calls * math.ceil(runs[part.nodes[0]]) for part in parts}
     programs = {program.name: program for program in xmodel.dpu_subgraphs(compiled.xmodel)}
     return {
         each.name: program_cost(

@@ -11,7 +11,7 @@ _MOST_CAUSES, _MOST_LAYERS = 8, 4
 
 
 def require_dpu_work(subgraphs: tuple[PlacedSubgraph, ...], options: Options) -> None:
-    if not options.allow_cpu_only and not Placement.of(subgraphs).dpu_subgraphs:
+    if not options.allow_cpu_only and options.placement != "cpu" and not Placement.of(subgraphs).dpu_subgraphs:
         raise ModelError(
             f"Nothing in this model can run on the DPU.{_causes(subgraphs)}\n"
             "To make a deployment that runs on the CPU alone, compile with --allow-cpu-only."

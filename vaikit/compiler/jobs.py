@@ -21,7 +21,7 @@ from vaikit.deployment.folder import staged_folder
 from vaikit.deployment.manifest import listed_files
 from vaikit.errors import DeploymentError, ModelError
 from vaikit.ir.dpu_graph import DpuGraph
-from vaikit.ir.subgraphs import dpu_graph, subgraphs
+from vaikit.ir.subgraphs import all_subgraphs, dpu_graph
 from vaikit.records import Note, Progress, Report, no_progress
 from vaikit.runtime.files import staged_file
 
@@ -75,10 +75,10 @@ def compile_model(
         else:
             data = stages.open_data(source.variants, options)
             variants, compiled = _compile(name, source, data, target, options, progress)
-        report, costs = reporting.placement_report(name, variants, target, source.notes), {}
+        costs = deliver.program_costs(variants, compiled) if compiled else {}
+        report = reporting.placement_report(name, variants, target, source.notes, costs)
         if compiled:
             checks = deliver.write_xmodel(folder, name, compiled, progress)
-            costs = deliver.program_costs(variants, compiled)
             report = reporting.with_machine_code(report, variants[-1].history, costs, checks, compiled.notes)
         if options.time_cpu and source.may_run:
             report = reporting.with_cpu_times(report, variants[-1].model, data[-1])
@@ -124,7 +124,7 @@ def _quantized(
 
 
 def _dpu_graphs(variants: Sequence[Variant]) -> list[DpuGraph]:
-    return [dpu_graph(part) for variant in variants for part in subgraphs(variant.model) if part.device == "DPU"]
+    return [dpu_graph(part) for variant in variants for part in all_subgraphs(variant.model) if part.device == "DPU"]
 
 
 def _compile(

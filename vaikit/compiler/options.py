@@ -17,6 +17,7 @@ from vaikit.runtime import PREPROCESSING
 Shape = tuple[int, ...]
 
 BACKENDS = ("native", "vitis")
+PLACEMENTS = ("fastest", "dpu", "cpu")
 _MOST_VARIANTS = 64
 _LONGEST_NAME_BYTES = 200
 _UNFIT_FOR_A_NAME = re.compile(r'[/\\:*?"<>|]|^[.\s-]+|\s+$')
@@ -34,6 +35,7 @@ class Options:
     bind: Mapping[str, str] = field(default_factory=dict)
     custom_layers: Path | None = None
     approximate: bool = False
+    placement: str = "fastest"
     cpu: tuple[str, ...] = ()
     min_dpu_share: float | None = None
     max_dpu_subgraphs: int | None = None
@@ -56,6 +58,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
             raise VaikitError(f"The backend {self.backend!r} is unknown. Choose one of: {', '.join(BACKENDS)}.")
+        if self.placement not in PLACEMENTS:
+            raise VaikitError(f"The placement {self.placement!r} is unknown. Choose one of: {', '.join(PLACEMENTS)}.")
         if self.min_dpu_share is not None and not 0 <= self.min_dpu_share <= 1:
             raise VaikitError(f"The least DPU share must lie between 0 and 1, not at {self.min_dpu_share}.")
         if self.name is not None and self.name != as_name(self.name):

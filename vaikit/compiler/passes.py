@@ -1,14 +1,19 @@
 """This is the order in which the partitioner's selection and the families of rules apply to one graph."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import is_op
-from vaikit.ir.nodes import FIX_POINT
+from vaikit.constraints.fallbacks import is_reserved
+from vaikit.ir.names import make_names_unique
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, layers_of, remove_dead_nodes, set_layers
 from vaikit.ir.ops import DpuOp
-from vaikit.partition import curves_between_dpu_layers, reserve_layers, select
+from vaikit.partition import reserve_layers
+from vaikit.partition.selection import curves_between_dpu_layers, has_weight_layers, select
 from vaikit.records import Rewrite
 from vaikit.transforms import approximations, folding, limits, lowering, roundings, sinking, transposes
 from vaikit.transforms.building.preferences import layout_preferences
@@ -18,22 +23,86 @@ from vaikit.transforms.patterns import idioms, pointwise
 from vaikit.transforms.simplify import simplify
 
 
-def rewrite(
-    model: ir.Model, target: Target, *, approximate: bool = False, cpu_layers: Collection[str] = ()
-) -> list[Rewrite]:
-    """Rewrites the model in place, and returns what fired. The nodes of `cpu_layers` are left as they are."""
-    simplified, graph = simplify(model), model.graph
-    reserve_layers(graph, cpu_layers)
+@dataclass(frozen=True)
+class Request:
+    """These are the flags that placement depends on."""
+
+    approximate: bool = False
+    cpu_layers: Collection[str] = ()
+    placement: str = "dpu"
+    min_dpu_share: float | None = None
+    max_dpu_subgraphs: int | None = None
+
+
+@dataclass
+class Lowered:
+    rewrites: list[Rewrite] = field(default_factory=list)
+    origins: dict[ir.Node, frozenset[str]] = field(default_factory=dict)
+    """Each new node does the work of the nodes that had these names."""
+    entered_loops: bool = False
+    keeps_source_rounding: bool = False
+
+
+def rewrite(model: ir.Model, target: Target, **request: Any) -> list[Rewrite]:
+    """Simplifies and lowers the model in place, with all on the DPU that can go there, and returns what fired."""
+    return [*simplify(model), *lower_model(model, target, Request(**request)).rewrites]
+
+
+def lower_model(model: ir.Model, target: Target, request: Request, *, enter_loops: bool = False) -> Lowered:
+    """Lowers a simplified model in place. Bodies come first, while all that they capture is still standard ONNX."""
+    graph, lowered = model.graph, Lowered()
+    reserve_layers(graph, request.cpu_layers)
+    is_float = not any(is_op(node, FIX_POINT, "DequantizeLinear") for node in graph.all_nodes())
+    bodies = (
+        [body for body in _loop_bodies(graph) if has_weight_layers(body, target)] if enter_loops and is_float else []
+    )
+    for scope in (*bodies, graph):
+        rewriter = _lower_graph(scope, target, request, is_body=scope is not graph)
+        lowered.rewrites += rewriter.finish()
+        lowered.origins |= rewriter.tables.origins
+    if bodies:
+        for body in bodies:
+            _copy_captured_operands(body)
+        remove_dead_nodes(graph)
+        make_names_unique(graph)
+        model.opset_imports.setdefault(DOMAIN, 1)
+    absorbed = absorb_fix_points(model)
+    lowered.rewrites += absorbed
+    lowered.entered_loops, lowered.keeps_source_rounding = bool(bodies), bool(absorbed)
+    return lowered
+
+
+def _loop_bodies(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """Yields the bodies of Loops, the innermost first. A branch may never run on the data, so it is not entered."""
+    for node in graph:
+        if is_op(node, "Loop") and not is_reserved(node):
+            (body,) = bodies_of(node)
+            yield from _loop_bodies(body)
+            yield body
+
+
+def _copy_captured_operands(body: ir.Graph) -> None:
+    """The DPU reads a captured value through a copy, so that the body alone decides how that is quantized."""
+    for node in [node for node in body if is_op(node, DpuOp)]:
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.const_value is None and value.graph is not body:
+                result = ir.Value(name=f"{value.name}/captured", type=value.type, shape=value.shape)
+                body.insert_before(node, copy := ir.node("Identity", [value], outputs=[result], name=result.name))
+                set_layers(copy, layers_of(node))
+                node.replace_input_with(index, result)
+
+
+def _lower_graph(graph: ir.Graph, target: Target, request: Request, *, is_body: bool) -> Rewriter:
     rewriter = Rewriter(graph, target)
     roundings.read_roundings(graph, rewriter, target)
     rewriter.apply((*pointwise.RULES, *idioms.RULES), backwards=True)
     curves = pointwise.find_curves(graph)
-    if approximate:
+    if request.approximate:
         hard = curves_between_dpu_layers(graph, target, curves)
         curves = [curve for curve in curves if curve not in hard]
         approximations.approximate(rewriter, hard)
-    _lower(rewriter, graph, select(graph, target, curves))
-    return [*simplified, *rewriter.finish(), *absorb_fix_points(model)]
+    _lower(rewriter, graph, select(graph, target, curves, is_body=is_body))
+    return rewriter
 
 
 def _lower(rewriter: Rewriter, graph: ir.Graph, chosen: set[ir.Node]) -> None:

@@ -3,30 +3,40 @@
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.compiler.stages import EXACT_REWRITE_DB, described, placement_with_approximate
+from vaikit.compiler.changes import possible_changes, time_on_cpu_alone
+from vaikit.compiler.stages import EXACT_REWRITE_DB, described
 from vaikit.compiler.variant import History, Variant
+from vaikit.cost.estimate import RunTimes
 from vaikit.data import Samples
 from vaikit.deployment.checks import BOARD_CHECK
 from vaikit.errors import VaikitError
 from vaikit.ir.interface import Port, interface_of
 from vaikit.ir.nodes import is_on_dpu, subgraph_of
-from vaikit.records import Check, Note, ProgramCost, Report, TargetInfo, TensorInfo
+from vaikit.records import Check, Note, ProgramCost, Report, TargetInfo, TensorInfo, with_inner_subgraphs
 from vaikit.reference import FloatExecutor
 from vaikit.reference.stages import Stack
 
 _TIMED_RUNS = 3
 
 
-def placement_report(name: str, variants: Sequence[Variant], target: Target, source_notes: Sequence[Note]) -> Report:
-    """Returns all that is known before there is machine code. It describes the longest variant."""
+def placement_report(
+    name: str,
+    variants: Sequence[Variant],
+    target: Target,
+    source_notes: Sequence[Note],
+    costs: Mapping[str, ProgramCost] | None = None,
+) -> Report:
+    """Describes the longest variant. Its estimate is rough unless the `costs` of machine code are given."""
     variant = variants[-1]
     interface, history = interface_of(variant.model), variant.history
-    subgraphs = described(variant, target)
+    times = RunTimes(variant.model, target, {name: cost.cycles for name, cost in (costs or {}).items()})
+    subgraphs, estimate = described(variant, target, times), times.estimate(time_on_cpu_alone(variant, target))
+    changes, with_approximate = possible_changes(variant, target, subgraphs, estimate)
     notes = [*(note for each in variants for note in each.history.notes), *source_notes]
     if len(variants) > 1:
         lengths = "; ".join(_shapes_text(interface_of(each.model).inputs) for each in variants)
@@ -43,7 +53,8 @@ def placement_report(name: str, variants: Sequence[Variant], target: Target, sou
         notes=tuple(dict.fromkeys(notes)),
         accuracy=history.accuracy if history.accuracy and history.accuracy.samples else None,
         approximation_sqnr_db=history.approximation_sqnr_db,
-        with_approximate=placement_with_approximate(variant, target, subgraphs),
+        with_approximate=with_approximate,
+        estimate=dataclasses.replace(estimate, changes=changes),
     )
 
 
@@ -53,7 +64,7 @@ def with_machine_code(
     failures = [Note(f"Failed: {check.title}: {check.detail}", "warning") for check in checks if check.passed is False]
     return dataclasses.replace(
         report,
-        programs=tuple(costs[subgraph.name] for subgraph in report.subgraphs if subgraph.device == "DPU"),
+        programs=tuple(costs[part.name] for part in with_inner_subgraphs(report.subgraphs) if part.device == "DPU"),
         checks=(*_rewrite_checks(history), *checks, _accuracy_check(report), BOARD_CHECK),
         notes=(*report.notes, *notes, *failures),
     )

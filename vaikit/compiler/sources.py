@@ -106,6 +106,7 @@ def _check_options(source: Source, options: Options) -> None:
         "--inputs": options.inputs,
         "--outputs": options.outputs,
         "--approximate": options.approximate and not history.approximate,
+        "--placement": options.placement not in ("fastest", history.placement),
         "--cpu": set(options.cpu) - set(history.cpu_layers),
     }
     if flags := [flag for flag, value in given.items() if value]:

@@ -10,21 +10,24 @@ import onnx_ir as ir
 from vaikit import quantize
 from vaikit.arch import Target
 from vaikit.compiler.options import Options
-from vaikit.compiler.passes import rewrite
+from vaikit.compiler.passes import Request
+from vaikit.compiler.placing import find_placement
 from vaikit.compiler.variant import Variant
 from vaikit.constraints import cpu_reasons
 from vaikit.constraints.checks import is_op
+from vaikit.cost.estimate import RunTimes, cpu_only_ms
 from vaikit.data import Samples, is_one_shot, open_samples, synthetic_samples
 from vaikit.errors import ModelError
 from vaikit.evaluate import approximation_sqnr
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import FIX_POINT, computed_inputs, is_on_dpu, layers_of, position_of, set_subgraph, subgraph_of
-from vaikit.ir.subgraphs import cpu_model, subgraphs
-from vaikit.ir.verifier import verify_graph, verify_partitioned, verify_quantized
-from vaikit.partition import check_cpu_layers, describe, partition
-from vaikit.records import Note, PlacedSubgraph, Placement, Progress, Rewrite
+from vaikit.ir.subgraphs import all_subgraphs, cpu_model
+from vaikit.ir.verifier import verify_graph, verify_quantized
+from vaikit.partition import check_cpu_layers, describe
+from vaikit.records import Note, PlacedSubgraph, Progress
 from vaikit.runtime.files import staged_file
+from vaikit.transforms.simplify import simplify
 
 # Float32 sums in another order agree to about 100 dB; a wrong rule gives 20 dB or less.
 EXACT_REWRITE_DB = 40
@@ -41,18 +44,15 @@ def place(
             placed.append(variant)
             continue
         progress("Rewriting and partitioning", index, len(variants))
-        suffix, cpu_layers = suffix_of(index, len(variants)), (*options.cpu, *also_cpu)
+        suffix = suffix_of(index, len(variants))
         _dump(options.dump, f"1_imported{suffix}", variant.model)
         check_cpu_layers(variant.model, options.cpu)
-        model, rewrites = _partitioned(variant.model, target, options.approximate, cpu_layers)
-        for node in model.graph:
+        placed.append(place_variant(variant, target, _request(options, also_cpu)))
+        model = placed[-1].model
+        for node in filter(subgraph_of, model.graph.all_nodes()):
             set_subgraph(node, f"{subgraph_of(node)}{suffix}")
         _dump(options.dump, f"2_rewritten{suffix}", model)
         _dump(options.dump, "3_partitioned", model, by_subgraph=True)
-        history = dataclasses.replace(
-            variant.history, approximate=options.approximate, cpu_layers=cpu_layers, rewrites=tuple(rewrites)
-        )
-        placed.append(Variant(model, variant.imported, history))
         progress("Rewriting and partitioning", index + 1, len(variants))
     return placed
 
@@ -62,16 +62,34 @@ def suffix_of(index: int, count: int) -> str:
     return f"_shape{index}" if count > 1 else ""
 
 
-def _partitioned(
-    imported: ir.Model, target: Target, approximate: bool, cpu_layers: Collection[str]
-) -> tuple[ir.Model, list[Rewrite]]:
-    model = imported.clone()
-    verify_graph(model.graph)
-    rewrites = rewrite(model, target, approximate=approximate, cpu_layers=cpu_layers)
-    verify_graph(model.graph)
-    partition(model, target, cpu_layers=cpu_layers)
-    verify_partitioned(model.graph)
-    return model, rewrites
+def _request(options: Options, also_cpu: Collection[str]) -> Request:
+    return Request(
+        approximate=options.approximate,
+        cpu_layers=(*options.cpu, *also_cpu),
+        placement=options.placement,
+        min_dpu_share=options.min_dpu_share,
+        max_dpu_subgraphs=options.max_dpu_subgraphs,
+    )
+
+
+def place_variant(variant: Variant, target: Target, request: Request) -> Variant:
+    """Returns a new variant, made from the imported model of this one."""
+    assert variant.imported is not None
+    simplified = variant.imported.clone()
+    verify_graph(simplified.graph)
+    rewrites = simplify(simplified)
+    verify_graph(simplified.graph)
+    alone_ms = cpu_only_ms(simplified, target)
+    trial = find_placement(simplified, target, request, alone_ms)
+    history = dataclasses.replace(
+        variant.history,
+        approximate=request.approximate,
+        cpu_layers=tuple(request.cpu_layers),
+        placement=request.placement,
+        rewrites=(*rewrites, *trial.lowered.rewrites),
+        notes=(*variant.history.notes, *trial.notes),
+    )
+    return Variant(trial.model, variant.imported, history, request=request, cpu_only_ms=alone_ms)
 
 
 def _check_finished(model: ir.Model, target: Target) -> None:
@@ -79,7 +97,7 @@ def _check_finished(model: ir.Model, target: Target) -> None:
         verify_quantized(model.graph)
     except ValueError as error:
         raise ModelError(f"The stored model is damaged ({error}). Make it again from the original model.") from error
-    for node in filter(is_on_dpu, model.graph):
+    for node in filter(is_on_dpu, model.graph.all_nodes()):
         for reason in cpu_reasons(node, target):
             raise ModelError(
                 f"The model was partitioned for another DPU, and {', '.join(layers_of(node))} does not fit "
@@ -87,20 +105,9 @@ def _check_finished(model: ir.Model, target: Target) -> None:
             )
 
 
-def described(variant: Variant, target: Target) -> tuple[PlacedSubgraph, ...]:
+def described(variant: Variant, target: Target, times: RunTimes | None = None) -> tuple[PlacedSubgraph, ...]:
     history = variant.history
-    return describe(variant.model, target, cpu_layers=history.cpu_layers, approximate=history.approximate)
-
-
-def placement_with_approximate(variant: Variant, target: Target, now: tuple[PlacedSubgraph, ...]) -> Placement | None:
-    """Returns what --approximate would give, if that is anything else."""
-    flags = (reason.flag for subgraph in now for node in subgraph.nodes for reason in node.reasons)
-    history = variant.history
-    if history.approximate or variant.imported is None or "--approximate" not in flags:
-        return None
-    model, _ = _partitioned(variant.imported, target, True, history.cpu_layers)
-    then = Placement.of(describe(model, target, cpu_layers=history.cpu_layers, approximate=True))
-    return None if then == Placement.of(now) else then
+    return describe(variant.model, target, cpu_layers=history.cpu_layers, approximate=history.approximate, times=times)
 
 
 def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
@@ -122,7 +129,7 @@ def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
 
 def quantize_all(variants: Sequence[Variant], data: Sequence[Samples], options: Options, progress: Progress) -> None:
     for index, (variant, samples) in enumerate(zip(variants, data, strict=True)):
-        if variant.is_finished or not any(map(is_on_dpu, variant.model.graph)):
+        if variant.is_finished or not any(map(is_on_dpu, variant.model.graph.all_nodes())):
             continue
         _compare_with_imported(variant, samples, progress)
         variant.rewritten = variant.model.clone()
@@ -166,7 +173,7 @@ def _dump(folder: Path | None, name: str, model: ir.Model, *, by_subgraph: bool 
     """--dump writes each stage as standard ONNX, which Netron opens and onnxruntime runs."""
     if folder is None:
         return
-    for part in subgraphs(model) if by_subgraph else [None]:
+    for part in all_subgraphs(model) if by_subgraph else [None]:
         proto = cpu_model(part) if part else to_standard_onnx(model)
         with staged_file(folder / (f"{name}_{part.name}.onnx" if part else f"{name}.onnx")) as path:
             path.write_bytes(proto.SerializeToString(deterministic=True))

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import onnx_ir as ir
 
+from vaikit.compiler.passes import Request
 from vaikit.deployment.manifest import preprocessing_problem
 from vaikit.errors import ModelError
 from vaikit.ir.storage import save_model
@@ -24,6 +25,7 @@ class History:
 
     approximate: bool = False
     cpu_layers: tuple[str, ...] = ()
+    placement: str = "dpu"
     rewrites: tuple[Rewrite, ...] = ()
     notes: tuple[Note, ...] = ()
     accuracy: Accuracy | None = None
@@ -43,6 +45,9 @@ class Variant:
     """This is the partitioned model as it was just before quantization."""
     is_finished: bool = False
     """The model came partitioned and quantized."""
+    request: Request | None = None
+    """The model was placed by this compile, with these flags."""
+    cpu_only_ms: float | None = None
 
 
 def save_quantized(variant: Variant, path: Path) -> None:

@@ -13,8 +13,11 @@ from vaikit.records import Reason
 __all__ = ["cpu_reasons"]
 
 
-def cpu_reasons(node: ir.Node, target: Target, *, approximate: bool = False) -> list[Reason]:
-    """Returns all that keeps a node of a rewritten model off the DPU. An untagged, legal DPU operator has none."""
+def cpu_reasons(node: ir.Node, target: Target, *, approximate: bool = False, at_an_end: bool = False) -> list[Reason]:
+    """Returns all that keeps a node of a rewritten model off the DPU. An untagged, legal DPU operator has none.
+
+    `at_an_end` says that the node does not lie between DPU layers, which changes some remedies.
+    """
     why = fallback_of(node)
     if why is not None and (is_reserved(node) or dpu_op(node)):
         return [why.value]
@@ -23,4 +26,6 @@ def cpu_reasons(node: ir.Node, target: Target, *, approximate: bool = False) -> 
     tensors = TENSORS.violations(node, target) if has_dpu_form(node) else []
     if activation := activation_reason(node, approximate=approximate):
         return [activation, *tensors]
-    return [*([why.value] if why else []), *FORMS.violations(node, target), *tensors] or [family_reason(node)]
+    return [*([why.value] if why else []), *FORMS.violations(node, target), *tensors] or [
+        family_reason(node, at_an_end)
+    ]

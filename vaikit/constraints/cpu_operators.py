@@ -12,6 +12,7 @@ from vaikit.records import Reason
 
 _FUNCTION = "vaikit.function"
 _TO_AN_END = "Move it before the first or after the last weight layer, where it adds no crossing."
+_AT_AN_END = "Nothing is needed: it does not lie between DPU layers, so it adds no crossing."
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,15 @@ class Family:
     rule: str
     remedy: str
     is_benign: bool = False
+    splits_only: bool = False
+    """The remedy only helps where the node lies between DPU layers."""
 
     def reason(self, found: str) -> Reason:
         return Reason(self.cause, self.rule, found, self.remedy, self.is_benign)
 
 
 _benign = partial(Family, is_benign=True)
+_splitting = partial(Family, splits_only=True)
 
 EXACT_ACTIVATION = Family(
     ("Sigmoid", "Tanh", "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu", "ThresholdedRelu", "Shrink"),
@@ -46,30 +50,30 @@ LAYOUT = _benign(
     "The DPU keeps channels last and counts its calls on axis 0; data is rearranged for it at a subgraph's edge.",
     "Nothing is needed. Channels-last inputs and outputs, with the batch on axis 0, avoid the copy.",
 )
-OTHER = Family(
+OTHER = _splitting(
     (), "No DPU operator", "The DPU runs convolutions, pools and element-wise sums and products.", _TO_AN_END
 )
 
 FAMILIES = (
     EXACT_ACTIVATION,
-    Family(
+    _splitting(
         ("Softmax", "LogSoftmax", "Hardmax"),
         "Softmax",
         "The DPU has no exponential and no division.",
         "Retrain with a hard-sigmoid gate or a convolution in its place, unless it is part of attention.",
     ),
     FINAL_ACTIVATION,
-    _benign(
+    _splitting(
         ("DFT", "STFT"),
         "Fourier transform",
         "The DPU has no FFT, and int8 could not hold a spectrum's range.",
-        "Nothing is needed at either end of a model. Between weight layers, use a learned Conv1D instead.",
+        "Between weight layers, use a learned Conv1D instead.",
     ),
-    Family(
+    _benign(
         ("Loop", "Scan", "If"),
         "Control flow",
-        "A DPU program has no loops or branches, so their bodies run on the CPU.",
-        "Unroll a short loop. Work that is the same in every iteration is already moved out.",
+        "A DPU program has no loops or branches, so the CPU steps through them.",
+        "Nothing is needed: work that is the same in every iteration is done once, and heavy layers call the DPU.",
     ),
     Family(
         ("LSTM", "GRU", "RNN"),
@@ -83,13 +87,13 @@ FAMILIES = (
         "The DPU has no square root and no division.",
         "Retrain with BatchNorm, which folds into a convolution.",
     ),
-    Family(
+    _splitting(
         ("Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tan", "Atan", "ReduceL2", "ReduceLogSumExp"),
         "Float function",
         "The DPU only adds, multiplies and compares int8 values.",
         _TO_AN_END,
     ),
-    Family(
+    _splitting(
         ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "OneHot", "GatherND", "GatherElements"),
         "Search or look-up",
         "The DPU reads and writes fixed addresses, never ones that depend on the data.",
@@ -140,9 +144,11 @@ def activation_reason(node: ir.Node, *, approximate: bool) -> Reason | None:
     return replace(reason, remedy=remedy, flag="--approximate")
 
 
-def family_reason(node: ir.Node) -> Reason:
+def family_reason(node: ir.Node, at_an_end: bool) -> Reason:
     """Returns the reason of a node that breaks no constraint."""
     family = next((family for family in FAMILIES if node.op_type in family.ops), OTHER)
+    if family.splits_only and at_an_end:
+        family = replace(family, remedy=_AT_AN_END, is_benign=True)
     if family is LAYOUT:
         return family.reason(f"This node turns {shape_text(operand(node))} into {shape_text(node.outputs[0])}.")
     return family.reason(f"This node is {'an' if node.op_type[0] in 'AEIO' else 'a'} {node.op_type}.")

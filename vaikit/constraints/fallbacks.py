@@ -65,6 +65,26 @@ class Fallback(Enum):
         "The compiler that made the file left this node to the CPU.",
         "Compile the quantized or the float model to have it placed anew.",
     )
+    SLOWER = _benign(
+        "Faster on the CPU",
+        "Work goes to the DPU only where it repays its call and its conversions to and from int8.",
+        "The whole run is estimated to be faster with this node on the CPU.",
+        "Nothing is needed. --placement dpu puts all that it can on the DPU, outside loops.",
+    )
+    OVER_LIMIT = Reason(
+        "Beyond the limit on DPU subgraphs",
+        "Where there are more DPU subgraphs than --max-dpu-subgraphs allows, those that gain least stay on the CPU.",
+        "This node is in one of them.",
+        "Raise --max-dpu-subgraphs, or leave it out.",
+        flag="--max-dpu-subgraphs",
+    )
+    BASELINE = Reason(
+        "Baseline on the CPU",
+        "--placement cpu keeps every node on the CPU.",
+        "",
+        "Leave out --placement cpu to use the DPU.",
+        flag="--placement",
+    )
     UNRECORDED = Reason(
         "Kept in float",
         "The DPU could run this node.",
@@ -98,6 +118,16 @@ class Fallback(Enum):
     )
 
 
+_RESERVING = (
+    Fallback.REQUESTED,
+    Fallback.COMPLEX,
+    Fallback.SOURCE_ROUNDING,
+    Fallback.SLOWER,
+    Fallback.OVER_LIMIT,
+    Fallback.BASELINE,
+)
+
+
 def set_fallback(node: ir.Node, why: Fallback | None) -> None:
     node.metadata_props.pop(_KEY, None)
     if why is not None:
@@ -110,5 +140,5 @@ def fallback_of(node: ir.Node) -> Fallback | None:
 
 
 def is_reserved(node: ir.Node) -> bool:
-    """Tells whether the user or a reader has put the node on the CPU beforehand, so that no rule may touch it."""
-    return fallback_of(node) in (Fallback.REQUESTED, Fallback.COMPLEX, Fallback.SOURCE_ROUNDING)
+    """Tells whether the node was put on the CPU beforehand, so that no rule may touch it."""
+    return fallback_of(node) in _RESERVING

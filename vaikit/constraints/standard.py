@@ -1,6 +1,7 @@
 """These standard ONNX operators can be rewritten for the DPU, on the conditions that follow them."""
 
 import math
+import shlex
 from itertools import cycle
 
 import numpy as np
@@ -72,7 +73,9 @@ def _is_fixed(node: ir.Node) -> bool:
 
 def _shape_remedy(node: ir.Node) -> tuple[str, str]:
     inputs = node.graph.inputs if node.graph is not None else []
-    options = [f"--shape {value.name}={_shape_to_fill(value)}" for value in inputs if static_shape(value) is None]
+    options = [
+        f"--shape {shlex.quote(f'{each.name}={_shape_to_fill(each)}')}" for each in inputs if static_shape(each) is None
+    ]
     if not options:
         return "The size depends on the data, so no --shape can fix it: pad to a fixed size in the model.", ""
     return f"Pass {' '.join(options)}, with the sizes that you will run.", "--shape"
@@ -132,7 +135,7 @@ def finite_constants(node: ir.Node, target: Target) -> str | None:
 @FORMS.add(
     *PRODUCTS,
     cause="MatMul of two computed tensors",
-    remedy="If one operand never changes, make it a weight. The projections around it already go to the DPU.",
+    remedy="If one operand never changes, make it a weight.",
 )
 def one_constant_operand(node: ir.Node, target: Target) -> str | None:
     """The DPU multiplies only by constant weights."""

@@ -4,9 +4,10 @@ import math
 
 import onnx_ir as ir
 
-from vaikit.ir.nodes import bodies_of, constant_of, dpu_op, known_shape
+from vaikit.cost.loops import iterations
+from vaikit.ir.nodes import bodies_of, dpu_op, known_shape
 
-_RECURRENT = ("LSTM", "GRU", "RNN")
+RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def macs_of(node: ir.Node) -> int:
@@ -15,10 +16,10 @@ def macs_of(node: ir.Node) -> int:
         return op.macs([known_shape(value) for value in node.inputs])
     bodies = bodies_of(node)
     if bodies:
-        return _iterations(node, bodies[0]) * max(sum(map(macs_of, body)) for body in bodies)
+        return (iterations(node) or 1) * max(sum(map(macs_of, body)) for body in bodies)
     if node.domain or not node.inputs:
         return 0
-    inputs, output = [_sizes(value) for value in node.inputs], _sizes(node.outputs[0])
+    inputs, output = [sizes_of(value) for value in node.inputs], sizes_of(node.outputs[0])
     match node.op_type:
         case "MatMul" | "MatMulInteger":
             return max(math.prod(output) * math.prod(inputs[0][-1:]), *map(math.prod, inputs[:2]))
@@ -37,15 +38,19 @@ def macs_of(node: ir.Node) -> int:
         case "STFT" if output:
             bins = output[2]
             return output[0] * output[1] * _fft(2 * (bins - 1) if node.attributes.get_int("onesided", 1) else bins)
-        case name if name in _RECURRENT:
+        case name if name in RECURRENT:
             return math.prod(inputs[0][:2]) * (math.prod(inputs[1]) + math.prod(inputs[2]))
     return 0
 
 
-def _sizes(value: ir.Value | None) -> list[int]:
+def sizes_of(value: ir.Value | None) -> list[int]:
     if value is None or value.shape is None:
         return []
     return [size if isinstance(size, int) else 1 for size in value.shape]
+
+
+def size_of(value: ir.Value | None) -> int:
+    return math.prod(sizes_of(value))
 
 
 def _fft(length: int) -> int:
@@ -64,20 +69,3 @@ def _einsum(equation: str, shapes: list[list[int]]) -> int:
         for label, size in zip(labels, shape, strict=False):
             sizes[label] = max(size, sizes.get(label, 1))
     return math.prod(sizes.values())
-
-
-def _iterations(node: ir.Node, body: ir.Graph) -> int:
-    """The count is the length of what the loop scans or stacks, or else a trip count that nothing can cut short."""
-    if node.op_type == "Scan":
-        axis = (node.attributes.get_ints("scan_input_axes") or [0])[-1]
-        scanned = _sizes(node.inputs[-1])
-        return scanned[axis] if scanned else 1
-    if node.op_type != "Loop":
-        return 1
-    stacked = [math.prod(_sizes(value)[:1]) for value in node.outputs[len(node.inputs) - 2 :]]
-    count, going = constant_of(node.inputs[0]), body.outputs[0]
-    copy = going.producer()
-    source = copy.inputs[0] if copy is not None and copy.op_type == "Identity" else going
-    if count is not None and (source is body.inputs[1] or constant_of(source) is not None):
-        stacked.append(int(count.item()))
-    return max([1, *stacked])

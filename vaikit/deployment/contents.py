@@ -90,7 +90,7 @@ def write_steps(folder: Path, subgraphs: Sequence[Subgraph], on_dpu: Callable[[S
         step = {"name": subgraph.name, "inputs": _names(subgraph.inputs), "outputs": _names(subgraph.outputs)}
         if subgraph.device == "DPU":
             steps.append(on_dpu(subgraph))
-        elif bodies := getattr(subgraph, "bodies", ()):
+        elif bodies := subgraph.bodies:
             inner = [write_steps(folder, body, on_dpu) for body in bodies]
             steps.append(step | _write_control_node(folder, subgraph.name, first, inner))
         elif is_python(first):

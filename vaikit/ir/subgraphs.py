@@ -11,10 +11,12 @@ import onnx_ir as ir
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
 from vaikit.ir.export import export_nodes
 from vaikit.ir.nodes import (
+    bodies_of,
     computed_inputs,
     constant_of,
     dpu_op,
     is_on_dpu,
+    is_python,
     known_shape,
     layers_of,
     position_of,
@@ -33,18 +35,41 @@ class Subgraph:
     outputs: tuple[ir.Value, ...]
     calls: int = 1
     """The DPU is called this often in one run, once for each index of axis 0."""
+    bodies: tuple[tuple["Subgraph", ...], ...] = ()
+    """A loop or a conditional that the runtime steps through is a subgraph by itself. These are its bodies' own."""
+
+
+def is_stepped(node: ir.Node) -> bool:
+    """Tells whether the node's bodies hold something that onnxruntime cannot run: DPU operators or Python nodes."""
+    return any(is_python(inner) or dpu_op(inner) for body in bodies_of(node) for inner in body.all_nodes())
 
 
 def subgraphs(model: ir.Model) -> list[Subgraph]:
-    """Returns the subgraphs in execution order."""
-    groups = {name or "": tuple(nodes) for name, nodes in itertools.groupby(model.graph, subgraph_of)}
+    """Returns the main graph's subgraphs in execution order."""
+    return _subgraphs_of(model.graph)
+
+
+def all_subgraphs(model: ir.Model) -> list[Subgraph]:
+    """Returns each subgraph, followed by those in its bodies."""
+
+    def walk(parts: Sequence[Subgraph]) -> list[Subgraph]:
+        return [each for part in parts for each in (part, *walk(sum(part.bodies, ())))]
+
+    return walk(subgraphs(model))
+
+
+def _subgraphs_of(graph: ir.Graph) -> list[Subgraph]:
+    groups = {name or "": tuple(nodes) for name, nodes in itertools.groupby(graph, subgraph_of)}
     inputs = {name: _read_from_outside(nodes) for name, nodes in groups.items()}
-    needed = {*model.graph.outputs, *itertools.chain.from_iterable(inputs.values())}
+    needed = {*graph.outputs, *itertools.chain.from_iterable(inputs.values())}
     result = []
     for name, nodes in groups.items():
-        outputs = tuple(value for node in nodes for value in node.outputs if value in needed)
-        calls = known_shape(nodes[0].outputs[0])[0] if is_on_dpu(nodes[0]) else 1
-        result.append(Subgraph(name, "DPU" if is_on_dpu(nodes[0]) else "CPU", nodes, inputs[name], outputs, calls))
+        first, outputs = nodes[0], tuple(value for node in nodes for value in node.outputs if value in needed)
+        if is_on_dpu(first):
+            result.append(Subgraph(name, "DPU", nodes, inputs[name], outputs, known_shape(first.outputs[0])[0]))
+        else:
+            bodies = tuple(tuple(_subgraphs_of(body)) for body in bodies_of(first)) if is_stepped(first) else ()
+            result.append(Subgraph(name, "CPU", nodes, inputs[name], outputs, bodies=bodies))
     return result
 
 

@@ -26,10 +26,11 @@ def verify_graph(graph: ir.Graph) -> None:
 def verify_partitioned(graph: ir.Graph) -> None:
     """Each subgraph is one run of nodes, and only DPU operators are on the DPU."""
     verify_graph(graph)
-    names = [name for name, _ in itertools.groupby(graph, subgraph_of)]
+    scopes = [graph, *(body for body in graph.subgraphs() if any(map(subgraph_of, body)))]
+    names = [name for scope in scopes for name, _ in itertools.groupby(scope, subgraph_of)]
     if None in names or len(set(names)) < len(names):
         raise ValueError("a node is in no subgraph, or apart from the rest of its own")
-    if not all(map(dpu_op, filter(is_on_dpu, graph))):
+    if not all(map(dpu_op, filter(is_on_dpu, graph.all_nodes()))):
         raise ValueError("a node on the DPU is no DPU operator")
 
 

@@ -1,9 +1,11 @@
 """The partitioner decides what runs on the DPU, from the model, the target and the flags alone.
 
-`select` tags the standard nodes before they are lowered. `partition` then prunes the lowered graph and cuts it into
-subgraphs. Whatever the DPU could run, but does not, carries a `Fallback`.
+`selection` tags the standard nodes before they are lowered. `partition` then prunes the lowered graph and cuts it into
+subgraphs. `choice` finds, by cost, what a partition should give back to the CPU.
+Whatever the DPU could run, but does not, carries a `Fallback`.
 """
 
+from collections import Counter
 from collections.abc import Collection
 
 import onnx_ir as ir
@@ -13,13 +15,12 @@ from vaikit.constraints.fallbacks import Fallback, set_fallback
 from vaikit.constraints.hardware import HARDWARE
 from vaikit.errors import ModelError
 from vaikit.ir.names import suggestion
-from vaikit.ir.nodes import dpu_op, layers_of, set_subgraph
+from vaikit.ir.nodes import bodies_of, dpu_op, layers_of, set_subgraph
 from vaikit.partition.description import describe
 from vaikit.partition.pruning import final_concats, idle_clusters, joins_of_cpu_values
-from vaikit.partition.schedule import Flow, named_groups, schedule
-from vaikit.partition.selection import curves_between_dpu_layers, select
+from vaikit.partition.schedule import Flow, groups_in_order, schedule
 
-__all__ = ["check_cpu_layers", "curves_between_dpu_layers", "describe", "partition", "reserve_layers", "select"]
+__all__ = ["check_cpu_layers", "describe", "partition", "reserve_layers"]
 
 
 def check_cpu_layers(model: ir.Model, cpu_layers: Collection[str]) -> None:
@@ -34,14 +35,18 @@ def check_cpu_layers(model: ir.Model, cpu_layers: Collection[str]) -> None:
 
 def reserve_layers(graph: ir.Graph, cpu_layers: Collection[str]) -> None:
     """Tags the nodes of the layers that --cpu names, so that no rule touches them."""
-    for node in graph:
+    for node in graph.all_nodes():
         if _is_requested(node, cpu_layers):
             set_fallback(node, Fallback.REQUESTED)
 
 
 def partition(model: ir.Model, target: Target, *, cpu_layers: Collection[str] = ()) -> None:
     """Tags each node of a lowered model with its subgraph, and puts the nodes in execution order."""
-    flow = Flow(model.graph)
+    _partition_graph(model.graph, target, cpu_layers, Counter())
+
+
+def _partition_graph(graph: ir.Graph, target: Target, cpu_layers: Collection[str], counts: Counter[str]) -> None:
+    flow = Flow(graph)
     lowered = [node for node in flow.nodes if dpu_op(node) and flow.inputs[node]]
     # A DPU operator can inherit a layer that --cpu names, from a rounding that it has absorbed.
     on_dpu = {node for node in lowered if not _is_requested(node, cpu_layers) and not HARDWARE.violations(node, target)}
@@ -56,11 +61,14 @@ def partition(model: ir.Model, target: Target, *, cpu_layers: Collection[str] = 
 
     for node in lowered:
         set_fallback(node, pruned.get(node))
-    for name, nodes in named_groups(flow, phases).items():
-        model.graph.remove(nodes)
-        model.graph.extend(nodes)
+    for kind, nodes in groups_in_order(flow, phases):
+        graph.remove(nodes)
+        graph.extend(nodes)
         for node in nodes:
-            set_subgraph(node, name, "DPU" if node in on_dpu else "CPU")
+            set_subgraph(node, f"{kind}_{counts[kind]}", "DPU" if node in on_dpu else "CPU")
+        counts[kind] += 1
+        for body in bodies_of(nodes[0]) if kind == "loop" else ():
+            _partition_graph(body, target, cpu_layers, counts)
 
 
 def _is_requested(node: ir.Node, cpu_layers: Collection[str]) -> bool:

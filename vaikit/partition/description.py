@@ -1,35 +1,56 @@
 """A partitioned model is described in records, which give each CPU node its reasons."""
 
-from collections.abc import Collection, Iterable
+import shlex
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints import cpu_reasons
-from vaikit.constraints.fallbacks import Fallback
+from vaikit.constraints.checks import is_op
+from vaikit.constraints.fallbacks import Fallback, is_reserved
+from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, can_rewrite
+from vaikit.cost.estimate import RunTimes
+from vaikit.cost.loops import iterations
 from vaikit.cost.macs import macs_of
 from vaikit.ir.nodes import bodies_of, computed_inputs, is_on_dpu, layers_of, position_of
 from vaikit.ir.subgraphs import Subgraph, subgraphs
+from vaikit.partition.schedule import Flow
 from vaikit.records import PlacedNode, PlacedSubgraph, Reason, TensorInfo
 
 
 def describe(
-    model: ir.Model, target: Target, *, cpu_layers: Collection[str] = (), approximate: bool = False
+    model: ir.Model,
+    target: Target,
+    *,
+    cpu_layers: Collection[str] = (),
+    approximate: bool = False,
+    times: RunTimes | None = None,
 ) -> tuple[PlacedSubgraph, ...]:
     """A loop's MACs include its body's, whose nodes give theirs for one iteration."""
+    run, inner_nodes = times or RunTimes(model, target), _between_dpu_layers(model.graph)
 
     def reasons(node: ir.Node, inside: ir.Node | None) -> list[Reason]:
         if is_on_dpu(node):
             return []
-        if inside is not None:
-            return [_inside_reason(inside)]
         if layer := next((layer for layer in layers_of(node) if layer in cpu_layers), None):
-            found, remedy = f"This node is part of {layer!r}.", f"Leave out --cpu {layer} to let it move."
+            found, remedy = (
+                f"This node is part of {layer!r}.",
+                f"Leave out {shlex.join(['--cpu', layer])} to let it move.",
+            )
             return [replace(Fallback.REQUESTED.value, found=found, remedy=remedy)]
-        return cpu_reasons(node, target, approximate=approximate) or [Fallback.UNRECORDED.value]
+        # In a loop, a weight layer that the DPU cannot take has reasons of its own. The rest follows from that.
+        is_weight_layer = is_op(node, *CONVOLUTIONS, *PRODUCTS) and len(computed_inputs(node)) == 1
+        if inside and not is_reserved(node) and not (is_weight_layer and not can_rewrite(node, target)):
+            return [_inside_reason(inside)]
+        at_an_end = node.graph is model.graph and node not in inner_nodes
+        return cpu_reasons(node, target, approximate=approximate, at_an_end=at_an_end) or [Fallback.UNRECORDED.value]
 
-    def placed(node: ir.Node, inside: ir.Node | None = None) -> PlacedNode:
+    def placed(node: ir.Node, inside: ir.Node | None = None, parts: Sequence[Subgraph] = ()) -> PlacedNode:
+        steps = tuple(map(placed_subgraph, parts))
+        # The bodies of a loop that onnxruntime runs whole have no subgraphs.
+        unstepped = (placed(inner, inside or node) for body in bodies_of(node) for inner in body)
         return PlacedNode(
             name=node.name or "",
             op=node.op_type,
@@ -39,14 +60,32 @@ def describe(
             outputs=_tensors(value for value in node.outputs if value.name),
             constants=_tensors(value for value in node.inputs if value and value.const_value is not None),
             reasons=tuple(reasons(node, inside)),
-            body=tuple(placed(inner, inside or node) for body in bodies_of(node) for inner in body),
+            body=tuple((inner for step in steps for inner in step.nodes) if steps else unstepped),
+            steps=steps,
+            device="DPU" if is_on_dpu(node) else "CPU",
+            ms=run.placed[node],
+            cpu_ms=run.on_cpu[node],
+            iterations=iterations(node),
         )
 
     def placed_subgraph(part: Subgraph) -> PlacedSubgraph:
-        nodes = tuple(map(placed, part.nodes))
+        nodes = tuple(placed(node, parts=sum(part.bodies, ())) for node in part.nodes)
         return PlacedSubgraph(part.name, part.device, nodes, _tensors(part.inputs), _tensors(part.outputs), part.calls)
 
     return tuple(map(placed_subgraph, subgraphs(model)))
+
+
+def _between_dpu_layers(graph: ir.Graph) -> set[ir.Node]:
+    """Returns the nodes that come after one DPU layer and before another."""
+    flow = Flow(graph)
+    after, before = {node for node in graph if is_on_dpu(node)}, {node for node in graph if is_on_dpu(node)}
+    for node in graph:
+        if not after.isdisjoint(flow.producers[node]):
+            after.add(node)
+    for node in reversed(graph):
+        if not before.isdisjoint(flow.consumers(node)):
+            before.add(node)
+    return after & before
 
 
 def _inside_reason(owner: ir.Node) -> Reason:
@@ -59,9 +98,9 @@ def _inside_reason(owner: ir.Node) -> Reason:
         )
     return Reason(
         "Inside a loop",
-        "The DPU runs a fixed program, with no loops.",
+        "A Loop's body uses the DPU only for weight layers that repay a call in each iteration, and a Scan's never.",
         f"This node runs in each iteration of {owner.name!r}.",
-        "If it is heavy, unroll the loop, or compile one step as a model and call that from your own loop.",
+        "Give each iteration more work, as with a larger batch, or unroll a short loop.",
     )
 
 

@@ -4,12 +4,12 @@ No node's phase is before that of what it reads, so the subgraphs cannot form a 
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Collection
 
 import onnx_ir as ir
 
 from vaikit.ir.nodes import computed_inputs, is_python, known_shape
+from vaikit.ir.subgraphs import is_stepped
 
 Phases = dict[ir.Node, int]
 
@@ -21,7 +21,7 @@ class Flow:
         self.nodes = list(graph)
         self.inputs = {node: computed_inputs(node) for node in self.nodes}
         self.producers = {
-            node: [producer for value in values if (producer := value.producer()) is not None]
+            node: [producer for value in values if (producer := value.producer()) and producer.graph is graph]
             for node, values in self.inputs.items()
         }
         self.readers: dict[ir.Value, list[ir.Node]] = {}
@@ -83,8 +83,15 @@ def _postpone_first_cpu_phase(flow: Flow, phases: Phases) -> None:
         phases.update(dict.fromkeys(first, 2))
 
 
-def named_groups(flow: Flow, phases: Phases) -> dict[str, list[ir.Node]]:
-    """Returns the subgraphs in order. A DPU phase is split by number of calls, and a CPU phase at Python nodes."""
+def groups_in_order(flow: Flow, phases: Phases) -> list[tuple[str, list[ir.Node]]]:
+    """Returns the kind and the nodes of each subgraph.
+
+    A DPU phase is split by number of calls. In a CPU phase, each node that onnxruntime cannot run stands alone, and
+    the others take turns between them.
+    """
+    alone = {
+        node: "python" if is_python(node) else "loop" for node in flow.nodes if is_python(node) or is_stepped(node)
+    }
     keys: dict[ir.Node, tuple[int, int, int]] = {}
     for index, node in enumerate(flow.nodes, 1):
         phase = phases[node]
@@ -92,19 +99,15 @@ def named_groups(flow: Flow, phases: Phases) -> dict[str, list[ir.Node]]:
             keys[node] = (phase, known_shape(node.outputs[0])[0], 0)
             continue
         before = [producer for producer in flow.producers[node] if phases[producer] == phase]
-        turn = max((keys[producer][1] + is_python(producer) for producer in before), default=0)
-        keys[node] = (phase, turn, index if is_python(node) else 0)
+        turn = max((keys[producer][1] + (producer in alone) for producer in before), default=0)
+        keys[node] = (phase, turn, index if node in alone else 0)
 
-    runs: list[tuple[str, list[ir.Node]]] = []
-    for (phase, _, python), nodes in itertools.groupby(sorted(flow.nodes, key=keys.__getitem__), keys.__getitem__):
-        kind = "dpu" if phase % 2 else "python" if python else "cpu"
-        if kind == "cpu" and runs and runs[-1][0] == "cpu":
-            runs[-1][1].extend(nodes)
+    groups: list[tuple[str, list[ir.Node]]] = []
+    for (phase, _, _), run in itertools.groupby(sorted(flow.nodes, key=keys.__getitem__), keys.__getitem__):
+        nodes = list(run)
+        kind = "dpu" if phase % 2 else alone.get(nodes[0], "cpu")
+        if kind == "cpu" and groups and groups[-1][0] == "cpu":
+            groups[-1][1].extend(nodes)
         else:
-            runs.append((kind, list(nodes)))
-    counts: Counter[str] = Counter()
-    groups = {}
-    for kind, members in runs:
-        groups[f"{kind}_{counts[kind]}"] = members
-        counts[kind] += 1
+            groups.append((kind, nodes))
     return groups

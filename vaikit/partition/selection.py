@@ -38,15 +38,21 @@ class _Leads(Flag):
     TO_WEIGHTS = auto()
 
 
-def select(graph: ir.Graph, target: Target, exact: Collection[Curve] = ()) -> set[ir.Node]:
+def select(graph: ir.Graph, target: Target, exact: Collection[Curve] = (), *, is_body: bool = False) -> set[ir.Node]:
     """Returns the nodes for the DPU, and tags with its fallback reason each other node that the DPU could run."""
     for curve in exact:
         for node in curve.chain.nodes:
             mark_function(node, curve.name)
-    selector = _Selector(graph, target, exact={node for curve in exact for node in curve.chain.nodes})
+    selector = _Selector(graph, target, exact={node for curve in exact for node in curve.chain.nodes}, is_body=is_body)
     for node in selector.legal - selector.chosen:
         set_fallback(node, selector.in_float.get(node, Fallback.BESIDE_CPU))
     return selector.chosen
+
+
+def has_weight_layers(graph: ir.Graph, target: Target) -> bool:
+    """Tells whether the DPU could run a convolution or a product of this graph."""
+    layers = (node for node in graph if is_op(node, *CONVOLUTIONS, *PRODUCTS) and not is_reserved(node))
+    return any(can_rewrite(node, target) for node in layers)
 
 
 def curves_between_dpu_layers(graph: ir.Graph, target: Target, curves: Collection[Curve]) -> list[Curve]:
@@ -65,9 +71,16 @@ class _Selector:
     """
 
     def __init__(
-        self, graph: ir.Graph, target: Target, exact: Collection[ir.Node] = (), approximated: Collection[ir.Node] = ()
+        self,
+        graph: ir.Graph,
+        target: Target,
+        exact: Collection[ir.Node] = (),
+        approximated: Collection[ir.Node] = (),
+        is_body: bool = False,
     ) -> None:
         """`exact` holds the insides of activations that stay on the CPU; `approximated`, of those that need not."""
+        # The ends of a loop's body belong to the CPU. Rounding a carried state would add up over the iterations.
+        self._is_main = not is_body
         self._passes = {node for node in graph if is_view(node) or is_op(node, FIX_POINT)}
         self.legal = {
             node
@@ -78,7 +91,7 @@ class _Selector:
         }
         self.in_float = {node: why for node, why in needing_float(graph).items() if node in self.legal}
         self._heavy = {node for node in self.legal - self.in_float.keys() if is_op(node, *CONVOLUTIONS, *PRODUCTS)}
-        self._origins = dict.fromkeys(graph.inputs, _Origin.INPUT)
+        self._origins = dict.fromkeys(graph.inputs if self._is_main else (), _Origin.INPUT)
         self._leads: dict[ir.Node, _Leads] = {}
         self._candidates: set[ir.Node] = set()
         self.chosen: set[ir.Node] = set()
@@ -124,7 +137,8 @@ class _Selector:
         return is_op(node, "Concat") or (is_op(node, "Add", "Sum") and len({known_shape(v) for v in inputs}) == 1)
 
     def _leads_of(self, node: ir.Node) -> _Leads:
-        leads = _Leads.TO_OUTPUT if any(value.is_graph_output() for value in node.outputs) else _Leads.NOWHERE
+        is_output = self._is_main and any(value.is_graph_output() for value in node.outputs)
+        leads = _Leads.TO_OUTPUT if is_output else _Leads.NOWHERE
         for user in node.successors():
             leads |= self._leads.get(user, _Leads.NOWHERE)
         return leads

@@ -14,6 +14,7 @@ from vaikit.quantize.comparison import LayerComparison, collapse_notes
 from vaikit.quantize.effort import EFFORTS, Effort
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
 from vaikit.quantize.fitting import fit_constants, round_plainly
+from vaikit.quantize.loops import bodies_on_dpu, draw_iterations
 from vaikit.quantize.network import DpuNetwork, Snapshot, give_constants_one_reader
 from vaikit.quantize.positions import Ties, best_positions, given_positions, settle_positions
 from vaikit.quantize.profile import profile_network
@@ -53,8 +54,9 @@ def quantize(
     network = DpuNetwork(model.graph)
     ties = Ties(network)
     given = given_positions(network, ties)
-    needs_data = any(value not in given for value in ties.leaders)
-    if not network.layers or (samples.synthetic and not needs_data):
+    bodies = bodies_on_dpu(model.graph)
+    needs_data = bool(bodies) or any(value not in given for value in ties.leaders)
+    if not (network.layers or bodies) or (samples.synthetic and not needs_data):
         intervals = settle_positions(network, ties, given)
         for layer in network.layers:
             round_plainly(layer, intervals)
@@ -73,7 +75,11 @@ def quantize(
 
     if samples.synthetic or not needs_data:
         budget = dataclasses.replace(budget, weight_noises=budget.weight_noises[:1])
-    _fit(network, executor, calibration, held, budget, progress)
+    iterations = draw_iterations(model, samples) if bodies else {}
+    if network.layers:
+        _fit(network, executor, calibration, held, budget, progress)
+    for body, feeds in iterations.items():
+        quantize_body(model, body, feeds, effort=effort)
 
     if samples.synthetic:
         ranges = {}

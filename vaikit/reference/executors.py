@@ -1,6 +1,7 @@
 """Whole models, in float and in the DPU's arithmetic."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +15,7 @@ from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stage
 from vaikit.runtime import dequantize, quantize
 
 Feeds = Mapping[str, np.ndarray]
+Watcher = Callable[[ir.Graph, Feeds], None]
 Observer = Callable[[ir.Value, Stack], None]
 
 
@@ -67,10 +69,16 @@ def run_quantized(stage: Stage, values: Mapping[ir.Value, Stack], count: int) ->
 class FloatExecutor:
     """The executor runs a model of any stage without rounding its activations. Feeds and results go by name."""
 
-    def __init__(self, model: ir.Model, seconds: float = 120, *, body: ir.Graph | None = None) -> None:
-        """A loop is stopped after `seconds` on one sample. A `body` is run alone, and is fed what it captures too."""
+    def __init__(
+        self, model: ir.Model, seconds: float = 120, *, body: ir.Graph | None = None, watch: Watcher | None = None
+    ) -> None:
+        """A loop is stopped after `seconds` on one sample. A `body` is run alone, and is fed what it captures too.
+
+        `watch` sees the feeds of each iteration of a loop that is stepped through.
+        """
         self.model, self.graph = model, model.graph if body is None else body
-        self.stages = plan_stages(self.graph, seconds)
+        self._seconds, self._watch, self._bodies = seconds, watch, dict[ir.Graph, FloatExecutor]()
+        self.stages = plan_stages(self.graph, seconds, self._run_body)
         last_reader = {value: stage for stage in self.stages for value in stage.inputs}
         self.spent = {
             stage: [
@@ -112,7 +120,8 @@ class FloatExecutor:
                 del values[value]
 
     def start(self, samples: Sequence[Feeds]) -> dict[ir.Value, Stack]:
-        captured = [value for stage in self.stages for value in stage.inputs if value.graph is not self.graph]
+        read = (*(value for stage in self.stages for value in stage.inputs), *self.graph.outputs)
+        captured = [value for value in read if value.graph is not self.graph]
         inputs = [value for value in (*self.graph.inputs, *captured) if not value.is_initializer()]
         return {value: stack([self._input(value, feeds) for feeds in samples]) for value in inputs}
 
@@ -124,6 +133,13 @@ class FloatExecutor:
 
     def _run_stage(self, stage: Stage, values: Mapping[ir.Value, Stack], count: int) -> list[Stack]:
         return stage.run([values[value] for value in stage.inputs], count)
+
+    def _run_body(self, body: ir.Graph, feeds: Feeds) -> dict[str, np.ndarray]:
+        if body not in self._bodies:
+            self._bodies[body] = type(self)(self.model, self._seconds, body=body, watch=self._watch)
+        if self._watch:
+            self._watch(body, feeds)
+        return self._bodies[body].run(feeds)
 
     def _input(self, value: ir.Value, feeds: Feeds) -> np.ndarray:
         dtype = (value.dtype or ir.DataType.FLOAT).numpy()
@@ -137,8 +153,8 @@ class FloatExecutor:
 class QuantizedExecutor(FloatExecutor):
     """The executor runs a quantized model as its deployment does. Observers see what is held: see `reals_of`."""
 
-    def __init__(self, model: ir.Model, *, body: ir.Graph | None = None) -> None:
-        super().__init__(model, body=body)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         self._exact = {stage: exact_stage(stage) for stage in self.stages if _is_exact(stage.dpu_node)}
 
     def results(self, values: Mapping[ir.Value, Stack], count: int) -> dict[str, Stack]:

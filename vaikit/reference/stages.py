@@ -17,7 +17,9 @@ import onnxruntime
 from vaikit.errors import ModelError
 from vaikit.ir.export import export_nodes
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, computed_inputs, dpu_op, real_constant
+from vaikit.ir.subgraphs import is_stepped
 from vaikit.reference.kernels import compute_float
+from vaikit.reference.loops import BodyRunner, endless_loop, run_control
 from vaikit.runtime import dequantize, quantize
 from vaikit.runtime.functions import call_function, run_source
 from vaikit.runtime.sessions import open_session
@@ -51,13 +53,15 @@ def as_stack(batch: np.ndarray, count: int) -> np.ndarray:
     return batch.reshape(count, -1, *batch.shape[1:])
 
 
-def plan_stages(graph: ir.Graph, seconds: float) -> list[Stage]:
+def plan_stages(graph: ir.Graph, seconds: float, run_body: BodyRunner) -> list[Stage]:
     last_reader = {value: node for node in graph for value in computed_inputs(node)}
     stages = []
-    for is_own, group in itertools.groupby(graph, lambda node: node.domain == DOMAIN):
+    for is_own, group in itertools.groupby(graph, lambda node: node.domain == DOMAIN or is_stepped(node)):
         nodes = list(group)
         if is_own:
-            stages += [_own_stage(node) for node in nodes]
+            stages += [
+                _control_stage(node, run_body, seconds) if bodies_of(node) else _own_stage(node) for node in nodes
+            ]
             continue
         inside = {*nodes, None}
         made = (value for node in nodes for value in node.outputs)
@@ -65,6 +69,11 @@ def plan_stages(graph: ir.Graph, seconds: float) -> list[Stage]:
         if outputs:
             stages.append(_onnx_stage(nodes, outputs, seconds))
     return stages
+
+
+def _control_stage(node: ir.Node, run_body: BodyRunner, seconds: float) -> Stage:
+    run = _one_by_one(lambda arrays: run_control(node, arrays, run_body, seconds))
+    return Stage(tuple(computed_inputs(node)), tuple(node.outputs), run)
 
 
 def _own_stage(node: ir.Node) -> Stage:
@@ -144,10 +153,7 @@ def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -
             return session.run(None, dict(zip(names, arrays, strict=True)), control)
         except Exception as error:
             if control.terminate:
-                raise ModelError(
-                    f"The loop {loops} was still running after {seconds:g} s. Give it a greatest number of "
-                    "iterations, or give data on which it ends."
-                ) from error
+                raise endless_loop(loops, seconds) from error
             raise ModelError(
                 f"The model fails on this data: {error}\nCheck the inputs' sizes, and the range of any indices."
             ) from error

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from vaikit.records import Evaluation, PlacedNode, PlacedSubgraph, ProgramCost, Report
+from vaikit.records import Estimate, Evaluation, PlacedNode, PlacedSubgraph, ProgramCost, Report
 
 FORMAT = 1
 
@@ -24,6 +24,7 @@ def partition_json(report: Report) -> dict[str, Any]:
         "crossings": report.crossings,
         "estimated_dpu_cycles": report.dpu_cycles if programs else None,
         "estimated_dpu_ms": report.dpu_milliseconds if programs else None,
+        "estimate": report.estimate and _estimate(report.estimate),
         "board_memory_bytes": report.board_memory_bytes if programs else None,
         "host_cpu_seconds": report.cpu_seconds,
         "notes": [asdict(note) for note in report.notes],
@@ -63,6 +64,10 @@ def plain(value: Any) -> Any:
     return value
 
 
+def _estimate(estimate: Estimate) -> dict[str, Any]:
+    return {"total_ms": estimate.total_ms, "cpu_ms": estimate.cpu_ms} | asdict(estimate)
+
+
 def _subgraph(subgraph: PlacedSubgraph, program: ProgramCost | None) -> dict[str, Any]:
     steps = {step.node: step for step in program.steps} if program else {}
     nodes = []
@@ -90,8 +95,10 @@ def _node(node: PlacedNode) -> dict[str, Any]:
         "op": node.op,
         "layers": node.layers,
         "macs": node.macs,
+        "ms": node.ms,
         "reasons": [str(reason) for reason in node.reasons],
         "causes": [reason.cause for reason in node.reasons],
         "outputs": [asdict(tensor) for tensor in node.outputs],
     }
-    return described | ({"body": [_node(inner) for inner in node.body]} if node.body else {})
+    body = [_node(inner) | {"device": inner.device} for inner in node.body]
+    return described | ({"iterations": node.iterations, "body": body} if body else {})

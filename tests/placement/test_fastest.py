@@ -1,0 +1,105 @@
+"""--placement chooses by the estimate of the whole run, within the user's limits."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import vaikit
+from tests.lower.building import B4096, Net
+from tests.placement.deploying import causes, inspected, nodes_on, saved
+from vaikit.errors import ModelError
+from vaikit.ir.sessions import plain_session
+
+pytestmark = pytest.mark.filterwarnings("ignore:Calibrated on SYNTHETIC")
+
+
+def backbone(net, channels=32):
+    x = net.Relu(net.conv(net.input(1, 8, 48, 48), channels, 3, name="stem"))
+    return net.Relu(net.conv(x, channels, 3, 1, strides=[4, 4], name="body"))
+
+
+@pytest.fixture
+def with_small_head(tmp_path):
+    """A softmax keeps the tiny last layer apart from the others."""
+    net = Net()
+    features = net.Softmax(net.Flatten(net.GlobalAveragePool(backbone(net))))
+    return saved(tmp_path, net.model(net.MatMul(features, net.weights(32, 4), name="head")))
+
+
+@pytest.fixture
+def toy(tmp_path):
+    net = Net()
+    return saved(tmp_path, net.model(net.dense(net.Softmax(net.dense(net.input(1, 8), 64)), 2)))
+
+
+def test_a_layer_that_would_not_repay_its_call_stays_on_the_cpu(with_small_head):
+    fastest, dpu = inspected(with_small_head), inspected(with_small_head, placement="dpu")
+    assert (fastest.placement.dpu_subgraphs, dpu.placement.dpu_subgraphs) == (1, 2)
+    assert causes(fastest)["head"] == "Faster on the CPU"
+    assert fastest.estimate.total_ms < dpu.estimate.total_ms < dpu.estimate.cpu_only_ms
+    (change,) = dpu.estimate.changes
+    assert change.flags == ("--placement", "fastest")
+    assert change.saves_ms == pytest.approx(dpu.estimate.total_ms - fastest.estimate.total_ms)
+
+
+def test_the_choice_follows_the_targets_costs(with_small_head):
+    slow_cpu = replace(B4096, costs=replace(B4096.costs, host=replace(B4096.costs.host, weight_ns=1e4)))
+    assert inspected(with_small_head, slow_cpu).placement.dpu_subgraphs == 2
+
+
+def test_a_resize_that_is_slow_on_the_dpu_is_cut_from_its_network(tmp_path):
+    net = Net()
+    x = net.Resize(net.input(1, 3, 400, 400), None, None, [1, 3, 320, 320], mode="linear", name="resize")
+    x = net.conv(net.Relu(net.conv(x, 16, 3, strides=[2, 2])), 32, 3, strides=[2, 2])
+    deployment = vaikit.compile(saved(tmp_path, net.model(x)), "ZCU104", output=tmp_path / "out")
+    partition = json.loads((deployment.folder / "partition.json").read_text())
+    assert partition["estimated_dpu_cycles"] < 400_000
+    assert "Resize" in [node["op"] for node in partition["subgraphs"][0]["nodes"]]
+    estimate = partition["estimate"]
+    assert estimate["dpu_ms"] == pytest.approx(partition["estimated_dpu_ms"])
+    assert estimate["total_ms"] == pytest.approx(estimate["dpu_ms"] + estimate["calls_ms"] + estimate["cpu_ms"])
+    assert estimate["total_ms"] < estimate["cpu_only_ms"]
+
+
+def test_a_toy_is_built_as_for_the_dpu_with_a_note(toy):
+    fastest = inspected(toy)
+    assert fastest.subgraphs == inspected(toy, placement="dpu").subgraphs
+    assert fastest.placement.dpu_subgraphs == 2
+    assert any("faster on the board's CPU alone" in note.text for note in fastest.notes)
+    assert fastest.estimate.changes[0].flags == ("--placement", "cpu")
+
+
+def test_the_baseline_gives_the_float_result_with_no_dpu(with_small_head, tmp_path):
+    deployment = vaikit.compile(with_small_head, "ZCU104", output=tmp_path / "out", placement="cpu")
+    assert not list(deployment.folder.glob("*.xmodel"))
+    estimate = json.loads((deployment.folder / "partition.json").read_text())["estimate"]
+    assert estimate["total_ms"] == pytest.approx(estimate["cpu_only_ms"])
+    x = Net().array(1, 8, 48, 48)
+    (result,), (expected,) = (
+        deployment.run(x).values(),
+        plain_session(onnx.load(with_small_head)).run(None, {"x0": x}),
+    )
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_a_least_share_keeps_a_layer_on_the_dpu(with_small_head):
+    assert inspected(with_small_head, min_dpu_share=1).placement.dpu_subgraphs == 2
+    assert inspected(with_small_head, min_dpu_share=0.99).placement.dpu_subgraphs == 1
+
+
+def test_a_limit_on_subgraphs_keeps_the_one_that_gains_most(tmp_path):
+    net = Net()
+    path = saved(tmp_path, net.model(net.conv(net.Softmax(backbone(net, 64)), 128, 3, name="second")))
+    assert inspected(path).placement.dpu_subgraphs == 2
+    limited = inspected(path, max_dpu_subgraphs=1)
+    assert {"stem", "body"} <= {layer for node in nodes_on(limited, "DPU") for layer in node.layers}
+    assert causes(limited)["second"] == "Beyond the limit on DPU subgraphs"
+    with pytest.raises(ModelError, match="more than --max-dpu-subgraphs 1"):
+        vaikit.compile(path, "ZCU104", output=tmp_path / "out", max_dpu_subgraphs=1, min_dpu_share=0.99)
+
+
+def test_a_toy_keeps_to_the_limit_on_subgraphs(toy):
+    assert inspected(toy, max_dpu_subgraphs=1).placement.dpu_subgraphs == 1

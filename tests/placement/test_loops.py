@@ -1,0 +1,127 @@
+"""Weight layers in a loop's body call the DPU where that pays, and the loop's control stays on the CPU."""
+
+import json
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import vaikit
+from tests.placement.deploying import causes, inspected, nodes_on, saved
+from vaikit.cost.loops import iterations
+from vaikit.errors import DataError
+from vaikit.ir.sessions import plain_session
+from vaikit.transforms.simplify import simplify
+
+pytestmark = pytest.mark.filterwarnings("ignore:Only 2 calibration")
+
+WIDTH, WORDS, STEPS = 64, 8192, 5
+
+# Each beam attends to its own growing cache. The best continuations are kept, and their caches are gathered.
+DECODER = """<ir_version: 8, opset_import: ["": 17]>
+decoder (float[{beams},4,{width}] memory) => (int64[n,{beams}] tokens, float[n,{beams},{words}] scores) {{
+  t, s, c, tokens, scores = Loop(steps, yes, start, zeros, memory) <body = step (
+      int64 i, bool going, int64[{beams}] token, float[{beams},1] sums, float[{beams},t,{width}] cache) => (
+      bool more, int64[{beams}] word, float[{beams},1] totals, float[{beams},u,{width}] kept,
+      int64[{beams}] said, float[{beams},{words}] logits) {{
+    x = Gather(embedding, token)
+    [key] k = MatMul(x, wk)
+    row = Unsqueeze(k, one)
+    grown = Concat<axis = 1>(cache, row)
+    likeness = Einsum<equation = "bw,btw->bt">(x, grown)
+    weights = Softmax(likeness)
+    mixed = Einsum<equation = "bt,btw->bw">(weights, grown)
+    y = Add(x, mixed)
+    [projection] logits = MatMul(y, vocabulary)
+    logs = LogSoftmax(logits)
+    candidates = Add(logs, sums)
+    flat = Reshape(candidates, whole)
+    best, index = TopK(flat, count)
+    totals = Unsqueeze(best, one)
+    parent = Div(index, size)
+    word = Mod(index, size)
+    kept = Gather(grown, parent)
+    said = Identity(word)
+    more = Identity(going)
+  }}>
+}}"""
+
+
+def decoder(beams, words=WORDS, steps=STEPS):
+    random = np.random.default_rng(0)
+    embedding = random.standard_normal((words, WIDTH), np.float32)
+    constants = {
+        "embedding": embedding,
+        "wk": random.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH,
+        # Each word predicts the next with a wide margin, so that rounding cannot change the path.
+        "vocabulary": np.roll(embedding, 1, 0).T / WIDTH * 20,
+        "steps": steps,
+        "yes": True,
+        "start": np.arange(beams) * 100,
+        "zeros": -np.arange(beams, dtype=np.float32)[:, None] * 2,
+        "one": [1],
+        "whole": [-1],
+        "count": [beams],
+        "size": words,
+    }
+    model = onnx.parser.parse_model(DECODER.format(beams=beams, width=WIDTH, words=words))
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(a), n) for n, a in constants.items())
+    return model
+
+
+@pytest.mark.parametrize("beams", [1, 3], ids=["greedy", "beam"])
+def test_a_decoder_projects_on_the_dpu_and_gives_the_float_tokens(tmp_path, beams):
+    model = decoder(beams)
+    memory = np.random.default_rng(1).standard_normal((3, beams, 4, WIDTH), np.float32) / 4
+    deployment = vaikit.compile(saved(tmp_path, model), "ZCU104", output=tmp_path / "out", calib=list(memory[1:]))
+    partition = json.loads((deployment.folder / "partition.json").read_text())
+    (loop,) = (node for part in partition["subgraphs"] for node in part["nodes"] if node["op"] == "Loop")
+    assert [node["layers"] for node in loop["body"] if node["macs"] and node["device"] == "DPU"] == [["projection"]]
+    assert (partition["dpu_subgraphs"], loop["iterations"]) == (1, STEPS)
+    assert partition["dpu_mac_share"] > 0.98
+    assert partition["estimate"]["calls_ms"] > STEPS * 0.26
+
+    tokens, scores = plain_session(model).run(None, {"memory": memory[0]})
+    on_simulator = deployment.run(memory[0])
+    np.testing.assert_array_equal(on_simulator["tokens"], tokens)
+    assert 25 < 10 * np.log10(np.square(scores).sum() / np.square(on_simulator["scores"] - scores).sum()) < 60
+    again = vaikit.compile(deployment.folder, "Ultra96", output=tmp_path / "again")
+    for other in (vaikit.load(deployment.folder, on="reference"), again):
+        np.testing.assert_array_equal(other.run(memory[0])["scores"], on_simulator["scores"])
+
+
+def test_small_layers_and_the_dpu_placement_leave_a_loop_to_onnxruntime(tmp_path):
+    assert causes(inspected(saved(tmp_path, decoder(1))))["key"] == "Faster on the CPU"
+    assert not nodes_on(inspected(saved(tmp_path, decoder(1)), placement="dpu"), "DPU")
+    assert not nodes_on(inspected(saved(tmp_path, decoder(1)), cpu=("projection", "key")), "DPU")
+
+
+def test_a_loop_that_never_runs_cannot_be_calibrated(tmp_path):
+    model = decoder(1)
+    model.graph.initializer.remove(next(each for each in model.graph.initializer if each.name == "yes"))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("yes", onnx.TensorProto.BOOL, ()))
+    data = [{"memory": np.ones((1, 4, WIDTH), np.float32), "yes": np.array(False)}]
+    with pytest.raises(DataError, match="--placement dpu"):
+        vaikit.compile(saved(tmp_path, model), "ZCU104", output=tmp_path / "out", calib=data)
+
+
+@pytest.mark.parametrize(
+    ("trip_count", "test", "bound"),
+    [
+        ("seven", "Less(sum, limit)", 7),
+        ("", "Less(next, seven)", 3),
+        ("endless", "LessOrEqual(next, seven)", 4),
+        ("", "Greater(seven, next)", 3),
+        ("endless", "Less(sum, limit)", None),
+    ],
+)
+def test_a_loops_bound_is_read_from_its_trip_count_or_its_counter(trip_count, test, bound):
+    text = f"""<ir_version: 8, opset_import: ["": 17]> g (float limit) => (float y)
+    <int64 seven = {{7}}, int64 one = {{1}}, int64 two = {{2}}, int64 endless = {{{2**62}}}, bool yes = {{1}}> {{
+      count, y = Loop({trip_count or '""'}, yes, one, limit) <body = b (int64 i, bool c, int64 n, float x) =>
+        (bool more, int64 next, float sum) {{ next = Add(n, two) sum = Add(x, x) more = {test} }}>
+    }}"""
+    model = ir.from_proto(onnx.parser.parse_model(text))
+    simplify(model)
+    assert iterations(model.graph[-1]) == bound

@@ -1,0 +1,133 @@
+"""This module estimates what a node takes on the board's CPU, as counts of work times the host's rates."""
+
+import math
+
+import onnx_ir as ir
+
+from vaikit.arch import Target
+from vaikit.arch.host_costs import HostCosts
+from vaikit.constraints.checks import computed_operands, is_op, operand
+from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, VIEWS, WINDOW_POOLS
+from vaikit.cost.loops import iterations
+from vaikit.cost.macs import RECURRENT, macs_of, size_of, sizes_of
+from vaikit.ir import ops
+from vaikit.ir.nodes import FIX_POINT, bodies_of, constant_of, dpu_op
+
+# These operators take one rate for each value of their largest tensor.
+_RATE_FOR_EACH_VALUE = {
+    "curve_ns": ("Sigmoid", "Tanh", "Erf", "Exp"),
+    "function_ns": ("Pow", "Log", "Sin", "Cos", "Tan", "Atan", "Mod", "Softplus", "Elu", "Selu", "Celu", "LRN"),
+    "softmax_ns": ("Softmax", "LogSoftmax", "ReduceLogSumExp"),
+    "normalization_ns": ("LayerNormalization", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization"),
+    "reduction_ns": (
+        *("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2"),
+        *("ReduceSumSquare", "GlobalAveragePool", "GlobalMaxPool"),
+    ),
+    "gather_ns": ("ArgMax", "ArgMin", "TopK", "Where", "CumSum", "NonZero", "NonMaxSuppression", FIX_POINT),
+    "transpose_ns": ("DepthToSpace", "SpaceToDepth"),
+}
+_RATE_OF = {op: rate for rate, op_types in _RATE_FOR_EACH_VALUE.items() for op in op_types}
+_SELECTIONS = ("Slice", "Gather", "GatherND", "GatherElements", "Split", "Concat", "Pad", "Tile", "Expand")
+_FUSED_INTO_CONV = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "BatchNormalization", "Add", "Mul")
+
+
+def node_ms(node: ir.Node, target: Target) -> float:
+    """Returns the time of one run of a standard or a DPU operator on the CPU. A loop's leaves out its body's nodes."""
+    rates = target.costs.host
+    return 0.0 if _is_fused(node) else (rates.node_ns + _work_ns(node, rates)) / 1e6
+
+
+def _is_fused(node: ir.Node) -> bool:
+    """onnxruntime folds scales, shifts and one cheap activation into the convolution before them."""
+    inputs = computed_operands(node)
+    if not is_op(node, *_FUSED_INTO_CONV) or node.op_type in _RATE_OF or len(inputs) > 1:
+        return False
+    producer = inputs[0].producer() if inputs and len(inputs[0].uses()) == 1 else None
+    return producer is not None and (
+        is_op(producer, "Conv") or (is_op(producer, "BatchNormalization") and _is_fused(producer))
+    )
+
+
+def _work_ns(node: ir.Node, rates: HostCosts) -> float:
+    read, written = [size_of(value) for value in node.inputs if value], sum(map(size_of, node.outputs))
+    if bodies_of(node):
+        return (iterations(node) or 1) * rates.iteration_ns
+    if is_op(node, *CONVOLUTIONS, ops.Convolution):
+        return _convolution_ns(node, rates)
+    if is_op(node, *PRODUCTS, ops.BatchMatMul):
+        weights = sum(size_of(value) for value in node.inputs if value and value.const_value is not None)
+        return max(
+            macs_of(node) * rates.matmul_mac_ns, weights * rates.weight_ns, (read[0] + written) * rates.stream_ns
+        )
+    if is_op(node, *RECURRENT):
+        steps, gates = math.prod(sizes_of(node.inputs[0])[:2]), math.prod(sizes_of(node.inputs[2])[:2])
+        # The inputs' part is one large product, but the state's weights are read again at each step.
+        each_step = read[1] * rates.matmul_mac_ns + read[2] * rates.weight_ns / 2 + 2 * gates * rates.curve_ns
+        return steps * (each_step + rates.node_ns / 4)
+    if is_op(node, "DFT", "STFT"):
+        return macs_of(node) * rates.fft_mac_ns * _fft_penalty(node)
+    if is_op(node, *WINDOW_POOLS, ops.Pool):
+        op = dpu_op(node)
+        kernel = op.kernel if isinstance(op, ops.Pool) else node.attributes.get_ints("kernel_shape", ())
+        return size_of(node.outputs[0]) * math.prod(kernel) * rates.pool_tap_ns
+    if is_op(node, "Resize", "GridSample"):
+        is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
+        return written * (2 * rates.stream_ns if is_nearest else rates.interpolation_ns)
+    if is_op(node, "Transpose", ops.SwapRowsAndColumns):
+        return written * _moving_ns(node, rates)
+    if is_op(node, *VIEWS, "Shape", "Size", ops.Reshape):
+        return 0
+    if is_op(node, *_SELECTIONS, ops.Movement):
+        return written * _moving_ns(node, rates)
+    if is_op(node, *_RATE_OF) and not _is_square(node):
+        return max(*read, written) * getattr(rates, _RATE_OF[node.op_type])
+    return (sum(read) + written) * rates.stream_ns
+
+
+def _convolution_ns(node: ir.Node, rates: HostCosts) -> float:
+    macs, weights, op = macs_of(node), sizes_of(node.inputs[1]), dpu_op(node)
+    if op is None:
+        groups = node.attributes.get_int("group", 1)
+        channels = (sizes_of(node.outputs[0]) or [1, 1])[1]
+    else:
+        channels = sizes_of(node.outputs[0])[3]
+        groups = channels if op.is_depthwise else 1
+    moved = (size_of(node.inputs[0]) + size_of(node.outputs[0])) * rates.stream_ns
+    if is_op(node, "ConvTranspose") or (op is not None and op.is_transposed):
+        # Each product of a tap is written out, and then added into the result on its own.
+        inputs = sizes_of(node.inputs[0])[1 if op is None else 3 :][:1] or [1]
+        return macs * rates.matmul_mac_ns + macs * groups / inputs[0] * rates.gather_ns
+    if groups == channels > 1:
+        return max(macs * rates.depthwise_mac_ns, moved)
+    unfolded = macs * groups / max(channels, 1)
+    return max(macs * rates.conv_mac_ns, unfolded * rates.unfold_ns, math.prod(weights) * rates.weight_ns, moved)
+
+
+def _moving_ns(node: ir.Node, rates: HostCosts) -> float:
+    """A value is copied in a run with its neighbours, unless the operator cuts up or reorders the last axis."""
+    before, after = sizes_of(node.inputs[0]), sizes_of(node.outputs[0])
+    if is_op(node, "Transpose"):
+        order = [
+            axis for axis in node.attributes.get_ints("perm") or range(len(before))[::-1] if before[axis:][:1] != [1]
+        ]
+        if order == sorted(order):
+            return 0
+        return 2 * rates.stream_ns if order[-1] == max(order) else rates.transpose_ns
+    is_scattered = before[-1:] != after[-1:] and min(before[-1:] + after[-1:]) < 4
+    return rates.gather_ns if is_scattered else 2 * rates.stream_ns
+
+
+def _fft_penalty(node: ir.Node) -> float:
+    """A length that is no power of two takes Bluestein's algorithm: two transforms of at least twice the length."""
+    sizes, stated = sizes_of(node.inputs[0]), constant_of(node.inputs[-1]) if len(node.inputs) > 1 else None
+    if stated is not None:
+        length = int(stated.item()) if stated.ndim == 0 else stated.size
+    else:
+        length = sizes[node.attributes.get_int("axis", 1)] if sizes else 1
+    padded = 2 ** math.ceil(math.log2(max(2 * length - 1, 1)))
+    return 1 if length & (length - 1) == 0 else 2.5 * padded / length
+
+
+def _is_square(node: ir.Node) -> bool:
+    exponent = constant_of(operand(node, 1)) if node.op_type == "Pow" else None
+    return exponent is not None and exponent.size == 1 and exponent.item() in (2, 3)

@@ -1,0 +1,98 @@
+"""This module estimates one whole run of a partitioned model: the DPU, its calls, conversions and the CPU."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from vaikit.arch import Target
+from vaikit.constraints.checks import is_op
+from vaikit.cost.cpu import node_ms
+from vaikit.cost.dpu import milliseconds, operator_cycles, transfer_cycles
+from vaikit.cost.loops import iterations, runs_of_nodes
+from vaikit.cost.macs import size_of
+from vaikit.ir import ops
+from vaikit.ir.nodes import bodies_of, is_on_dpu, static_shape
+from vaikit.ir.subgraphs import Subgraph, all_subgraphs
+from vaikit.records import Estimate, SubgraphTime
+
+
+def estimate_run(model: ir.Model, target: Target) -> Estimate:
+    """Returns a rough estimate, with no code generated."""
+    return RunTimes(model, target).estimate()
+
+
+def cpu_only_ms(model: ir.Model, target: Target) -> float:
+    """Returns the time of a model, at any stage, as one onnxruntime session."""
+    nodes = sum(runs * node_ms(node, target) for node, runs in runs_of_nodes(model.graph).items())
+    return nodes + target.costs.host.step_ns / 1e6
+
+
+class RunTimes:
+    """These are the times of a model's nodes and subgraphs in one run, with all their iterations and calls."""
+
+    def __init__(self, model: ir.Model, target: Target, cycles: Mapping[str, int] | None = None) -> None:
+        """`cycles` has one call's time for each DPU subgraph that has machine code."""
+        self.model, self.target, self._cycles = model, target, cycles or {}
+        self.runs = runs_of_nodes(model.graph)
+        self.on_cpu = {node: runs * node_ms(node, target) for node, runs in self.runs.items()}
+        """Each node would take this long on the CPU."""
+        self.placed = dict(self.on_cpu)
+        """Each node takes this long on its own device."""
+        self.parts = all_subgraphs(model)
+        self.subgraphs = {part.name: (self._dpu if part.device == "DPU" else self._cpu)(part) for part in self.parts}
+
+    def estimate(self, cpu_only: float | None = None) -> Estimate:
+        """Without the time of the original model on the CPU, that of this rewritten one stands in."""
+        dpu, cpu = (
+            [self.subgraphs[part.name] for part in self.parts if part.device == each] for each in ("DPU", "CPU")
+        )
+        loops = [node for node in self.runs if is_op(node, "Loop", "Scan") and iterations(node) is None]
+        return Estimate(
+            dpu_ms=sum(time.own_ms for time in dpu),
+            calls_ms=sum(time.calls_ms for time in dpu),
+            conversions_ms=sum(time.conversions_ms for time in dpu),
+            operators_ms=sum(time.own_ms for time in cpu),
+            cpu_only_ms=cpu_only_ms(self.model, self.target) if cpu_only is None else cpu_only,
+            is_rough=bool(dpu) and not self._cycles,
+            has_open_sizes=any(static_shape(node.outputs[0]) is None for node in self.runs),
+            unbounded_loops=tuple(node.name or "" for node in loops),
+            subgraphs=self.subgraphs,
+        )
+
+    def _dpu(self, part: Subgraph) -> SubgraphTime:
+        rates, runs = self.target.costs.host, self.runs[part.nodes[0]]
+        cycles = {node: operator_cycles(node, self.target) for node in part.nodes}
+        rough = sum(cycles.values()) + sum(
+            transfer_cycles(value, self.target) for value in (*part.inputs, *part.outputs)
+        )
+        own_ms = runs * part.calls * milliseconds(self._cycles.get(part.name, rough), self.target)
+        total = sum(cycles.values()) or 1
+        self.placed |= {node: own_ms * share / total for node, share in cycles.items()}
+        moved = sum(map(size_of, (*part.inputs, *part.outputs))) // part.calls
+        # What passes from one DPU subgraph to another stays int8.
+        entering = sum(size_of(value) for value in part.inputs if not _is_dpu_node(value.producer()))
+        leaving = sum(size_of(value) for value in part.outputs if _is_needed_in_float(value))
+        conversions_ms = runs * (entering * rates.quantize_ns + leaving * rates.dequantize_ns) / 1e6
+        on_cpu_ms = sum(self.on_cpu[node] for node in part.nodes)
+        return SubgraphTime(own_ms, runs * part.calls * rates.call_milliseconds(moved), conversions_ms, on_cpu_ms)
+
+    def _cpu(self, part: Subgraph) -> SubgraphTime:
+        rates, first = self.target.costs.host, part.nodes[0]
+        if part.bodies:  # Python steps through this loop, and its body's subgraphs are counted on their own.
+            self.placed[first] = self.runs[first] * (iterations(first) or 1) * rates.step_ns / 1e6
+            return SubgraphTime(self.placed[first], 0, 0, self.on_cpu[first])
+        for node in part.nodes:
+            if is_op(node, ops.Convolution, ops.Pool):  # onnxruntime wants their channels first.
+                moved = size_of(node.inputs[0]) + size_of(node.outputs[0])
+                self.placed[node] += self.runs[node] * moved * rates.transpose_ns / 1e6
+        inner = [each for node in part.nodes for body in bodies_of(node) for each in body.all_nodes()]
+        own_ms = sum(self.placed[node] for node in (*part.nodes, *inner)) + self.runs[first] * rates.step_ns / 1e6
+        return SubgraphTime(own_ms, 0, 0, own_ms)
+
+
+def _is_dpu_node(node: ir.Node | None) -> bool:
+    return node is not None and is_on_dpu(node)
+
+
+def _is_needed_in_float(value: ir.Value) -> bool:
+    return value.is_graph_output() or not all(map(is_on_dpu, value.consumers()))
