@@ -19,7 +19,7 @@ import vaikit
 from tests.graph.building import run as run_onnx
 from tests.report.models import transformer
 from tests.ship import models
-from vaikit import xmodel
+from vaikit import isa, xmodel
 from vaikit.cli import flags
 from vaikit.quantize import EFFORTS
 from vaikit.runtime import PREPROCESSING
@@ -205,13 +205,18 @@ def test_evaluate_gives_top_k_and_ranks_layers(cli, classifier):
     assert all(layer["remedy"] for layer in found["layers"])
 
 
-def test_verify_finds_damaged_code(cli, copy):
+@pytest.mark.parametrize("failing", ["Simulator equals reference", "The board's self-test"])
+def test_verify_finds_damaged_code_and_weights(cli, copy, failing):
     graph = xmodel.read_xmodel(copy / "net.xmodel")
-    constants = xmodel.dpu_subgraphs(graph)[0].regions[0].data
-    data = xmodel.write_xmodel(graph)  # With its checksum, the file would be refused before anything was simulated.
-    (copy / "net.xmodel").write_bytes(data.replace(constants, bytes(byte ^ 4 for byte in constants)))
+    (program,) = xmodel.dpu_subgraphs(graph)
+    instructions, weights = isa.decode(program.code), program.regions[0].data
+    next(each for each in instructions if each.name == "CONVINIT").fields["shift_cut"] -= 1
+    is_code = failing == "Simulator equals reference"
+    damage = (program.code, isa.encode(instructions)) if is_code else (weights, bytes(byte ^ 4 for byte in weights))
+    # With its checksum, the file would be refused before anything was simulated.
+    (copy / "net.xmodel").write_bytes(xmodel.write_xmodel(graph).replace(*damage))
     output = cli("verify", copy, status=1).stdout
-    assert "net.xmodel is changed" in output and "FAILED   Simulator equals reference" in output
+    assert "net.xmodel is changed" in output and f"FAILED   {failing}" in output
 
 
 def test_verify_does_without_the_host_folder(cli, copy):

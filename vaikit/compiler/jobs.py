@@ -10,6 +10,7 @@ from vaikit import vitis, xmodel
 from vaikit.arch import Target
 from vaikit.compiler import deliver, gates, reporting, stages
 from vaikit.compiler.compiled import Compiled, PlacedOnCpu
+from vaikit.compiler.ends import model_ends
 from vaikit.compiler.native import compile_natively
 from vaikit.compiler.options import Options
 from vaikit.compiler.rebuild import Recovered, rebuild, recover
@@ -154,7 +155,7 @@ def _generate(
     if not graphs:
         return None
     if options.backend == "native":
-        return compile_natively(name, graphs, target, progress)
+        return compile_natively(name, graphs, target, progress, model_ends(variants))
     progress("Running AMD's compiler", 0, 1)
     compiled = compile_with_vitis(name, graphs, target, image=options.vitis_image, timeout=options.vitis_timeout)
     for variant in variants:

@@ -7,7 +7,7 @@ from vaikit.arch import Target
 from vaikit.compiler.compiled import Compiled
 from vaikit.ir.dpu_graph import DpuGraph, MachineCode
 from vaikit.records import Progress
-from vaikit.xmodel.assemble import assemble
+from vaikit.xmodel.assemble import ModelEnds, assemble
 
 
 def generate_programs(
@@ -16,8 +16,10 @@ def generate_programs(
     return [(graph, codegen.generate(graph, target, progress=progress)) for graph in graphs]
 
 
-def compile_natively(name: str, graphs: Sequence[DpuGraph], target: Target, progress: Progress) -> Compiled:
+def compile_natively(
+    name: str, graphs: Sequence[DpuGraph], target: Target, progress: Progress, ends: ModelEnds | None = None
+) -> Compiled:
     programs = generate_programs(graphs, target, progress)
-    graph, tensor_names = assemble(name, programs, target)
+    graph, tensor_names = assemble(name, programs, target, ends)
     steps = {each.name: code.step_of_instruction for each, code in programs}
     return Compiled(graph, tuple(graphs), tensor_names, step_of_instruction=steps)

@@ -41,6 +41,9 @@ def placement_report(
     if len(variants) > 1:
         lengths = "; ".join(_shapes_text(interface_of(each.model).inputs) for each in variants)
         notes.append(Note(f"There is a program for each of {len(variants)} shapes ({lengths}). This is the last."))
+        if any(subgraph.device == "DPU" for subgraph in subgraphs):
+            text = "The xmodel holds the DPU subgraphs of every shape, which run.py chooses among. "
+            notes.append(Note(text + "PYNQ's load_model takes a file with exactly one: compile one shape for it."))
     return Report(
         name=name,
         target=TargetInfo(

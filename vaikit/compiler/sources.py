@@ -11,7 +11,7 @@ from vaikit import vitis, xmodel
 from vaikit.compiler.options import Options, as_name, default_name
 from vaikit.compiler.variant import History, Variant, has_history, history_of
 from vaikit.deployment.host import load_graph
-from vaikit.deployment.manifest import listed_files, read_manifest
+from vaikit.deployment.manifest import listed_files, read_manifest, xmodel_names
 from vaikit.errors import ModelError
 from vaikit.frontends import Format, detect_format, read_model
 from vaikit.frontends.bindings import python_node
@@ -93,7 +93,9 @@ def _read_deployment(folder: Path, options: Options) -> Source:
         )
         assert model is not None
         history = history_of(model, folder / entry["quantized_graph"])
-        variants.append(Variant(model, imported, history, rewritten, is_finished=True))
+        variants.append(
+            Variant(model, imported, history, rewritten, is_finished=True, xmodel_names=xmodel_names(entry))
+        )
     has_code = any(is_python(node) for variant in variants for node in variant.model.graph.all_nodes())
     return Source(variants, pad=manifest["pad"], may_run=options.trust or not has_code)
 

@@ -48,6 +48,8 @@ class Variant:
     request: Request | None = None
     """The model was placed by this compile, with these flags."""
     cpu_only_ms: float | None = None
+    xmodel_names: dict[tuple[str, str], str] = field(default_factory=dict)
+    """An earlier deployment gave these names to (subgraph, value), and a new xmodel must keep them to fit into it."""
 
 
 def save_quantized(variant: Variant, path: Path) -> None:

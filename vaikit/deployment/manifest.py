@@ -10,6 +10,8 @@ from vaikit.deployment.schema import AnyManifest, Manifest, PreprocessingEntry
 from vaikit.errors import DeploymentError
 from vaikit.runtime import Json
 from vaikit.runtime.integrity import file_digest
+from vaikit.runtime.manifest import nested_steps
+from vaikit.xmodel.names import without_suffix
 
 _MAX_BYTES = 64 << 20
 
@@ -34,6 +36,16 @@ def write_manifest(folder: Path, contents: Json) -> None:
     manifest = {"format": runtime.FORMAT, "producer": "vaikit", **contents, "files": files}
     (folder / runtime.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     read_manifest(folder)
+
+
+def xmodel_names(variant: Json) -> dict[tuple[str, str], str]:
+    """Returns what the xmodel calls each (step, value)."""
+    return {
+        (step["name"], tensor["value"]): without_suffix(tensor["name"])
+        for step in nested_steps(variant["steps"])
+        if step["kind"] == "dpu"
+        for tensor in (*step["tensors_in"], *step["tensors_out"])
+    }
 
 
 def preprocessing_problem(preprocessing: Json) -> str | None:

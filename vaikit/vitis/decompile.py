@@ -9,8 +9,9 @@ from vaikit import xmodel
 from vaikit.arch import Target
 from vaikit.errors import ModelError, TargetError
 from vaikit.ir import ops
-from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
+from vaikit.ir.dpu_graph import CONSTANT_REGION, DpuGraph, Step, Tensor
 from vaikit.vitis.to_dpu import READERS, DpuCall, StepBuilder
+from vaikit.xmodel.constants import ROW_OFFSETS, listed_rows
 from vaikit.xmodel.conventions import (
     CONVOLUTIONS,
     MALFORMED,
@@ -70,7 +71,7 @@ class _SubgraphReader:
         shape, position = checked_shape(op.output.shape), stated_position(op.output)
         if op.type == "const-fix":
             return Tensor(op.output.name, shape, position, self._values(op))
-        if shape[0] != 1:
+        if shape[0] != 1 or (op.type == "upload" and self.by_name[op.inputs[0]].output.shape[0] != 1):
             raise UnsupportedFormError(f"its result {shape} is a batch, and the DPU takes one sample a call")
         if op.type == "upload":
             feed = self.by_name[op.inputs[0]].output
@@ -92,6 +93,8 @@ class _SubgraphReader:
 
     def _values(self, op: xmodel.Op) -> np.ndarray:
         tensor = op.output
+        if op.get(ROW_OFFSETS):
+            return listed_rows(op, self.program.regions[CONSTANT_REGION].data)
         if op.get("data"):
             return np.frombuffer(op.get("data"), np.int8).reshape(tensor.shape)
         region = self.program.regions[tensor.get("reg_id")].data
@@ -99,7 +102,8 @@ class _SubgraphReader:
 
     def _arguments(self, op: xmodel.Op) -> dict[str, list[Tensor]]:
         arguments = {name: [self.results[source] for source in sources] for name, sources in op.arguments.items()}
-        if "weights" in arguments and not self.by_name[op.arguments["weights"][0]].get("data"):
+        weights = self.by_name[op.arguments["weights"][0]] if "weights" in arguments else None
+        if weights and weights.type == "const-fix" and not (weights.get("data") or weights.get(ROW_OFFSETS)):
             _undo_amds_storage(op, arguments)
         return arguments
 

@@ -10,6 +10,7 @@ from vaikit import xmodel
 from vaikit.arch import Target
 from vaikit.ir.dpu_graph import CONSTANT_REGION, WORKSPACE_REGION, Address, DpuGraph, MachineCode, Step, Tensor
 from vaikit.xmodel import Attribute, AttrType, DataType, RegionKind, infer_attributes
+from vaikit.xmodel.constants import ROW_OFFSETS, stored_attributes
 from vaikit.xmodel.conventions import fix_attributes
 from vaikit.xmodel.names import Names, safe_name
 from vaikit.xmodel.operations import operations
@@ -17,19 +18,34 @@ from vaikit.xmodel.operations import operations
 Program = tuple[DpuGraph, MachineCode]
 
 _REGION_KINDS = {CONSTANT_REGION: RegionKind.CONST, WORKSPACE_REGION: RegionKind.WORKSPACE}
+# `xdputil xmodel -m` fails without this list of the files that AMD's compiler read.
+_GRAPH_ATTRIBUTES = {"files_md5sum": Attribute(AttrType.STRING_MAP, {})}
 _CPU_RUNNER = dict.fromkeys(("ref", "run", "sim"), "libvart-cpu-runner.so")
 
 
-def assemble(name: str, programs: Sequence[Program], target: Target) -> tuple[xmodel.Graph, dict[str, dict[str, str]]]:
+@dataclasses.dataclass(frozen=True)
+class ModelEnds:
+    """This tells the file about the model around its DPU graphs. Both mappings are keyed by (graph, tensor) names."""
+
+    names: Mapping[tuple[str, str], str] = dataclasses.field(default_factory=dict)
+    """An input or an output is called so in the file, and not by its own name."""
+    finals: Mapping[tuple[str, str], tuple[str, str]] = dataclasses.field(default_factory=dict)
+    """An output goes through a last XIR operator on the CPU, of this type and name, which AMD's GraphRunner runs."""
+
+
+def assemble(
+    name: str, programs: Sequence[Program], target: Target, ends: ModelEnds | None = None
+) -> tuple[xmodel.Graph, dict[str, dict[str, str]]]:
     """Returns the compiled xmodel and, for each graph's name, what its inputs and outputs are called in the file.
 
     Each graph lies between inputs and float outputs of its own, as a network of one DPU subgraph does in AMD's files.
     """
-    names = Names()
+    names, ends = Names(), ends or ModelEnds()
     port_names = {}
     for graph, _ in programs:
-        wanted = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
-        port_names[graph.name] = dict(zip(wanted, names.for_ports(wanted), strict=True))
+        own = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
+        wanted = [ends.names.get((graph.name, each), each) for each in own]
+        port_names[graph.name] = dict(zip(own, names.for_ports(wanted), strict=True))
 
     all_ops: list[xmodel.Op] = []
     children = []
@@ -37,17 +53,18 @@ def assemble(name: str, programs: Sequence[Program], target: Target) -> tuple[xm
         ports = port_names[graph.name]
         feeds = {tensor.name: _data_op(ports[tensor.name], tensor) for tensor in graph.inputs}
         downloads = {tensor.name: (ports[tensor.name], ports[tensor.name]) for tensor in graph.outputs}
-        writer = _SubgraphWriter(code, names)
-        subgraph = writer.write(graph, target, feeds, downloads)
-        floats = [
-            _float_op(names.new(f"{ports[tensor.name]}_float"), ports[tensor.name], tensor) for tensor in graph.outputs
+        writer = _SubgraphWriter(code, names, target)
+        subgraph = writer.write(graph, feeds, downloads)
+        tails = [
+            _cpu_ops(names, ports[tensor.name], tensor, ends.finals.get((graph.name, tensor.name)))
+            for tensor in graph.outputs
         ]
-        all_ops += [*feeds.values(), *writer.ops, *floats]
+        all_ops += [*feeds.values(), *writer.ops, *(op for tail in tails for op in tail)]
         children += [_leaf([op], device="USER") for op in feeds.values()]
-        children += [subgraph, *(_leaf([op], device="CPU", runner=_CPU_RUNNER) for op in floats)]
+        children += [subgraph, *(_leaf(tail, device="CPU", runner=_CPU_RUNNER) for tail in tails)]
     workload = _uint64(sum(child.get("workload") for child in children))
     root = xmodel.XirSubgraph("root", children=children, attributes=infer_attributes(workload=workload))
-    return xmodel.Graph(safe_name(name), all_ops, root), port_names
+    return xmodel.Graph(safe_name(name), all_ops, root, attributes=dict(_GRAPH_ATTRIBUTES)), port_names
 
 
 def reassemble(original: xmodel.Graph, programs: Sequence[Program], target: Target) -> xmodel.Graph:
@@ -64,14 +81,14 @@ def reassemble(original: xmodel.Graph, programs: Sequence[Program], target: Targ
     for child in original.root.children:
         if child.name in by_name:
             graph, code = by_name[child.name]
-            writer = _SubgraphWriter(code, names)
+            writer = _SubgraphWriter(code, names, target)
             feeds = {tensor.name: producers[tensor.name] for tensor in graph.inputs}
             downloads = {tensor.name: (producers[tensor.name].name, tensor.name) for tensor in graph.outputs}
-            child = writer.write(graph, target, feeds, downloads)
+            child = writer.write(graph, feeds, downloads)
             all_ops += writer.ops
         children.append(child)
     # `libs_info` names the compiler that made the code.
-    attributes = {name: value for name, value in original.attributes.items() if name != "libs_info"}
+    attributes = _GRAPH_ATTRIBUTES | {name: value for name, value in original.attributes.items() if name != "libs_info"}
     root = dataclasses.replace(original.root, children=children)
     rebuilt = dataclasses.replace(original, ops=all_ops, root=root, attributes=attributes)
     rebuilt.ops = rebuilt.sorted_ops()
@@ -94,15 +111,17 @@ def companion_files(graph: xmodel.Graph, file_name: str, contents: bytes) -> dic
 class _SubgraphWriter:
     """This class writes the operators of one DPU subgraph, with a leaf subgraph for each step."""
 
-    def __init__(self, code: MachineCode, names: Names) -> None:
+    def __init__(self, code: MachineCode, names: Names, target: Target) -> None:
         self.code = code
+        self.target = target
+        self.last_offset = 0
         self.names = names
         self.ops: list[xmodel.Op] = []
         self.producers: dict[Tensor, xmodel.Op] = {}
         self.leaves: list[xmodel.XirSubgraph] = []
 
     def write(
-        self, graph: DpuGraph, target: Target, feeds: Mapping[str, xmodel.Op], downloads: Mapping[str, tuple[str, str]]
+        self, graph: DpuGraph, feeds: Mapping[str, xmodel.Op], downloads: Mapping[str, tuple[str, str]]
     ) -> xmodel.XirSubgraph:
         """By tensor name, `feeds` has the operator outside, and `downloads` the names of an operator and its tensor."""
         for tensor in graph.inputs:
@@ -113,9 +132,11 @@ class _SubgraphWriter:
         for step in graph.steps:
             self._write_step(step)
         order = [leaf.name for leaf in self.leaves[first_step:]]
+        # With XLNX_ENABLE_DEBUG_MODE=1, VART runs only the leaves' code. Steps overlap, so the last leaf has it all.
+        self.leaves[-1].attributes |= infer_attributes(mc_code=self.code.code)
         for tensor in graph.outputs:
             self._write_download(tensor, *downloads[tensor.name])
-        attributes = xmodel.program_attributes(self._program(graph, target)) | infer_attributes(
+        attributes = xmodel.program_attributes(self._program(graph)) | infer_attributes(
             workload=_uint64(sum(leaf.get("workload") for leaf in self.leaves)),
             children_topological_sort=Attribute(AttrType.STRING_LIST, order),
         )
@@ -138,9 +159,9 @@ class _SubgraphWriter:
 
     def _producer(self, tensor: Tensor) -> xmodel.Op:
         if tensor.data is not None and tensor not in self.producers:
-            self._add(
-                tensor.name, "const-fix", tensor, {}, shape=tensor.shape, data_type="XINT8", data=tensor.data.tobytes()
-            )
+            stored = stored_attributes(tensor.data, self.code.constants, self.target.channel_parallel, self.last_offset)
+            self.last_offset = max(stored.get(ROW_OFFSETS, [self.last_offset]))
+            self._add(tensor.name, "const-fix", tensor, {}, shape=tensor.shape, data_type="XINT8", **stored)
         return self.producers[tensor]
 
     def _add(
@@ -155,7 +176,7 @@ class _SubgraphWriter:
         self.producers[tensor] = op
         return op
 
-    def _program(self, graph: DpuGraph, target: Target) -> xmodel.DpuProgram:
+    def _program(self, graph: DpuGraph) -> xmodel.DpuProgram:
         regions = {
             number: xmodel.DdrRegion(
                 _REGION_KINDS.get(number, RegionKind.INTERFACE),
@@ -165,7 +186,7 @@ class _SubgraphWriter:
             for number, size in sorted(self.code.region_sizes.items())
             if size
         }
-        return xmodel.DpuProgram(graph.name, target.fingerprint, self.code.code, regions, (), ())
+        return xmodel.DpuProgram(graph.name, self.target.fingerprint, self.code.code, regions, (), ())
 
 
 def _fixed_tensor(name: str, tensor: Tensor, **placement: int) -> xmodel.XirTensor:
@@ -185,10 +206,19 @@ def _data_op(name: str, tensor: Tensor) -> xmodel.Op:
     return xmodel.Op(name, "data-fix", _fixed_tensor(name, tensor), attributes=attributes)
 
 
-def _float_op(name: str, source: str, tensor: Tensor) -> xmodel.Op:
-    output = xmodel.XirTensor(name, tensor.shape, DataType.FLOAT, 32)
-    attributes = infer_attributes(device="CPU", **fix_attributes(tensor.position))
-    return xmodel.Op(name, "fix2float", output, {"input": [source]}, attributes=attributes)
+def _cpu_ops(names: Names, port: str, tensor: Tensor, final: tuple[str, str] | None) -> list[xmodel.Op]:
+    """Returns the operators that turn a DPU output into float, and into the model's result where that is simple."""
+
+    def float_op(wanted: str, op_type: str, source: str, **attributes: Any) -> xmodel.Op:
+        output = xmodel.XirTensor(names.new(wanted), tensor.shape, DataType.FLOAT, 32)
+        typed = infer_attributes(device="CPU", **attributes)
+        return xmodel.Op(output.name, op_type, output, {"input": [source]}, attributes=typed)
+
+    real = float_op(f"{port}_float", "fix2float", port, **fix_attributes(tensor.position))
+    if final is None:
+        return [real]
+    op_type, name = final
+    return [real, float_op(name, op_type, real.name, **({"axis": -1} if op_type == "softmax" else {}))]
 
 
 def _leaf(members: Sequence[xmodel.Op], workload: int = 0, **attributes: Any) -> xmodel.XirSubgraph:

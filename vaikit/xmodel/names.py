@@ -24,6 +24,11 @@ class Names(UniqueNames):
         ]
 
 
+def without_suffix(port: str) -> str:
+    """Returns the name from which `Names.for_ports` made this one."""
+    return port.partition("(")[0]
+
+
 def safe_name(wanted: str) -> str:
     name = re.sub(r"[^A-Za-z0-9_]", "_", wanted)[-_LONGEST:]
     return name if re.match(r"[A-Za-z_]", name) else f"t_{name}"
