@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from vaikit.ir.ops import Shape
+from vaikit.ir.ops import Pointwise, Shape
 from vaikit.transforms.building.layout import Layout
 
 
@@ -24,8 +24,8 @@ class SideTables:
     origins: dict[ir.Node, frozenset[str]] = field(default_factory=dict)
     """It does the work of the nodes that had these names before any rule fired."""
     preferences: dict[ir.Node, Preference] = field(default_factory=dict)
-    curves: dict[ir.Node, tuple[str, ir.Node, int]] = field(default_factory=dict)
-    """The last node of each curve to approximate has the curve's name, its first node and that node's input."""
+    curves: dict[ir.Node, tuple[Pointwise, ir.Node, int]] = field(default_factory=dict)
+    """The last node of each function that moves to the DPU has its operator, its first node and that node's input."""
     finished: set[ir.Node] = field(default_factory=set)
     """These nodes match the rule that built them, which would otherwise fire on them without end."""
     shared_views: dict[tuple[ir.Value, Layout, Shape], ir.Value] = field(default_factory=dict)

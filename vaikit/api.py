@@ -39,6 +39,7 @@ class ModelArguments(TypedDict, total=False):
     custom_layers: PathLike | None
     approximate: bool
     placement: Literal["fastest", "dpu", "cpu"]
+    exact_activations: bool
     cpu: Sequence[str]
     min_dpu_share: float | None
     max_dpu_subgraphs: int | None

@@ -136,7 +136,7 @@ def rewritten(net, *outputs, target=B4096, tolerance=1e-4, feeds=None, **options
     _check_well_formed(model, target)
     assert [value.name for value in model.graph.outputs] == names
     partition(model, target, cpu_layers=options.get("cpu_layers", ()))
-    subgraphs = describe(model, target, **options)
+    subgraphs = describe(model, target, cpu_layers=options.get("cpu_layers", ()))
     assert all(node.reasons for part in subgraphs if part.device == "CPU" for node in part.nodes)
 
     results = plain_session(to_standard_onnx(model)).run(None, feeds)

@@ -11,7 +11,7 @@ from vaikit.constraints.fallbacks import Fallback
 from vaikit.constraints.hardware import HARDWARE
 from vaikit.constraints.standard import FORMS, TENSORS
 from vaikit.ir.ops import OPS_BY_NAME
-from vaikit.transforms import approximations, limits, lowering, roundings
+from vaikit.transforms import approximations, curves, limits, lowering, roundings
 from vaikit.transforms.driver import Rule
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "operators.md"
@@ -45,7 +45,7 @@ def rule_table(rules):
 
 def page():
     splitting = list(dict.fromkeys([*limits.RULES, *limits.POOL_RULES]))
-    listed = {*lowering.RULES, *splitting, *approximations.RULES, *quantized_source_rules()}
+    listed = {*lowering.RULES, *splitting, curves.fit_curve, *approximations.RULES, *quantized_source_rules()}
     conditions = [*TENSORS.constraints, *FORMS.constraints]
     choices = [why.value for why in Fallback if why is not Fallback.UNRECORDED]
     lowered = [[names(rule.ops), rule.description, f"`{rule.name}`"] for rule in lowering.RULES]
@@ -90,11 +90,11 @@ The DPU could run these, but they are faster or more accurate on the CPU. `--cpu
 
 ## Approximations
 
-These apply only with `--approximate`, and `compile` then reports the error that they add. They are found by their
-values, however the model spells them. A curve stays exact where its hard form would join no DPU layers, as a final
-sigmoid does.
+A pointwise function that the DPU lacks is found by its values, however the model spells it. Between the DPU's layers it
+becomes a [circuit](accuracy.md#activations-on-the-dpu), unless you pass `--exact-activations`. At an input or
+an output, as a final sigmoid is, it stays exact. The leaky slope changes only with `--approximate`.
 
-{rule_table(approximations.RULES)}
+{rule_table([curves.fit_curve, *approximations.RULES])}
 
 ## Hardware limits
 

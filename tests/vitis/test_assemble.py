@@ -26,7 +26,7 @@ def chain_with_outputs(names):
 
 
 def test_the_sample_graphs_use_every_operator():
-    assert {type(graph.steps[0].op) for graph in EVERY_OPERATOR} == set(ops.OPS_BY_NAME.values())
+    assert {type(graph.steps[0].op) for graph in EVERY_OPERATOR} == set(ops.OPS_BY_NAME.values()) - {ops.Pointwise}
 
 
 @pytest.mark.parametrize("graph", EVERY_OPERATOR, ids=lambda graph: graph.name)

@@ -1,7 +1,7 @@
 """Exporters write activations as several nodes. These are matched by their values, however they are written."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 
@@ -88,20 +88,20 @@ def _scalar(value: ir.Value | None) -> np.ndarray:
     return np.asarray(constant_of(value), np.float64).reshape(())
 
 
-def _is_pointwise(node: ir.Node | None) -> bool:
-    if node is None or not is_op(node, *POINTWISE) or is_reserved(node):
+def _is_pointwise(node: ir.Node | None, kinds: Sequence[str]) -> bool:
+    if node is None or not is_op(node, *kinds) or is_reserved(node):
         return False
     constants = [value.const_value for value in node.inputs if value is not None and value.const_value is not None]
     return all(constant.size == 1 for constant in constants) and len(constants) < len(node.inputs)
 
 
-def chains_ending_at(last: ir.Node) -> Iterator[PointwiseChain]:
+def chains_ending_at(last: ir.Node, kinds: Sequence[str] = POINTWISE) -> Iterator[PointwiseChain]:
     """Yields, from the shortest to the longest, the chains whose inner values nothing else reads."""
     nodes: list[ir.Node] = []
     frontier = [last.outputs[0]]
     while len(nodes) < _MAX_NODES:
         ready = (value for value in frontier if not nodes or _read_only_by(value, nodes))
-        value = next((value for value in ready if _is_pointwise(value.producer())), None)
+        value = next((value for value in ready if _is_pointwise(value.producer(), kinds)), None)
         if value is None or (node := value.producer()) is None:
             return
         nodes.insert(0, node)
@@ -161,7 +161,7 @@ class Curve:
 
 
 def find_curves(graph: ir.Graph) -> list[Curve]:
-    """Finds the smooth activations that have a hard form. GELU is known in its tanh and sigmoid forms too."""
+    """Finds the well-known activations, which are placed as a whole. GELU is known in all of its forms."""
     found: list[Curve] = []
     taken: set[ir.Node] = set()
     for node in reversed(graph):

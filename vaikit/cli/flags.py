@@ -102,7 +102,6 @@ model_flags = _all_of(
         help="Compute a PyFunc, a Lambda or a custom operator with a NumPy function, or with gather_tree. Repeatable.",
     ),
     click.option("--trust", is_flag=True, help="Let code that is stored in the model's file run."),
-    click.option("--approximate", is_flag=True, help="Move sigmoid, swish, GELU and the like to the DPU, inexactly."),
     click.option(
         "--placement",
         type=click.Choice(["fastest", "dpu", "cpu"]),
@@ -110,6 +109,8 @@ model_flags = _all_of(
         show_default=True,
         help="Use the DPU where that is estimated to save time, wherever it can be used, or nowhere.",
     ),
+    click.option("--approximate", is_flag=True, help="Prefer cheaper, less accurate circuits for SiLU and the like."),
+    click.option("--exact-activations", is_flag=True, help="Keep SiLU, sigmoid and the like exact, on the CPU."),
     click.option("--cpu", multiple=True, metavar="LAYER", help="Keep this layer in float, on the CPU. Repeatable."),
     click.option("--min-dpu-share", callback=_share, metavar="0..1", help="Keep this share of MACs on the DPU."),
     click.option("--max-dpu-subgraphs", type=click.IntRange(0), metavar="N", help="Make at most N DPU subgraphs."),

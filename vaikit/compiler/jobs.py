@@ -120,7 +120,7 @@ def _quantized(
     for variant in variants:
         gates.require_placement(placed := stages.described(variant, target), options)
     gates.require_dpu_work(placed, options)
-    stages.quantize_all(variants, data, options, progress)
+    stages.quantize_all(variants, data, target, options, progress)
     return variants
 
 

@@ -36,6 +36,7 @@ class Options:
     custom_layers: Path | None = None
     approximate: bool = False
     placement: str = "fastest"
+    exact_activations: bool = False
     cpu: tuple[str, ...] = ()
     min_dpu_share: float | None = None
     max_dpu_subgraphs: int | None = None

@@ -8,14 +8,15 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import is_op
+from vaikit.constraints.cpu_operators import mark_kept_exact
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, layers_of, remove_dead_nodes, set_layers
 from vaikit.ir.ops import DpuOp
 from vaikit.partition import reserve_layers
-from vaikit.partition.selection import curves_between_dpu_layers, has_weight_layers, select
+from vaikit.partition.selection import functions_between_dpu_layers, has_weight_layers, select
 from vaikit.records import Rewrite
-from vaikit.transforms import approximations, folding, limits, lowering, roundings, sinking, transposes
+from vaikit.transforms import approximations, curves, folding, limits, lowering, roundings, sinking, transposes
 from vaikit.transforms.building.preferences import layout_preferences
 from vaikit.transforms.driver import Rewriter, Rule
 from vaikit.transforms.fix_points import absorb_fix_points
@@ -32,6 +33,7 @@ class Request:
     placement: str = "dpu"
     min_dpu_share: float | None = None
     max_dpu_subgraphs: int | None = None
+    exact_activations: bool = False
 
 
 @dataclass
@@ -96,21 +98,35 @@ def _lower_graph(graph: ir.Graph, target: Target, request: Request, *, is_body: 
     rewriter = Rewriter(graph, target)
     roundings.read_roundings(graph, rewriter, target)
     rewriter.apply((*pointwise.RULES, *idioms.RULES), backwards=True)
-    curves = pointwise.find_curves(graph)
     if request.approximate:
-        hard = curves_between_dpu_layers(graph, target, curves)
-        curves = [curve for curve in curves if curve not in hard]
-        approximations.approximate(rewriter, hard)
-    _lower(rewriter, graph, select(graph, target, curves, is_body=is_body))
+        rewriter.apply(approximations.RULES)
+    named = pointwise.find_curves(graph)
+    # In a loop, the errors of a recurrence's gates would add up over the iterations.
+    moving = [] if is_body else functions_between_dpu_layers(graph, target, named)
+    # A quantized source prescribes its results, and a circuit would give others.
+    if request.exact_activations or (not request.approximate and any(is_op(node, FIX_POINT) for node in graph)):
+        for node in (node for function in moving for node in function.chain.nodes):
+            mark_kept_exact(node, "--exact-activations" if request.exact_activations else "--approximate")
+        moving = []
+    _lower(rewriter, graph, select(graph, target, named, moving, is_body=is_body), moving)
     return rewriter
 
 
-def _lower(rewriter: Rewriter, graph: ir.Graph, chosen: set[ir.Node]) -> None:
+def _lower(
+    rewriter: Rewriter, graph: ir.Graph, chosen: set[ir.Node], functions: list[curves.PointwiseFunction]
+) -> None:
+    in_circuits = {node for function in functions for node in function.chain.nodes}
+    rewriter.tables.curves = {function.chain.nodes[-1]: curves.planned(function) for function in functions}
+
     def is_for_its_device(rule: Rule, node: ir.Node) -> bool:
+        if node in in_circuits:
+            return rule is curves.fit_curve
         return is_op(node, DpuOp) or (node in chosen) != (rule in sinking.RULES)
 
     rewriter.tables.preferences = layout_preferences(graph, chosen)
-    rewriter.apply((*lowering.RULES, *folding.BACKWARD_RULES, *sinking.RULES), where=is_for_its_device)
+    rewriter.apply(
+        (curves.fit_curve, *lowering.RULES, *folding.BACKWARD_RULES, *sinking.RULES), where=is_for_its_device
+    )
     # Pools are split early, so that the scales this leaves can still be folded.
     rewriter.apply(limits.POOL_RULES)
     # A quantized source prescribes the pool's own arithmetic.

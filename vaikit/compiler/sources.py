@@ -15,6 +15,7 @@ from vaikit.deployment.manifest import listed_files, read_manifest, xmodel_names
 from vaikit.errors import ModelError
 from vaikit.frontends import Format, detect_format, read_model
 from vaikit.frontends.bindings import python_node
+from vaikit.ir.circuits import has_circuit
 from vaikit.ir.nodes import is_python
 from vaikit.records import Note, Progress
 
@@ -100,6 +101,10 @@ def _read_deployment(folder: Path, options: Options) -> Source:
     return Source(variants, pad=manifest["pad"], may_run=options.trust or not has_code)
 
 
+def _has_circuits(variant: Variant) -> bool:
+    return any(has_circuit(value) for node in variant.model.graph.all_nodes() for value in node.outputs)
+
+
 def _check_options(source: Source, options: Options) -> None:
     """A finished model may be given the flags that it was made with, but no others that would change it."""
     history = source.variants[-1].history if source.variants else History()
@@ -109,6 +114,7 @@ def _check_options(source: Source, options: Options) -> None:
         "--outputs": options.outputs,
         "--approximate": options.approximate and not history.approximate,
         "--placement": options.placement not in ("fastest", history.placement),
+        "--exact-activations": options.exact_activations and any(map(_has_circuits, source.variants)),
         "--cpu": set(options.cpu) - set(history.cpu_layers),
     }
     if flags := [flag for flag, value in given.items() if value]:

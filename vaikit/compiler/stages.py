@@ -65,6 +65,7 @@ def suffix_of(index: int, count: int) -> str:
 def _request(options: Options, also_cpu: Collection[str]) -> Request:
     return Request(
         approximate=options.approximate,
+        exact_activations=options.exact_activations,
         cpu_layers=(*options.cpu, *also_cpu),
         placement=options.placement,
         min_dpu_share=options.min_dpu_share,
@@ -107,7 +108,7 @@ def _check_finished(model: ir.Model, target: Target) -> None:
 
 def described(variant: Variant, target: Target, times: RunTimes | None = None) -> tuple[PlacedSubgraph, ...]:
     history = variant.history
-    return describe(variant.model, target, cpu_layers=history.cpu_layers, approximate=history.approximate, times=times)
+    return describe(variant.model, target, cpu_layers=history.cpu_layers, times=times)
 
 
 def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
@@ -127,13 +128,16 @@ def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
     return opened[::-1]
 
 
-def quantize_all(variants: Sequence[Variant], data: Sequence[Samples], options: Options, progress: Progress) -> None:
+def quantize_all(
+    variants: Sequence[Variant], data: Sequence[Samples], target: Target, options: Options, progress: Progress
+) -> None:
+    effort = quantize.effort_of(options.effort, approximate=options.approximate)
     for index, (variant, samples) in enumerate(zip(variants, data, strict=True)):
         if variant.is_finished or not any(map(is_on_dpu, variant.model.graph.all_nodes())):
             continue
         _compare_with_imported(variant, samples, progress)
         variant.rewritten = variant.model.clone()
-        accuracy, notes = quantize.quantize(variant.model, samples, effort=options.effort, progress=progress)
+        accuracy, notes = quantize.quantize(variant.model, samples, effort=effort, progress=progress)
         verify_quantized(variant.model.graph)
         variant.history.accuracy = accuracy
         variant.history.notes += tuple(notes)

@@ -57,7 +57,7 @@ def follow_cuts(model: ir.Model, compiled: Compiled) -> None:
         nodes = {node.name: node for node in run if is_on_dpu(node)}
         for graph in compiled.graphs:
             if compiled.cut_from.get(graph.name) == name:
-                members = [nodes.pop(step.name) for step in graph.steps]
+                members = [nodes.pop(step.name) for step in graph.steps if step.name == step.node]
                 for node in members:
                     set_subgraph(node, graph.name)
                 if nodes:

@@ -13,7 +13,7 @@ from vaikit.records import Reason
 __all__ = ["cpu_reasons"]
 
 
-def cpu_reasons(node: ir.Node, target: Target, *, approximate: bool = False, at_an_end: bool = False) -> list[Reason]:
+def cpu_reasons(node: ir.Node, target: Target, *, at_an_end: bool = False) -> list[Reason]:
     """Returns all that keeps a node of a rewritten model off the DPU. An untagged, legal DPU operator has none.
 
     `at_an_end` says that the node does not lie between DPU layers, which changes some remedies.
@@ -24,7 +24,7 @@ def cpu_reasons(node: ir.Node, target: Target, *, approximate: bool = False, at_
     if dpu_op(node) is not None:
         return HARDWARE.violations(node, target)
     tensors = TENSORS.violations(node, target) if has_dpu_form(node) else []
-    if activation := activation_reason(node, approximate=approximate):
+    if activation := activation_reason(node):
         return [activation, *tensors]
     return [*([why.value] if why else []), *FORMS.violations(node, target), *tensors] or [
         family_reason(node, at_an_end)

@@ -11,6 +11,7 @@ from vaikit.ir.nodes import FIX_POINT, PYTHON
 from vaikit.records import Reason
 
 _FUNCTION = "vaikit.function"
+_KEPT_EXACT = "vaikit.kept_exact"
 _TO_AN_END = "Move it before the first or after the last weight layer, where it adds no crossing."
 _AT_AN_END = "Nothing is needed: it does not lie between DPU layers, so it adds no crossing."
 
@@ -32,11 +33,16 @@ class Family:
 _benign = partial(Family, is_benign=True)
 _splitting = partial(Family, splits_only=True)
 
+_TO_A_CIRCUIT = {
+    "--exact-activations": "Drop --exact-activations to let a circuit fitted to the data stand in for it.",
+    "--approximate": "The quantized source computes it exactly. Pass --approximate to let a circuit stand in for it.",
+}
+
 EXACT_ACTIVATION = Family(
     ("Sigmoid", "Tanh", "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu", "ThresholdedRelu", "Shrink"),
     "Exact activation",
-    "The DPU's activations are piecewise linear, and none stands in for a curve unless you ask.",
-    "Retrain with ReLU, ReLU6, leaky ReLU or hard swish to keep it on the DPU.",
+    "A curve becomes a circuit on the DPU only where it lies between the DPU's layers.",
+    "A circuit would join no DPU layers here, so it stays exact. It follows its neighbours if they move.",
 )
 FINAL_ACTIVATION = _benign(
     ("Softmax", "LogSoftmax", "Sigmoid", "Tanh"),
@@ -123,25 +129,28 @@ FAMILIES = (
 
 
 def mark_function(node: ir.Node, name: str) -> None:
-    """Notes that a node is part of an activation that --approximate would move."""
+    """Notes that a node is part of an activation that stays exact."""
     node.metadata_props[_FUNCTION] = name
+
+
+def mark_kept_exact(node: ir.Node, flag: str) -> None:
+    """Notes that a node would be part of a circuit, but for a flag that is given or missing."""
+    node.metadata_props[_KEPT_EXACT] = flag
 
 
 def feeds_only_outputs(value: ir.Value) -> bool:
     return not readers_beyond(value, lambda node: is_op(node, *VIEWS, "Concat", "Slice", "Split", FIX_POINT))
 
 
-def activation_reason(node: ir.Node, *, approximate: bool) -> Reason | None:
-    """Returns the reason of a final activation, or of any part of an activation that has a hard form."""
+def activation_reason(node: ir.Node) -> Reason | None:
+    """Returns the reason of a final activation, or of any part of an activation that stays exact."""
     if is_op(node, *FINAL_ACTIVATION.ops) and feeds_only_outputs(node.outputs[0]):
         return FINAL_ACTIVATION.reason(f"This is a {node.op_type}.")
-    if (function := node.metadata_props.get(_FUNCTION)) is None:
+    function, flag = (node.metadata_props.get(key) for key in (_FUNCTION, _KEPT_EXACT))
+    if function is None and flag is None:
         return None
-    reason = EXACT_ACTIVATION.reason(f"This node computes {function}.")
-    if approximate:
-        return replace(reason, remedy="Its hard form would join no DPU layers here, so it stays exact.")
-    remedy = "Pass --approximate to use its hard form between DPU layers, and check the error that is reported."
-    return replace(reason, remedy=remedy, flag="--approximate")
+    reason = EXACT_ACTIVATION.reason(f"This node computes {function or 'a pointwise function'}.")
+    return reason if flag is None else replace(reason, remedy=_TO_A_CIRCUIT[flag], flag=flag)
 
 
 def family_reason(node: ir.Node, at_an_end: bool) -> Reason:

@@ -1,5 +1,7 @@
 """A typed, read-only view of one quantized DPU subgraph, and the machine code made from it."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +19,18 @@ class Tensor:
     shape: Shape
     position: int
     data: np.ndarray | None = field(default=None, repr=False)
+    extra_bits: tuple[int, ...] = ()
+    """In a full convolution's weights or bias, each output channel's position may be this much higher."""
+
+    @property
+    def reals(self) -> np.ndarray:
+        assert self.data is not None
+        return reals_of_constant(self.data, self.position, self.extra_bits)
+
+
+def reals_of_constant(integers: np.ndarray, position: int, extra_bits: Sequence[int] = ()) -> np.ndarray:
+    positions = np.reshape(extra_bits, (-1,) + (1,) * (integers.ndim - 1)) + position if extra_bits else position
+    return np.asarray(integers * np.exp2(-positions).astype(np.float32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +40,12 @@ class Step:
     inputs: tuple[Tensor, ...]
     output: Tensor
     layers: tuple[str, ...] = ()
+    part_of: str = ""
+    """The step is one of several that stand for the node of this name."""
+
+    @property
+    def node(self) -> str:
+        return self.part_of or self.name
 
     @property
     def macs(self) -> int:
@@ -33,8 +53,13 @@ class Step:
 
     def shift_violations(self) -> list[str]:
         """Returns a sentence for each of the operator's shift limits that the positions break."""
-        positions = [tensor.position for tensor in self.inputs]
-        found = (limit.violation(positions, self.output.position) for limit in self.op.shift_limits(len(positions)))
+        # Output channels with extra bits have shifts of their own.
+        extras = itertools.zip_longest((0,), *(tensor.extra_bits for tensor in self.inputs), fillvalue=0)
+        found = (
+            limit.violation([x.position + bits for x, bits in zip(self.inputs, own, strict=True)], self.output.position)
+            for _, *own in sorted(set(extras))
+            for limit in self.op.shift_limits(len(self.inputs))
+        )
         return [f"{self.name}: {sentence}" for sentence in found if sentence]
 
 

@@ -1,11 +1,13 @@
 """Each DPU operator, written as standard ONNX operators in float."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from vaikit.ir import ops
+from vaikit.ir.dpu_graph import Step, Tensor
+from vaikit.ir.formulas import emit_formula
 
 # A tensor's name, or a constant.
 Operand = str | np.ndarray
@@ -36,6 +38,8 @@ def expand(op: ops.DpuOp, inputs: Sequence[Operand], shapes: Sequence[ops.Shape]
             return emit("Mul", *inputs)
         case ops.HardSigmoid():
             return emit("HardSigmoid", image, alpha=1 / 6, beta=0.5)
+        case ops.Pointwise():
+            return emit_formula(op.formula, image, emit)
         case ops.Identity():
             return emit("Relu" if op.activation == "relu" else "Identity", image)
         case ops.Reshape():
@@ -87,6 +91,17 @@ def expand_quantized(
             for operand, position in zip(inputs, positions, strict=True)
         ]
     return expand(op, inputs, shapes, emit)
+
+
+def expand_steps(steps: Sequence[Step], inputs: Mapping[Tensor, Operand], emit: Emit) -> str:
+    """Emits the steps that one quantized node stands for, each with its rounding."""
+    values = dict(inputs)
+    for step in steps:
+        operands = [values[tensor] if tensor.data is None else tensor.reals for tensor in step.inputs]
+        shapes, positions = zip(*((tensor.shape, tensor.position) for tensor in step.inputs), strict=True)
+        exact = expand_quantized(step.op, operands, shapes, positions, emit)
+        result = values[step.output] = round_to_position(exact, step.output.position, emit)
+    return result
 
 
 def round_to_position(operand: Operand, position: int, emit: Emit) -> str:

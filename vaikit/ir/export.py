@@ -1,5 +1,6 @@
 """Writes a model, at any stage, or any run of its nodes, as standard ONNX that onnxruntime can run."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from vaikit.ir.expansions import Operand, expand, expand_quantized, round_to_position
+from vaikit.ir.expansions import Operand, expand, expand_quantized, expand_steps, round_to_position
 from vaikit.ir.names import UniqueNames
 from vaikit.ir.nodes import (
     DOMAIN,
@@ -23,6 +24,7 @@ from vaikit.ir.nodes import (
     subgraph_of,
 )
 from vaikit.ir.ops import DpuOp
+from vaikit.ir.steps import dpu_tensor, has_parts, steps_of
 
 
 def to_standard_onnx(model: ir.Model) -> onnx.ModelProto:
@@ -116,15 +118,19 @@ class _Writer:
         rounds = _rounds(node)
         operands = [self._operand(value, rounds) for value in inputs]
         shapes = [known_shape(value) for value in inputs]
-        positions = [position for value in inputs if (position := position_of(value)) is not None]
         position = position_of(node.outputs[0]) if rounds else None
-        if position is not None and len(positions) == len(inputs):
-            result = expand_quantized(op, operands, shapes, positions, self._emit)
+        if position is None:
+            expand(op, operands, shapes, self._emit)
+            return
+        positions = [own for value in inputs if (own := position_of(value)) is not None]
+        if len(positions) < len(inputs):
+            round_to_position(expand(op, operands, shapes, self._emit), position, self._emit)
+        elif has_parts(node):
+            tensor = functools.cache(dpu_tensor)
+            expand_steps(steps_of(node, tensor), {tensor(inputs[0]): operands[0]}, self._emit)
         else:
-            result = expand(op, operands, shapes, self._emit)
-        if position is not None:
-            round_to_position(result, position, self._emit)
-            self._rounded[node.outputs[0]] = self._name(node.outputs[0])
+            round_to_position(expand_quantized(op, operands, shapes, positions, self._emit), position, self._emit)
+        self._rounded[node.outputs[0]] = self._name(node.outputs[0])
 
     def _operand(self, value: ir.Value, rounds: bool) -> Operand:
         if value.const_value is not None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir.dpu_graph import reals_of_constant
 from vaikit.ir.ops import OPS_BY_NAME, DpuOp, Shape
 from vaikit.records import Device
 
@@ -24,6 +25,7 @@ FIX_POINT = "FixPoint"
 PYTHON = "Python"
 
 _LAYERS = "vaikit.layers"
+_EXTRA_BITS = "vaikit.extra_bits"
 _POSITION = "vaikit.position"
 _SUBGRAPH = "vaikit.subgraph"
 DEVICE_KEY = "vaikit.device"
@@ -53,6 +55,16 @@ def position_of(value: ir.Value) -> int | None:
 
 def set_position(value: ir.Value, position: int) -> None:
     value.metadata_props[_POSITION] = str(int(position))
+
+
+def extra_bits_of(value: ir.Value) -> tuple[int, ...]:
+    """Returns by how much each output channel of a constant has a higher position, or () if none has."""
+    return tuple(json.loads(value.metadata_props.get(_EXTRA_BITS, "[]")))
+
+
+def set_extra_bits(value: ir.Value, bits: Sequence[int]) -> None:
+    if any(bits):
+        value.metadata_props[_EXTRA_BITS] = json.dumps([int(each) for each in bits], separators=(",", ":"))
 
 
 def subgraph_of(node: ir.Node) -> str | None:
@@ -90,7 +102,9 @@ def real_constant(value: ir.Value) -> np.ndarray:
     """Returns a constant, with any quantization undone."""
     array, position = constant_of(value), position_of(value)
     assert array is not None
-    return array if position is None or array.dtype != np.int8 else np.asarray(array * np.float32(2.0**-position))
+    if position is None or array.dtype != np.int8:
+        return array
+    return reals_of_constant(array, position, extra_bits_of(value))
 
 
 def dpu_op(node: ir.Node | None) -> DpuOp | None:

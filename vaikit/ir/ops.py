@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, dataclass_transform
 
-from vaikit.ir.shift_limits import EITHER_WAY, HIGHEST, MAX_BIAS_SHIFT, MAX_CUT, OUTPUT, SUMS, ShiftLimit
+from vaikit.ir.shift_limits import EITHER_WAY, FARTHEST, MAX_BIAS_SHIFT, MAX_CUT, OUTPUT, SUMS, ShiftLimit
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
@@ -110,7 +110,7 @@ class Convolution(DpuOp):
             ShiftLimit("input + weights - bias", (SUMS,), (2,), -1, MAX_BIAS_SHIFT),
         ]
         if self.activation == "relu6":
-            limits.append(ShiftLimit("the output of a ReLU6", (OUTPUT,), (), RELU6_POSITION, HIGHEST))
+            limits.append(ShiftLimit("the output of a ReLU6", (OUTPUT,), (), RELU6_POSITION, FARTHEST))
         return limits
 
 
@@ -263,9 +263,26 @@ class HardSigmoid(DpuOp):
     def shift_limits(self, operands: int) -> list[ShiftLimit]:
         return [
             ShiftLimit("the input of a hard sigmoid", (0,), (), 0, 15),
-            ShiftLimit("the output of a hard sigmoid", (OUTPUT,), (), HARD_SIGMOID_POSITIONS[0], HIGHEST),
+            ShiftLimit("the output of a hard sigmoid", (OUTPUT,), (), HARD_SIGMOID_POSITIONS[0], FARTHEST),
             ShiftLimit("input - output", (0,), (OUTPUT,), -HARD_SIGMOID_SHIFT, 31 - HARD_SIGMOID_SHIFT),
         ]
+
+
+class Pointwise(DpuOp):
+    """It applies a function to each value. Quantized, it is a circuit of other operators: see `circuits`."""
+
+    formula: str
+    """The function is written as `formulas` describes."""
+    is_gated: bool = False
+    """The function is a smoothed ReLU, x times a gate. Its circuit can carry a scale for each channel."""
+
+    @property
+    def passes(self) -> int:
+        """Its circuit is expected to write the tensor this many times. The data decides in the end."""
+        return 4 if self.is_gated else 8
+
+    def shift_limits(self, operands: int) -> list[ShiftLimit]:
+        return []
 
 
 class Identity(Movement):

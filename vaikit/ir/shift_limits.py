@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# These positions are far beyond any real tensor's, and near enough that float32 holds the square of every value.
+# The quantizer chooses positions in this range: far beyond any real tensor's, but float32 holds every value's square.
 LOWEST, HIGHEST = -48, 48
+# A model may prescribe positions up to this far out, as AMD's quantizer does for dead layers.
+FARTHEST = 120
 # AMD's own programs shift a convolution's sums right, and its bias left, by at most this much.
 MAX_CUT = MAX_BIAS_SHIFT = 16
 # The element-wise engine shifts this far in both directions.

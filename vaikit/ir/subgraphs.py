@@ -8,20 +8,17 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
+from vaikit.ir.dpu_graph import DpuGraph
 from vaikit.ir.export import export_nodes
 from vaikit.ir.nodes import (
     bodies_of,
     computed_inputs,
-    constant_of,
-    dpu_op,
     is_on_dpu,
     is_python,
     known_shape,
-    layers_of,
-    position_of,
     subgraph_of,
 )
+from vaikit.ir.steps import dpu_tensor, steps_of
 from vaikit.records import Device
 
 
@@ -84,16 +81,6 @@ def cpu_model(subgraph: Subgraph) -> onnx.ModelProto:
 
 def dpu_graph(subgraph: Subgraph) -> DpuGraph:
     """Returns one call of a quantized DPU subgraph."""
-    tensor, steps = functools.cache(_tensor), []
-    for node in subgraph.nodes:
-        op, inputs = dpu_op(node), tuple(map(tensor, filter(None, node.inputs)))
-        assert op is not None
-        steps.append(Step(node.name or "", op, inputs, tensor(node.outputs[0]), layers_of(node)))
-    inputs, outputs = (tuple(map(tensor, values)) for values in (subgraph.inputs, subgraph.outputs))
-    return DpuGraph(subgraph.name, inputs, outputs, tuple(steps))
-
-
-def _tensor(value: ir.Value) -> Tensor:
-    position, data = position_of(value), constant_of(value)
-    assert position is not None
-    return Tensor(value.name or "", (1, *known_shape(value)[1:]) if data is None else data.shape, position, data)
+    tensor = functools.cache(dpu_tensor)
+    steps = tuple(step for node in subgraph.nodes for step in steps_of(node, tensor))
+    return DpuGraph(subgraph.name, tuple(map(tensor, subgraph.inputs)), tuple(map(tensor, subgraph.outputs)), steps)

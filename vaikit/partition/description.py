@@ -25,7 +25,6 @@ def describe(
     target: Target,
     *,
     cpu_layers: Collection[str] = (),
-    approximate: bool = False,
     times: RunTimes | None = None,
 ) -> tuple[PlacedSubgraph, ...]:
     """A loop's MACs include its body's, whose nodes give theirs for one iteration."""
@@ -45,7 +44,7 @@ def describe(
         if inside and not is_reserved(node) and not (is_weight_layer and not can_rewrite(node, target)):
             return [_inside_reason(inside)]
         at_an_end = node.graph is model.graph and node not in inner_nodes
-        return cpu_reasons(node, target, approximate=approximate, at_an_end=at_an_end) or [Fallback.UNRECORDED.value]
+        return cpu_reasons(node, target, at_an_end=at_an_end) or [Fallback.UNRECORDED.value]
 
     def placed(node: ir.Node, inside: ir.Node | None = None, parts: Sequence[Subgraph] = ()) -> PlacedNode:
         steps = tuple(map(placed_subgraph, parts))

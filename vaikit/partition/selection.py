@@ -15,8 +15,9 @@ from vaikit.constraints.cpu_operators import FINAL_ACTIVATION, feeds_only_output
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.precision import needing_float
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, REDUCTIONS, WINDOW_POOLS, can_rewrite, clip_bounds
-from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
+from vaikit.ir.nodes import FIX_POINT, known_shape
 from vaikit.transforms.building.views import is_view
+from vaikit.transforms.curves import PointwiseFunction, find_functions
 from vaikit.transforms.patterns.pointwise import Curve
 
 _WITHOUT_ROUNDING = ("Pad", "Resize", "Tile", "DepthToSpace", "SpaceToDepth", *WINDOW_POOLS)
@@ -38,12 +39,19 @@ class _Leads(Flag):
     TO_WEIGHTS = auto()
 
 
-def select(graph: ir.Graph, target: Target, exact: Collection[Curve] = (), *, is_body: bool = False) -> set[ir.Node]:
+def select(
+    graph: ir.Graph,
+    target: Target,
+    curves: Collection[Curve] = (),
+    moving: Collection[PointwiseFunction] = (),
+    *,
+    is_body: bool = False,
+) -> set[ir.Node]:
     """Returns the nodes for the DPU, and tags with its fallback reason each other node that the DPU could run."""
-    for curve in exact:
-        for node in curve.chain.nodes:
+    selector = _with_functions(graph, target, curves, moving, is_body)
+    for curve in curves:
+        for node in set(curve.chain.nodes) - selector.chosen:
             mark_function(node, curve.name)
-    selector = _Selector(graph, target, exact={node for curve in exact for node in curve.chain.nodes}, is_body=is_body)
     for node in selector.legal - selector.chosen:
         set_fallback(node, selector.in_float.get(node, Fallback.BESIDE_CPU))
     return selector.chosen
@@ -55,12 +63,28 @@ def has_weight_layers(graph: ir.Graph, target: Target) -> bool:
     return any(can_rewrite(node, target) for node in layers)
 
 
-def curves_between_dpu_layers(graph: ir.Graph, target: Target, curves: Collection[Curve]) -> list[Curve]:
-    """Returns the curves that would join DPU layers if the DPU could run them."""
-    static = [curve for curve in curves if static_shape(curve.chain.root)]
-    trial = _Selector(graph, target, approximated={node for curve in static for node in curve.chain.nodes})
-    joining = [curve for curve in curves if curve.chain.nodes[-1] in trial.chosen]
-    return [each for each in joining if each.name not in ("sigmoid", "tanh") or trial.is_hidden(each.chain.nodes[-1])]
+def functions_between_dpu_layers(graph: ir.Graph, target: Target, curves: Collection[Curve]) -> list[PointwiseFunction]:
+    """Returns the pointwise functions whose circuits would join DPU layers, and so save a crossing."""
+    moving = find_functions(graph, target)
+    # Each function that stays on the CPU can strand its neighbours, so this repeats until none does.
+    while moving:
+        trial = _with_functions(graph, target, curves, moving)
+        if len(joining := list(filter(trial.joins_layers, moving))) == len(moving):
+            break
+        moving = joining
+    return moving
+
+
+def _with_functions(
+    graph: ir.Graph,
+    target: Target,
+    curves: Collection[Curve],
+    moving: Collection[PointwiseFunction],
+    is_body: bool = False,
+) -> "_Selector":
+    in_circuits = {node for function in moving for node in function.chain.nodes}
+    exact = {node for curve in curves for node in curve.chain.nodes} - in_circuits
+    return _Selector(graph, target, exact=exact, approximated=in_circuits, is_body=is_body)
 
 
 class _Selector:
@@ -89,7 +113,9 @@ class _Selector:
             and not is_reserved(node)
             and (node in approximated or (computed_operands(node) and can_rewrite(node, target)))
         }
-        self.in_float = {node: why for node, why in needing_float(graph).items() if node in self.legal}
+        self.in_float = {
+            node: why for node, why in needing_float(graph).items() if node in self.legal and node not in approximated
+        }
         self._heavy = {node for node in self.legal - self.in_float.keys() if is_op(node, *CONVOLUTIONS, *PRODUCTS)}
         self._origins = dict.fromkeys(graph.inputs if self._is_main else (), _Origin.INPUT)
         self._leads: dict[ir.Node, _Leads] = {}
@@ -104,12 +130,22 @@ class _Selector:
             if node in self._candidates and self._continues_for_free(node):
                 self.chosen.add(node)
 
-    def is_hidden(self, node: ir.Node) -> bool:
-        """Tells whether a sigmoid or a tanh feeds weights or gates features, rather than finishing a prediction."""
-        products = [user for user in _users(node.outputs[0]) if user in self.chosen and is_op(user, "Mul")]
+    def joins_layers(self, function: PointwiseFunction) -> bool:
+        """Tells whether a function lies between the DPU's layers, rather than at an input or an output."""
+        root, last = function.chain.root, function.chain.nodes[-1]
+        if not self.chosen.issuperset(function.chain.nodes) or self._origin(root) is not _Origin.DPU:
+            return False
+        users = _users(last.outputs[0])
+        if not function.is_tame:
+            # A steep function magnifies rounding, so it moves only where its result is rounded for weights anyway.
+            return bool(users) and self._heavy.issuperset(users) and _producer(root) in self._heavy
+        products = [user for user in users if user in self.chosen and is_op(user, "Mul")]
         factors = [_producer(value) for product in products for value in computed_operands(product)]
         gates = any(not is_op(factor, *FINAL_ACTIVATION.ops) for factor in factors)
-        return gates or _Leads.TO_WEIGHTS in self._leads_of(node)
+        is_pooled = function.is_gated and any(
+            is_op(user, *WINDOW_POOLS, *REDUCTIONS) for user in self.chosen & {*users}
+        )
+        return gates or is_pooled or _Leads.TO_WEIGHTS in self._leads_of(last)
 
     def _origin(self, value: ir.Value) -> _Origin:
         return self._origins.get(value, _Origin.CPU)

@@ -20,6 +20,8 @@ def channel_sources(layer: DpuLayer, index: int) -> tuple[np.ndarray, np.ndarray
         return None
     if isinstance(op, ops.BatchMatMul):
         return None
+    if isinstance(op, ops.Pointwise):
+        return (np.arange(inputs),) * 2 if op.is_gated else None
     if not isinstance(op, ops.Movement | ops.Pool | ops.Add | ops.Mul | ops.ChannelMul):
         raise NotImplementedError(f"It is not known whether {op} carries channel scales")
     if isinstance(op, ops.Slice):

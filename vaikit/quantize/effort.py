@@ -1,6 +1,9 @@
 """How much work each `--effort` may do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from vaikit.arch import Target
+from vaikit.errors import VaikitError
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,14 @@ class Effort:
     """An attempt for each: the balance that `equalize` is given, or None for no equalization. The best is kept."""
     enough_db: float
     """No more attempts are made once the DPU's outputs are this good."""
+    tolerance: float = 2.0
+    """A circuit may multiply by this much the noise that rounding its input and its output would leave anyway."""
+    group: int | None = None
+    """This many output channels share one instruction, and so one weight position. With None, a whole tensor does."""
 
+
+# --approximate takes this tolerance, at which a smoothed ReLU mostly gets by with one ramp.
+APPROXIMATE_TOLERANCE = 12.0
 
 EFFORTS = {
     "default": Effort(
@@ -44,3 +54,14 @@ EFFORTS = {
         enough_db=60,
     ),
 }
+
+
+def effort_of(effort: str | Effort, *, approximate: bool = False, target: Target | None = None) -> Effort:
+    """A `target` allows a weight position for each of its groups of output channels, which AMD's compiler lacks."""
+    if isinstance(effort, str):
+        if effort not in EFFORTS:
+            raise VaikitError(f"The effort {effort!r} is unknown. Choose one of: {', '.join(EFFORTS)}.")
+        effort = EFFORTS[effort]
+    if approximate:
+        effort = replace(effort, tolerance=APPROXIMATE_TOLERANCE)
+    return effort if target is None else replace(effort, group=target.channel_parallel)

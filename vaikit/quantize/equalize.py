@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir import ops
 from vaikit.ir.nodes import real_constant
 from vaikit.quantize.channels import FIXED, connected, scale_numbers
 from vaikit.quantize.network import DpuLayer, DpuNetwork, set_scales
@@ -27,6 +28,8 @@ _ITERATIONS = 32
 _BIAS_NOISE = 0.3
 # A channel that is clipped less often than this counts as staying below 6.
 _CLIPPED_SHARE = 1e-4
+# A smoothed ReLU's gate rises about this steeply, and has mostly done so within this distance of zero.
+_GATE_SLOPE, _GATE_REACH = 0.15, 1.5
 _LARGEST_SCALE = 2.0**14
 _OCTAVE_FRACTIONS = np.arange(16) / 16
 
@@ -167,6 +170,11 @@ def _grids(
     outputs, made = numbers[layer.output], profile[layer.output]
     unscaled = np.full_like(outputs, FIXED)
     grids: list[_Grid] = [_VectorGrid(outputs, unscaled, made.reach, made.cost, _RELU6_TOP if is_clipped else None)]
+    if isinstance(layer.op, ops.Pointwise) and layer.op.is_gated:
+        # The gate's ramps undo the input's scales with 8-bit weights. A wrong slope shows in x times the gate.
+        fourth_power = np.minimum(profile[layer.inputs[0]].power ** 2, _GATE_REACH**4)
+        slopes = np.full(len(outputs), _GATE_SLOPE)
+        grids.append(_VectorGrid(unscaled, numbers[layer.inputs[0]], slopes, made.cost * fourth_power))
     if not layer.is_convolution or layer.has_exact_weights:
         return grids
     image, weights, bias = layer.inputs

@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import known_shape, position_of, real_constant
+from vaikit.ir.circuits import set_circuit
+from vaikit.ir.nodes import known_shape, position_of, real_constant, set_extra_bits
+from vaikit.ir.shift_limits import MAX_BIAS_SHIFT, MAX_CUT
+from vaikit.ir.steps import LOW_BITS, has_wide_weights, set_low_weights
+from vaikit.quantize.circuits import fit_circuit
 from vaikit.quantize.comparison import Noise
-from vaikit.quantize.effort import Effort
+from vaikit.quantize.effort import APPROXIMATE_TOLERANCE, Effort
 from vaikit.quantize.network import (
     DpuLayer,
     DpuNetwork,
@@ -19,6 +24,7 @@ from vaikit.quantize.network import (
     scales_of,
     store_integers,
 )
+from vaikit.quantize.profile import Profile
 from vaikit.quantize.rounding import nearest, round_weights
 from vaikit.quantize.saturation import felt
 from vaikit.records import Progress
@@ -36,14 +42,30 @@ from vaikit.reference.stages import Stack, Stage, as_batch
 
 Intervals = Mapping[ir.Value, tuple[int, int]]
 
+
+@dataclass(frozen=True)
+class FittingPlan:
+    intervals: Intervals
+    """Each constant has these coarsest and finest legal positions."""
+    channel_positions: Mapping[ir.Value, np.ndarray]
+    """Each output channel of the weights would like this position."""
+    group: int | None
+    """This many output channels share one instruction, and so one position. With None, a whole tensor does."""
+    profile: Profile
+
+
 # DPU operators run on about this many values at once, which stay in the processor's cache.
 _PIECE_VALUES = 1 << 19
 # A depthwise tap takes about as long as this many of a matrix product.
 _DEPTHWISE_COST = 30
+# A bias has at most this many bits below the output's step.
+_BIAS_BITS = 4
 
 
 def round_plainly(layer: DpuLayer, intervals: Intervals) -> None:
     arrays = scaled_constants(layer) if layer.is_convolution else map(real_constant, layer.constants)
+    if isinstance(layer.op, ops.Pointwise):
+        set_circuit(layer.output, fit_circuit(layer, None, 1, APPROXIMATE_TOLERANCE))
     for constant, array in zip(layer.constants, list(arrays), strict=True):
         position = intervals[constant][1]
         store_integers(constant, nearest(array * np.float32(2.0**position)), position)
@@ -54,7 +76,7 @@ def fit_constants(
     executor: FloatExecutor,
     samples: Sequence[Feeds],
     apart: int,
-    intervals: Intervals,
+    plan: FittingPlan,
     effort: Effort,
     progress: Progress,
 ) -> float:
@@ -76,10 +98,13 @@ def fit_constants(
             integers = {value: integers_of(value, held[value]) for value in stage.inputs}
             if layer.is_convolution and not _is_prescribed(layer):
                 exact, seen = (as_batch(values[layer.inputs[0]][apart:]) for values in (floats, integers))
-                _fit_convolution(layer, exact, seen, intervals, effort, random)
+                _fit_convolution(layer, exact, seen, plan, effort, random)
                 del exact, seen
+            elif isinstance(layer.op, ops.Pointwise):
+                importance = plan.profile[layer.output].gain / scales_of(layer.output) ** 2
+                set_circuit(layer.output, fit_circuit(layer, integers[layer.inputs[0]], importance, effort.tolerance))
             else:
-                round_plainly(layer, intervals)
+                round_plainly(layer, plan.intervals)
             held[layer.output] = _in_pieces(exact_stage(stage), integers, len(samples), np.int8)[0]
             if network.leaves_dpu(made := layer.output):
                 exits.append(Noise())
@@ -133,16 +158,16 @@ def _fit_convolution(
     layer: DpuLayer,
     floats: np.ndarray,
     integers: np.ndarray,
-    intervals: Intervals,
+    plan: FittingPlan,
     effort: Effort,
     random: np.random.Generator,
 ) -> None:
     """Rounds weights and bias so that `integers` give what `floats` gave. All is in units of the integer sums."""
     image, weight_value, bias_value = layer.inputs
     real_weights, real_bias = scaled_constants(layer)
-    weight_position = intervals[weight_value][1]
-    sums_position = placed_position(image) + weight_position
-    real_weights *= np.float32(2.0**weight_position)
+    weight_positions = _weight_positions(layer, plan)
+    sums_positions = placed_position(image) + weight_positions
+    real_weights *= _powers(weight_positions).reshape((-1,) if layer.op.is_depthwise else (-1, 1, 1, 1))
     weights = np.ascontiguousarray(_grouped(layer, real_weights).mT)
 
     grid = (len(floats), *known_shape(layer.output)[1:3])
@@ -159,21 +184,60 @@ def _fit_convolution(
         residual = (lacking.reshape(len(chosen), -1) @ real_weights.reshape(len(real_weights), -1).T)[None]
     del lacking
 
-    bias = real_bias.reshape(len(weights), 1, -1) * np.float32(2.0**sums_position)
-    lowest, highest = intervals[bias_value]
-    bias_position = max(lowest, min(highest, finest_position_of(real_bias)))
-    step = np.float32(2.0 ** (sums_position - bias_position))
+    bias_positions = _bias_positions(layer, real_bias, sums_positions, plan)
+    bias = (real_bias * _powers(sums_positions)).reshape(len(weights), 1, -1)
+    step = _powers(sums_positions - bias_positions).reshape(bias.shape)
     stored = nearest((bias + _drift(residual)) / step)
     residual += bias - stored * step
+    low_bits = LOW_BITS if has_wide_weights(layer.node) and not layer.has_exact_weights else 0
     if not layer.has_exact_weights:
-        weights = round_weights(weights, _grouped(layer, seen), residual, effort.block)
+        weights = round_weights(weights, _grouped(layer, seen), residual, effort.block, low_bits)
     stored = nearest(stored + _drift(residual) / step)
 
     outputs, height, width, channels = real_weights.shape
-    flat = nearest(weights).astype(np.int8)
-    flat = flat.reshape(1, channels, -1) if layer.op.is_depthwise else flat[0].T.reshape(outputs, channels, -1)
-    store_integers(weight_value, flat.mT.reshape(outputs, height, width, channels), weight_position)
-    store_integers(bias_value, stored.reshape(-1), bias_position)
+
+    def unflattened(flat: np.ndarray) -> np.ndarray:
+        flat = flat.astype(np.int8)
+        flat = flat.reshape(1, channels, -1) if layer.op.is_depthwise else flat[0].T.reshape(outputs, channels, -1)
+        return flat.mT.reshape(outputs, height, width, channels)
+
+    if low_bits:
+        set_low_weights(weight_value, unflattened((weights - nearest(weights)) * 2**low_bits))
+    for value, integers, positions in (
+        (weight_value, unflattened(nearest(weights)), weight_positions),
+        (bias_value, stored.reshape(-1), bias_positions),
+    ):
+        store_integers(value, integers, positions.min())
+        set_extra_bits(value, positions - positions.min())
+
+
+def _powers(exponents: np.ndarray) -> np.ndarray:
+    return np.exp2(exponents).astype(np.float32)
+
+
+def _weight_positions(layer: DpuLayer, plan: FittingPlan) -> np.ndarray:
+    """The solver has settled the coarsest channel's position. The others are as much finer as the cut allows."""
+    image, weights, bias = layer.inputs
+    settled = np.full(known_shape(bias), plan.intervals[weights][1])
+    if plan.group is None or weights not in plan.channel_positions or position_of(bias) is not None:
+        return settled
+    finest = MAX_CUT + min(placed_position(layer.output), plan.intervals[bias][1]) - placed_position(image)
+    return np.clip(plan.channel_positions[weights], settled, finest)
+
+
+def _bias_positions(layer: DpuLayer, bias: np.ndarray, sums_positions: np.ndarray, plan: FittingPlan) -> np.ndarray:
+    if (
+        plan.group is None
+        or layer.op.is_depthwise
+        or layer.has_exact_weights
+        or position_of(layer.inputs[2]) is not None
+    ):
+        lowest, highest = plan.intervals[layer.inputs[2]]
+        return np.full(len(bias), max(lowest, min(highest, finest_position_of(bias))))
+    runs = [finest_position_of(bias[start : start + plan.group]) for start in range(0, len(bias), plan.group)]
+    # Fitting moves a bias by about a step of the output, for which a tiny one must leave room.
+    finest = np.minimum(np.repeat(runs, plan.group)[: len(bias)], placed_position(layer.output) + _BIAS_BITS)
+    return np.clip(finest, sums_positions - MAX_BIAS_SHIFT, sums_positions + 1)
 
 
 def _drift(residual: np.ndarray) -> np.ndarray:

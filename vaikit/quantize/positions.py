@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, position_of, real_constant, set_position
+from vaikit.ir.steps import has_wide_weights
 from vaikit.quantize.network import (
     DpuLayer,
     DpuNetwork,
@@ -78,7 +79,7 @@ def given_positions(network: DpuNetwork, ties: Ties) -> dict[ir.Value, int]:
 def best_positions(
     network: DpuNetwork, ties: Ties, given: dict[ir.Value, int], calibration: Calibration, profile: Profile
 ) -> dict[ir.Value, int]:
-    """Returns the best position for every leader, and for the weights that will be rounded."""
+    """Returns the best position for every leader."""
     wanted = {
         value: given[value] if value in given else _activation_position(value, network, calibration, profile)
         for value in ties.leaders
@@ -98,9 +99,6 @@ def best_positions(
             for part in free:
                 if ties.only_arithmetic_reader(part) is layer.node:
                     wanted[part] = min(wanted[part], min(wanted[other] for other in parts) + ops.ADD_EXTRA_BITS)
-    for layer in network.layers:
-        if layer.is_convolution and not layer.has_exact_weights:
-            wanted[layer.inputs[1]] = _weight_position(layer, profile)
     return wanted
 
 
@@ -140,12 +138,25 @@ def _activation_position(value: ir.Value, network: DpuNetwork, calibration: Cali
     return position
 
 
-def _weight_position(layer: DpuLayer, profile: Profile) -> int:
+def weight_positions(layer: DpuLayer, profile: Profile, group: int | None) -> np.ndarray:
+    """Returns each output channel's best position. Runs of `group` channels share one, or else all do."""
     weights, _ = scaled_constants(layer)
     costs = profile[layer.output].cost / scales_of(layer.output) ** 2
     power = profile[layer.inputs[0]].power * scales_of(layer.inputs[0]) ** 2
-    rows, columns = (np.ones(1), costs * power) if layer.op.is_depthwise else (costs, power)
+    if layer.op.is_depthwise:
+        return np.full(len(costs), _best_shared_position(weights, np.ones(1), costs * power))
+    size = group or len(costs)
+    runs = [slice(start, start + size) for start in range(0, len(costs), size)]
+    return np.repeat(
+        [_best_shared_position(weights[run], costs[run], power, has_wide_weights(layer.node)) for run in runs], size
+    )[: len(costs)]
+
+
+def _best_shared_position(weights: np.ndarray, rows: np.ndarray, columns: np.ndarray, keep_whole: bool = False) -> int:
+    """An error in a weight costs the product of its entries in `rows` and `columns`. The weights are overwritten."""
     first = finest_position_of(weights)
+    if keep_whole:
+        return first
     units = np.abs(weights, out=weights)
     units *= np.float32(2.0**first)
     rounding = rows.sum() * columns.sum() * weights[0, :, :, 0].size / 12

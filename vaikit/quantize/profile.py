@@ -26,6 +26,7 @@ class Channels:
     reach: np.ndarray
     """Data other than the calibration set is expected to stay below this magnitude."""
     power: np.ndarray
+    variance: np.ndarray
     passing: np.ndarray
     """The activation lets noise through to this share of the values."""
     gain: np.ndarray
@@ -45,6 +46,8 @@ def headroom(maker: DpuLayer | None, samples: int) -> float:
 
     An average has no rare large values to leave room, so a kind of input that calibration lacked clips much of it.
     """
+    if maker and isinstance(maker.op, ops.Pointwise) and not maker.op.is_gated:
+        return 1  # Most such functions are bounded.
     averaged = math.prod(maker.op.kernel) if maker and isinstance(maker.op, ops.AveragePool) else 1
     return (1 + _HEADROOM_OF_ONE_SAMPLE / math.sqrt(samples)) * min(averaged**0.15, 2)
 
@@ -74,7 +77,8 @@ def _channels(value: ir.Value, maker: DpuLayer | None, calibration: Calibration)
     if activation == "relu6":
         reach = np.minimum(reach, 6)
     passing = np.maximum(statistics.active, _LEAST_ACTIVE) if activation in ("relu", "relu6") else np.ones_like(reach)
-    return Channels(reach, np.maximum(statistics.power, _LEAST_POWER * reach**2), passing, np.zeros_like(reach))
+    power, variance = np.maximum((statistics.power, statistics.power - statistics.mean**2), _LEAST_POWER * reach**2)
+    return Channels(reach, power, variance, passing, np.zeros_like(reach))
 
 
 def _gain_through(layer: DpuLayer, index: int, profile: Profile) -> np.ndarray:
@@ -88,6 +92,8 @@ def _gain_through(layer: DpuLayer, index: int, profile: Profile) -> np.ndarray:
             return cost / math.sqrt(math.prod(layer.op.kernel))
         case ops.HardSigmoid():
             return cost / 36
+        case ops.Pointwise():
+            return cost * profile[layer.output].variance / profile[layer.inputs[0]].variance
         case ops.Mul() | ops.ChannelMul():
             other = layer.inputs[1 - index]
             return cost * (

@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from vaikit.data.samples import Samples
 from vaikit.data.synthetic import synthetic_samples
-from vaikit.errors import DataError, VaikitError
+from vaikit.errors import DataError
 from vaikit.quantize.comparison import LayerComparison, collapse_notes
-from vaikit.quantize.effort import EFFORTS, Effort
+from vaikit.quantize.effort import Effort, effort_of
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
-from vaikit.quantize.fitting import fit_constants, round_plainly
+from vaikit.quantize.fitting import FittingPlan, fit_constants, round_plainly
 from vaikit.quantize.loops import bodies_on_dpu, draw_iterations
 from vaikit.quantize.network import DpuNetwork, Snapshot, give_constants_one_reader
-from vaikit.quantize.positions import Ties, best_positions, given_positions, settle_positions
+from vaikit.quantize.positions import Ties, best_positions, given_positions, settle_positions, weight_positions
 from vaikit.quantize.profile import profile_network
 from vaikit.quantize.runs import (
     Ranges,
@@ -44,12 +44,10 @@ SYNTHETIC_WARNING = Note(
 
 
 def quantize(
-    model: ir.Model, samples: Samples, *, effort: str = "default", progress: Progress = no_progress
+    model: ir.Model, samples: Samples, *, effort: str | Effort = "default", progress: Progress = no_progress
 ) -> tuple[Accuracy, list[Note]]:
     """Quantizes what a partitioned model has on the DPU, in place, and measures the error."""
-    if effort not in EFFORTS:
-        raise VaikitError(f"The effort {effort!r} is unknown. Choose one of: {', '.join(EFFORTS)}.")
-    budget = EFFORTS[effort]
+    budget = effort_of(effort)
     give_constants_one_reader(model, model.graph)
     network = DpuNetwork(model.graph)
     ties = Ties(network)
@@ -62,6 +60,7 @@ def quantize(
             round_plainly(layer, intervals)
         return Accuracy(0, False, {}, input_ranges=calibrated_ranges(model)), []
 
+    has_float_weights = any(layer.is_convolution and not layer.has_exact_weights for layer in network.layers)
     original = model.clone()
     executor = FloatExecutor(model)
     try:
@@ -83,7 +82,7 @@ def quantize(
 
     if samples.synthetic:
         ranges = {}
-    elif needs_data:
+    elif needs_data or has_float_weights:
         set_calibrated_ranges(model, ranges)
     comparison = _compare(original, model, held, _judges(held) or len(held), progress)
     accuracy = Accuracy(
@@ -92,17 +91,19 @@ def quantize(
     return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)
 
 
-def quantize_body(model: ir.Model, body: ir.Graph, iterations: Sequence[Feeds], *, effort: str = "default") -> None:
+def quantize_body(
+    model: ir.Model, body: ir.Graph, iterations: Sequence[Feeds], *, effort: str | Effort = "default"
+) -> None:
     """Quantizes what a loop's body has on the DPU. Each iteration feeds its inputs and captured values, by name."""
     give_constants_one_reader(model, body)
     network, executor = DpuNetwork(body), FloatExecutor(model, body=body)
-    calibration, reservoir = Calibration(network), Reservoir(_held_samples(network, body, EFFORTS[effort]))
+    calibration, reservoir = Calibration(network), Reservoir(_held_samples(network, body, effort_of(effort)))
     for chunk in chunks(executor, iterations):
         executor.run_many(chunk, calibration.observe)
     calibration.samples = len(iterations)
     for feeds in iterations:
         reservoir.offer(feeds)
-    _fit(network, executor, calibration, reservoir.shuffled(), EFFORTS[effort], no_progress)
+    _fit(network, executor, calibration, reservoir.shuffled(), effort_of(effort), no_progress)
 
 
 def _judges(held: Sequence[Feeds]) -> int:
@@ -119,6 +120,7 @@ def _fit(
     progress: Progress,
 ) -> None:
     """Equalizes, chooses positions and rounds the weights, once for each of the effort's attempts. The best is kept."""
+    calibration.ignore_flat_tails(network)
     ties, profile, unquantized = Ties(network), profile_network(network, calibration), Snapshot(network)
     given = given_positions(network, ties)
     best_sqnr, best = -math.inf, unquantized
@@ -128,8 +130,14 @@ def _fit(
         wanted = best_positions(
             network, ties, given | dict.fromkeys(clipped, SATURATING_POSITION), calibration, profile
         )
-        intervals = settle_positions(network, ties, wanted)
-        sqnr = fit_constants(network, executor, held, _judges(held), intervals, effort, progress)
+        by_channel = {
+            layer.inputs[1]: weight_positions(layer, profile, effort.group)
+            for layer in network.layers
+            if layer.is_convolution and not layer.has_exact_weights
+        }
+        wanted |= {weights: int(positions.min()) for weights, positions in by_channel.items()}
+        plan = FittingPlan(settle_positions(network, ties, wanted), by_channel, effort.group, profile)
+        sqnr = fit_constants(network, executor, held, _judges(held), plan, effort, progress)
         if sqnr > best_sqnr or best is unquantized:
             best_sqnr, best = sqnr, Snapshot(network)
         if best_sqnr >= effort.enough_db:

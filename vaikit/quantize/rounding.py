@@ -19,11 +19,14 @@ def nearest(values: np.ndarray) -> np.ndarray:
     return np.clip(np.rint(values), -128, 127)
 
 
-def round_weights(weights: np.ndarray, inputs: np.ndarray, residual: np.ndarray, block: int) -> np.ndarray:
+def round_weights(
+    weights: np.ndarray, inputs: np.ndarray, residual: np.ndarray, block: int, low_bits: int = 0
+) -> np.ndarray:
     """Rounds `weights` (groups, taps, outputs) so as to cancel `residual` (groups, rows, outputs) on `inputs`.
 
     `residual` is what the outputs lack with the weights as they are, and is left as what they lack after rounding.
     Correlations are used within blocks of at most `block` taps; a later block sees the error of earlier ones.
+    The results are whole numbers, or have `low_bits` bits after the point.
     """
     rows, taps = inputs.shape[1:]
     rounded = np.empty_like(weights)
@@ -38,26 +41,27 @@ def round_weights(weights: np.ndarray, inputs: np.ndarray, residual: np.ndarray,
         damping = _LEAST_DAMPING + seen.shape[2] / rows
         diagonal += damping * (variance + variance.mean(1, keepdims=True)) / 2 + _LEAST_VARIANCE * rows
         shift = np.linalg.inv(moments).astype(np.float32) @ (seen.mT @ residual)
-        rounded[:, part] = _nearest_plane(weights[:, part] + shift, moments)
+        rounded[:, part] = nearest_plane(weights[:, part] + shift, moments, low_bits)
         residual -= seen @ (rounded[:, part] - weights[:, part])
     return rounded
 
 
-def _nearest_plane(targets: np.ndarray, moments: np.ndarray) -> np.ndarray:
+def nearest_plane(targets: np.ndarray, moments: np.ndarray, low_bits: int = 0) -> np.ndarray:
     """The strongest inputs are rounded first, while there are still many to make up for them."""
     groups = np.arange(len(targets))[:, None]
     order = np.argsort(np.einsum("gii->gi", moments), axis=1, kind="stable")
     factor = np.linalg.cholesky(moments[groups[:, :, None], order[:, :, None], order[:, None, :]])
     pull = (factor / np.einsum("gii->gi", factor)[:, None, :]).mT.astype(np.float32, order="C")
-    targets = targets[groups, order]
+    unit = 2**low_bits
+    targets = targets[groups, order] * unit
     errors, rounded = np.empty_like(targets), np.empty_like(targets)
     for end in range(targets.shape[1], 0, -_PANEL):
         start = max(0, end - _PANEL)
         panel = targets[:, start:end] + pull[:, start:end, end:] @ errors[:, end:]
         for tap in range(end - 1, start - 1, -1):
             value = panel[:, tap - start] + (pull[:, tap, None, tap + 1 : end] @ errors[:, tap + 1 : end])[:, 0]
-            np.minimum(np.maximum(np.rint(value, out=value), -128, out=value), 127, out=rounded[:, tap])
+            np.minimum(np.maximum(np.rint(value, out=value), -128 * unit, out=value), 127 * unit, out=rounded[:, tap])
             np.subtract(targets[:, tap], rounded[:, tap], out=errors[:, tap])
     result = np.empty_like(rounded)
-    result[groups, order] = rounded
+    result[groups, order] = rounded / unit
     return result

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from vaikit.errors import ModelError
 from vaikit.ir import ops
-from vaikit.ir.shift_limits import HIGHEST, LOWEST, ShiftLimit
+from vaikit.ir.shift_limits import FARTHEST, ShiftLimit
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Solver:
     """The solver keeps, for every position, the interval that the limits and all earlier choices leave it."""
 
     def __init__(self, limits: Iterable[Limit], pinned: Mapping[Hashable, int]) -> None:
-        self._intervals: dict[Hashable, tuple[int, int]] = defaultdict(lambda: (LOWEST, HIGHEST))
+        self._intervals: dict[Hashable, tuple[int, int]] = defaultdict(lambda: (-FARTHEST, FARTHEST))
         self._intervals.update({key: (position, position) for key, position in pinned.items()})
         self._limits_on: dict[Hashable, list[Limit]] = defaultdict(list)
         limits = list(limits)

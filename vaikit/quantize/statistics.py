@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import DataError
+from vaikit.ir import formulas, ops
 from vaikit.ir.nodes import known_shape, layers_of
-from vaikit.quantize.network import DpuNetwork, channels_of
+from vaikit.quantize.network import DpuNetwork, channels_of, only_reader
 from vaikit.quantize.saturation import Reader, saturating_reader
 from vaikit.reference.stages import Stack
 
@@ -17,6 +18,8 @@ _BINS = 8 * 20
 # Beyond this many values from each sample, pixels are drawn at random. Peaks are always exact.
 _DRAWN_VALUES = 1 << 14
 _LEAST_DRAWN_PIXELS = 32
+# A function counts as flat while it changes by less than this share of its peak, which is under one step of int8.
+_FLAT_SHARE = 1 / 192
 _LARGEST_VALUE = 2.0**50
 
 
@@ -25,6 +28,7 @@ class Statistics:
 
     def __init__(self, channels: int) -> None:
         self.peak = np.zeros(channels, np.float32)
+        self.low, self.high = np.zeros((2, channels), np.float32)
         self.pixels = 0
         self._sums = np.zeros((3, channels))
 
@@ -41,9 +45,10 @@ class Statistics:
         """This share of the values is not zero."""
         return self._sums[2] / self.pixels
 
-    def add(self, drawn: np.ndarray, pixels: int, peak: np.ndarray) -> None:
+    def add(self, drawn: np.ndarray, pixels: int, low: np.ndarray, high: np.ndarray) -> None:
         """`drawn` is rows of channels, and stands for `pixels` of them."""
-        np.maximum(self.peak, peak, out=self.peak)
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        self.peak = np.maximum(-self.low, self.high)
         self.pixels += pixels
         ones = np.ones(len(drawn), np.float32)
         self._sums += np.array([ones @ drawn, ones @ np.square(drawn), ones @ (drawn != 0)]) * (pixels / len(drawn))
@@ -116,9 +121,9 @@ class Calibration:
                 f"On this data {value.name!r} is {samples[0].shape}, not {known_shape(value)}. Check --shape."
             )
         rows = np.asarray(samples, np.float32).reshape(-1, channels_of(value))
-        peak = _column_extreme(np.maximum, rows)
-        if value not in self._unsigned:
-            peak = np.maximum(peak, -_column_extreme(np.minimum, rows))
+        high = _column_extreme(np.maximum, rows)
+        low = np.zeros_like(high) if value in self._unsigned else _column_extreme(np.minimum, rows)
+        peak = np.maximum(high, -low)
         if not peak.max() < _LARGEST_VALUE:
             maker = value.producer()
             place = ", ".join(layers_of(maker)) if maker else value.name
@@ -128,13 +133,29 @@ class Calibration:
             )
         wanted = len(samples) * max(_LEAST_DRAWN_PIXELS, _DRAWN_VALUES // rows.shape[1])
         drawn = rows if len(rows) <= wanted else rows.take(self._random.integers(0, len(rows), wanted), 0)
-        self.statistics[value].add(drawn, len(rows), peak)
+        self.statistics[value].add(drawn, len(rows), low, high)
         if value in self.histograms:
             self.histograms[value].add(drawn, len(rows) / len(drawn))
             if drawn is not rows:
                 self.histograms[value].add(peak[None], 1)
         if value in self.after_reader:
             self.after_reader[value].add(drawn)
+
+    def ignore_flat_tails(self, network: DpuNetwork) -> None:
+        """Lowers the peak of each function's input to where the function stops changing: clipping there is free."""
+        for layer in network.layers:
+            source = layer.inputs[0]
+            if not isinstance(layer.op, ops.Pointwise) or only_reader(source) is not layer.node:
+                continue
+            seen = self.statistics[source]
+            needed = np.zeros_like(seen.peak)
+            for end in (seen.low, seen.high):
+                inputs = end[:, None] * np.linspace(1, 0, 65, dtype=np.float32)
+                results = formulas.evaluate(layer.op.formula, inputs)
+                is_flat = np.abs(results - results[:, :1]) <= self.statistics[layer.output].peak[:, None] * _FLAT_SHARE
+                last_flat = np.maximum(np.logical_and.accumulate(is_flat, 1).sum(1) - 1, 0)
+                needed = np.maximum(needed, np.abs(inputs[np.arange(len(end)), last_flat]))
+            seen.peak = np.where(needed > 0, needed, seen.peak)
 
 
 def _column_extreme(choose: np.ufunc, rows: np.ndarray) -> np.ndarray:

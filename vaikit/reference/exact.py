@@ -11,12 +11,14 @@ import numpy as np
 
 from vaikit.errors import DataError
 from vaikit.ir import ops
+from vaikit.ir.circuits import Circuit
 from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
 from vaikit.reference import kernels
 
 Kernel = Callable[[Sequence[np.ndarray]], np.ndarray]
 
 _EXACT_LIMIT = 2**24
+INT8_VALUES = np.arange(-128, 128, dtype=np.float32)
 
 
 def _floor_and_clip(values: np.ndarray, low: float = -128, high: float = 127) -> np.ndarray:
@@ -43,16 +45,17 @@ class _Convolution:
         assert weights.data is not None and bias.data is not None
         self.op = op
         self.six = 6 * 2.0**step.output.position
-        cut = image.position + weights.position - step.output.position
-        self.parts = [part * np.float32(2.0**-cut) for part in _exact_parts(op, weights.data)]
-        self.bias = bias.data * 2.0 ** (step.output.position - bias.position)
+        cut = image.position + weights.position - step.output.position + np.array(weights.extra_bits or 0)
+        by_row = np.exp2(-cut).astype(np.float32).reshape(-1, 1, 1, 1)
+        self.parts = [np.multiply(part, by_row, out=part) for part in _exact_parts(op, weights.data)]
+        self.bias = bias.data * np.exp2(step.output.position - bias.position - np.array(bias.extra_bits or 0))
         # The sums are whole multiples of 2**-cut, so the finer bits of the offset cannot change the floor.
         offset = np.floor((self.bias + 0.5) * 2.0**cut)
         self.offset = (offset * 2.0**-cut).astype(np.float32)
         # Adding the offset then rounds only beyond 2**(24 - cut), where the output has long been saturated.
         self.fits_float32 = (
             len(self.parts) == 1
-            and 0 <= cut <= 16
+            and 0 <= cut.min() <= cut.max() <= 16
             and op.activation != "leaky_relu"
             and abs(offset).max() <= _EXACT_LIMIT
         )
@@ -137,6 +140,26 @@ def prepare(step: Step) -> Callable[[Sequence[np.ndarray | None]], np.ndarray]:
     def run(inputs: Sequence[np.ndarray | None]) -> np.ndarray:
         pairs = zip(inputs, constants, strict=False)
         return kernel([np.asarray(given if constant is None else constant) for given, constant in pairs])
+
+    return run
+
+
+def circuit_table(circuit: Circuit, op: ops.Pointwise, source: int, output: int) -> np.ndarray:
+    """Returns what a circuit between two positions makes of each int8 value, as (channel, value)."""
+    shape = (1, 1, 256, len(circuit.ramps[0].bias))
+    whole = Step("", op, (Tensor("", shape, source),), Tensor("", shape, output))
+    return chained(circuit.expand(whole))(np.broadcast_to(INT8_VALUES[:, None], shape))[0, 0].T
+
+
+def chained(steps: Sequence[Step]) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns the steps of one node as a function of its only computed input."""
+    prepared = [prepare(step) for step in steps]
+
+    def run(image: np.ndarray) -> np.ndarray:
+        values = {steps[0].inputs[0]: image}
+        for step, kernel in zip(steps, prepared, strict=True):
+            values[step.output] = kernel([values.get(tensor) for tensor in step.inputs])
+        return values[steps[-1].output]
 
     return run
 

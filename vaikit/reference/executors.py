@@ -1,16 +1,19 @@
 """Whole models, in float and in the DPU's arithmetic."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import DataError
-from vaikit.ir.dpu_graph import Step, Tensor
+from vaikit.ir import ops
+from vaikit.ir.circuits import circuit_of
 from vaikit.ir.interface import State, interface_of
-from vaikit.ir.nodes import constant_of, dpu_op, is_on_dpu, known_shape, position_of, real_constant
-from vaikit.reference.exact import prepare
+from vaikit.ir.nodes import computed_inputs, dpu_op, is_on_dpu, known_shape, position_of, real_constant
+from vaikit.ir.steps import dpu_tensor, steps_of
+from vaikit.reference.exact import chained, circuit_table, prepare
 from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stages, stack
 from vaikit.runtime import dequantize, quantize
 
@@ -30,16 +33,26 @@ def placed_position(value: ir.Value) -> int:
     return position
 
 
+def _exact_kernel(node: ir.Node) -> Callable[[Sequence[np.ndarray | None]], np.ndarray]:
+    op, output = dpu_op(node), node.outputs[0]
+    if isinstance(op, ops.Pointwise):
+        # One look-up is much quicker than the circuit's passes, which have made the table.
+        (source,) = computed_inputs(node)
+        table = circuit_table(circuit_of(output), op, placed_position(source), placed_position(output))
+        flat, zeros = table.ravel(), 128 + 256 * np.arange(len(table))
+        return lambda inputs: flat.take(np.asarray(inputs[0]).astype(np.intp) + zeros)
+    steps = steps_of(node, cache(dpu_tensor))
+    if len(steps) == 1:
+        return prepare(steps[0])
+    run = chained(steps)
+    return lambda inputs: run(np.asarray(inputs[0]))
+
+
 def exact_stage(stage: Stage) -> Stage:
     """Returns a quantized node's stage, which takes and gives whole numbers instead of real values."""
-    node, op = stage.dpu_node, dpu_op(stage.dpu_node)
-    assert node is not None and op is not None
-    *operands, output = (
-        Tensor(value.name or "", known_shape(value), placed_position(value), constant_of(value))
-        for value in (*node.inputs, *node.outputs)
-        if value is not None
-    )
-    kernel = prepare(Step(node.name or "", op, tuple(operands), output))
+    node = stage.dpu_node
+    assert node is not None
+    kernel = _exact_kernel(node)
 
     def run(stacks: Sequence[Stack], count: int) -> list[Stack]:
         given: dict[ir.Value | None, np.ndarray] = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from vaikit.ir import ops
+from vaikit.ir import formulas, ops
 
 # Unfolded windows are multiplied in pieces of about this many values, so that memory does not follow the image's size.
 _PIECE_VALUES = 1 << 21
@@ -157,6 +157,8 @@ def compute_float(op: ops.DpuOp, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return inputs[0] * inputs[1]
         case ops.HardSigmoid():
             return np.clip(inputs[0] + 3, 0, 6) / 6
+        case ops.Pointwise():
+            return formulas.evaluate(op.formula, inputs[0])
         case ops.Movement():
             return move(op, inputs)
     raise NotImplementedError(f"{op} has no kernel")

@@ -24,7 +24,9 @@ def program_cost(
     listing = decode_listing(program.code)
     timing = estimate(listing, program.target)
     starts, ends = np.array(timing.starts), np.array(timing.ends)
-    owners = None if step_of_instruction is None else np.array(step_of_instruction).clip(0, len(graph.steps) - 1)
+    # The steps of a circuit count as the one node that they stand for, whose last step has its name.
+    node_of_step = np.cumsum([0, *(step.name == step.node for step in graph.steps)][:-1])
+    owners = None if step_of_instruction is None else node_of_step.take(step_of_instruction, mode="clip")
     by_engine = {engine: np.flatnonzero(listing.engines == engine) for engine in Engine}
     memory = {"code": len(program.code)} | {
         title: sum(region.size for region in program.regions.values() if region.kind == kind)
@@ -63,7 +65,8 @@ def _spans(
 def _step_costs(
     graph: DpuGraph, by_engine: dict[Engine, np.ndarray], starts: np.ndarray, ends: np.ndarray, owners: np.ndarray
 ) -> tuple[StepCost, ...]:
-    count = len(graph.steps)
+    steps = [step for step in graph.steps if step.name == step.node]
+    count = len(steps)
     busy = {engine: np.bincount(owners[own], (ends - starts)[own], count) for engine, own in by_engine.items()}
     elapsed = _elapsed_shares(by_engine, starts, ends, owners, count)
     return tuple(
@@ -76,7 +79,7 @@ def _step_costs(
             compute_cycles=int(max(busy[Engine.CONV][index], busy[Engine.MISC][index])),
             memory_cycles=int(max(busy[Engine.LOAD][index], busy[Engine.SAVE][index])),
         )
-        for index, step in enumerate(graph.steps)
+        for index, step in enumerate(steps)
     )
 
 
