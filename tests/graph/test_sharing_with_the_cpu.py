@@ -54,7 +54,7 @@ def test_tanh_between_convolutions(tmp_path):
     x = y = keras.Input((12, 12, 3))
     for activation in ("tanh", "tanh", None):
         y = layers.Conv2D(8, 3, activation=activation)(y)
-    placed = Placed(tmp_path, x, y)
+    placed = Placed(tmp_path, x, y, exact_activations=True)
     assert placed.devices == ["DPU", "CPU", "DPU", "CPU", "DPU"]
     assert placed.ops("CPU") == ["Tanh", "Tanh"]
 
@@ -62,7 +62,9 @@ def test_tanh_between_convolutions(tmp_path):
 @pytest.mark.parametrize(("activation", "telltale"), [("mish", "Softplus"), ("gelu", "Erf")])
 def test_smooth_activations_stay_exact(tmp_path, activation, telltale):
     x = keras.Input((12, 12, 3))
-    placed = Placed(tmp_path, x, layers.Conv2D(8, 3)(layers.Conv2D(8, 3, activation=activation)(x)))
+    placed = Placed(
+        tmp_path, x, layers.Conv2D(8, 3)(layers.Conv2D(8, 3, activation=activation)(x)), exact_activations=True
+    )
     assert placed.devices == ["DPU", "CPU", "DPU"]
     assert placed.ops("DPU") == ["Conv", "Conv"]
     assert telltale in placed.ops("CPU")

@@ -16,6 +16,6 @@ def test_every_operator_with_a_dpu_form_has_a_rule():
 
 
 def test_every_rule_has_a_test_that_names_it():
-    tests = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("test_*.py"))
+    tests = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parents[1].glob("*/test_*.py"))
     rules = set(all_rules()).difference(quantized_source_rules())
     assert [rule.name for rule in rules if f'"{rule.name}"' not in tests] == []

@@ -125,7 +125,9 @@ def test_layer_norm_spelled_out_stays_whole_on_the_cpu():
 
 
 def test_exact_sigmoid_gate_crosses_alone():
-    outcome = between_convolutions(lambda n, x: n.Mul(x, n.Sigmoid(n.conv(n.GlobalAveragePool(x)))))
+    outcome = between_convolutions(
+        lambda n, x: n.Mul(x, n.Sigmoid(n.conv(n.GlobalAveragePool(x)))), exact_activations=True
+    )
     assert outcome.cpu_ops == ["Sigmoid"]
 
 

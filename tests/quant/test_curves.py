@@ -99,6 +99,10 @@ def test_exact_activations_stay_on_the_cpu_and_every_node_names_the_flag(name):
     assert {node.reasons[0].flag for node in outcome.subgraphs[2].nodes} == {"--exact-activations"}
 
 
+def test_a_squeeze_and_excite_gate_moves():
+    assert "fit_curve" in kept_on_dpu(lambda n, x: n.Mul(x, n.Sigmoid(n.conv(n.GlobalAveragePool(x))))).fired
+
+
 def test_a_function_of_an_input_stays_exact():
     net = Net()
     assert rewritten(net, net.dense(net.Tanh(net.input(1, 4)))).cpu_ops == ["Tanh"]

@@ -19,7 +19,9 @@ def decoder_file(tmp_path_factory):
 def compiled(decoder_file):
     """The report of a real compile."""
     output = decoder_file.with_suffix("")
-    return compile_model(decoder_file, resolve_target("ZCU104"), output, Options(time_cpu=True))[1]
+    return compile_model(
+        decoder_file, resolve_target("ZCU104"), output, Options(time_cpu=True, exact_activations=True)
+    )[1]
 
 
 @pytest.fixture(scope="module")

@@ -102,7 +102,7 @@ def test_the_keyboard_alone_works_the_map(visit, compiled):
     page = visit(compiled)
     for key in ("/", *"gate", "Enter"):
         page.keyboard.press(key)
-    expect(page.locator("#details")).to_contain_text("--approximate")
+    expect(page.locator("#details")).to_contain_text("--exact-activations")
 
     for key in ("Tab",) * 6 + ("Home",):
         page.keyboard.press(key)

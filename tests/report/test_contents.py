@@ -42,7 +42,6 @@ def test_a_compiled_report_answers_every_question(compiled):
     assert re.search("Warning [^.]*synthetic", top, re.IGNORECASE)
     assert "Simulator equals reference Passed" in top
     assert "Running on a board Not verified" in top
-    assert "Try --approximate" in top
 
     assert text["cpu"].index("Control flow") < text["cpu"].index("Exact activation")
     for reason in (reason for subgraph in compiled.subgraphs for node in subgraph.nodes for reason in node.reasons):
@@ -61,8 +60,7 @@ def test_inspect_claims_no_time_and_no_accuracy(decoder_file):
     assert "Only the placement is known" in text["top"]
     assert "dB" not in text["top"] + text["accuracy"]
     assert "--time-cpu" in text["time"]
-    assert "Some rewrites change the float result" in text["top"]
-    assert re.search("Approximation.*?gate", text["rewrites"])
+    assert re.search("circuit of ramps.*?gate", text["rewrites"])
 
 
 def test_the_flags_for_a_small_subgraph_move_it(decoder_file, compiled):

@@ -53,7 +53,7 @@ def mixed_inputs(count, seed=0):
 
 
 def gated(path):
-    """A sigmoid between two convolutions, which --approximate moves."""
+    """A sigmoid between two convolutions, which becomes a circuit."""
     text = """net (float[1,3,12,12] image) => (float[1,4,12,12] y) {
         a = Conv(image, w1)
         [gate] b = Sigmoid(a)

@@ -115,11 +115,11 @@ def test_inspect_as_json_and_html(cli, files, tmp_path):
     assert "product" in (tmp_path / "report.html").read_text()
 
 
-def test_approximate_is_offered_and_its_error_reported(cli, tmp_path):
+def test_a_sigmoid_moves_unless_activations_are_to_stay_exact(cli, tmp_path):
     models.gated(tmp_path / "g.onnx")
-    assert "with --approximate: 100.0% of MACs in 1 DPU subgraph" in cli("inspect", "g.onnx", "-a", "ZCU104").stdout
-    assert "inexact rewrites alone" in cli("compile", "g.onnx", "-a", "ZCU104", "--approximate").stdout
-    assert 15 < vaikit.load("build/g").report["approximation_sqnr_db"]["y"] < 60
+    assert "--exact-activations" in cli("inspect", "g.onnx", "-a", "ZCU104", "--exact-activations").stdout
+    cli("compile", "g.onnx", "-a", "ZCU104", "--approximate", "--max-dpu-subgraphs", "1")
+    assert "Pointwise" in [node["op"] for part in vaikit.load("build/g").report["subgraphs"] for node in part["nodes"]]
 
 
 def test_cpu_keeps_a_layer_in_float(cli, files):

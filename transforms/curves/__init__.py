@@ -81,7 +81,7 @@ def find_functions(graph: ir.Graph, target: Target) -> list[PointwiseFunction]:
     return found
 
 
-@rule(*_KINDS)
+@rule(*_KINDS, adds_rounding=True)
 def fit_curve(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A smooth activation or other pointwise function becomes a circuit of ramps, fitted to the layer's data."""
     if node not in edit.tables.curves:

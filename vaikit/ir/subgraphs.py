@@ -13,6 +13,7 @@ from vaikit.ir.export import export_nodes
 from vaikit.ir.nodes import (
     bodies_of,
     computed_inputs,
+    dpu_op,
     is_on_dpu,
     is_python,
     known_shape,
