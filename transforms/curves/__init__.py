@@ -81,12 +81,13 @@ def find_functions(graph: ir.Graph, target: Target) -> list[PointwiseFunction]:
     return found
 
 
-@rule(*_KINDS, adds_rounding=True)
+@rule(*_KINDS)
 def fit_curve(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A smooth activation or other pointwise function becomes a circuit of ramps, fitted to the layer's data."""
     if node not in edit.tables.curves:
         return None
     op, first, index = edit.tables.curves[node]
+    edit.adds_rounding = True
     mapping = ElementwiseMapping.of(edit, operand(first, index))
     return mapping.leave(edit, edit.dpu(op, mapping.enter(edit, operand(first, index))))
 
