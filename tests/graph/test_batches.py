@@ -26,6 +26,8 @@ CONSTANTS = {
     "early": integers(1, 0, 0, -1, 0, 0),
 }
 SIZES = "s = Shape(x) n = Shape<end=1>(x) t = Shape<start=1, end=2>(x)"
+PICKED = """c = Squeeze(n) a = Range(zero, c, one) r = Unsqueeze(a, at1)
+    m = ReduceMax<axes=[2], keepdims=0>(x) p = ArgMax<axis=1>(m)"""
 
 
 def loop(step, going="Identity(c)"):
@@ -50,6 +52,8 @@ INDEPENDENT = {
     "lstm": """a = Transpose<perm=[1, 0, 2]>(x) q = Concat<axis=0>(at1, n, four) h = ConstantOfShape(q)
         o = LSTM<hidden_size=4>(a, gates, gates, , , h, h) b = Squeeze(o, at1) y = Transpose<perm=[1, 0, 2]>(b)""",
     "stft": "a = Reshape(x, signal) y = STFT(a, one, , three)",
+    "own_row": f"{PICKED} i = Concat<axis=-1>(r, p) y = GatherND(x, i)",
+    "own_row_flattened": f"{PICKED} o = Mul(r, t) i = Add(p, o) f = Reshape(x, rows) y = Gather(f, i)",
     "whole_slices": "a = Slice(x, at0, end, at0) y = Slice(a, at0, n, at0)",
     "padded_time": "y = Pad(x, late)",
     "loop": loop("m = MatMul(v, w) r = Gather<axis=1>(x, i) e = Unsqueeze(r, at1) u = Add(m, e)"),
@@ -70,6 +74,7 @@ DEPENDENT = {
     "shifted": "y = Pad(x, early)",
     "reversed": "e = Neg(end) y = Slice(x, any, e, at0, any)",
     "numbered": "c = Squeeze(n) r = Range(zero, c, one) f = Cast<to=1>(r) e = Reshape(f, signal) y = Add(x, e)",
+    "own_number_as_column": f"{PICKED} z = Mul(p, at0) i = Concat<axis=-1>(z, r) y = GatherND(x, i)",
     "cut_by_size": "y = Slice(x, at0, n, at1)",
     "lstm_over_samples": "o = LSTM<hidden_size=4>(x, gates, gates) y = Squeeze(o, at1)",
     "dynamic_quantization": "q, scale, point = DynamicQuantizeLinear(x) y = Cast<to=1>(q)",
@@ -104,6 +109,14 @@ def test_samples_that_mix_are_found_with_the_node_that_mixes_them(tmp_path, case
     assert not interface_of(read(model(DEPENDENT[case]), tmp_path, notes)).independent_samples
     assert "may depend on the others" in notes[0].text
     assert not interface_of(read(model(DEPENDENT[case], "N,T,4"), tmp_path)).independent_samples
+
+
+@pytest.mark.parametrize(("order", "independent"), [([1, 0, 2], True), ([1, 2, 0], False)])
+def test_the_built_in_back_trace_is_followed(tmp_path, order, independent):
+    back = np.argsort(order).tolist()
+    body = f"a = Transpose<perm={order}>(x) b = Cast<to=7>(a) r = custom.Trace(a, b) y = Transpose<perm={back}>(r)"
+    found = read(model(body), tmp_path, bindings={"Trace": "gather_tree"})
+    assert interface_of(found).independent_samples == independent
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,8 @@ def python_node(
         outputs = tried
     function_name, source = read_binding(spec)
     attributes = [ir.AttrString("function", function_name), ir.AttrString("source", source)]
+    if spec in BUILT_IN:
+        attributes.append(ir.AttrString("built_in", spec))
     node = ir.Node(DOMAIN, PYTHON, inputs, attributes, num_outputs=len(outputs), name=name)
     for index, (value, (dtype, shape)) in enumerate(zip(node.outputs, outputs, strict=True)):
         value.name = f"{name}:{index}"

@@ -5,14 +5,25 @@ every axis of an operator that is not listed, may mix its indices.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
+from vaikit.ir.analysis.facts import Dims
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 
 AxisMap = dict[int, int]
 """Maps an axis of one input to an axis of the output."""
+
+
+@dataclass(frozen=True)
+class SampleAxis:
+    """The samples' axis runs over (outer, samples, inner), since a reshape may fold other axes into it."""
+
+    axis: int
+    outer: Dims = ()
+    inner: Dims = ()
 
 
 class NotFollowed(Exception):
@@ -168,6 +179,13 @@ def _max_pool(x: Operands) -> list[AxisMap]:
     return [] if any(value.uses() or value.is_graph_output() for value in x.node.outputs[1:]) else [{0: 0}]
 
 
+def _python(x: Operands) -> list[AxisMap]:
+    """Only vaikit's own function is known: `gather_tree`, which works along the first and the last axis."""
+    if x.get("built_in") != "gather_tree":
+        return []
+    return [x.all_but([0, -1]), x.all_but([0, -1]), _shifted(range(x.rank() - 2), 1)]
+
+
 def _names(text: str, rule: Callable[[Operands], list[AxisMap]]) -> dict[str, Callable[[Operands], list[AxisMap]]]:
     return dict.fromkeys(text.split(), rule)
 
@@ -232,6 +250,7 @@ AXIS_MAPS: dict[str, Callable[[Operands], list[AxisMap]]] = {
     "Trilu": lambda x: [x.all_but([-2, -1])],
     "Unsqueeze": _unsqueeze,
     "com.microsoft.Attention": lambda x: [{0: 0}, {}, {}, {0: 0}],
+    "vaikit.Python": _python,
     "com.microsoft.QGemm": lambda x: _gemm(x)[:1],
     "com.microsoft.SkipLayerNormalization": lambda x: [x.all_but([-1]), _broadcast(x)[1]],
 }

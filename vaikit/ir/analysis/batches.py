@@ -1,9 +1,10 @@
 """Proves that a model treats each sample of a batch alone, by following the batch axis through every operator.
 
-This is an abstract interpretation, in which each value is in one of four states:
+This is an abstract interpretation, in which each value is in one of five states:
 
 - None: it is the same whatever the samples are, and however many, as weights are.
 - `SampleAxis`: each of its elements belongs to one sample, and depends on no other.
+- `SampleNumbers`: it counts the samples, so that each can index its own row.
 - An object array: it is a small tensor of sizes, of which some are a `Multiple` of the batch size.
 - An `ir.Node`: it may depend on several samples, and that node is the first that could not be followed.
 """
@@ -16,7 +17,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.analysis.axes import AXIS_MAPS, RECURRENT, AxisMap, NotFollowed, Operands
+from vaikit.ir.analysis.axes import AXIS_MAPS, RECURRENT, AxisMap, NotFollowed, Operands, SampleAxis
+from vaikit.ir.analysis.batch_indices import SampleNumbers, follow_numbers, numbered_range
 from vaikit.ir.analysis.batch_sizes import Multiple, compute_sizes, product
 from vaikit.ir.analysis.facts import LARGEST_SETTING, Dims, quotient, stated_fact
 from vaikit.ir.analysis.shapes import ShapeAnalysis
@@ -37,16 +39,7 @@ class BatchVerdict:
     """Samples may first mix at this node."""
 
 
-@dataclass(frozen=True)
-class SampleAxis:
-    """The samples' axis runs over (outer, samples, inner), since a reshape may fold other axes into it."""
-
-    axis: int
-    outer: Dims = ()
-    inner: Dims = ()
-
-
-_State = SampleAxis | np.ndarray | ir.Node | None
+_State = SampleAxis | SampleNumbers | np.ndarray | ir.Node | None
 
 
 def follow_batch(graph: ir.Graph, inputs: Collection[str], *, is_open: bool = False) -> BatchVerdict:
@@ -110,6 +103,8 @@ class _Follower:
 
     def verdict(self) -> BatchVerdict:
         states = self._visit(self._graph, [self._states.get(value) for value in self._graph.inputs])
+        for index, state in enumerate(states):
+            states[index] = self._graph.outputs[index].producer() if isinstance(state, SampleNumbers) else state
         outputs = frozenset(
             str(value.name)
             for value, state in zip(self._graph.outputs, states, strict=True)
@@ -142,6 +137,10 @@ class _Follower:
         x, first = Operands(node, self.facts), states[0]
         name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         sizes = [state if isinstance(state, np.ndarray) else None for state in states]
+        if any(isinstance(state, SampleNumbers) for state in states):
+            return [follow_numbers(x, states, lambda plain: self._follow(node, plain))]
+        if name == "Range":
+            return [numbered_range(x, states)]
         if name in ("If", "Loop", "Scan"):
             return self._conditional(node, first) if name == "If" else self._loop(x, states)
         if name in ("Shape", "Size"):
@@ -335,7 +334,10 @@ class _Follower:
         for index, state in enumerate(results[skipped + len(carried) :], skipped + len(carried)):
             axis = x.get("scan_output_axes", [0] * len(results))[index - skipped - len(joined)]
             axis = axis if axis >= 0 else axis + len(self.facts[body.outputs[index]].dims or ()) + 1
-            carried = [*carried, node if isinstance(state, np.ndarray) or axis < 0 else _moved(state, axis, 1)]
+            carried = [
+                *carried,
+                node if isinstance(state, np.ndarray | SampleNumbers) or axis < 0 else _moved(state, axis, 1),
+            ]
         return carried
 
 
