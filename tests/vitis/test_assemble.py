@@ -1,6 +1,7 @@
 import hashlib
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -36,6 +37,17 @@ def test_the_file_keeps_the_graph(graph):
     (recovered,) = dpu_graphs(file)
     assert recovered.name == graph.name
     assert_same_bytes(graph, recovered, names[graph.name])
+
+
+@pytest.mark.parametrize("name", ["conv", "transposed"])
+def test_the_file_keeps_each_channels_position(name):
+    (graph,) = (graph for graph in EVERY_OPERATOR if graph.name == name)
+    (step,) = graph.steps
+    image, weights, bias = step.inputs
+    inputs = (image, replace(weights, extra_bits=(0, 2, 1, 0, 3)), replace(bias, extra_bits=(1, 0, 0, 2, 0)))
+    graph = replace(graph, steps=(replace(step, inputs=inputs),))
+    file, names = assembled([graph])
+    assert_same_bytes(graph, dpu_graphs(file)[0], names[name])
 
 
 def test_graphs_with_the_same_tensor_names_stay_apart():

@@ -21,6 +21,7 @@ from vaikit.ir.nodes import (
     is_python,
     position_of,
     remove_node,
+    set_extra_bits,
     set_layers,
     set_position,
     set_subgraph,
@@ -92,6 +93,8 @@ def _add_dpu_part(reader: ModelReader, part: DpuGraph, producers: Mapping[str, s
         set_subgraph(node, part.name, "DPU")
     for tensor, value in values.items():
         set_position(value, tensor.position)
+        if tensor.extra_bits:
+            set_extra_bits(value, tensor.extra_bits)
     for tensor in part.outputs:
         values[tensor].name = tensor.name
         reader.values[producers[tensor.name]] = values[tensor]

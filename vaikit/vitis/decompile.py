@@ -11,7 +11,7 @@ from vaikit.errors import ModelError, TargetError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import CONSTANT_REGION, DpuGraph, Step, Tensor
 from vaikit.vitis.to_dpu import READERS, DpuCall, StepBuilder
-from vaikit.xmodel.constants import ROW_OFFSETS, listed_rows
+from vaikit.xmodel.constants import EXTRA_BITS, ROW_OFFSETS, listed_rows
 from vaikit.xmodel.conventions import (
     CONVOLUTIONS,
     MALFORMED,
@@ -70,7 +70,10 @@ class _SubgraphReader:
             raise UnsupportedFormError("its result is not an 8-bit fixed-point tensor")
         shape, position = checked_shape(op.output.shape), stated_position(op.output)
         if op.type == "const-fix":
-            return Tensor(op.output.name, shape, position, self._values(op))
+            extra_bits = tuple(op.get(EXTRA_BITS, ()))
+            if extra_bits and not (len(extra_bits) == shape[0] and set(extra_bits) <= set(range(256))):
+                raise UnsupportedFormError("its extra bits do not fit its channels")
+            return Tensor(op.output.name, shape, position, self._values(op), extra_bits)
         if shape[0] != 1 or (op.type == "upload" and self.by_name[op.inputs[0]].output.shape[0] != 1):
             raise UnsupportedFormError(f"its result {shape} is a batch, and the DPU takes one sample a call")
         if op.type == "upload":

@@ -10,7 +10,7 @@ from vaikit import xmodel
 from vaikit.arch import Target
 from vaikit.ir.dpu_graph import CONSTANT_REGION, WORKSPACE_REGION, Address, DpuGraph, MachineCode, Step, Tensor
 from vaikit.xmodel import Attribute, AttrType, DataType, RegionKind, infer_attributes
-from vaikit.xmodel.constants import ROW_OFFSETS, stored_attributes
+from vaikit.xmodel.constants import EXTRA_BITS, ROW_OFFSETS, stored_attributes
 from vaikit.xmodel.conventions import fix_attributes
 from vaikit.xmodel.names import Names, safe_name
 from vaikit.xmodel.operations import operations
@@ -161,6 +161,8 @@ class _SubgraphWriter:
         if tensor.data is not None and tensor not in self.producers:
             stored = stored_attributes(tensor.data, self.code.constants, self.target.channel_parallel, self.last_offset)
             self.last_offset = max(stored.get(ROW_OFFSETS, [self.last_offset]))
+            if tensor.extra_bits:
+                stored[EXTRA_BITS] = tensor.extra_bits
             self._add(tensor.name, "const-fix", tensor, {}, shape=tensor.shape, data_type="XINT8", **stored)
         return self.producers[tensor]
 

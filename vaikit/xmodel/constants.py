@@ -11,6 +11,8 @@ import numpy as np
 from vaikit.xmodel.graph import Op
 
 ROW_OFFSETS = "vaikit_row_offsets"
+EXTRA_BITS = "vaikit_extra_bits"
+"""XIR has one position for a tensor. This attribute of a `const-fix` lists how much higher each output channel's is."""
 
 # An offset takes up to four bytes, so shorter rows are not worth listing.
 _SHORTEST_ROW = 16

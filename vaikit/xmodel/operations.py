@@ -1,7 +1,7 @@
 """This module states vaikit's DPU operators as XIR operators, for the compiled and the quantized file alike."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vaikit.ir import ops
@@ -40,7 +40,7 @@ def _convolution(step: Step, op: ops.Convolution) -> Operation:
     op_type = _CONVOLUTION_TYPES[type(op)]
     if op.is_transposed:
         assert weights.data is not None
-        weights = Tensor(weights.name, weights.shape, weights.position, conventions.flipped(weights.data))
+        weights = replace(weights, data=conventions.flipped(weights.data))
     attributes = {
         "kernel": weights.shape[2:0:-1],
         "stride": op.strides[::-1],
