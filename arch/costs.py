@@ -4,6 +4,7 @@ Lowering, the schedule search, placement and the reports all read it from `Targe
 with `dataclasses.replace` changes them together.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -43,6 +44,10 @@ class DpuCosts:
     def transfer_cycles(self, lines: Count, gaps: Count) -> Count:
         """Returns how long a LOAD or a SAVE of `lines` bank lines, with `gaps` jumps in DDR, holds its port."""
         return self.transfer_startup + lines + self.ddr_gap * gaps
+
+    def loads_cycles(self, count: int, lines: int, gaps: int, size: int) -> int:
+        """Returns what `count` LOADs of `size` bytes each add to a stream of loads that keeps both ports busy."""
+        return math.ceil(count * max(self.transfer_cycles(lines, gaps) / 2, size / self.ddr_bytes_per_cycle))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from tests.codegen.graphs import TARGETS, GraphBuilder
 from vaikit import isa
 from vaikit.codegen import generate
 from vaikit.codegen.lowering import lower
+from vaikit.codegen.planning.layouts import OpGraph
 from vaikit.codegen.search import best_schedule
 from vaikit.ir import ops
 from vaikit.records import no_progress
@@ -56,7 +57,7 @@ def instruction_rows(code):
 
 def current_page():
     operations, ports = lower(network(), B512)
-    tiles = best_schedule(operations, list(ports.values()), B512, no_progress).order.tiles
+    tiles = best_schedule(OpGraph(operations, B512), list(ports.values()), no_progress).order.tiles
     tables = {
         "Tile": tile_rows(tiles),
         "Image": block_rows(tiles),

@@ -5,7 +5,7 @@ bank of a group, a block holds `pixel_parallel * rows_per_bank` rows. A window r
 `rows_per_bank`, and each block under it is one of the instruction's laps.
 """
 
-from vaikit.arch import Target
+from vaikit.arch import Target, UnprovenForm
 from vaikit.codegen.operations import EngineOp, Kind
 from vaikit.codegen.views import ImageView, ceil_div
 from vaikit.constraints.hardware import MAX_BANK_LAPS
@@ -72,11 +72,19 @@ def rows_at_once(op: EngineOp, target: Target) -> int:
     return 0
 
 
+def read_groups(op: EngineOp, target: Target) -> int:
+    """Returns the lines of each input pixel that a CONV reads.
+
+    A diagonal one needs only its own line, but AMD's code always reads whole pixels.
+    """
+    if op.kind == Kind.DIAGONAL_CONV and UnprovenForm.WIDE_CONV_PITCH in target.unlocked:
+        return 1
+    return groups(op.inputs[0], target)
+
+
 def weight_lines(op: EngineOp, target: Target) -> int:
-    """Returns lines that one group of output channels takes in each conv weight bank."""
-    if op.kind == Kind.CONV:
-        return op.window.taps * groups(op.inputs[0], target)
-    return op.window.taps if op.kind == Kind.DIAGONAL_CONV else 0
+    """Returns the lines that one group of output channels takes in each conv weight bank."""
+    return op.window.taps * read_groups(op, target) if op.engine == Engine.CONV else 0
 
 
 def cycles_per_line(op: EngineOp, target: Target) -> int:
@@ -108,3 +116,12 @@ def transfer_cycles(view: ImageView, target: Target) -> int:
     """Returns the time for loading or saving an image, whose rows take turns on the two ports."""
     gaps = (view.columns - 1) * (view.column_stride > view.channels)
     return ceil_div(view.rows, 2) * target.costs.dpu.transfer_cycles(view.columns * groups(view, target), gaps)
+
+
+def weight_cycles(op: EngineOp, target: Target) -> int:
+    """Returns the time for loading all of a CONV's weights at once."""
+    lines, lanes = (
+        weight_lines(op, target) * groups(op.output, target),
+        min(op.output.channels, target.channel_parallel),
+    )
+    return target.costs.dpu.loads_cycles(lanes, lines, 0, lines * min(op.inputs[0].channels, target.channel_parallel))

@@ -17,7 +17,7 @@ from vaikit.isa import Engine
 class Kind(Enum):
     CONV = auto()
     DIAGONAL_CONV = auto()
-    """A depthwise convolution on the conv engine: each group of channels has a diagonal matrix of weights."""
+    """This is a depthwise convolution on the conv engine, whose matrix of weights is diagonal."""
     ALU = auto()
     ELEW = auto()
 
@@ -50,14 +50,17 @@ class Parameters:
 
     weights: np.ndarray
     bias: np.ndarray
+    shifts: np.ndarray | None = None
+    """Each output channel adds one row of these to `shift_cut` and `shift_bias`. None stands for zeros."""
 
     def swapped(self) -> Parameters:
         """Returns them with the kernel's rows and columns exchanged."""
-        return Parameters(self.weights.swapaxes(-3, -2), self.bias)
+        return replace(self, weights=self.weights.swapaxes(-3, -2))
 
     def for_channels(self, channels: range) -> Parameters:
         which = slice(channels.start, channels.stop)
-        return Parameters(self.weights[which] if self.weights.ndim == 4 else self.weights[..., which], self.bias[which])
+        weights = self.weights[which] if self.weights.ndim == 4 else self.weights[..., which]
+        return Parameters(weights, self.bias[which], None if self.shifts is None else self.shifts[which])
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +76,9 @@ class EngineOp:
     parameters: Parameters | None = field(default=None, repr=False)
     read_shifts: tuple[int, ...] = ()
     """For each operand of an ELEW."""
-    gate: ImageView | None = None
-    """Computed depthwise weights."""
+    computed_weights: ImageView | None = None
+    """The ALU's are one pixel, with no `parameters`. A CONV's have a row for each output channel, and take the place of
+    the weights in its `parameters`."""
     mirrors: tuple[ImageView, ...] = ()
     """Further places that the output is saved to."""
 
@@ -88,11 +92,15 @@ class EngineOp:
 
     @property
     def reads(self) -> tuple[ImageView, ...]:
-        return (*self.inputs, self.gate) if self.gate else self.inputs
+        return (*self.inputs, self.computed_weights) if self.computed_weights else self.inputs
 
     @property
     def writes(self) -> tuple[ImageView, ...]:
         return (self.output, *self.mirrors)
+
+    def on_conv_engine(self, kind: Kind = Kind.CONV) -> EngineOp:
+        """Returns a convolution with the same shifts and activation for the conv engine, which has no modes."""
+        return replace(self, kind=kind, arithmetic={k: v for k, v in self.arithmetic.items() if k != "exec_mode"})
 
     def writing(
         self, rows: range | None = None, columns: range | None = None, channels: range | None = None

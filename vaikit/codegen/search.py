@@ -1,19 +1,19 @@
 """Schedules the operations under several strategies, and then under the best parts of each."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from vaikit.arch import Target
-from vaikit.codegen.operations import EngineOp
+from vaikit.codegen.operations import Kind
 from vaikit.codegen.planning.addresses import assign_addresses
 from vaikit.codegen.planning.candidates import CandidateTable
 from vaikit.codegen.planning.cascades import Cascade, CascadeChooser, Strategy, cheapest_path
+from vaikit.codegen.planning.contention import preferred_groups
 from vaikit.codegen.planning.layouts import OpGraph
 from vaikit.codegen.planning.residency import choose_residency
 from vaikit.codegen.planning.tiles import TileOrder
 from vaikit.codegen.scheduling.builder import TaskBuilder
-from vaikit.codegen.views import Buffer
+from vaikit.codegen.views import Buffer, ImageView
 from vaikit.errors import MachineCodeError
 from vaikit.isa import Engine
 from vaikit.records import Progress
@@ -35,30 +35,79 @@ _TASK_BUDGET = 30_000
 _FEWEST_STRATEGIES = 2
 # Of two schedules that are nearly as fast, the one with less traffic suffers less from other users of the DDR.
 _TRAFFIC_PRICE = 0.08
+# Whether two engines can use a bank at once is unknown, so such cycles count in part as lost.
+_CONTENTION_PRICE = 0.25
 _SQUEEZE = 0.85
 _ATTEMPTS = 60
 
 Chooser = Callable[[Sequence[float]], list[Cascade]]
 
 
+class Plan(NamedTuple):
+    cascades: list[Cascade]
+    squeeze: list[float]
+    """Each operation was planned with this share of its usual room."""
+
+
+KnownPlans = dict[Hashable, Plan]
+"""These are the best plans so far, by the shapes of their graphs."""
+
+
 class Schedule(NamedTuple):
-    cascades: Sequence[Cascade]
+    plan: Plan
     order: TileOrder
     built: TaskBuilder
 
     def costed_cascades(self) -> list[tuple[float, Cascade]]:
         """A cascade's time runs from the end of the one before it."""
-        costed, end = [], 0
-        for cascade, tasks in zip(self.cascades, self.built.tasks_by_cascade(), strict=True):
+        costed, end, clashes = [], 0, self.built.tasks.clashes()
+        for cascade, tasks in zip(self.plan.cascades, self.built.tasks_by_cascade(), strict=True):
             start, end = end, max([end, *(task.start + task.cycles for task in tasks)])
             traffic = sum(task.cycles for task in tasks if task.engine in (Engine.LOAD, Engine.SAVE))
-            costed.append((end - start + _TRAFFIC_PRICE * traffic, cascade))
+            contended = sum(clashes.get(task, 0) for task in tasks)
+            costed.append((end - start + _TRAFFIC_PRICE * traffic + _CONTENTION_PRICE * contended, cascade))
         return costed
 
 
-def best_schedule(ops: Sequence[EngineOp], ports: Sequence[Buffer], target: Target, progress: Progress) -> Schedule:
-    graph = OpGraph(ops, target)
-    candidates = CandidateTable(graph)
+def best_schedule(
+    graph: OpGraph, ports: Sequence[Buffer], progress: Progress, known: KnownPlans | None = None
+) -> Schedule:
+    candidates, shapes = CandidateTable(graph), _shapes(graph)
+    known = {} if known is None else known
+    if plan := known.get(shapes):
+        cascades = [cascade._replace(candidate=candidates.like(cascade.candidate)) for cascade in plan.cascades]
+        best = _schedule(graph, candidates, ports, lambda _: cascades, list(plan.squeeze))
+    else:
+        best = _search(graph, candidates, ports, progress)
+    if not best:
+        raise MachineCodeError(
+            f"No tiling fits the banks of a {graph.target.size}. This is a fault in vaikit; please report it."
+        )
+    known[shapes] = best.plan
+    return best
+
+
+def _shapes(graph: OpGraph) -> Hashable:
+    """Returns all that a plan depends on: everything about the operations but their values and their arithmetic."""
+    numbers: dict[object, int] = {}
+
+    def shape(view: ImageView) -> Hashable:
+        return numbers.setdefault(view.buffer, len(numbers)), view.buffer.shape, view.buffer.region, view[1:]
+
+    return graph.target, *(
+        (
+            op.kind,
+            op.window,
+            op.arithmetic.get("exec_mode"),
+            op.parameters and numbers.setdefault(op.parameters, len(numbers)),
+            tuple(map(shape, op.reads)),
+            tuple(map(shape, op.writes)),
+        )
+        for op in graph.ops
+    )
+
+
+def _search(graph: OpGraph, candidates: CandidateTable, ports: Sequence[Buffer], progress: Progress) -> Schedule | None:
     measured: list[tuple[float, Cascade]] = []
     best: tuple[float, Schedule] | None = None
     spent = 0
@@ -67,38 +116,36 @@ def best_schedule(ops: Sequence[EngineOp], ports: Sequence[Buffer], target: Targ
         for tried, strategy in enumerate(STRATEGIES):
             if tried < _FEWEST_STRATEGIES or spent < _TASK_BUDGET:
                 progress("Generating code", tried, len(STRATEGIES))
-                yield CascadeChooser(candidates, target, strategy).choose
-        if best and (mixed := cheapest_path(measured)) != best[1].cascades:
+                yield CascadeChooser(candidates, graph.target, strategy).choose
+        if best and (mixed := cheapest_path(measured)) != best[1].plan.cascades:
             yield lambda _: mixed
 
     for choose in choosers():
-        if not (fitted := _fit(graph, candidates, choose)):
-            continue
-        cascades, order = fitted
-        schedule = Schedule(cascades, order, TaskBuilder(order.tiles, ports, target))
-        schedule.built.tasks.schedule()
-        spent += len(schedule.built.tasks)
-        costed = schedule.costed_cascades()
-        measured += costed
-        if (cost := sum(cost for cost, _ in costed)) < (best[0] if best else math.inf):
-            best = cost, schedule
+        if schedule := _schedule(graph, candidates, ports, choose, [1.0] * len(graph.ops)):
+            spent += len(schedule.built.tasks)
+            costed = schedule.costed_cascades()
+            measured += costed
+            if (cost := sum(cost for cost, _ in costed)) < (best[0] if best else math.inf):
+                best = cost, schedule
     progress("Generating code", len(STRATEGIES), len(STRATEGIES))
-    if not best:
-        raise MachineCodeError(
-            f"No tiling fits the banks of a {target.size}. This is a fault in vaikit; please report it."
-        )
-    return best[1]
+    return best[1] if best else None
 
 
-def _fit(graph: OpGraph, candidates: CandidateTable, choose: Chooser) -> tuple[list[Cascade], TileOrder] | None:
+def _schedule(
+    graph: OpGraph, candidates: CandidateTable, ports: Sequence[Buffer], choose: Chooser, squeeze: list[float]
+) -> Schedule | None:
     """The room that a cascade needs is only estimated, so those that turn out too large are planned again with less."""
-    squeeze = [1.0] * len(graph.ops)
+    target = graph.target
+    depths = [target.bank_depth] * target.image_groups
+    depths[-1] -= {Kind.ALU, Kind.ELEW} <= {op.kind for op in graph.ops}  # Spacers between those two need a line.
     for _ in range(_ATTEMPTS):
         cascades = choose(squeeze)
-        order = TileOrder(graph, candidates.twins, cascades, choose_residency(cascades, squeeze, graph.target))
-        crowded = assign_addresses(list(order.live_ranges.values()), graph.target)
+        order = TileOrder(graph, candidates.twins, cascades, choose_residency(cascades, squeeze, target))
+        crowded = assign_addresses(list(order.live_ranges.values()), preferred_groups(order, target), depths)
         if not crowded:
-            return cascades, order
+            built = TaskBuilder(order.tiles, ports, target)
+            built.tasks.schedule()
+            return Schedule(Plan(cascades, squeeze), order, built)
         for index in crowded:
             for op in range(cascades[index].candidate.first, cascades[index].candidate.stop):
                 squeeze[op] *= _SQUEEZE

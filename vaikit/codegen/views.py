@@ -121,6 +121,11 @@ class ImageView(NamedTuple):
             rows=self.columns, columns=self.rows, row_stride=self.column_stride, column_stride=self.row_stride
         )
 
+    def joined(self, count: int) -> ImageView:
+        """Returns the image with each `count` neighbouring pixels as one. They must touch in DDR."""
+        channels = self.channels * count
+        return self._replace(columns=self.columns // count, channels=channels, column_stride=channels).canonical()
+
     def reshaped(self, shape: ImageShape) -> ImageView | None:
         """Returns the same bytes in the same order, if strides can express that."""
         if shape == self.shape:

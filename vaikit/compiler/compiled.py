@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from vaikit import xmodel
+from vaikit.arch import UnprovenForm
 from vaikit.errors import VaikitError
 from vaikit.ir.dpu_graph import DpuGraph
 from vaikit.records import Note
@@ -24,6 +25,8 @@ class Compiled:
     cut_from: dict[str, str] = field(default_factory=dict)
     """This names the graph that another is a part of, where a back end has cut one."""
     notes: tuple[Note, ...] = ()
+    unlocked: frozenset[UnprovenForm] = frozenset()
+    """The code may have these forms."""
 
     def subgraph_name(self, graph: DpuGraph) -> str:
         return self.subgraph_names.get(graph.name, graph.name)

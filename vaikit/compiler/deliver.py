@@ -33,7 +33,7 @@ def write_xmodel(folder: Path, name: str, compiled: Compiled, progress: Progress
     progress("Checking the machine code", 0, len(compiled.graphs))
     data = xmodel.sealed(xmodel.write_xmodel(compiled.xmodel))
     graph = xmodel.read_xmodel(data)
-    results = checks.static_checks(graph)
+    results = checks.static_checks(graph, compiled.unlocked)
     if compiled.step_of_instruction or not results[-1].passed:
         _require(results)
     programs = {program.name: program for program in xmodel.dpu_subgraphs(graph)}

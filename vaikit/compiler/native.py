@@ -13,7 +13,8 @@ from vaikit.xmodel.assemble import ModelEnds, assemble
 def generate_programs(
     graphs: Sequence[DpuGraph], target: Target, progress: Progress
 ) -> list[tuple[DpuGraph, MachineCode]]:
-    return [(graph, codegen.generate(graph, target, progress=progress)) for graph in graphs]
+    known: codegen.KnownPlans = {}
+    return [(graph, codegen.generate(graph, target, progress=progress, known=known)) for graph in graphs]
 
 
 def compile_natively(
@@ -22,4 +23,4 @@ def compile_natively(
     programs = generate_programs(graphs, target, progress)
     graph, tensor_names = assemble(name, programs, target, ends)
     steps = {each.name: code.step_of_instruction for each, code in programs}
-    return Compiled(graph, tuple(graphs), tensor_names, step_of_instruction=steps)
+    return Compiled(graph, tuple(graphs), tensor_names, step_of_instruction=steps, unlocked=target.unlocked)

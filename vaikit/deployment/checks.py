@@ -1,13 +1,14 @@
 """Both `compile` and `verify` make these checks of an xmodel."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from vaikit import xmodel
+from vaikit.arch import UnprovenForm
 from vaikit.records import Check
 from vaikit.runtime import Arrays
-from vaikit.sim import check_program
+from vaikit.sim import check_program, risky_forms
 
 _MOST_PROBLEMS = 3
 # Wide enough to reach every path, and narrow enough that a calibrated network's outputs do not all saturate.
@@ -19,13 +20,26 @@ def check_of(title: str, problems: Sequence[str], detail: str = "") -> Check:
     return Check(title, not problems, "; ".join([*problems[:_MOST_PROBLEMS], *more]) or detail)
 
 
-def static_checks(graph: xmodel.Graph) -> list[Check]:
+def static_checks(graph: xmodel.Graph, unlocked: Collection[UnprovenForm] = ()) -> list[Check]:
     loadable = check_of("Runtime checks", xmodel.runtime_problems(graph), "All that VART reads is there.")
     if not loadable.passed:
         return [loadable]
-    problems = [f"{each.name}: {problem}" for each in xmodel.dpu_subgraphs(graph) for problem in check_program(each)]
-    detail = "Tokens order all memory accesses, and every instruction has a form that AMD's compiler uses."
-    return [check_of("No races, only proven forms", problems, detail), loadable]
+    programs = xmodel.dpu_subgraphs(graph)
+    problems = [f"{each.name}: {problem}" for each in programs for problem in check_program(each, unlocked)]
+    used = {form for each in programs for form in risky_forms(each)} if unlocked and not problems else ()
+    if not used:
+        detail = "Tokens order all memory accesses, and every instruction has a form that AMD's compiler uses."
+        return [check_of("No races, only proven forms", problems, detail), loadable]
+    warning = (
+        f"AMD's compiler never emits {', or '.join(form.description for form in UnprovenForm if form in used)}. "
+        "Unless `vaikit probe` has passed that on your board, rebuild: run `vaikit compile` again, on the model or on "
+        "this folder's xmodel, with a board's name as --arch and without --attention dpu."
+    )
+    return [
+        Check("No races", True, "Tokens order all memory accesses."),
+        Check("Proven forms", None, warning),
+        loadable,
+    ]
 
 
 def noise_inputs(program: xmodel.DpuProgram, seed: int) -> Arrays:

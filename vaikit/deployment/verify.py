@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vaikit import runtime, xmodel
+from vaikit.arch import UnprovenForm
 from vaikit.data import open_samples
 from vaikit.deployment import checks
 from vaikit.deployment.contents import HOST
@@ -40,7 +41,8 @@ def verify(folder: Path, inputs: Sequence[Path] = (), progress: Progress = no_pr
 
 def _machine_checks(folder: Path, manifest: Json, progress: Progress) -> Iterator[Check]:
     graph = xmodel.read_xmodel(folder / manifest["xmodel"])
-    yield from checks.static_checks(graph)
+    # The folder does not say what was unlocked, and an earlier release used these forms freely.
+    yield from checks.static_checks(graph, set(UnprovenForm))
     programs, simulator, reference = xmodel.dpu_subgraphs(graph), SimulatedDpu(graph), ReferenceDpu(graph)
     problems = []
     for done, program in enumerate(programs):

@@ -5,6 +5,7 @@ a mistake in `constraints` or `ir` cannot pass its own check.
 """
 
 from vaikit.sim.simulator import Simulator, simulate
-from vaikit.sim.verifier import check_program
+from vaikit.sim.unproven import forms_used
+from vaikit.sim.verifier import check_program, risky_forms
 
-__all__ = ["Simulator", "check_program", "simulate"]
+__all__ = ["Simulator", "check_program", "forms_used", "risky_forms", "simulate"]

@@ -21,13 +21,17 @@ _BATCH = 1 << 18
 _DDR_REACH = 1 << 30
 
 
-class _Race(NamedTuple):
+class Collision(NamedTuple):
     writer: int
     other: int
     space: int
     address: int
-    in_step: bool
-    """Whether both runs pass over the same addresses in the same order."""
+    runs: tuple[Runs, Runs]
+
+    @property
+    def in_step(self) -> bool:
+        """Both runs pass over the same addresses in the same order."""
+        return bool(self.runs[0].start == self.runs[1].start and self.runs[0].stride == self.runs[1].stride)
 
 
 def find_races(code: ResolvedProgram) -> list[str]:
@@ -47,7 +51,7 @@ def _self_overwrites(code: ResolvedProgram, banks: Footprint) -> Iterator[str]:
     indices = np.arange(code.listing.count)
     elews = set(code.elews["index"].tolist())
     seen = set()
-    for race in _collisions(banks.writes, banks.reads, (indices - 1, indices + 1), code.target.bank_depth):
+    for race in collisions(banks.writes, banks.reads, (indices - 1, indices + 1), code.target.bank_depth):
         if race.writer not in seen and not (race.in_step and race.writer in elews):
             seen.add(race.writer)
             yield f"race: {code.listing.describe(race.writer)} overwrites its own input in bank {race.space}"
@@ -89,7 +93,7 @@ def _describe_races(listing: Listing, clocks: np.ndarray, footprint: Footprint, 
         first_after = np.append(others, listing.count)[np.searchsorted(clocks[others, engine], np.arange(len(clocks)))]
         spans = clocks[:, other], first_after
         for verb, runs in (("reads", reads[other]), ("writes", writes[other])):
-            for race in _collisions(writes[engine], runs, spans, size):
+            for race in collisions(writes[engine], runs, spans, size):
                 if (pair := frozenset((race.writer, race.other))) not in seen:
                     seen.add(pair)
                     yield (
@@ -98,7 +102,8 @@ def _describe_races(listing: Listing, clocks: np.ndarray, footprint: Footprint, 
                     )
 
 
-def _collisions(writes: Runs, others: Runs, spans: tuple[np.ndarray, np.ndarray], size: int) -> Iterator[_Race]:
+def collisions(writes: Runs, others: Runs, spans: tuple[np.ndarray, np.ndarray], size: int) -> Iterator[Collision]:
+    """Yields the pairs of runs that meet, where the other's instruction lies strictly within the writer's span."""
     if not len(writes.start) or not len(others.start):
         return
     # Cells of the mean run's length keep the number of (run, cell) pairs within a few times the number of runs.
@@ -123,7 +128,7 @@ def _cells(runs: Runs, cell_size: int, size: int) -> tuple[np.ndarray, np.ndarra
     return owner, runs.space[owner] * (size // cell_size + 1) + first[owner] + number
 
 
-def _overlaps(ones: Runs, others: Runs) -> Iterator[_Race]:
+def _overlaps(ones: Runs, others: Runs) -> Iterator[Collision]:
     """Compares the runs pair by pair: each piece of the one against the first piece of the other that could meet it."""
     in_reach = (ones.start < others.end) & (others.start < ones.end)
     for pair, piece in _spread_in_batches(ones.pieces * in_reach):
@@ -132,12 +137,9 @@ def _overlaps(ones: Runs, others: Runs) -> Iterator[_Race]:
         other_piece = np.maximum((start - other.start - other.width) // other.stride + 1, 0)
         other_start = other.start + other_piece * other.stride
         hits = np.flatnonzero((other_piece < other.pieces) & (other_start < start + one.width))
-        in_step = (one.start == other.start) & (one.stride == other.stride)
         for hit in hits[np.unique(pair[hits], return_index=True)[1]]:
-            address = int(max(start[hit], other_start[hit]))
-            yield _Race(
-                int(one.instruction[hit]), int(other.instruction[hit]), int(one.space[hit]), address, in_step[hit]
-            )
+            writer, user, address = one.take(hit), other.take(hit), int(max(start[hit], other_start[hit]))
+            yield Collision(int(writer.instruction), int(user.instruction), int(writer.space), address, (writer, user))
 
 
 def _spread_in_batches(counts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

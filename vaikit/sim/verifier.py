@@ -1,31 +1,49 @@
 """The verifier: with no board to try other forms on, generated code keeps to what AMD's own programs do."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from vaikit.arch import UnprovenForm
 from vaikit.errors import MachineCodeError
 from vaikit.isa import Activation, Columns, Engine, Listing, decode_listing, token_channels
 from vaikit.sim.geometry import has_masks
 from vaikit.sim.limits import find_broken_limits, find_stray_accesses
 from vaikit.sim.program import Offence, ResolvedProgram, at_most, one_of
 from vaikit.sim.races import find_races
-from vaikit.xmodel import DpuProgram
+from vaikit.sim.unproven import forms_used
+from vaikit.xmodel import DpuProgram, RegionKind
 
 MAX_CONV_SHIFT_CUT = 16
 MAX_CONV_SHIFT_BIAS = 17
 MAX_PENDING_TOKENS = 32
 
 
-def check_program(program: DpuProgram) -> list[str]:
-    """Returns a line for each race, broken limit, unproven form and stray access. Sound code has none."""
+def check_program(program: DpuProgram, unlocked: Collection[UnprovenForm] = ()) -> list[str]:
+    """Returns a line for each race, broken limit, unproven form and stray access. Sound code has none.
+
+    A form of low risk passes, and so does any that is `unlocked`.
+    """
     try:
         code = ResolvedProgram(decode_listing(program.code), program.target)
         # The race check can only follow code that is within the limits.
-        problems = find_broken_limits(code) or find_races(code)
+        problems = find_broken_limits(code) or [*find_races(code), *_locked_forms(program, unlocked)]
     except MachineCodeError as error:
         return [str(error)]
     return [*problems, *find_unproven_forms(code), *find_stray_accesses(code, program.regions)]
+
+
+def risky_forms(program: DpuProgram) -> dict[UnprovenForm, str]:
+    """Returns the forms in a sound program that need to be unlocked, each with an instruction that has it."""
+    constants = [number for number, region in program.regions.items() if region.kind == RegionKind.CONST]
+    used = forms_used(decode_listing(program.code), program.target, constants)
+    return {form: instruction for form, instruction in used.items() if form.risk != "low"}
+
+
+def _locked_forms(program: DpuProgram, unlocked: Collection[UnprovenForm]) -> Iterator[str]:
+    for form, instruction in risky_forms(program).items():
+        if form not in unlocked:
+            yield f"{instruction}: AMD's code never has {form.description}"
 
 
 def find_unproven_forms(code: ResolvedProgram) -> list[str]:

@@ -1,5 +1,7 @@
 """Gives the instruction fields that turn tensors' positions into shifts, once the shift limits are known to hold."""
 
+import numpy as np
+
 from vaikit.arch import Target
 from vaikit.errors import MachineCodeError
 from vaikit.ir import ops
@@ -7,14 +9,20 @@ from vaikit.ir.dpu_graph import Step, Tensor
 from vaikit.isa import Activation, AluMode
 
 
-def convolution(step: Step, target: Target, *, on_alu: bool) -> dict[str, int]:
-    image, weights, bias = (tensor.position for tensor in step.inputs)
+def convolution(step: Step, target: Target) -> tuple[dict[str, int], np.ndarray | None]:
+    """Returns the fields, and what each output channel adds to the two shifts where the channels differ."""
+    image, weights, bias = step.inputs
+    extra = np.zeros((bias.shape[0], 2), np.int64)
+    extra += np.reshape(getattr(weights, "extra_bits", ()) or 0, (-1, 1))
+    extra[:, 1] -= getattr(bias, "extra_bits", ()) or 0
+    sums = image.position + weights.position
     fields = {
-        "act_type": _activation(step, target.conv_leaky_relu and not on_alu),
-        "shift_cut": image + weights - step.output.position,
-        "shift_bias": image + weights - bias + 1,
+        "act_type": _activation(step, target.conv_leaky_relu and not step.op.is_depthwise),
+        "shift_cut": sums - step.output.position + int(extra[0, 0]),
+        "shift_bias": sums - bias.position + 1 + int(extra[0, 1]),
     }
-    return fields | {"exec_mode": AluMode.DEPTHWISE} if on_alu else fields
+    fields |= {"exec_mode": AluMode.DEPTHWISE} if step.op.is_depthwise else {}
+    return fields, extra - extra[0] if (extra != extra[0]).any() else None
 
 
 def pool(op: ops.Pool, exponent: int) -> dict[str, int]:

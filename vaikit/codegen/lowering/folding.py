@@ -71,7 +71,8 @@ def _foldings(family: list[EngineOp], target: Target) -> Iterator[dict[EngineOp,
     views = [view for op in family for view in (*op.inputs, *op.writes)]
     widest = max(views, key=lambda view: view.channels)
     can_pack = all(view.pixel_stride == view.channels for view in views) and all(
-        op.is_pointwise and not op.gate for op in family
+        op.is_pointwise and not op.computed_weights and (not op.parameters or op.parameters.shifts is None)
+        for op in family
     )
     thin = can_pack and any(view.channels % target.channel_parallel for view in views)
     for packed in range(1, target.channel_parallel + 1 if thin else 2):

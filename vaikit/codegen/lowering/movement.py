@@ -123,8 +123,7 @@ def _repeats(source: ImageView, output: ImageView, counts: ImageShape, *, interl
 def _block_parts(deep: ImageView, wide: ImageView, block: int) -> Iterator[tuple[ImageView, ImageView]]:
     """Yields matching parts of the two sides of a depth-to-space."""
     if wide.column_stride == wide.channels:
-        channels = block * wide.channels
-        wide = wide._replace(columns=deep.columns, channels=channels, column_stride=channels).canonical()
+        wide = wide.joined(block)
     across = wide.columns // deep.columns
     for index, (row, column) in enumerate(product(range(block), range(across))):
         yield (

@@ -19,7 +19,7 @@ def pack_thin_channels(ops: Sequence[EngineOp], target: Target) -> list[EngineOp
     packed = []
     for op in ops:
         candidates = [op]
-        if op.kind == Kind.CONV and op.parameters:
+        if op.kind == Kind.CONV and op.parameters and not op.computed_weights:
             if not readers[op]:
                 candidates += _with_outputs_side_by_side(op, op.parameters, target)
             if all(source.output.shape[:2] != op.inputs[0].shape[:2] for source in producers[op][0]):
@@ -40,19 +40,16 @@ def _with_outputs_side_by_side(op: EngineOp, parameters: Parameters, target: Tar
     """Computes several neighbouring pixels as the channels of one, with a wider kernel."""
     output, window = op.output, op.window
     kernel, stride = window.kernel[1], window.strides[1]
-    if output.column_stride != output.channels or output.bounds:
+    if output.column_stride != output.channels or output.bounds or op.mirrors or parameters.shifts is not None:
         return
     for count in range(2, min(MAX_CONV_STRIDE // stride, target.channel_parallel // output.channels) + 1):
         width = kernel + (count - 1) * stride
         if output.columns % count or width > MAX_CONV_KERNEL:
             continue
         shifted = [_widened(parameters.weights, index * stride, width) for index in range(count)]
-        channels = output.channels * count
         candidate = replace(
             op,
-            output=output._replace(
-                columns=output.columns // count, channels=channels, column_stride=channels
-            ).canonical(),
+            output=output.joined(count),
             window=window._replace(kernel=(window.kernel[0], width), strides=(window.strides[0], count * stride)),
             parameters=Parameters(np.concatenate(shifted), np.tile(parameters.bias, count)),
         )
@@ -86,28 +83,22 @@ def _with_columns_as_channels(op: EngineOp, target: Target) -> Iterator[EngineOp
             op,
             inputs=(overlapping.canonical(),),
             window=KernelWindow((window.kernel[0], 1), (window.strides[0], 1), window.top),
-            parameters=Parameters(weights.reshape(*weights.shape[:2], 1, -1), parameters.bias),
+            parameters=replace(parameters, weights=weights.reshape(*weights.shape[:2], 1, -1)),
         )
     if stride > 1 and source.columns % stride == 0 and not source.bounds and window.left >= 0:
         # Without it, the columns of one stride can still make a pixel, since those do not overlap.
         left = ceil_div(window.left, stride)
         lead = left * stride - window.left
         width = ceil_div(lead + kernel, stride)
-        joined = source._replace(
-            columns=source.columns // stride, channels=stride * channels, column_stride=stride * channels
-        )
-        yield (
-            replace(
+        if left < width:
+            yield replace(
                 op,
-                inputs=(joined.canonical(),),
+                inputs=(source.joined(stride),),
                 window=KernelWindow((window.kernel[0], width), (window.strides[0], 1), window.top, left),
-                parameters=Parameters(
-                    _widened(weights, lead, width * stride).reshape(*weights.shape[:2], width, -1), parameters.bias
+                parameters=replace(
+                    parameters, weights=_widened(weights, lead, width * stride).reshape(*weights.shape[:2], width, -1)
                 ),
             )
-            if left < width
-            else op
-        )
 
 
 def _widened(weights: np.ndarray, before: int, width: int) -> np.ndarray:

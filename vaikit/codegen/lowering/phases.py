@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+from vaikit.codegen.operations import EngineOp, KernelWindow
 from vaikit.codegen.views import ceil_div
 
 
@@ -15,6 +17,13 @@ class Phase(NamedTuple):
     taps: range = range(0)
     stride: int = 1
     pad: int = 0
+
+
+def windowed(op: EngineOp, rows: Phase, columns: Phase) -> EngineOp:
+    """Returns the part of an operation that one phase of each axis covers."""
+    window = KernelWindow((len(rows.taps), len(columns.taps)), (rows.stride, columns.stride), rows.pad, columns.pad)
+    source = op.inputs[0].part(rows.inputs, columns.inputs)
+    return replace(op.writing(rows.outputs, columns.outputs), inputs=(source,), window=window)
 
 
 def forward_phases(inputs: int, outputs: int, kernel: int, stride: int, pad: int, dilation: int = 1) -> list[Phase]:

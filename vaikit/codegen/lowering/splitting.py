@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
 
 from vaikit.arch import Target
 from vaikit.codegen.geometry import clipped, even_pieces, groups, rows_at_once, weight_lines, window_fits
@@ -24,6 +27,10 @@ def split_oversized(ops: Sequence[EngineOp], steps: Sequence[Step], target: Targ
 
 def _split(op: EngineOp, target: Target) -> Iterator[EngineOp]:
     _require_legal(op, target)
+    if cuts := _changes_of_shift(op, target):
+        for start, stop in pairwise((0, *cuts, op.output.channels)):
+            yield from _split(_with_channels(op, range(start, stop)), target)
+        return
     count = groups(op.output, target)
     if op.output.rows == 1 and not (rows_at_once(op, target) and window_fits(op, target)):
         op = _in_one_lap(op, target)
@@ -42,6 +49,17 @@ def _split(op: EngineOp, target: Target) -> Iterator[EngineOp]:
             yield from _split(replace(op.writing(range(row, row + 1)), window=op.window._replace(top=top)), target)
     else:
         raise MachineCodeError(f"A window of {op.window.kernel} does not fit the banks of a {target.size}.")
+
+
+def _changes_of_shift(op: EngineOp, target: Target) -> list[int]:
+    """Returns the output channels at which the shifts change, if any lies within the lanes of one instruction.
+
+    That happens where a model was quantized for a DPU of another size.
+    """
+    if not op.parameters or (shifts := op.parameters.shifts) is None:
+        return []
+    cuts = np.flatnonzero(np.diff(shifts, axis=0).any(axis=1)) + 1
+    return cuts.tolist() if (cuts % target.channel_parallel).any() else []
 
 
 def _require_legal(op: EngineOp, target: Target) -> None:
@@ -81,5 +99,5 @@ def _with_channels(op: EngineOp, channels: range) -> EngineOp:
         op.writing(channels=channels),
         inputs=op.inputs if op.kind == Kind.CONV else tuple(view.part(channels=channels) for view in op.inputs),
         parameters=op.parameters and op.parameters.for_channels(channels),
-        gate=op.gate and op.gate.part(channels=channels),
+        computed_weights=op.computed_weights and op.computed_weights.along(0 if op.kind == Kind.CONV else 2, channels),
     )

@@ -29,7 +29,7 @@ def drop_unread_pixels(ops: Sequence[EngineOp]) -> list[EngineOp]:
         replace(
             op,
             inputs=tuple(moved.get(view, view) for view in op.inputs),
-            gate=op.gate and moved.get(op.gate, op.gate),
+            computed_weights=op.computed_weights and moved.get(op.computed_weights, op.computed_weights),
         )
         for op in reversed(narrowed)
     ]

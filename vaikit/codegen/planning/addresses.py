@@ -4,8 +4,8 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
-from vaikit.arch import Target
 from vaikit.codegen.planning.tiles import LiveRange
 
 # Lines that were in use this few cycles ago would make their next writer wait, so they are avoided where possible.
@@ -32,34 +32,40 @@ class _Slot:
         )
 
 
-def assign_addresses(live_ranges: Sequence[LiveRange], target: Target) -> set[int]:
-    """Sets the place of every block, or returns the cascades in which some do not fit."""
-    slots = {live_range: _slots(live_range) for live_range in live_ranges}
-    spares = {live_range: _spare_slots(live_range, len(slots[live_range])) for live_range in live_ranges}
-    _find_neighbours([slot for live_range in live_ranges for slot in (*slots[live_range], *spares[live_range])])
+def assign_addresses(live_ranges: Sequence[LiveRange], preferred: dict[LiveRange, int], depths: list[int]) -> set[int]:
+    """Sets the place of every block, or returns the cascades in which some do not fit.
+
+    `depths` has the lines that may be used in each bank group.
+    """
+    slots = {each: _slots(each) for each in live_ranges}
+    spares = {each: _spare_slots(each, len(slots[each])) for each in live_ranges}
+    _find_neighbours([slot for each in live_ranges for slot in (*slots[each], *spares[each])])
+    # First come the slots that are needed, largest first. Those under one window are a unit, in one group.
     units = [
-        unit
-        for live_range in live_ranges
-        for unit in ([slots[live_range]] if live_range.is_straddled else ([slot] for slot in slots[live_range]))
+        unit for each in live_ranges for unit in ([slots[each]] if each.is_straddled else ([s] for s in slots[each]))
     ]
+    units.sort(key=lambda unit: -(len(unit) + min(1, len(spares[unit[0].live_range]))) * unit[0].live_range.block_lines)
     crowded: set[int] = set()
-    for unit in sorted(
-        units, key=lambda unit: -(len(unit) + min(1, len(spares[unit[0].live_range]))) * unit[0].live_range.block_lines
-    ):
-        if not _place(unit, range(target.image_groups), target):
+    for unit in units:
+        if not _place(unit, range(len(depths)), preferred.get(unit[0].live_range), depths):
             crowded.update(unit[0].live_range.cascades)
     if crowded:
         return crowded
-    for turn in range(_SPARE_SLOTS):
-        for live_range in sorted(live_ranges, key=lambda live_range: -live_range.block_lines):
-            for spare in spares[live_range][turn : turn + 1]:
-                if _place([spare], _allowed_groups(slots[live_range][0], target), target):
-                    slots[live_range].append(spare)
-    for live_range in live_ranges:
-        for slot in slots[live_range]:
-            _move_apart(slot, target)
-    for live_range in live_ranges:
-        _take_turns(live_range, slots[live_range])
+
+    def allowed(slot: _Slot, may_stray: bool = False) -> Sequence[int]:
+        is_bound = slot.live_range.is_straddled or (slot.live_range in preferred and not may_stray)
+        return [slot.bank_group] if is_bound else range(len(depths))
+
+    # What room is left goes to spare slots, which let a writer run ahead of its reader.
+    for turn, each in product(range(_SPARE_SLOTS), sorted(live_ranges, key=lambda each: -each.block_lines)):
+        for spare in spares[each][turn : turn + 1]:
+            if _place([spare], allowed(slots[each][0], may_stray=not turn), preferred.get(each), depths):
+                slots[each].append(spare)
+    for each in live_ranges:
+        for slot in slots[each]:
+            _move_apart(slot, allowed(slot), depths)
+    for each in live_ranges:
+        _take_turns(each, slots[each])
     return set()
 
 
@@ -94,19 +100,17 @@ def _find_neighbours(slots: Sequence[_Slot]) -> None:
                     other.neighbours.append((distance, slot))
 
 
-def _allowed_groups(slot: _Slot, target: Target) -> Sequence[int]:
-    return [slot.bank_group] if slot.live_range.is_straddled else range(target.image_groups)
-
-
-def _place(unit: Sequence[_Slot], bank_groups: Iterable[int], target: Target) -> bool:
-    """Puts slots into one group, trying the emptiest first."""
+def _place(unit: Sequence[_Slot], bank_groups: Iterable[int], preferred: int | None, depths: list[int]) -> bool:
+    """Puts slots into one group, trying the preferred one first and then the emptiest."""
 
     def use(bank_group: int) -> int:
+        if bank_group == preferred:
+            return -1
         return sum(stop - start for slot in unit for start, stop in slot.taken(bank_group, 0))
 
     for bank_group in sorted(bank_groups, key=use):
         for slot in unit:
-            address = _gap(slot.taken(bank_group, 0), slot.live_range.block_lines, target)
+            address = _gap(slot.taken(bank_group, 0), slot.live_range.block_lines, depths[bank_group])
             if address is None:
                 break
             slot.bank_group, slot.address = bank_group, address
@@ -117,17 +121,18 @@ def _place(unit: Sequence[_Slot], bank_groups: Iterable[int], target: Target) ->
     return False
 
 
-def _gap(taken: Sequence[tuple[int, int]], lines: int, target: Target) -> int | None:
+def _gap(taken: Sequence[tuple[int, int]], lines: int, depth: int) -> int | None:
     """Returns the start of the smallest gap that is large enough."""
     gaps, free_from = [], 0
-    for start, stop in (*taken, (target.bank_depth, target.bank_depth)):
+    for start, stop in (*taken, (depth, depth)):
         if start - free_from >= lines:
             gaps.append((start - free_from, free_from))
         free_from = max(free_from, stop)
     return min(gaps)[1] if gaps else None
 
 
-def _move_apart(slot: _Slot, target: Target) -> None:
+def _move_apart(slot: _Slot, bank_groups: Sequence[int], depths: list[int]) -> None:
+    """Moves a slot to lines that have been idle for longer, if there are any."""
     lines = slot.live_range.block_lines
     for clearance in _CLEARANCES:
         if all(
@@ -135,8 +140,8 @@ def _move_apart(slot: _Slot, target: Target) -> None:
             for start, stop in slot.taken(slot.bank_group, clearance)
         ):
             return
-        for bank_group in _allowed_groups(slot, target):
-            if (address := _gap(slot.taken(bank_group, clearance), lines, target)) is not None:
+        for bank_group in bank_groups:
+            if (address := _gap(slot.taken(bank_group, clearance), lines, depths[bank_group])) is not None:
                 slot.bank_group, slot.address = bank_group, address
                 return
 

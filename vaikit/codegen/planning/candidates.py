@@ -1,15 +1,15 @@
 """Sums up what each run of consecutive operations would need if it went down the image together, stripe by stripe."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import compute_cycles, groups, stripes, transfer_cycles, weight_lines
-from vaikit.codegen.operations import EngineOp, Kind
-from vaikit.codegen.planning.layouts import BankLayout, OpGraph, can_stack_rows
+from vaikit.codegen.geometry import compute_cycles, groups, stripes, transfer_cycles, weight_cycles, weight_lines
+from vaikit.codegen.operations import EngineOp
+from vaikit.codegen.planning.layouts import BankLayout, OpGraph
+from vaikit.codegen.planning.sharing import twin_of
 from vaikit.codegen.views import ImageView, ceil_div
-from vaikit.constraints.hardware import MAX_CONV_KERNEL, MAX_CONV_STRIDE
 from vaikit.isa import Engine
 
 _MAX_OPS = 20
@@ -122,25 +122,17 @@ class CascadeCandidate:
         return BankUse(*map(sum, zip(*parts, strict=True))), largest
 
 
-def on_conv_engine(op: EngineOp, graph: OpGraph) -> EngineOp | None:
-    """Returns a depthwise convolution's twin for the conv engine, which takes more rows at once than the ALU."""
-    window = op.window
-    if op.kind != Kind.ALU or not op.parameters:
-        return None
-    if max(window.kernel) > MAX_CONV_KERNEL or max(window.strides) > MAX_CONV_STRIDE:
-        return None
-    arithmetic = {name: value for name, value in op.arithmetic.items() if name != "exec_mode"}
-    twin = replace(op, kind=Kind.DIAGONAL_CONV, arithmetic=arithmetic)
-    return twin if can_stack_rows(twin, graph.output[op].layout.rows_per_bank, graph.target) else None
-
-
 class CandidateTable:
     """The table holds every cascade candidate of a graph, by the index at which it stops."""
 
     def __init__(self, graph: OpGraph) -> None:
-        self.twins = {op: twin for op in graph.ops if (twin := on_conv_engine(op, graph))}
+        self.twins = {op: twin for op in graph.ops if (twin := twin_of(op, graph))}
         work = {op: _work(op, graph.target) for op in (*graph.ops, *self.twins.values())}
         self.ending = {stop: list(_Growth(graph, self.twins, work, stop)) for stop in range(1, len(graph.ops) + 1)}
+
+    def like(self, other: CascadeCandidate) -> CascadeCandidate:
+        """Returns the candidate with the same operations as one from another graph of the same shapes."""
+        return self.ending[other.stop][other.stop - 1 - other.first]
 
 
 class _Growth:
@@ -184,7 +176,7 @@ class _Growth:
         self._layouts[layout] = Reach(lead, lead, halo).joined(self._layouts.get(layout))
         if graph.is_always_saved(op) or readers_inside < len(graph.readers[op]):
             whole = len(op.writes) * transfer_cycles(op.output, target)
-            cycles = Cycles(whole, op.output.rows * target.costs.dpu.transfer_startup)
+            cycles = Cycles(whole, op.output.rows * target.costs.dpu.transfer_startup / 2)
             self._saves.append(Crossing(layout, Engine.SAVE, cycles, not graph.is_always_saved(op)))
         return lead, halo
 
@@ -200,7 +192,7 @@ class _Growth:
         for view, (layout, _), sources in zip(op.inputs, graph.inputs[op], graph.sources[op], strict=False):
             self._layouts[layout] = reach.joined(self._layouts.get(layout))
             whole = transfer_cycles(view, target)
-            per_cut = view.rows * target.costs.dpu.transfer_startup + whole * reach.halo / view.columns
+            per_cut = view.rows * target.costs.dpu.transfer_startup / 2 + whole * reach.halo / view.columns
             can_stay = bool(sources) and all(graph.output[source].layout is layout for source in sources)
             self._loads[layout, view] = (Crossing(layout, Engine.LOAD, Cycles(whole, per_cut), can_stay), sources)
         # An image needs no load once all of its writers have joined the candidate.
@@ -213,10 +205,7 @@ def _work(op: EngineOp, target: Target) -> Workload:
     cycles = Cycles(whole, compute_cycles(op, target, strips=2) - whole)
     if op.engine == Engine.MISC:
         return Workload(misc=cycles)
-    lines = weight_lines(op, target)
-    loading = lines * op.output.channels + target.costs.dpu.transfer_startup * min(
-        op.output.channels, target.channel_parallel
-    )
+    lines, loading = weight_lines(op, target), weight_cycles(op, target)
     return Workload(cycles, Cycles(), lines * groups(op.output, target), loading, ((stripes(op, target), loading),))
 
 

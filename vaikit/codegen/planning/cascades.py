@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from vaikit.arch import Target
 from vaikit.codegen.planning.candidates import BankUse, CandidateTable, CascadeCandidate, Crossing
+from vaikit.codegen.planning.sharing import WEIGHT_ROOM
 from vaikit.codegen.views import ceil_div
 from vaikit.isa import Engine
 
@@ -32,8 +33,8 @@ class Cascade(NamedTuple):
     strips: int
     batch: int
     """Stripes that an operation computes with one chunk of weights before it turns to the next chunk."""
-    depthwise_on_conv: float
-    """The share of depthwise work that the conv engine takes."""
+    shares_depthwise: bool
+    """The conv engine takes some depthwise work off the ALU."""
     chunk_lines: int
     room: float
 
@@ -115,7 +116,7 @@ class CascadeChooser:
         added, relieved = depthwise.conv.at(strips), depthwise.misc.at(strips)
         shares = [0.0]
         if self._strategy.shares_depthwise and relieved and misc > conv:
-            fitting = (0.9 * depth - work.weight_lines) / depthwise.weight_lines
+            fitting = (WEIGHT_ROOM * depth - work.weight_lines) / depthwise.weight_lines
             shares.append(max(0, min(1, (misc - conv) / (added + relieved), fitting)))
         for share in shares:
             load, save = moved[Engine.LOAD] + share * depthwise.weight_cycles, moved[Engine.SAVE]
@@ -123,7 +124,7 @@ class CascadeChooser:
             # The other engines overlap the busiest, but for the time that the pipeline takes to fill and drain.
             filling = (sum(engines) - max(engines)) / (1 + strips * candidate.stripes)
             cost = max(engines) + filling + self._strategy.traffic_price * (load + save + forced)
-            yield cost, Cascade(candidate, strips, batch, share, int(self._strategy.chunk * depth), room)
+            yield cost, Cascade(candidate, strips, batch, share > 0, int(self._strategy.chunk * depth), room)
 
 
 def cheapest_path(options: Sequence[tuple[float, Cascade]]) -> list[Cascade]:

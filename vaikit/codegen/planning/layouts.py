@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vaikit.arch import Target
-from vaikit.codegen.geometry import blocks_under_stripe, groups, rows_at_once
+from vaikit.arch import Target, UnprovenForm
+from vaikit.codegen.geometry import groups, rows_at_once
 from vaikit.codegen.operations import EngineOp, Kind, Reading, producers_of, readers_of
 from vaikit.codegen.views import ImageView, ceil_div
-from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.ir.dpu_graph import OUTPUT_REGION
 
 
@@ -52,12 +51,16 @@ class OpGraph:
         self.index = {op: index for index, op in enumerate(ops)}
         self.sources = producers_of(ops)
         self.readers = readers_of(self.sources)
+        self.moves_slices = {UnprovenForm.WIDE_LOAD_PITCH, UnprovenForm.WIDE_SAVE_PITCH} <= target.unlocked
+        """Loads and saves may move just some channels of a layout."""
         self._layouts: dict[tuple[ImageView, int], BankLayout] = {}
-        self._shared = self._shared_views()
-        self.inputs = {op: [self._operand(view, op.window.strides[0]) for view in op.inputs] for op in ops}
+        self.inputs = {op: [self.operand(view, op.window.strides[0]) for view in op.inputs] for op in ops}
         self.output: dict[EngineOp, Operand] = {}
+        self.concats: dict[EngineOp, Reading] = {}
+        """These operations write into the wider pixels that their reader takes, as the parts of a concat do."""
         for op in reversed(ops):
-            self.output.setdefault(op, self._operand(op.output, self._rows_per_bank(op)))
+            if op not in self.output:
+                self.output[op] = self._within_concat(op) or self.operand(op.output, self._rows_per_bank(op))
             self._work_in_place(op)
 
     def hands_over(self, writer: EngineOp, reading: Reading) -> bool:
@@ -73,56 +76,52 @@ class OpGraph:
             or not all(self.hands_over(op, reading) for reading in self.readers[op])
         )
 
-    def _shared_views(self) -> set[ImageView]:
-        """Returns the whole-pixel views of which a writer and a reader use different channels, as in a concat."""
-        shared, cramped = set(), set()
-        for op in self.ops:
-            for view, sources in zip(op.inputs, self.sources[op], strict=False):
-                if not (whole := self._widened(view)):
-                    continue
-                if any(source.output != view and self._widened(source.output) == whole for source in sources):
-                    shared.add(whole)
-                column = blocks_under_stripe(op, self.target) * op.window.strides[0] * groups(whole, self.target)
-                narrowest = min(op.window.kernel[1], view.columns) * column
-                if whole != view and narrowest > self.target.bank_depth // 2:
-                    cramped.add(whole)
-        return shared - cramped
+    def operand(self, view: ImageView, rows_per_bank: int = 1) -> Operand:
+        if (view, rows_per_bank) not in self._layouts:
+            blocks = ceil_div(view.rows, self.target.pixel_parallel * rows_per_bank)
+            self._layouts[view, rows_per_bank] = BankLayout(
+                blocks, view.columns, groups(view, self.target), rows_per_bank
+            )
+        return Operand(self._layouts[view, rows_per_bank])
 
-    def _widened(self, view: ImageView) -> ImageView | None:
-        """Returns the view with all of its buffer's channels, if its own are whole lines of that."""
-        channels, lanes, pitch = view.channel_range(), self.target.channel_parallel, view.buffer.shape[2]
-        if channels is None or view.row_bounds or ceil_div(pitch, lanes) > MAX_CHANNEL_GROUPS:
+    def _within_concat(self, op: EngineOp) -> Operand | None:
+        """Returns the place of the output in its reader's layout, if it is some whole lines of that reader's pixels.
+
+        In AMD's code only a CONV or an ELEW writes part of a pixel, and no save reads part of one. So the operation
+        must have nobody to save its result for.
+        """
+        readings, lanes = self.readers[op], self.target.channel_parallel
+        if not readings or op.mirrors or op.output.buffer.region == OUTPUT_REGION:
             return None
-        if channels.start % lanes or (channels.stop % lanes and channels.stop != pitch):
+        if op.kind == Kind.ALU and UnprovenForm.WIDE_ALU_PITCH not in self.target.unlocked:
             return None
-        return view._replace(offset=view.offset - channels.start, channels=pitch)
-
-    def _laid_out(self, view: ImageView) -> ImageView:
-        whole = self._widened(view)
-        return whole if whole in self._shared and whole else view
-
-    def _operand(self, view: ImageView, rows_per_bank: int) -> Operand:
-        whole = self._laid_out(view)
-        if (whole, rows_per_bank) not in self._layouts:
-            blocks = ceil_div(whole.rows, self.target.pixel_parallel * rows_per_bank)
-            pitch = groups(whole, self.target)
-            self._layouts[whole, rows_per_bank] = BankLayout(blocks, whole.columns, pitch, rows_per_bank)
-        first_group = (view.offset - whole.offset) // self.target.channel_parallel
-        return Operand(self._layouts[whole, rows_per_bank], first_group)
+        reader, operand = readings[0]
+        if operand >= len(reader.inputs) or (len(readings) > 1 and not self.moves_slices):
+            return None
+        whole, layout = reader.inputs[operand], self.inputs[reader][operand].layout
+        first = op.output.offset - whole.offset
+        channels = range(first, first + op.output.channels)
+        if whole == op.output or whole.channel_range() is None or whole.part(channels=channels) != op.output:
+            return None
+        is_inside = first >= 0 and channels.stop <= whole.channels
+        is_aligned = first % lanes == 0 and (channels.stop % lanes == 0 or channels.stop == whole.channels)
+        if not (is_inside and is_aligned and can_stack_rows(op, layout.rows_per_bank, self.target)):
+            return None
+        self.concats[op] = readings[0]
+        return Operand(layout, first // lanes)
 
     def _rows_per_bank(self, op: EngineOp) -> int:
         """Returns the row stride of the first reader for which the operation can stack its output rows, or else 1."""
-        laid_out = self._laid_out(op.output)
         for reader, operand in self.readers[op]:
             stride = reader.window.strides[0]
-            is_image = operand < len(reader.inputs) and self._laid_out(reader.inputs[operand]) == laid_out
+            is_image = operand < len(reader.inputs) and reader.inputs[operand] == op.output
             if is_image and can_stack_rows(op, stride, self.target):
                 return stride
         return 1
 
     def _work_in_place(self, op: EngineOp) -> None:
         """An ELEW overwrites an operand that nothing else reads: the one computed last."""
-        if op.kind != Kind.ELEW or self.output[op].layout.rows_per_bank > 1:
+        if op.kind != Kind.ELEW or op in self.concats or self.output[op].layout.rows_per_bank > 1:
             return
         dying = {
             source: operand

@@ -1,15 +1,18 @@
 """Unrolls cascades into tiles: one operation, one stripe of one strip, one chunk of its channels."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product, repeat
 from typing import NamedTuple
 
 from vaikit.codegen.geometry import (
     block_numbers,
     clipped,
-    compute_cycles,
     even_pieces,
     groups,
+    run_cycles,
     stripe_rows,
     stripes,
     weight_lines,
@@ -18,7 +21,9 @@ from vaikit.codegen.operations import EngineOp
 from vaikit.codegen.planning.cascades import Cascade
 from vaikit.codegen.planning.layouts import BankLayout, Operand, OpGraph
 from vaikit.codegen.planning.residency import Residency
-from vaikit.codegen.views import ceil_div
+from vaikit.codegen.planning.sharing import twin_shares
+from vaikit.codegen.views import ImageView, ceil_div
+from vaikit.isa import Engine
 
 
 @dataclass(eq=False, slots=True)
@@ -69,57 +74,82 @@ class OutputTile(NamedTuple):
     output: TileOperand
     saved_columns: range
     """These columns of the finished stripe go to DDR now."""
+    preloaded: ImageView | None
+    """The output is part of this concat, whose other parts lie in DDR. It is loaded whole, and then overwritten."""
+
+
+class _Worker(NamedTuple):
+    op: EngineOp
+    chunks: list[range]
+    """Its output channel groups are cut into these, each with weights that are loaded together."""
 
 
 class TileOrder:
     """The tile order lists all tiles so that each follows those that it reads. The scheduler may still reorder them."""
 
     def __init__(
-        self, graph: OpGraph, twins: dict[EngineOp, EngineOp], cascades: Sequence[Cascade], live_ranges: Residency
+        self, graph: OpGraph, twins: dict[EngineOp, EngineOp], cascades: Sequence[Cascade], residency: Residency
     ) -> None:
         self.tiles: list[OutputTile] = []
         self.live_ranges: dict[tuple[BankLayout, range], LiveRange] = {}
-        self._graph, self._twins, self._live_ranges = graph, twins, live_ranges
-        self._cascade_of = [index for index, cascade in enumerate(cascades) for _ in self._ops(cascade)]
+        self.uses: list[Counter[tuple[Engine, bool, LiveRange]]] = [Counter() for _ in cascades]
+        """In each cascade, an engine writes (True) or reads (False) a live range for so many cycles."""
+        self._graph, self._twins, self._residency = graph, twins, residency
+        self._cascade_of = {op: index for index, cascade in enumerate(cascades) for op in self._ops(cascade)}
+        self._output, self._preloaded = self._concat_parts()
         self._kept: dict[LiveRange, Strip] = {}
         self._clock = 0
         for index, cascade in enumerate(cascades):
-            chunks = self._chunks(cascade)
+            workers = self._workers(cascade)
             for strip in range(cascade.strips):
-                self._walk(index, cascade, strip, chunks)
+                self._walk(index, cascade, strip, workers)
 
     def _ops(self, cascade: Cascade) -> Sequence[EngineOp]:
         return self._graph.ops[cascade.candidate.first : cascade.candidate.stop]
 
-    def _chunks(self, cascade: Cascade) -> dict[EngineOp, list[tuple[EngineOp, range]]]:
-        """Cuts each operation's output channel groups into chunks, with the operation or twin that computes them."""
-        target = self._graph.target
-        chunks, owed = {}, 0.0
-        for op in self._ops(cascade):
-            every = range(groups(op.output, target))
-            parts = [(op, every)]
-            if op in self._twins and cascade.depthwise_on_conv:
-                cycles = compute_cycles(op, target)
-                owed += cascade.depthwise_on_conv * cycles
-                taken = min(max(round(owed / cycles * len(every)), 0), len(every))
-                owed -= cycles * taken / len(every)
-                # The ALU gets the groups that are ready first, as the conv engine is still making the others.
-                parts = [(op, every[: len(every) - taken]), (self._twins[op], every[len(every) - taken :])]
-            chunks[op] = [
-                (worker, chunk)
-                for worker, part in parts
-                if part
-                for chunk in even_pieces(
-                    part, ceil_div(len(part), max(1, cascade.chunk_lines // (weight_lines(worker, target) or 1)))
-                )
-            ]
-        return chunks
+    def _concat_parts(self) -> tuple[dict[EngineOp, Operand], dict[EngineOp, ImageView]]:
+        """Returns where each operation writes, and the concats that have to be loaded before their last parts are made.
+
+        A load can fill only whole pixels. A part is therefore written into its reader's layout only if it stays in the
+        banks until then, and if every part that goes through DDR is there already. Any other has a layout of its own.
+        """
+        graph, cascade_of = self._graph, self._cascade_of
+        output, preloaded = dict(graph.output), {}
+        for op, (reader, operand) in () if graph.moves_slices else graph.concats.items():
+            parts = graph.sources[reader][operand]
+            first = self._residency[output[op].layout, cascade_of[reader]].start
+            first = max([first, *(cascade_of[part] + 1 for part in parts if part not in graph.concats)])
+            if cascade_of[op] < first:
+                output[op] = graph.operand(op.output)
+            elif cascade_of[parts[0]] < first:
+                preloaded[op] = reader.inputs[operand]
+        return output, preloaded
+
+    def _workers(self, cascade: Cascade) -> dict[EngineOp, Iterator[_Worker]]:
+        """Returns, for each operation, who computes each next batch of its stripes: itself or its twin."""
+        ops, target = self._ops(cascade), self._graph.target
+        shares = twin_shares(ops, self._twins, cascade.strips, target) if cascade.shares_depthwise else {}
+
+        def worker(op: EngineOp) -> _Worker:
+            count, lines = groups(op.output, target), weight_lines(op, target)
+            in_chunk = max(1, cascade.chunk_lines // lines) if lines else count
+            return _Worker(op, even_pieces(range(count), ceil_div(count, in_chunk)))
+
+        def taking_turns(own: _Worker, twin: _Worker, share: float) -> Iterator[_Worker]:
+            return (twin if round((turn + 1) * share) > round(turn * share) else own for turn in itertools.count())
+
+        return {
+            op: taking_turns(worker(op), worker(self._twins[op]), shares[op]) if op in shares else repeat(worker(op))
+            for op in ops
+        }
+
+    def _live_range(self, layout: BankLayout, index: int) -> range:
+        return self._residency.get((layout, index), range(index, index + 1))
 
     def _is_saved(self, op: EngineOp, index: int) -> bool:
-        graph = self._graph
-        live_range = self._live_ranges[graph.output[op].layout, index]
-        readers = (self._cascade_of[graph.index[reading.op]] for reading in graph.readers[op])
-        return graph.is_always_saved(op) or any(reader not in live_range for reader in readers)
+        live_range = self._live_range(self._output[op].layout, index)
+        readers = (self._cascade_of[reading.op] for reading in self._graph.readers[op])
+        return self._graph.is_always_saved(op) or any(reader not in live_range for reader in readers)
 
     def _columns(self, index: int, cascade: Cascade, strip: int) -> tuple[dict[EngineOp, range], dict[EngineOp, range]]:
         """Returns the columns that each operation computes, and the strip's own share of what later cascades read."""
@@ -140,12 +170,12 @@ class TileOrder:
     def _strips(self, index: int, computed: dict[EngineOp, range]) -> dict[BankLayout, Strip]:
         needs: dict[BankLayout, list[range]] = {}
         for op, columns in computed.items():
-            needs.setdefault(self._graph.output[op].layout, []).append(columns)
+            needs.setdefault(self._output[op].layout, []).append(columns)
             for operand in self._graph.inputs[op]:
                 needs.setdefault(operand.layout, []).append(_input_columns(op, columns))
         strips = {}
         for layout, wanted in needs.items():
-            cascades = self._live_ranges[layout, index]
+            cascades = self._live_range(layout, index)
             live_range = self.live_ranges.setdefault((layout, cascades), LiveRange(cascades))
             if len(cascades) > 1:
                 strips[layout] = self._kept.setdefault(live_range, Strip(layout, range(layout.columns), live_range))
@@ -154,9 +184,7 @@ class TileOrder:
             live_range.block_lines = max(live_range.block_lines, len(strips[layout].columns) * layout.column_lines)
         return strips
 
-    def _walk(
-        self, index: int, cascade: Cascade, strip: int, chunks: dict[EngineOp, list[tuple[EngineOp, range]]]
-    ) -> None:
+    def _walk(self, index: int, cascade: Cascade, strip: int, workers: dict[EngineOp, Iterator[_Worker]]) -> None:
         """Computes a stripe when a later operation needs it, so that it waits in the banks as briefly as can be."""
         graph, target = self._graph, self._graph.target
         computed, shares = self._columns(index, cascade, strip)
@@ -167,21 +195,22 @@ class TileOrder:
         def held(operand: Operand) -> TileOperand:
             return TileOperand(strips[operand.layout], operand.first_group)
 
+        operands = {op: (tuple(map(held, graph.inputs[op])), held(self._output[op])) for op in computed}
+        sources = {op: [source for found in graph.sources[op] for source in found if source in done] for op in computed}
+
         def advance(op: EngineOp, until: int) -> None:
             while done[op] < until:
-                batch = range(done[op], min(done[op] + cascade.batch, stripes(op, target)))
-                done[op] = batch.stop
-                reach = op.window.reach(0, stripe_rows(op, batch[-1], target))
-                needed = ceil_div(min(reach.stop, op.inputs[0].rows), target.pixel_parallel)
-                for sources in graph.sources[op]:
-                    for source in filter(done.__contains__, sources):
-                        advance(source, needed)
-                inputs, output = tuple(map(held, graph.inputs[op])), held(graph.output[op])
-                for worker, chunk in chunks[op]:
-                    to_save = saved.get(op, range(0)) if chunk == chunks[op][-1][1] else range(0)
-                    for stripe in batch:
-                        rows = stripe_rows(op, stripe, target)
-                        self._add(OutputTile(index, worker, rows, computed[op], chunk, inputs, output, to_save))
+                numbers = range(done[op], min(done[op] + cascade.batch, stripes(op, target)))
+                batch = [stripe_rows(op, number, target) for number in numbers]
+                done[op] = numbers.stop
+                needed = ceil_div(min(op.window.reach(0, batch[-1]).stop, op.inputs[0].rows), target.pixel_parallel)
+                for source in sources[op]:
+                    advance(source, needed)
+                worker, chunks = next(workers[op])
+                for chunk, rows in product(chunks, batch):
+                    to_save = saved.get(op, range(0)) if chunk is chunks[-1] else range(0)
+                    preloaded = self._preloaded.get(op)
+                    self._add(OutputTile(index, worker, rows, computed[op], chunk, *operands[op], to_save, preloaded))
 
         sinks = [op for op in computed if not any(reading.op in computed for reading in graph.readers[op])]
         for op, until in _in_step({op: stripes(op, target) for op in sinks}):
@@ -193,10 +222,13 @@ class TileOrder:
         op, target = tile.op, self._graph.target
         if tile.columns.start >= op.output.present_columns(tile.rows.start).stop:
             return
-        start = self._clock
-        self._clock += len(tile.columns) * len(tile.groups) * (weight_lines(op, target) or 2 * op.window.taps)
-        read = clipped(op.window.reach(0, tile.rows), op.inputs[0].rows)
+        at_once = min(len(tile.rows), target.pixel_parallel if op.engine == Engine.CONV else target.alu_parallel)
+        start, cycles = self._clock, run_cycles(op, at_once, len(tile.columns), len(tile.groups), target)
+        cycles *= ceil_div(len(tile.rows), at_once)
+        self._clock += cycles
+        read, uses = clipped(op.window.reach(0, tile.rows), op.inputs[0].rows), self.uses[tile.cascade]
         for (strip, _), rows in (*((operand, read) for operand in tile.inputs), (tile.output, tile.rows)):
+            uses[op.engine, rows is not read, strip.live_range] += cycles
             numbers = block_numbers(rows, strip.layout.rows_per_bank, target)
             strip.live_range.is_straddled |= len(numbers) > 1
             for number in numbers:

@@ -6,25 +6,25 @@ from functools import partial
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from vaikit.arch import Target
+from vaikit.arch import Target, UnprovenForm
 from vaikit.codegen.geometry import (
     block_numbers,
     clipped,
     compute_cycles,
-    cycles_per_line,
     even_pieces,
     groups,
+    read_groups,
     run_cycles,
     transfer_cycles,
 )
-from vaikit.codegen.operations import EngineOp, Kind
+from vaikit.codegen.operations import POINT, EngineOp, KernelWindow, Kind
 from vaikit.codegen.planning.tiles import Block, OutputTile, TileOperand
 from vaikit.codegen.scheduling.allocations import AddressSpace, Allocation
 from vaikit.codegen.scheduling.compute import compute, row_runs
 from vaikit.codegen.scheduling.ddr import Ddr
 from vaikit.codegen.scheduling.parameters import ParameterBanks
-from vaikit.codegen.scheduling.tasks import Task, Tasks
-from vaikit.codegen.scheduling.transfers import image_loads, image_saves
+from vaikit.codegen.scheduling.tasks import BankLines, Task, Tasks
+from vaikit.codegen.scheduling.transfers import add_loads, image_burst, image_loads, image_saves
 from vaikit.codegen.views import Buffer, ImageView
 from vaikit.isa import Engine
 
@@ -43,7 +43,12 @@ class _Write(NamedTuple):
 
 @dataclass
 class _Contents:
+    """The contents of a block are known by the tasks that wrote them."""
+
     allocation: Allocation
+    first_bank: int
+    first_row: int
+    rows_per_bank: int
     writes: list[_Write] = field(default_factory=list)
     groups_in_row: dict[int, int] = field(default_factory=dict)
 
@@ -52,6 +57,14 @@ class _Contents:
         self.allocation.users.append(task)
         for row in rows:
             self.groups_in_row[row] = self.groups_in_row.get(row, 0) | mask
+
+    def lines(self, rows: range) -> BankLines:
+        first, last = (
+            (rows[0] - self.first_row) // self.rows_per_bank,
+            (rows[-1] - self.first_row) // self.rows_per_bank,
+        )
+        banks = (2 << last) - (1 << first) << self.first_bank
+        return BankLines(banks, self.allocation.address, self.allocation.address + self.allocation.size)
 
     def writers(self, rows: range, mask: int) -> list[Task]:
         first, last = rows[0], rows[-1]
@@ -71,7 +84,7 @@ class TaskBuilder:
         self._parameters = ParameterBanks(self.tasks, self.ddr, target)
         self._bank_groups = [AddressSpace(self.tasks, target.bank_depth) for _ in range(target.image_groups)]
         self._contents: dict[Block, _Contents] = {}
-        self._grain: dict[EngineOp, int] = {}
+        self._groups_in_task: dict[EngineOp, float] = {}
         for tile in tiles:
             self._add(tile)
         # END waits for nothing, so a last save has to wait for everything.
@@ -88,7 +101,9 @@ class TaskBuilder:
         op = tile.op
         self._first_of_cascade.setdefault(tile.cascade, len(self.tasks))
         for view, held in zip(op.inputs, tile.inputs, strict=True):
-            self._load(tile, view, held)
+            self._load(tile, view, held, op.window)
+        if tile.preloaded:
+            self._load(tile, tile.preloaded, tile.output._replace(first_group=0), POINT)
         computing = self._compute(tile)
         for view in op.reads:
             self.ddr.note_readers(view.buffer, computing)
@@ -104,26 +119,32 @@ class TaskBuilder:
             block = strip.blocks[number]
             if block not in self._contents:
                 allocation = self._bank_groups[block.bank_group].allocate(block.address, strip.live_range.block_lines)
-                self._contents[block] = _Contents(allocation)
+                first_bank = block.bank_group * self._target.pixel_parallel
+                self._contents[block] = _Contents(allocation, first_bank, number * size, strip.layout.rows_per_bank)
             yield self._contents[block], range(max(rows[0], number * size), min(rows[-1] + 1, (number + 1) * size))
 
-    def _load(self, tile: OutputTile, view: ImageView, held: TileOperand) -> None:
+    def _load(self, tile: OutputTile, view: ImageView, held: TileOperand, window: KernelWindow) -> None:
         """Loads what the tile reads of an operand and the banks lack."""
-        target, window = self._target, tile.op.window
+        target = self._target
         reach = window.reach(0, tile.rows)
         needed = _mask(held, range(groups(view, target)))
         for contents, part_rows in self._blocks(held, clipped(reach, view.rows)):
-            read = (row for row in part_rows if (row - reach.start) % window.strides[0] < window.kernel[0])
-            lacks = [(needed & ~contents.groups_in_row.get(row, 0), row) for row in read]
+            present = contents.groups_in_row
+            lacks = [
+                (missing, row)
+                for row in part_rows
+                if (missing := needed & ~present.get(row, 0))
+                and (row - reach.start) % window.strides[0] < window.kernel[0]
+            ]
             for missing, run in groupby(lacks, key=lambda lack: lack[0]):
                 rows = [row for _, row in run]
                 for which in _runs_of_bits(missing >> held.first_group):
                     channels = range(which.start * target.channel_parallel, which.stop * target.channel_parallel)
                     part = view.part(range(rows[0], rows[-1] + 1), held.strip.columns, clipped(channels, view.channels))
                     after = contents.allocation.before_writing() + self.ddr.before_loading(part)
-                    cycles = transfer_cycles(part, target) * len(rows) // part.rows
+                    burst = image_burst(part, len(rows), target)
                     emit = partial(image_loads, view, held, rows, which, self.ddr, target)
-                    task = self.tasks.add(Engine.LOAD, cycles, after, emit, tile.op.step)
+                    task = add_loads(self.tasks, burst, after, emit, tile.op.step, target)
                     contents.note(rows, _mask(held, which), task)
 
     def _compute(self, tile: OutputTile) -> list[Task]:
@@ -134,18 +155,26 @@ class TaskBuilder:
         ((result, _),) = self._blocks(tile.output, tile.rows)
         # All of them wait for the weights and the bias, and for the last users of the lines that they overwrite.
         before = [task for allocation in parameters for task in allocation.written] + result.allocation.before_writing()
-        runs = {rows: self._sources(tile, rows) for rows in row_runs(tile, target)}
+        if tile.preloaded:
+            before += result.writers(tile.rows, _mask(tile.output, tile.groups))
+        # A CONV sums over all of a pixel's lines. Anything else reads only the channels that it writes.
+        every = range(groups(op.inputs[0], target))
+        reads_all = op.engine == Engine.CONV and read_groups(op, target) == len(every)
+        runs = [(rows, self._sources(tile, rows)) for rows in row_runs(tile, target)]
         made = []
         for which in self._channel_pieces(tile):
-            # A convolution sums over all input channels. Anything else reads only the channels that it writes.
-            read = range(groups(op.inputs[0], target)) if op.kind == Kind.CONV else which
-            for rows, sources in runs.items():
+            for rows, sources in runs:
                 cycles = run_cycles(op, len(rows), len(tile.columns), len(which), target) + 1  # The INIT takes a cycle.
+                read = every if reads_all else which
                 after = [task for held, contents, part in sources for task in contents.writers(part, _mask(held, read))]
-                emit = partial(compute, tile, rows, which, loaded, target)
-                made.append((rows, which, self.tasks.add(op.engine, cycles, before + after, emit, op.step)))
+                task = self.tasks.add(
+                    op.engine, cycles, before + after, partial(compute, tile, rows, which, loaded, target), op.step
+                )
+                task.reads = [contents.lines(part) for _, contents, part in sources]
+                task.writes = result.lines(rows)
                 for allocation in (*parameters, *(contents.allocation for _, contents, _ in sources)):
-                    allocation.users.append(made[-1][2])
+                    allocation.users.append(task)
+                made.append((rows, which, task))
         # The writes are noted last, or else an operation that works in place would wait for itself.
         for rows, which, task in made:
             result.note(rows, _mask(tile.output, which), task)
@@ -158,10 +187,13 @@ class TaskBuilder:
 
     def _channel_pieces(self, tile: OutputTile) -> list[range]:
         op, target = tile.op, self._target
-        if op not in self._grain:
-            self._grain[op] = max(_SHORTEST_TASK, compute_cycles(op, target) // _TASKS_IN_AN_OP)
-        cycles = len(tile.columns) * len(tile.groups) * cycles_per_line(op, target)
-        return even_pieces(tile.groups, min(len(tile.groups), max(1, cycles // self._grain[op])))
+        if op.kind == Kind.ELEW or (op.kind == Kind.ALU and UnprovenForm.WIDE_ALU_PITCH not in target.unlocked):
+            return [tile.groups]
+        if op not in self._groups_in_task:
+            grain = max(_SHORTEST_TASK, compute_cycles(op, target) // _TASKS_IN_AN_OP)
+            self._groups_in_task[op] = grain / run_cycles(op, len(tile.rows), len(tile.columns), 1, target)
+        count = int(len(tile.groups) / self._groups_in_task[op])
+        return even_pieces(tile.groups, min(len(tile.groups), max(1, count)))
 
     def _save(self, tile: OutputTile, view: ImageView) -> None:
         target = self._target

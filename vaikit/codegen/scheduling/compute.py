@@ -1,7 +1,16 @@
 """Makes the CONV, ALU and ELEW instructions for some rows and channel groups of a tile, each after its INIT."""
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import MAX_LENGTH, block_numbers, clipped, groups, pieces, rows_at_once, weight_lines
+from vaikit.codegen.geometry import (
+    MAX_LENGTH,
+    block_numbers,
+    clipped,
+    groups,
+    pieces,
+    read_groups,
+    rows_at_once,
+    weight_lines,
+)
 from vaikit.codegen.operations import Kind
 from vaikit.codegen.planning.tiles import OutputTile
 from vaikit.codegen.scheduling.parameters import Loaded
@@ -39,17 +48,23 @@ def _conv(
 ) -> list[Instruction]:
     op, source = tile.op, tile.op.inputs[0]
     assert loaded.weights and loaded.bias
-    is_dense = op.kind == Kind.CONV
-    instructions = [Instruction("CONVINIT", _settings(tile, rows) | {"valid_pixel_parallel": len(rows)})]
+    count, lines = read_groups(op, target), weight_lines(op, target)
+    reads_all = count == groups(source, target)
+    settings = _settings(tile, rows) | {"valid_pixel_parallel": len(rows)}
     common = {
         "length": len(columns),
-        "channel_group": groups(source, target) if is_dense else 1,
-        "channel_offset": -source.channels % target.channel_parallel if is_dense else 0,
+        "channel_group": count,
+        "channel_offset": -source.channels % target.channel_parallel if reads_all else 0,
     } | _window(tile, rows, columns, 0, target)
     bank, line = place(tile.output, rows.start, columns.start, 0, target)
-    lines = weight_lines(op, target)
+    shifts = op.parameters.shifts if op.parameters else None
+    instructions = [Instruction("CONVINIT", settings)] if shifts is None else []
     for group in which:
-        fields = common if is_dense else common | _window(tile, rows, columns, group, target)
+        if shifts is not None:
+            cut, bias = shifts[group * target.channel_parallel].tolist()
+            shifted = {"shift_cut": settings["shift_cut"] + cut, "shift_bias": settings["shift_bias"] + bias}
+            instructions.append(Instruction("CONVINIT", settings | shifted))
+        fields = common if reads_all else common | _window(tile, rows, columns, group, target)
         own = {
             "bank_id_out": bank,
             "bank_addr_out": line + group,
@@ -79,7 +94,10 @@ def _elew(tile: OutputTile, rows: range, which: range, target: Target) -> list[I
         bank, line = place(held, rows.start, tile.columns.start, which.start, target)
         operand = {"id": number, "bank_id_in": bank, "bank_addr_in": line, "shift_read": shift}
         instructions.append(
-            Instruction("ELEWINIT", operand | {"jump_read": held.strip.layout.pitch, "jump_bank": rows.step})
+            Instruction(
+                "ELEWINIT",
+                operand | {"jump_read": held.strip.layout.pitch, "jump_bank": rows.step if len(rows) > 1 else 1},
+            )
         )
     bank, line = place(tile.output, rows.start, tile.columns.start, which.start, target)
     fields = {

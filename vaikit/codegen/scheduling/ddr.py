@@ -58,6 +58,10 @@ class Ddr:
             return self.constants.address(buffer, lambda: data, self._margins[buffer])
         return Address(buffer.region, self._allocations[buffer].address + self._margins[buffer])
 
+    def start(self, view: ImageView) -> Address:
+        base = self.address(view.buffer)
+        return Address(base.region, base.offset + view.offset)
+
     def before_loading(self, view: ImageView) -> list[Task]:
         waits = []
         for page in self._pages(view):

@@ -1,21 +1,24 @@
 """Keeps the weight and bias banks filled."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import groups, weight_lines
-from vaikit.codegen.operations import EngineOp, Kind, Parameters
+from vaikit.codegen.geometry import groups, pieces, read_groups, weight_lines
+from vaikit.codegen.operations import EngineOp, Parameters
 from vaikit.codegen.scheduling.allocations import Allocation, Ring
 from vaikit.codegen.scheduling.ddr import Ddr
-from vaikit.codegen.scheduling.tasks import Tasks
-from vaikit.codegen.scheduling.transfers import dense_loads
+from vaikit.codegen.scheduling.tasks import Task, Tasks
+from vaikit.codegen.scheduling.transfers import Burst, add_loads, row_loads
 from vaikit.codegen.views import ceil_div
 from vaikit.ir.dpu_graph import Address
 from vaikit.isa import Engine, Instruction
+
+# A task cannot be interrupted, so weights are fetched in tasks of about this many lines, and images can cut in.
+_LINES_IN_A_TASK = 1024
 
 
 class Loaded(NamedTuple):
@@ -28,34 +31,26 @@ class ParameterBanks:
         self._tasks, self._ddr, self._target = tasks, ddr, target
         self._conv_weights = Ring(tasks, target.bank_depth)
         self._alu_weights = Ring(tasks, target.bank_depth)
-        self._biases = Ring(tasks, target.bank_depth, wraps=False)
+        self._biases = Ring(tasks, target.bank_depth - 1, wraps=False)  # The last line is for spacers.
 
     def load(self, op: EngineOp, chunk: range) -> Loaded:
         """A conv engine's weights are those of the chunk; the ALU's, and biases, are those of the whole operation."""
-        target, parameters = self._target, op.parameters
-        if gate := op.gate:
-            allocation = self._alu_weights.allocate(gate, groups(gate, target))
-            if not allocation.written:
-
-                def source() -> Address:
-                    base = self._ddr.address(gate.buffer)
-                    return Address(base.region, base.offset + gate.offset)
-
-                allocation.earlier += ((0, task) for task in self._ddr.before_loading(gate))
-                self._fill(allocation, op, source, target.alu_weight_bank)
-            return Loaded(allocation)
-        if not parameters:
-            return Loaded()
-        bias = self._biases.allocate(parameters, groups(op.output, target))
-        if not bias.written:
-            self._fill(bias, op, self._constant((parameters, "bias"), lambda: parameters.bias), target.bias_bank)
+        target, parameters, computed = self._target, op.parameters, op.computed_weights
+        bias = weights = None
+        if parameters:
+            bias = self._biases.allocate(parameters, groups(op.output, target))
+            if not bias.written:
+                self._fill(bias, op, self._constant((parameters, "bias"), lambda: parameters.bias), target.bias_bank)
         if op.engine == Engine.CONV:
-            weights = self._conv_weights.allocate((parameters, chunk), len(chunk) * weight_lines(op, target))
+            weights = self._conv_weights.allocate((parameters, computed, chunk), len(chunk) * weight_lines(op, target))
             if not weights.written:
-                self._fill_lanes(weights, op, parameters, chunk)
-        else:
-            weights = self._alu_weights.allocate(parameters, op.window.taps * groups(op.output, target))
-            if not weights.written:
+                self._fill_lanes(weights, op, chunk)
+        elif parameters or computed:
+            weights = self._alu_weights.allocate(computed or parameters, op.window.taps * groups(op.output, target))
+            if computed and not weights.written:
+                weights.earlier += ((0, task) for task in self._ddr.before_loading(computed))
+                self._fill(weights, op, partial(self._ddr.start, computed), target.alu_weight_bank)
+            elif parameters and not weights.written:
                 self._fill(weights, op, self._constant(parameters, lambda: parameters.weights), target.alu_weight_bank)
         return Loaded(weights, bias)
 
@@ -64,45 +59,65 @@ class ParameterBanks:
 
     def _fill(self, allocation: Allocation, op: EngineOp, source: Callable[[], Address], bank: int) -> None:
         """Loads rows of one byte for each of the operation's channels."""
-        pitch, size = groups(op.output, self._target), op.output.channels
+        target, size = self._target, op.output.channels
+        pitch = groups(op.output, target)
+        count = allocation.size // pitch
 
         def emit() -> list[Instruction]:
-            return dense_loads(source(), allocation.size // pitch, size, bank, allocation.address, pitch, self._target)
+            return row_loads(source(), count, size, size, bank, allocation.address, pitch, target)
 
-        cycles = self._target.costs.dpu.transfer_cycles(allocation.size, 0)
-        allocation.written = [self._tasks.add(Engine.LOAD, cycles, allocation.before_writing(), emit, op.step)]
+        burst = Burst(1, allocation.size, 0, count * size)
+        allocation.written = [add_loads(self._tasks, burst, allocation.before_writing(), emit, op.step, target)]
 
-    def _fill_lanes(self, allocation: Allocation, op: EngineOp, parameters: Parameters, chunk: range) -> None:
-        target, lanes = self._target, self._target.channel_parallel
-        size = op.inputs[0].channels if op.kind == Kind.CONV else lanes
-        pitch = ceil_div(size, lanes)
+    def _fill_lanes(self, allocation: Allocation, op: EngineOp, chunk: range) -> None:
+        """Loads each lane's bank with the weights of its output channels, a kernel tap to a pixel."""
+        target, lanes, computed = self._target, self._target.channel_parallel, op.computed_weights
+        pitch = read_groups(op, target)
+        size = min(op.inputs[0].channels, pitch * lanes)
+        of_lanes = [
+            range(chunk.start * lanes + lane, min(chunk.stop * lanes, op.output.channels), lanes)
+            for lane in range(min(lanes, op.output.channels - chunk.start * lanes))
+        ]
 
-        def emit(channels: range, taps: range) -> list[Instruction]:
-            base = self._ddr.constants.address(
-                (parameters, channels), lambda: _lane_weights(parameters, channels, lanes)
-            )
-            source = Address(base.region, base.offset + taps.start * size)
-            bank = target.conv_weight_bank + channels.start % lanes
-            return dense_loads(source, len(taps), size, bank, allocation.address + taps.start * pitch, pitch, target)
+        def emit(some: Sequence[range], part: range) -> list[Instruction]:
+            loads = []
+            for channels in some:
+                base, jump = self._lane_source(op, channels, size)
+                count = len(range(part.start, min(part.stop, len(channels) * op.window.taps)))
+                source = Address(base.region, base.offset + part.start * jump)
+                bank, line = target.conv_weight_bank + channels.start % lanes, allocation.address + part.start * pitch
+                loads += row_loads(source, count, size, jump, bank, line, pitch, target)
+            return loads
 
         # Weights that take over half of the bank cannot be fetched whole while the last ones are still in use.
         early = (target.bank_depth - allocation.size) // pitch if 2 * allocation.size > target.bank_depth else 0
-        loads = []
+        saved = self._ddr.before_loading(computed) if computed else []
+        loads: list[Task] = []
         for part in filter(None, (range(early), range(early, allocation.size // pitch))):
-            after = self._tasks.join(allocation.before_writing(part.stop * pitch))
-            for lane in range(lanes):
-                channels = range(chunk.start * lanes + lane, min(chunk.stop * lanes, op.output.channels), lanes)
-                if taps := range(part.start, min(part.stop, len(channels) * op.window.taps)):
-                    cycles = target.costs.dpu.transfer_cycles(len(taps) * pitch, 0) // 2
-                    loads.append(self._tasks.add(Engine.LOAD, cycles, after, partial(emit, channels, taps), op.step))
+            after = self._tasks.join(allocation.before_writing(part.stop * pitch) + saved)
+            lines, gaps = len(part) * pitch, len(part) - 1 if computed else 0
+            for some in pieces(range(len(of_lanes)), 2 * ceil_div(_LINES_IN_A_TASK, 2 * lines)):
+                burst = Burst(len(some), lines, gaps, len(part) * size)
+                emitter = partial(emit, of_lanes[some.start : some.stop], part)
+                loads.append(add_loads(self._tasks, burst, after, emitter, op.step, target))
         allocation.written = self._tasks.join(loads)
 
+    def _lane_source(self, op: EngineOp, channels: range, size: int) -> tuple[Address, int]:
+        """Returns where the weights of some output channels start, and the bytes from each tap to the next."""
+        if computed := op.computed_weights:
+            return self._ddr.start(computed.part(channels)), channels.step * computed.row_stride
+        assert op.parameters
+        values = partial(_lane_weights, op.parameters, channels, size)
+        return self._ddr.constants.address((op.parameters, channels), values), size
 
-def _lane_weights(parameters: Parameters, channels: range, lanes: int) -> np.ndarray:
-    """Returns what one lane's bank holds for the output channels that it computes."""
+
+def _lane_weights(parameters: Parameters, channels: range, size: int) -> np.ndarray:
+    """Returns what one lane's bank holds for the output channels that it computes, with `size` bytes for each tap."""
     which = slice(channels.start, channels.stop, channels.step)
     if parameters.weights.ndim == 4:
         return parameters.weights[which]
-    diagonal = np.zeros((len(channels), *parameters.weights.shape[:2], lanes), np.int8)
-    diagonal[..., channels.start % lanes] = np.moveaxis(parameters.weights[..., which], -1, 0)
+    diagonal = np.zeros((len(channels), *parameters.weights.shape[:2], size), np.int8)
+    diagonal[np.arange(len(channels)), ..., np.array(channels) % size] = np.moveaxis(
+        parameters.weights[..., which], -1, 0
+    )
     return diagonal

@@ -1,46 +1,40 @@
 """Turns scheduled tasks into a program: file order, tokens, pairs of saves, and no INIT that changes nothing."""
 
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from vaikit.arch import Target, UnprovenForm
+from vaikit.codegen.scheduling.ddr import Constants
+from vaikit.codegen.scheduling.spacers import Spacers
 from vaikit.codegen.scheduling.tasks import Task, Tasks
+from vaikit.codegen.scheduling.tokens import Line, set_tokens
 from vaikit.isa import Engine, Instruction
 
-MAX_PENDING_TOKENS = 32
 
-
-class _Line(NamedTuple):
-    time: float
-    instruction: Instruction
-    step: int
-
-
-def write_program(tasks: Tasks) -> tuple[list[Instruction], list[int]]:
+def write_program(tasks: Tasks, constants: Constants, target: Target) -> tuple[list[Instruction], list[int]]:
     """Returns the instructions in file order, and the step that each serves."""
     working = sorted((task for task in tasks if task.engine is not None), key=lambda task: task.start)
+    spacers = Spacers(constants, target)
     settings: dict[Engine, Instruction] = {}
-    lines: list[_Line] = []
+    lines: list[Line] = []
     ends: dict[Task, tuple[Instruction, Instruction]] = {}
     for task in working:
-        instructions = [each for each in task.emit() if not _repeats_setting(each, settings)]
+        if not (own := task.emit()):
+            continue
+        instructions = [each for each in (*spacers.before(task, own), *own) if not _repeats_setting(each, settings)]
         _set_own_bits(instructions)
-        pace = task.cycles / (len(instructions) or 1)
-        lines += (_Line(task.start + pace * index, each, task.step) for index, each in enumerate(instructions))
-        if instructions:
-            ends[task] = next(each for each in instructions if not each.name.endswith("INIT")), instructions[-1]
-    lines.sort(key=lambda line: line.time)
-    position = {id(line.instruction): index for index, line in enumerate(lines)}
-    spans = {task: (position[id(first)], position[id(last)]) for task, (first, last) in ends.items()}
-    program = [line.instruction for line in lines]
-    for (source, sink), waits in _waits(tasks, spans).items():
-        for post, take in _tokens(waits):
-            program[post].fields["dpdby"] |= 1 << sink
-            program[take].fields["dpdon"] |= 1 << source
+        # The file follows start times, so that no engine's full queue holds up the fetching for another.
+        pace = (task.cycles - task.overlap) / len(instructions)
+        for index, each in enumerate(instructions):
+            start = task.start + pace * index
+            lines.append(Line(start, start + pace + task.overlap, each, task.step))
+        ends[task] = next(each for each in own if not each.name.endswith("INIT")), own[-1]
+    lines.sort(key=lambda line: line.start)
+    place = {id(line.instruction): index for index, line in enumerate(lines)}
+    places = {task: (place[id(first)], place[id(last)]) for task, (first, last) in ends.items()}
+    set_tokens(lines, tasks, places, any_mask=UnprovenForm.TOKEN_MASKS in target.unlocked)
     end = Instruction("END", {})
     _set_own_bits([end])
-    return [*program, end], [*(line.step for line in lines), lines[-1].step]
+    return [*(line.instruction for line in lines), end], [*(line.step for line in lines), lines[-1].step]
 
 
 def _repeats_setting(instruction: Instruction, settings: dict[Engine, Instruction]) -> bool:
@@ -65,43 +59,3 @@ def _set_own_bits(instructions: Sequence[Instruction]) -> None:
             alone = None
         else:
             alone = fields
-
-
-def _waits(tasks: Tasks, spans: dict[Task, tuple[int, int]]) -> dict[tuple[Engine, Engine], list[tuple[int, int]]]:
-    """Returns, for each pair of engines, the place of each waiting instruction and of the last that it awaits."""
-    waits: dict[tuple[Engine, Engine], list[tuple[int, int]]] = defaultdict(list)
-    stands_for: dict[Task, dict[Engine, int]] = {}
-    for task in tasks:
-        latest: dict[Engine, int] = {}
-        for earlier in task.after:
-            for engine, position in stands_for[earlier].items():
-                if position > latest.get(engine, -1):
-                    latest[engine] = position
-        if task.engine is None or task not in spans:
-            stands_for[task] = latest
-            continue
-        first, last = spans[task]
-        stands_for[task] = {task.engine: last}
-        for engine, position in latest.items():
-            if engine != task.engine:
-                waits[engine, task.engine].append((first, position))
-    return waits
-
-
-def _tokens(waits: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Yields the posts and takes of one pair of engines.
-
-    Engines work in order, so most waits need no token of their own.
-    """
-    posts: list[int] = []
-    takes: list[int] = []
-    for take, post in sorted(waits):
-        if posts and post <= posts[-1]:
-            continue
-        if len(takes) - bisect_right(takes, post) < MAX_PENDING_TOKENS:
-            posts.append(post)
-            takes.append(take)
-        else:
-            # The sink is far behind, so its last wait can just as well cover this one too.
-            posts[-1] = post
-    return zip(posts, takes, strict=True)

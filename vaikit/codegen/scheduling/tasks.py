@@ -1,12 +1,24 @@
 """Defines tasks, what each must wait for, and the list scheduler that gives them their start times."""
 
-import heapq
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import NamedTuple
 
 from vaikit.isa import Engine, Instruction
 
 Emitter = Callable[[], list[Instruction]]
+
+
+class BankLines(NamedTuple):
+    """These are the lines from `start` up to `stop`, in each image bank whose bit is set in `banks`."""
+
+    banks: int = 0
+    start: int = 0
+    stop: int = 0
+
+    def overlaps(self, other: "BankLines") -> bool:
+        return bool(self.banks & other.banks) and self.start < other.stop and other.start < self.stop
 
 
 @dataclass(eq=False, slots=True)
@@ -18,8 +30,13 @@ class Task:
     cycles: int
     after: Sequence["Task"]
     emit: Emitter = list
-    """Called only for the schedule that is chosen."""
+    """It is called only for the schedule that is chosen."""
     step: int = 0
+    overlap: int = 0
+    """The engine's next task can start this many cycles before this one ends, on the other load port."""
+    reads: Sequence[BankLines] = ()
+    writes: BankLines = BankLines()  # noqa: RUF009
+    """Only compute tasks say which lines of the image banks they read and write."""
     start: int = 0
     followers: list["Task"] = field(default_factory=list)
 
@@ -45,31 +62,46 @@ class Tasks(list[Task]):
         """Sets every start so that no engine idles while it has a task ready."""
         waiting = [len(task.after) for task in self]
         ready: list[list[int]] = [[] for _ in Engine]
-        is_busy = [False] * len(Engine)
-        running: list[tuple[int, int]] = []
+        free_at = [0] * len(Engine)
+        # An event is the end of a task, or with the number -1 just a time at which an engine comes free.
+        events = [(0, -1)]
         released = [task for task in self if not task.after]
-        now = 0
-        while True:
-            for task in released:
-                if task.engine is None:
-                    task.start = now
-                    heapq.heappush(running, (now, task.number))
-                else:
-                    heapq.heappush(ready[task.engine], task.number)
-            if not running or running[0][0] > now:
-                for engine, queue in enumerate(ready):
-                    if queue and not is_busy[engine]:
-                        task = self[heapq.heappop(queue)]
-                        task.start, is_busy[engine] = now, True
-                        heapq.heappush(running, (now + task.cycles, task.number))
-            if not running:
-                return
-            now, number = heapq.heappop(running)
-            finished = self[number]
-            if finished.engine is not None:
-                is_busy[finished.engine] = False
-            released = []
-            for follower in finished.followers:
+        while events:
+            now, number = heappop(events)
+            for follower in self[number].followers if number >= 0 else ():
                 waiting[follower.number] -= 1
                 if not waiting[follower.number]:
                     released.append(follower)
+            while released:
+                task = released.pop()
+                if task.engine is None:
+                    task.start = now
+                    heappush(events, (now, task.number))
+                else:
+                    heappush(ready[task.engine], task.number)
+            if events and events[0][0] == now:
+                continue
+            for engine, queue in enumerate(ready):
+                if queue and free_at[engine] <= now:
+                    task = self[heappop(queue)]
+                    task.start, free_at[engine] = now, now + task.cycles - task.overlap
+                    heappush(events, (now + task.cycles, task.number))
+                    if task.overlap:
+                        heappush(events, (free_at[engine], -1))
+
+    def clashes(self) -> dict[Task, int]:
+        """Returns the cycles in which each misc task and the conv engine both read a bank, or both write one."""
+        conv, misc = (
+            sorted((task for task in self if task.engine == engine), key=lambda task: task.start)
+            for engine in (Engine.CONV, Engine.MISC)
+        )
+        clashes: dict[Task, int] = {}
+        while conv and misc:
+            one, other = conv[-1], misc[-1]
+            overlap = min(one.start + one.cycles, other.start + other.cycles) - max(one.start, other.start)
+            if overlap > 0 and (
+                one.writes.banks & other.writes.banks or any(a.banks & b.banks for a in one.reads for b in other.reads)
+            ):
+                clashes[other] = clashes.get(other, 0) + overlap
+            (conv if one.start > other.start else misc).pop()
+        return clashes

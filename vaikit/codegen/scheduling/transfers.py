@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,11 +10,38 @@ from vaikit.arch import Target
 from vaikit.codegen.geometry import MAX_LENGTH, groups, pieces
 from vaikit.codegen.planning.tiles import TileOperand
 from vaikit.codegen.scheduling.ddr import Ddr
+from vaikit.codegen.scheduling.tasks import Emitter, Task, Tasks
 from vaikit.codegen.views import ImageView, ceil_div
 from vaikit.ir.dpu_graph import Address
-from vaikit.isa import Instruction
+from vaikit.isa import Engine, Instruction
 
 _MAX_DDR_JUMP = 1 << 16
+
+
+class Burst(NamedTuple):
+    """A burst is `transfers` like transfers to or from different banks, each of so many lines, DDR gaps and bytes."""
+
+    transfers: int
+    lines: int
+    gaps: int
+    size: int
+
+
+def add_loads(tasks: Tasks, burst: Burst, after: Sequence[Task], emit: Emitter, step: int, target: Target) -> Task:
+    """Adds a task for some loads. It ends a little after it has made way for the next."""
+    costs = target.costs.dpu
+    holding = costs.loads_cycles(*burst)
+    on_ports = ceil_div(burst.transfers, 2) * costs.transfer_cycles(burst.lines, burst.gaps)
+    in_ddr = costs.transfer_startup + int(burst.transfers * burst.size / costs.ddr_bytes_per_cycle)
+    task = tasks.add(Engine.LOAD, max(holding, on_ports, in_ddr), after, emit, step)
+    task.overlap = task.cycles - holding
+    return task
+
+
+def image_burst(view: ImageView, rows: int, target: Target) -> Burst:
+    gaps = (view.columns - 1) * (view.column_stride > view.channels)
+    size = (view.columns - 1) * min(view.column_stride, view.channels) + view.channels
+    return Burst(rows, view.columns * groups(view, target), gaps, size)
 
 
 def place(held: TileOperand, row: int, column: int, group: int, target: Target) -> tuple[int, int]:
@@ -29,17 +57,17 @@ def place(held: TileOperand, row: int, column: int, group: int, target: Target) 
     )
 
 
-def dense_loads(
-    source: Address, count: int, size: int, bank: int, line: int, pitch: int, target: Target
+def row_loads(
+    source: Address, count: int, size: int, jump: int, bank: int, line: int, pitch: int, target: Target
 ) -> list[Instruction]:
-    """Loads `count` pixels of `size` bytes that follow each other in DDR."""
+    """Loads `count` pixels of `size` bytes that start `jump` bytes apart in DDR."""
     return [
         Instruction(
             "LOAD",
             {
                 "reg_id": source.region,
-                "ddr_addr": source.offset + part.start * size,
-                "jump_read": size,
+                "ddr_addr": source.offset + part.start * jump,
+                "jump_read": jump if len(part) > 1 else size,
                 "channel": size,
                 "length": len(part),
                 "bank_id": bank,
@@ -47,7 +75,7 @@ def dense_loads(
                 "jump_write": pitch if len(part) > 1 else 1,
             },
         )
-        for part in pieces(range(count), MAX_LENGTH)
+        for part in pieces(range(count), 1 if jump > _MAX_DDR_JUMP else MAX_LENGTH)
     ]
 
 
@@ -58,7 +86,7 @@ def image_loads(
     lanes, columns, pitch = target.channel_parallel, held.strip.columns, held.strip.layout.pitch
     part = view.part(channels=range(which.start * lanes, min(which.stop * lanes, view.channels)))
     loads = []
-    for row in rows:
+    for row in _across_banks(rows, held):
         present = _common(view.present_columns(row), columns)
         for run, fields in _row_transfers(part, row, present, ddr):
             bank, line = place(held, row, run.start, which.start, target)
@@ -73,7 +101,7 @@ def image_loads(
             if size:
                 filler = ddr.constants.address((view.fill, size), partial(np.full, size, view.fill))
                 bank, line = place(held, row, absent.start, which.start, target)
-                loads += dense_loads(filler, len(absent), part.channels, bank, line, pitch, target)
+                loads += row_loads(filler, len(absent), part.channels, part.channels, bank, line, pitch, target)
     return loads
 
 
@@ -82,13 +110,17 @@ def image_saves(
 ) -> list[Instruction]:
     layout = held.strip.layout
     saves = []
-    # Rows that share a bank are kept apart, so that neighbours can go out through both memory ports at once.
-    for row in sorted(rows, key=lambda row: row % layout.rows_per_bank):
+    for row in _across_banks(rows, held):
         for run, fields in _row_transfers(view, row, _common(view.present_columns(row), columns), ddr):
             bank, line = place(held, row, run.start, 0, target)
             fields |= {"jump_write": fields.pop("jump"), "bank_id": bank, "bank_addr": line, "jump_read": layout.pitch}
             saves.append(Instruction("SAVE", fields))
     return saves
+
+
+def _across_banks(rows: Sequence[int], held: TileOperand) -> list[int]:
+    """Keeps apart rows that share a bank, since only transfers with different banks use both ports at once."""
+    return sorted(rows, key=lambda row: row % held.strip.layout.rows_per_bank)
 
 
 def _common(one: range, other: range) -> range:
