@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
@@ -24,6 +24,7 @@ from vaikit.records import Note
 from vaikit.report.partition_json import evaluation_json, partition_json
 
 PathLike = str | os.PathLike[str]
+Task = Literal["classify", "detect", "segment"]
 Executor = Literal["sim", "reference", "float", "board"]
 
 
@@ -78,14 +79,30 @@ class Deployment:
         """
         return self._runner.run(inputs, pad=pad)
 
+    def predict(self, frame: Any, **options: Any) -> Any:
+        """Give the task's result for a frame: uint8 of height x width x RGB, a Pillow image or a picture's path."""
+        return self._runner.predict(frame, **options)
+
+    def stream(self, frames: Iterable[Any], **options: Any) -> Iterator[Any]:
+        """Yield what `predict` gives for each frame, in order, while the CPU and the DPU work at the same time."""
+        return self._runner.stream(frames, **options)
+
     def reset(self) -> None:
         """Forget the state that recurrent layers carry from one call to the next."""
         if "_runner" in vars(self):
             self._runner.reset()
 
-    def evaluate(self, data: Any, *, labels: Any = None, limit: int | None = None) -> dict[str, Any]:
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        labels: Any = None,
+        limit: int | None = None,
+        task: Task | None = None,
+        metric: Callable[[dict[str, Any], Any], Any] | None = None,
+    ) -> dict[str, Any]:
         """Float beside int8 on `data`, which may take any form that `calib` may, as `vaikit evaluate --json` gives."""
-        evaluation = verify.evaluate(self.folder, data, labels=labels, limit=limit)
+        evaluation = verify.evaluate(self.folder, data, labels=labels, limit=limit, task=task, metric=metric)
         _warn(evaluation.notes)
         return evaluation_json(evaluation)
 
@@ -98,6 +115,9 @@ def compile(
     calib: Any = None,
     calib_limit: int | None = None,
     preprocess: str | Mapping[str, Any] | None = None,
+    letterbox: bool = False,
+    sample_rate: int | None = None,
+    task: Task | None = None,
     effort: Literal["default", "high"] = "default",
     allow_cpu_only: bool = False,
     pad: bool = False,
@@ -117,7 +137,9 @@ def compile(
         calib=calib,
         example=example,
         calib_limit=calib_limit,
-        preprocess=named_or_given_preprocessing(preprocess),
+        preprocess=named_or_given_preprocessing(preprocess, letterbox),
+        sample_rate=sample_rate,
+        task=task,
         effort=effort,
         allow_cpu_only=allow_cpu_only,
         pad=pad,

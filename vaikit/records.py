@@ -189,6 +189,18 @@ class LayerError:
 
 
 @dataclass(frozen=True)
+class Metric:
+    """A Metric is a measure in a task's own terms, such as mAP."""
+
+    name: str
+    float_value: float | None
+    """This is None for a measure that compares int8 with float itself."""
+    int8_value: float
+    samples: int
+    is_share: bool = True
+
+
+@dataclass(frozen=True)
 class Accuracy:
     """The quantized model measured against the float one."""
 
@@ -199,6 +211,13 @@ class Accuracy:
     """The most harmful first."""
     input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The least and the greatest value of each real-valued input."""
+    measured_samples: int | None = None
+    """The outputs were compared on this many of the samples."""
+    part_sqnr_db: dict[str, float] = field(default_factory=dict)
+    """An output that joins unlike values, such as boxes and scores, is also measured in slices."""
+    output_agreement: dict[str, float] = field(default_factory=dict)
+    """Outputs that are chosen or sorted are judged by the share that agrees with float, and not by their SQNR."""
+    metrics: tuple[Metric, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -220,6 +239,8 @@ class Evaluation:
     agreement: float | None = None
     """For a classifier, the share of samples on which both models choose the same class."""
     notes: tuple[Note, ...] = ()
+    ranked_samples: int = 0
+    """The layers were compared on this many of the samples."""
 
 
 @dataclass(frozen=True)

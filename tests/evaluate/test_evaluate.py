@@ -5,7 +5,7 @@ from tests.graph.building import Net, random
 from tests.quant.models import classifier, conv, decibels, finished, images, outputs, quantized
 from vaikit.data import open_samples
 from vaikit.errors import DataError
-from vaikit.evaluate import approximation_sqnr, evaluate
+from vaikit.evaluate import Subject, approximation_sqnr, evaluate
 from vaikit.ir import ops
 from vaikit.ir.interface import interface_of
 from vaikit.reference import FloatExecutor, QuantizedExecutor
@@ -24,7 +24,7 @@ def data():
 
 def evaluated(pair, data, limit=None, **options):
     model, copy = pair
-    return evaluate(model, model, copy, open_samples(data, interface_of(model), limit=limit), **options)
+    return evaluate(Subject(model, model, copy), open_samples(data, interface_of(model), limit=limit), **options)
 
 
 def test_figures_match_a_direct_count(pair, data):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_IMAGE_SETTINGS = ("mean", "std", "crop_share")
+_IMAGE_SETTINGS = ("mean", "std", "crop_share", "resize")
 
 
 def _shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, list[tuple[int, ...]]]:
@@ -138,6 +138,24 @@ calibration_flags = _all_of(
         type=click.FloatRange(0, 1, min_open=True),
         metavar="SHARE",
         help="Take this share of an image's centre (ImageNet: 0.875), and not the whole image stretched.",
+    ),
+    click.option(
+        "--letterbox",
+        "resize",
+        flag_value="letterbox",
+        default=None,
+        help="Keep an image's proportions, between grey bars, as detectors are trained.",
+    ),
+    click.option(
+        "--sample-rate",
+        type=click.IntRange(1),
+        metavar="HZ",
+        help="Resample sound files to this rate.  [default: that of the calibration files]",
+    ),
+    click.option(
+        "--task",
+        type=click.Choice(["classify", "detect", "segment"]),
+        help="Measure the accuracy in these terms, and let `run` and `predict` give classes, boxes or masks.",
     ),
     click.option(
         "--effort",

@@ -1,6 +1,7 @@
 """The commands that start from a deployment folder: run, verify and evaluate."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -20,22 +21,26 @@ from vaikit.errors import DeploymentError
     "it was imported; board uses the DPU.",
 )
 @click.option("--pad", is_flag=True, help="Fill a short input with zeros up to a compiled length.")
-def run(folder: Path, inputs: tuple[Path, ...], output: Path | None, on: str, pad: bool) -> None:
+@click.option("--draw", "drawings", type=PATH, metavar="DIR", help="Draw each picture's result into this folder.")
+@click.option(
+    "--score", type=click.FloatRange(0, 1), default=0.25, show_default=True, help="A detection's least score."
+)
+def run(folder: Path, inputs: tuple[Path, ...], output: Path | None, on: str, **choices: Any) -> None:
     """Run the deployment in DIR on a batch of any size.
 
-    IN.npz holds an array for each input, by name. For a model of one input, a .npy file or image files will do.
+    IN.npz holds an array for each input, by name. Anything that --calib takes will do too, such as a folder of
+    pictures. If the deployment has a --task, each picture's result is printed.
     """
     from vaikit.cli import display
     from vaikit.deployment.host import open_runner
-    from vaikit.runtime import describe_outputs, printable, write_arrays
+    from vaikit.runtime import printable
+    from vaikit.runtime.listing import run_files
 
     refuse_overwriting(output, *inputs)
     with display.shown_progress() as progress:
         runner = open_runner(folder, on)
-        outputs = runner.run(runner.read_inputs(inputs), pad=pad, progress=lambda *step: progress("Running", *step))
-        if output:
-            write_arrays(output, outputs)
-    click.echo("\n".join(describe_outputs(outputs)))
+        lines = run_files(runner, inputs, output=output, progress=lambda *step: progress("Running", *step), **choices)
+    click.echo("\n".join(lines))
     if output:
         click.echo(f"Wrote {printable(output)}")
 
@@ -64,13 +69,24 @@ def verify(folder: Path, inputs: tuple[Path, ...]) -> None:
 @click.command(short_help="Compare float and int8 on your data, and rank the layers by harm.")
 @click.argument("folder", type=PATH, metavar="DIR")
 @click.argument("data", type=PATH)
-@click.option("--labels", type=PATH, metavar="FILE", help="A class number for each sample, if DATA has none.")
+@click.option(
+    "--labels",
+    type=PATH,
+    metavar="PATH",
+    help="A table of classes, COCO's JSON, or a folder of YOLO's labels or of masks.",
+)
+@click.option(
+    "--task",
+    type=click.Choice(["classify", "detect", "segment"]),
+    help="Measure top-1, mAP or mIoU.  [default: as compiled]",
+)
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Use at most N samples.")
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON, with every layer.")
-def evaluate(folder: Path, data: Path, labels: Path | None, limit: int | None, as_json: bool) -> None:
+def evaluate(folder: Path, data: Path, as_json: bool, **choices: Any) -> None:
     """Run the float and the quantized model of DIR side by side on DATA, which has any form that --calib takes.
 
-    Labels come from --labels, from an array called "labels" in a .npz file, or from a sub-folder for each class.
+    Labels come from --labels, from an array called "labels" in a .npz file, from a sub-folder for each class,
+    or from YOLO's labels/ beside images/.
     """
     from vaikit.cli import display
     from vaikit.deployment.verify import evaluate as evaluate_folder
@@ -78,7 +94,7 @@ def evaluate(folder: Path, data: Path, labels: Path | None, limit: int | None, a
     from vaikit.report.partition_json import evaluation_json
 
     with display.shown_progress() as progress:
-        evaluation = evaluate_folder(folder, data, labels=labels, limit=limit, progress=progress)
+        evaluation = evaluate_folder(folder, data, progress=progress, **choices)
     if as_json:
         display.print_json(evaluation_json(evaluation))
     else:

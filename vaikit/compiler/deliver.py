@@ -14,6 +14,7 @@ from vaikit.compiler.variant import Variant, save_quantized
 from vaikit.cost.loops import runs_of_nodes
 from vaikit.deployment import checks, contents
 from vaikit.deployment.manifest import write_manifest
+from vaikit.deployment.shortcuts import write_shortcuts
 from vaikit.errors import MachineCodeError
 from vaikit.ir.interface import interface_of
 from vaikit.ir.storage import save_model
@@ -106,6 +107,7 @@ def write_deployment(
         }
         for index, variant in enumerate(variants)
     ]
+    history = variants[-1].history
     manifest = {
         "name": report.name,
         "target": {
@@ -115,7 +117,10 @@ def write_deployment(
             "clock_mhz": target.clock_mhz,
         },
         "xmodel": compiled and _xmodel_name(report.name),
-        "preprocessing": variants[-1].history.preprocessing,
+        "preprocessing": history.preprocessing,
+        "sample_rate": history.sample_rate,
+        "task": history.task,
+        "shortcuts": write_shortcuts(folder, variants[-1].model, history.task, history.preprocessing),
         "pad": pad,
         "independent_samples": all(interface_of(variant.model).independent_samples for variant in variants),
         "ranges": _joined_ranges(variants),

@@ -73,6 +73,7 @@ def compile_model(
         if source.compiled_xmodel:
             variants, compiled = _rebuild(source.compiled_xmodel, target, options, progress)
             data = stages.open_data(variants, options)
+            stages.record_usage(variants, data, options)
         else:
             data = stages.open_data(source.variants, options)
             variants, compiled = _compile(name, source, data, target, options, progress)
@@ -164,7 +165,7 @@ def _generate(
 
 
 def _recovered_variant(recovered: Recovered, options: Options) -> Variant:
-    history = History(rewrites=recovered.rewrites, notes=recovered.notes, preprocessing=options.preprocess)
+    history = History(rewrites=recovered.rewrites, notes=recovered.notes)
     return Variant(recovered.model, None, history, is_finished=True)
 
 

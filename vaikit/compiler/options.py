@@ -11,6 +11,7 @@ from typing import Any
 
 from vaikit.deployment.manifest import preprocessing_problem
 from vaikit.errors import DataError, ModelError, VaikitError
+from vaikit.evaluate import TASKS
 from vaikit.frontends.options import ReadOptions
 from vaikit.runtime import PREPROCESSING
 
@@ -47,6 +48,8 @@ class Options:
     """This starts as `calib` does, and may be read without using that up."""
     calib_limit: int | None = None
     preprocess: dict[str, Any] | None = None
+    sample_rate: int | None = None
+    task: str | None = None
     effort: str = "default"
 
     allow_cpu_only: bool = False
@@ -61,6 +64,10 @@ class Options:
             raise VaikitError(f"The backend {self.backend!r} is unknown. Choose one of: {', '.join(BACKENDS)}.")
         if self.placement not in PLACEMENTS:
             raise VaikitError(f"The placement {self.placement!r} is unknown. Choose one of: {', '.join(PLACEMENTS)}.")
+        if self.task not in (None, *TASKS):
+            raise VaikitError(f"The task {self.task!r} is unknown. Choose one of: {', '.join(TASKS)}.")
+        if self.sample_rate is not None and not (isinstance(self.sample_rate, int) and self.sample_rate > 0):
+            raise VaikitError(f"The sample rate must be a whole number of hertz, not {self.sample_rate!r}.")
         if self.min_dpu_share is not None and not 0 <= self.min_dpu_share <= 1:
             raise VaikitError(f"The least DPU share must lie between 0 and 1, not at {self.min_dpu_share}.")
         if self.name is not None and self.name != as_name(self.name):
@@ -123,16 +130,20 @@ def image_preprocessing(preset: str | None, changes: Mapping[str, Any]) -> dict[
             value = list(value) if isinstance(value, list | tuple) else [value]
         settings[key] = value
     if "crop_share" in changes:
+        if changes.get("resize") == "letterbox":
+            raise DataError("A picture is either cropped or letterboxed. Leave out --crop or --letterbox.")
         settings["resize"] = "crop"
     if problem := preprocessing_problem(settings):
         raise DataError(f"The preprocessing cannot be used: {problem}.")
     return settings
 
 
-def named_or_given_preprocessing(preprocess: str | Mapping[str, Any] | None) -> dict[str, Any] | None:
+def named_or_given_preprocessing(
+    preprocess: str | Mapping[str, Any] | None, letterbox: bool = False
+) -> dict[str, Any] | None:
     """The `preprocess` argument of the Python API: a preset's name, or settings."""
     preset, changes = (preprocess, {}) if isinstance(preprocess, str) else (None, preprocess or {})
-    return image_preprocessing(preset, changes)
+    return image_preprocessing(preset, {**changes, "resize": "letterbox"} if letterbox else changes)
 
 
 def default_name(source: Any) -> str:

@@ -1,6 +1,7 @@
 """Between reading and code generation, a model is rewritten, partitioned and quantized, and verified after each."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from vaikit.constraints.checks import is_op
 from vaikit.cost.estimate import RunTimes, cpu_only_ms
 from vaikit.data import Samples, is_one_shot, open_samples, synthetic_samples
 from vaikit.errors import ModelError
-from vaikit.evaluate import approximation_sqnr
+from vaikit.evaluate import Subject, approximation_sqnr, describe_task, judge, task_layout
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import FIX_POINT, computed_inputs, is_on_dpu, layers_of, position_of, set_subgraph, subgraph_of
@@ -120,7 +121,12 @@ def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
     for interface in reversed(interfaces):
         opened.append(
             open_samples(
-                source, interface, preprocessing=options.preprocess, limit=options.calib_limit, fit=len(variants) > 1
+                source,
+                interface,
+                preprocessing=options.preprocess,
+                sample_rate=options.sample_rate,
+                limit=options.calib_limit,
+                fit=len(variants) > 1,
             )
         )
         if is_one_shot(source):
@@ -128,22 +134,41 @@ def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
     return opened[::-1]
 
 
+def record_usage(variants: Sequence[Variant], data: Sequence[Samples], options: Options) -> None:
+    """Records how files become inputs, and outputs results. A stored model keeps what no flag replaces."""
+    for variant, samples in zip(variants, data, strict=True):
+        history = variant.history
+        history.preprocessing = options.preprocess or history.preprocessing
+        history.sample_rate = options.sample_rate or samples.sample_rate or history.sample_rate
+        if options.task:
+            history.task = task_layout(variant.imported or variant.model, options.task, samples)
+            history.notes += (Note(describe_task(history.task)),) if options.task == "detect" else ()
+
+
 def quantize_all(
     variants: Sequence[Variant], data: Sequence[Samples], target: Target, options: Options, progress: Progress
 ) -> None:
+    record_usage(variants, data, options)
     effort = quantize.effort_of(options.effort, approximate=options.approximate)
     for index, (variant, samples) in enumerate(zip(variants, data, strict=True)):
         if variant.is_finished or not any(map(is_on_dpu, variant.model.graph.all_nodes())):
             continue
         _compare_with_imported(variant, samples, progress)
         variant.rewritten = variant.model.clone()
-        accuracy, notes = quantize.quantize(variant.model, samples, effort=effort, progress=progress)
+        subject = Subject(
+            variant.imported or variant.rewritten,
+            variant.rewritten,
+            variant.model,
+            variant.history.rewrites,
+            variant.history.task,
+        )
+        accuracy, notes = quantize.quantize(
+            variant.model, samples, effort=effort, progress=progress, judge=functools.partial(judge, subject)
+        )
         verify_quantized(variant.model.graph)
         variant.history.accuracy = accuracy
         variant.history.notes += tuple(notes)
         _dump(options.dump, f"4_quantized{suffix_of(index, len(variants))}", variant.model)
-    for variant in variants:
-        variant.history.preprocessing = options.preprocess or variant.history.preprocessing
 
 
 def _is_rounded(node: ir.Node) -> bool:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from vaikit.compiler.passes import Request
 from vaikit.deployment.manifest import preprocessing_problem
+from vaikit.deployment.schema import TaskEntry
 from vaikit.errors import ModelError
 from vaikit.ir.storage import save_model
 from vaikit.quantize import calibrated_ranges
@@ -33,6 +34,8 @@ class History:
     rewrite_sqnr_db: float | None = None
     """Where all rewrites are exact, this compares the rewritten float model's worst output with the imported one."""
     preprocessing: dict[str, Any] | None = None
+    sample_rate: int | None = None
+    task: dict[str, Any] | None = None
 
 
 @dataclass
@@ -67,6 +70,7 @@ def history_of(model: ir.Model, path: Path) -> History:
         msgspec.convert(calibrated_ranges(model), dict[str, tuple[float, float]])
         if history.preprocessing is not None and (problem := preprocessing_problem(history.preprocessing)):
             raise ValueError(problem)
+        msgspec.convert(history.task, TaskEntry | None)
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError, OverflowError) as error:
         raise ModelError(f"{path} is damaged ({error}). Make it again from the original model.") from error
     return history

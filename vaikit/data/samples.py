@@ -21,11 +21,16 @@ from vaikit.runtime.data.reader import Sample, SampleReader
 
 
 class Batch(NamedTuple):
-    """What one run of the model is fed."""
+    """A Batch is what one run of the model is fed."""
 
     feeds: Arrays
-    labels: list[Any]
-    """One for each sample, None where there is none. A last batch that is not full repeats samples beyond these."""
+    samples: list[Sample]
+    size: int
+    """A last batch that is not full repeats its samples to reach this."""
+
+    @property
+    def labels(self) -> list[Any]:
+        return [sample.label for sample in self.samples]
 
 
 @dataclasses.dataclass
@@ -46,6 +51,10 @@ class Samples:
         return self.reader.expected
 
     @property
+    def sample_rate(self) -> int | None:
+        return self.reader.sample_rate or next(iter(self.reader.rates), None)
+
+    @property
     def per_call(self) -> int:
         return max((port["shape"][0] or 1 for port in self.reader.ports if stacks_samples(port)), default=1)
 
@@ -56,7 +65,7 @@ class Samples:
         samples = self.read()
         while group := list(itertools.islice(samples, self.per_call)):
             feeds = {port["name"]: _joined(port, group) for port in self.reader.ports}
-            yield Batch(feeds, [sample.label for sample in group])
+            yield Batch(feeds, group, self.per_call)
 
 
 def _joined(port: Json, group: list[Sample]) -> np.ndarray:
@@ -71,12 +80,20 @@ def _joined(port: Json, group: list[Sample]) -> np.ndarray:
 
 
 def open_samples(
-    source: Any, interface: Interface, *, preprocessing: Any = None, limit: int | None = None, fit: bool = False
+    source: Any,
+    interface: Interface,
+    *,
+    preprocessing: Any = None,
+    sample_rate: int | None = None,
+    limit: int | None = None,
+    fit: bool = False,
 ) -> Samples:
     """Opens anything that a `SampleReader` reads, with that class's options, and checks the first sample at once."""
     if limit is not None and limit < 1:
         raise DataError(f"The number of samples to read must be at least 1, not {limit}.")
-    reader = SampleReader([dataclasses.asdict(port) for port in interface.inputs], preprocessing, limit, fit)
+    reader = SampleReader(
+        [dataclasses.asdict(port) for port in interface.inputs], preprocessing, sample_rate, limit, fit
+    )
 
     def read() -> Iterator[Sample]:
         return itertools.islice(reader.read(source), limit)

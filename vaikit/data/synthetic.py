@@ -23,7 +23,7 @@ def synthetic_samples(interface: Interface, *, positive: bool = False, imported:
     for one that masks those and would have nothing left to average. `imported` is the float model, whose own
     rescaling of an input, such as by 1/255, tells the range that it expects.
     """
-    reader = SampleReader([dataclasses.asdict(port) for port in interface.inputs], None)
+    reader = SampleReader([dataclasses.asdict(port) for port in interface.inputs])
     shapes = {port["name"]: [size or _UNKNOWN_SIZE for size in sample_shape(port) or ()] for port in reader.ports}
     reader.expected = 8 if sum(map(math.prod, shapes.values())) > 20_000 else 64
     sources = {value.name: value for value in imported.graph.inputs} if imported is not None else {}

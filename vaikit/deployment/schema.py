@@ -137,8 +137,34 @@ class PreprocessingEntry(Struct):
     mean: list[Number]
     std: list[Annotated[float, Meta(gt=0, lt=1e39)]]
     order: Literal["rgb", "bgr"]
-    resize: Literal["stretch", "crop"]
+    resize: Literal["stretch", "crop", "letterbox"]
     crop_share: Annotated[float, Meta(gt=0, le=1)]
+
+
+class PartEntry(Struct):
+    output: str
+    width: Annotated[int, Meta(ge=1)]
+    transposed: bool
+    start: Size
+    stop: Size
+
+
+class TaskEntry(Struct):
+    kind: Literal["classify", "detect", "segment"]
+    boxes: PartEntry | None
+    scores: PartEntry | None
+    objectness: PartEntry | None
+    classes: PartEntry | None
+    box_format: Literal["cxcywh", "xyxy", "yxyx"]
+    strides: list[Annotated[int, Meta(ge=1)]] | None
+    normalized: bool
+    logits: bool
+
+
+class ShortcutsEntry(Struct):
+    file: File
+    entry: dict[str, Any] | None
+    decoder: list[dict[str, Any]] | None
 
 
 class TargetEntry(Struct):
@@ -165,6 +191,9 @@ class Manifest(Struct):
     ranges: dict[str, tuple[Number, Number]]
     variants: Annotated[list[VariantEntry], Meta(min_length=1)]
     files: dict[File, str]
+    sample_rate: Annotated[int, Meta(ge=1)] | None = None
+    task: TaskEntry | None = None
+    shortcuts: ShortcutsEntry | None = None
 
     def __post_init__(self) -> None:
         inputs = {tuple(port.name for port in variant.inputs) for variant in self.variants}

@@ -1,23 +1,29 @@
 """`vaikit verify` and `vaikit evaluate`: what can be learned of a deployment without a board."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from vaikit import runtime, xmodel
 from vaikit.arch import UnprovenForm
 from vaikit.data import open_samples
 from vaikit.deployment import checks
-from vaikit.deployment.contents import HOST
+from vaikit.deployment.contents import HOST, PARTITION
 from vaikit.deployment.executors import ReferenceDpu, SimulatedDpu
 from vaikit.deployment.host import load_graph, open_runner
 from vaikit.deployment.manifest import changed_files, read_manifest
 from vaikit.errors import DeploymentError, VaikitError
+from vaikit.evaluate import TASKS, Subject, task_layout
 from vaikit.evaluate import evaluate as evaluate_models
+from vaikit.evaluate.outputs import OutputComparison
 from vaikit.ir.interface import interface_of
-from vaikit.quantize.comparison import COLLAPSE_DB, output_sqnr_db
-from vaikit.records import Check, Evaluation, Progress, no_progress
+from vaikit.quantize.comparison import COLLAPSE_DB
+from vaikit.records import Check, Evaluation, Progress, Rewrite, no_progress
 from vaikit.runtime import Json
+from vaikit.runtime.data.inputs import unknown_rate
 
 _FLOAT_TITLE = "Error against float"
 
@@ -62,29 +68,51 @@ def _float_check(folder: Path, manifest: Json, inputs: Sequence[Path], has_host:
     try:
         quantized, exact = open_runner(folder, "reference"), open_runner(folder, "float")
         data = quantized.read_inputs(inputs) if inputs else quantized.example_inputs()
-        sqnr = output_sqnr_db(exact.run(data), quantized.run(data))
+        outputs = OutputComparison(load_graph(folder, manifest["variants"][-1], "float"))
+        outputs.add(exact.run(data), quantized.run(data))
     except VaikitError as error:
         if inputs:
             raise
         return Check(_FLOAT_TITLE, None, f"The model cannot run on noise. {error}")
-    figures = ", ".join(f"{name} {value:.1f} dB" for name, value in sqnr.items()) or "no output is real-valued"
+    sqnr = {name: value for name, value in outputs.sqnr_db.items() if name not in outputs.agreement}
+    figures = ", ".join(f"{name} {value:.1f} dB" for name, value in (sqnr | outputs.part_sqnr_db).items())
+    figures = figures or "no output is real-valued and unsorted"
+    figures += "".join(f"; {share:.0%} of {name} agrees" for name, share in outputs.agreement.items())
     if not inputs:
         return Check(_FLOAT_TITLE, None, f"Give an input file to test it. On noise, the SQNR is: {figures}.")
     return Check(_FLOAT_TITLE, min(sqnr.values(), default=COLLAPSE_DB) >= COLLAPSE_DB, f"SQNR: {figures}.")
 
 
 def evaluate(
-    folder: Path, data: Any, *, labels: Any = None, limit: int | None = None, progress: Progress = no_progress
+    folder: Path, data: Any, *, task: str | None = None, limit: int | None = None, **options: Any
 ) -> Evaluation:
     """Compares float with int8. Of several lengths, the longest is measured, on samples cropped or padded to it."""
     manifest = read_manifest(folder)
     if not manifest["xmodel"]:
         raise DeploymentError(f"{folder} runs in float on the CPU alone, so there is no quantization to evaluate.")
+    if task not in (None, *TASKS):
+        raise VaikitError(f"The task {task!r} is unknown. Choose one of: {', '.join(TASKS)}.")
     variants = manifest["variants"]
     imported, rewritten, quantized = (
         load_graph(folder, variants[-1], kind) for kind in ("float", "rewritten", "quantized")
     )
     samples = open_samples(
-        data, interface_of(imported), preprocessing=manifest["preprocessing"], limit=limit, fit=len(variants) > 1
+        data,
+        interface_of(imported),
+        preprocessing=manifest["preprocessing"],
+        sample_rate=manifest.get("sample_rate"),
+        limit=limit,
+        fit=len(variants) > 1,
     )
-    return evaluate_models(imported, rewritten, quantized, samples, labels=labels, progress=progress)
+    samples.reader.warnings.update(dict.fromkeys(map(unknown_rate, samples.reader.rates)))
+    layout = manifest.get("task")
+    if task and not (layout and layout["kind"] == task):
+        layout = task_layout(imported, task, samples)
+    return evaluate_models(Subject(imported, rewritten, quantized, _rewrites(folder), layout), samples, **options)
+
+
+def _rewrites(folder: Path) -> list[Rewrite]:
+    try:
+        return msgspec.convert(json.loads((folder / PARTITION).read_bytes())["rewrites"], list[Rewrite])
+    except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError):
+        return []  # They serve only to name an approximation that is to blame.

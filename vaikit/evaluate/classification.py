@@ -1,13 +1,13 @@
 """Counts how often a classifier's scores agree with the labels, and with the float model's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from vaikit.errors import DataError
-from vaikit.records import TopK
-from vaikit.reference.stages import Stack
+from vaikit.records import Metric, TopK
+from vaikit.runtime import Arrays
 
 _KS = (1, 5)
 _REMEDY = "Give one class number, counted from 0, or one one-hot row for each sample."
@@ -24,39 +24,46 @@ def _class_number(label: Any, classes: int) -> int:
     raise DataError(f"A label is {found}, but the model tells {classes} classes apart. {_REMEDY}")
 
 
-class Scoreboard:
-    """Scores the first output that gives each sample one row of real numbers. A single number is a yes or a no."""
+def _holds_scores(output: np.ndarray) -> bool:
+    return output.dtype.kind == "f" and output.size > 0 and output.size in (1, *output.shape)
 
-    def __init__(self, thresholds: Mapping[str, float], per_call: int) -> None:
-        self._thresholds, self._per_call = thresholds, per_call
+
+class Scoreboard:
+    """A Scoreboard scores the first output that gives a sample one row of real numbers.
+
+    A single number is a yes or a no, which turns at that output's threshold.
+    """
+
+    def __init__(self, thresholds: Mapping[str, float]) -> None:
+        self._thresholds = thresholds
         self.classes = 0
         self.labelled = 0
         self._samples = 0
         self._agreeing = 0
         self._hits = np.zeros((len(_KS), 2), int)
 
-    def add(self, exact: Mapping[str, Stack], found: Mapping[str, Stack], call: int, labels: Sequence[Any]) -> None:
-        name = next((name for name in self._thresholds if self._holds_scores(exact[name][call])), None)
-        if name is None or exact[name][call].shape != found[name][call].shape:
+    def add(self, exact: Arrays, found: Arrays, label: Any) -> None:
+        """Scores one sample. Labels that are no class numbers or scores, such as masks or dicts, are passed over."""
+        name = next((name for name in self._thresholds if name in exact and _holds_scores(exact[name])), None)
+        if name is None or exact[name].shape != found[name].shape:
             return
-        scores = np.stack([exact[name][call], found[name][call]]).reshape(2, self._per_call, -1)
-        if scores.shape[2] == 1:
-            scores = np.concatenate([np.full_like(scores, self._thresholds[name]), scores], 2)
-        self.classes = scores.shape[2]
+        scores = np.stack([exact[name].ravel(), found[name].ravel()])
+        if scores.shape[1] == 1:
+            scores = np.concatenate([np.full_like(scores, self._thresholds[name]), scores], 1)
+        self.classes = scores.shape[1]
         # Equal scores, which int8 makes common, go to the first class, as argmax has it.
-        orders = np.argsort(-scores, axis=2, kind="stable")
-        for sample, label in enumerate(labels):
-            self._samples += 1
-            self._agreeing += int(orders[0, sample, 0] == orders[1, sample, 0])
-            if label is not None:
-                self.labelled += 1
-                ranks = (orders[:, sample] == _class_number(label, self.classes)).argmax(1)
-                self._hits += ranks < np.array(_KS)[:, None]
+        orders = np.argsort(-scores, axis=1, kind="stable")
+        self._samples += 1
+        self._agreeing += int(orders[0, 0] == orders[1, 0])
+        if label is not None and not isinstance(label, Mapping) and np.squeeze(label).ndim < 2:
+            ranks = (orders == _class_number(label, self.classes)).argmax(1)
+            self.labelled += 1
+            self._hits += ranks < np.array(_KS)[:, None]
 
-    def _holds_scores(self, output: np.ndarray) -> bool:
-        if output.dtype.kind != "f" or not output.size or output.size % self._per_call:
-            return False
-        return output.size // self._per_call in (1, *output.shape[self._per_call > 1 :])
+    @property
+    def metrics(self) -> list[Metric]:
+        tops = [Metric(f"top{top.k}", top.float_share, top.int8_share, self.labelled) for top in self.top_k]
+        return tops + ([] if self.agreement is None else [Metric("classes_kept", None, self.agreement, self._samples)])
 
     @property
     def top_k(self) -> tuple[TopK, ...]:

@@ -77,14 +77,6 @@ class OutputNoise:
         return any(sqnr < COLLAPSE_DB for sqnr in self.sqnr_db.values())
 
 
-def output_sqnr_db(exact: Mapping[str, np.ndarray], found: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """Measures the real-valued and complex outputs of one run."""
-    noise = {name: Noise() for name, array in exact.items() if array.dtype.kind in "fc"}
-    for name, each in noise.items():
-        each.add(*(arrays[name].astype(np.result_type(arrays[name], float)) for arrays in (exact, found)))
-    return {name: each.sqnr_db for name, each in noise.items()}
-
-
 @dataclass
 class _Tally:
     total: Noise

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -38,13 +38,21 @@ _FREE_VALUES, _MOST_FREE_SAMPLES = 1 << 20, 2048
 _FEW_SAMPLES = 8
 _SUSPECTS_OF_A_COLLAPSE = 12
 
+Judge = Callable[[Samples, Accuracy, Sequence[Feeds], int], tuple[Accuracy, list[Note]]]
+"""A judge measures the outputs in the quantizer's place. It is told how many of the held calls were not fitted to."""
+
 SYNTHETIC_WARNING = Note(
     "Calibrated on SYNTHETIC data, so the accuracy is not to be trusted. Give real inputs with --calib.", "warning"
 )
 
 
 def quantize(
-    model: ir.Model, samples: Samples, *, effort: str | Effort = "default", progress: Progress = no_progress
+    model: ir.Model,
+    samples: Samples,
+    *,
+    effort: str | Effort = "default",
+    progress: Progress = no_progress,
+    judge: Judge | None = None,
 ) -> tuple[Accuracy, list[Note]]:
     """Quantizes what a partitioned model has on the DPU, in place, and measures the error."""
     budget = effort_of(effort)
@@ -88,6 +96,9 @@ def quantize(
     accuracy = Accuracy(
         calibration.samples, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges
     )
+    if judge:
+        accuracy, verdict = judge(samples, accuracy, held, _judges(held) or len(held))
+        return accuracy, notes + verdict
     return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from vaikit.records import Estimate, Evaluation, PlacedNode, PlacedSubgraph, ProgramCost, Report
+from vaikit.records import Accuracy, Estimate, Evaluation, PlacedNode, PlacedSubgraph, ProgramCost, Report
 
 FORMAT = 1
 
@@ -33,7 +33,7 @@ def partition_json(report: Report) -> dict[str, Any]:
         "approximation_sqnr_db": report.approximation_sqnr_db,
         "subgraphs": [_subgraph(subgraph, programs.get(subgraph.name)) for subgraph in report.subgraphs],
         "rewrites": [asdict(rewrite) for rewrite in report.rewrites],
-        "accuracy": report.accuracy and asdict(report.accuracy),
+        "accuracy": report.accuracy and asdict(report.accuracy) | {"metrics": _metrics(report.accuracy)},
     }
     return plain(document)
 
@@ -44,6 +44,10 @@ def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
         "format": FORMAT,
         "samples": accuracy.samples,
         "output_sqnr_db": accuracy.output_sqnr_db,
+        "part_sqnr_db": accuracy.part_sqnr_db,
+        "output_agreement": accuracy.output_agreement,
+        "metrics": _metrics(accuracy),
+        "ranked_samples": evaluation.ranked_samples,
         "top_k": [{"k": top.k, "float": top.float_share, "int8": top.int8_share} for top in evaluation.top_k],
         "agreement": evaluation.agreement,
         "input_ranges": accuracy.input_ranges,
@@ -51,6 +55,13 @@ def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
         "notes": [asdict(note) for note in evaluation.notes],
     }
     return plain(document)
+
+
+def _metrics(accuracy: Accuracy) -> dict[str, Any]:
+    return {
+        each.name: {"float": each.float_value, "int8": each.int8_value, "samples": each.samples}
+        for each in accuracy.metrics
+    }
 
 
 def plain(value: Any) -> Any:

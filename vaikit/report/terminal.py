@@ -48,12 +48,36 @@ def print_evaluation(console: Console, evaluation: Evaluation) -> None:
         rows.append((f"Top-{top.k}", f"float {top.float_share:.2%}, int8 {top.int8_share:.2%} ({change:+.2f} points)"))
     if evaluation.agreement is not None:
         rows.append(("Agreement", f"int8 chooses the float model's class for {evaluation.agreement:.2%} of samples"))
-    if accuracy.output_sqnr_db:
-        rows.append(("SQNR", describe_sqnr(accuracy.output_sqnr_db)))
+    rows += _task_rows(accuracy)
+    if sqnr := _meaningful_sqnr(accuracy):
+        rows.append(("SQNR", describe_sqnr(sqnr)))
     if accuracy.layers:
+        rows.append(("Layers", f"compared on {count(evaluation.ranked_samples, 'sample')}"))
         rows.append(("Most harm", Group(*(line for layer in accuracy.layers[:_MOST_LAYERS] for line in _harm(layer)))))
     print_rows(console, rows)
     print_notes(console, evaluation.notes)
+
+
+def _meaningful_sqnr(accuracy: Accuracy) -> dict[str, float]:
+    whole = {name: sqnr for name, sqnr in accuracy.output_sqnr_db.items() if name not in accuracy.output_agreement}
+    return whole | accuracy.part_sqnr_db
+
+
+def _task_rows(accuracy: Accuracy) -> list[tuple[str, RenderableType]]:
+    rows: list[tuple[str, RenderableType]] = []
+    for each in accuracy.metrics:
+        if each.float_value is not None:
+            exact, found = (value * (100 if each.is_share else 1) for value in (each.float_value, each.int8_value))
+            form = ".1f" if each.is_share else ".4g"
+            figures = f"float {exact:{form}}, int8 {found:{form}} ({found - exact:+{form}})"
+            rows.append((printable(each.name), f"{figures}, on {count(each.samples, 'sample')}"))
+    if shares := [each for each in accuracy.metrics if each.float_value is None]:
+        figures = ", ".join(f"{each.name.replace('_', ' ')} {each.int8_value:.1%}" for each in shares)
+        rows.append(("Results", f"against float, on {count(shares[0].samples, 'sample')}: {figures}"))
+    if accuracy.output_agreement:
+        agreeing = [f"{_short(name)} {share:.0%}" for name, share in accuracy.output_agreement.items()]
+        rows.append(("Agreement", f"of chosen or sorted outputs with float: {some(agreeing)}"))
+    return rows
 
 
 def _harm(layer: LayerError) -> list[Text]:
@@ -130,6 +154,7 @@ def _summary_rows(report: Report, with_reasons: bool, in_full: bool) -> Iterable
         yield "CPU time", f"{duration(sum(report.cpu_seconds.values()) * 1000)}, measured on this host"
     if report.accuracy and (report.accuracy.output_sqnr_db or report.accuracy.layers):
         yield "Accuracy", _accuracy(report.accuracy)
+        yield from _task_rows(report.accuracy)
     if report.approximation_sqnr_db:
         yield "Approx.", f"the inexact rewrites alone give an SQNR of: {describe_sqnr(report.approximation_sqnr_db)}"
     for label, passed in (("Verified", True), ("Unverified", None)):
@@ -170,10 +195,12 @@ def _causes(causes: Sequence[Cause], with_reasons: bool, most: int | None) -> Gr
 
 def _accuracy(accuracy: Accuracy) -> str:
     data = count(accuracy.samples, "synthetic sample" if accuracy.synthetic else "calibration sample")
-    if accuracy.output_sqnr_db:
-        return f"output SQNR against float, on {data}: {describe_sqnr(accuracy.output_sqnr_db)}"
+    if accuracy.measured_samples not in (None, accuracy.samples):
+        data = f"{accuracy.measured_samples} of {data}"
+    if sqnr := _meaningful_sqnr(accuracy) or ({} if accuracy.layers else accuracy.output_sqnr_db):
+        return f"output SQNR against float, on {data}: {describe_sqnr(sqnr)}"
     worst = min(layer.sqnr_db for layer in accuracy.layers)
-    return f"no output is real-valued; the lowest SQNR of a DPU layer, on {data}: {decibels(worst)}"
+    return f"no output is real-valued and unsorted; the lowest SQNR of a DPU layer, on {data}: {decibels(worst)}"
 
 
 def _tensors(tensors: Sequence[TensorInfo]) -> str:

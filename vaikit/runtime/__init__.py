@@ -6,7 +6,7 @@ public name that is imported here.
 """
 
 from .board import Vart
-from .command import describe_outputs, main
+from .command import main
 from .cpu import NUMPY_OPERATORS
 from .data.arrays import read_arrays, write_arrays
 from .data.images import IMAGE_SUFFIXES, PREPROCESSING, load_image
@@ -14,6 +14,7 @@ from .data.inputs import range_warning
 from .dpu import Dpu
 from .errors import DataError, DeploymentError, VaikitError
 from .int8 import Fixed, dequantize, quantize
+from .listing import describe_outputs
 from .manifest import FORMAT, MANIFEST, SELFTEST, Arrays, Json, read_manifest, selftest_key
 from .messages import RangeWarning, printable
 from .runner import Runner, load, open_deployment

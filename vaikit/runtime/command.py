@@ -11,21 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .data.arrays import write_arrays
 from .errors import VaikitError
-from .manifest import Arrays
-from .messages import printable, shape_text
+from .listing import run_files
+from .messages import printable
 from .runner import Runner, load
-
-
-def describe_outputs(outputs: Arrays) -> list[str]:
-    lines = []
-    for name, array in outputs.items():
-        line = f"{printable(name)}: {array.dtype} {shape_text(array.shape)}"
-        if array.ndim == 2 and array.dtype.kind == "f" and array.shape[1] > 1:
-            line += f", largest at {array.argmax(1)[:16].tolist()}" + (" ..." if len(array) > 16 else "")
-        lines.append(line)
-    return lines
 
 
 def _print_selftest(runner: Runner) -> bool:
@@ -60,9 +49,11 @@ def _print_benchmark(runner: Runner, inputs: Any, repeats: int) -> None:
 def main(folder: Path, usage: str | None, arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
-        "inputs", nargs="*", help="a .npz or .npy file, or image files; without any, the self-test runs"
+        "inputs", nargs="*", help="array, image or sound files, or folders; without any, the self-test runs"
     )
     parser.add_argument("-o", "--output", help="the .npz file to write the outputs to")
+    parser.add_argument("--draw", metavar="DIR", help="draw each picture's result into this folder")
+    parser.add_argument("--score", type=float, default=0.25, help="the least score of a detection (default 0.25)")
     parser.add_argument("--selftest", action="store_true", help="check each DPU subgraph against stored outputs")
     parser.add_argument("--benchmark", action="store_true", help="print measured times beside the estimates")
     parser.add_argument("--repeats", type=int, default=20, help="how many runs --benchmark times (default 20)")
@@ -75,14 +66,12 @@ def main(folder: Path, usage: str | None, arguments: Sequence[str] | None = None
         runner = load(folder)
         if (options.selftest or not (options.inputs or options.benchmark)) and not _print_selftest(runner):
             return 1
-        inputs = runner.read_inputs(options.inputs) if options.inputs else None
-        if inputs is not None:
-            outputs = runner.run(inputs, pad=options.pad)
-            print("\n".join(describe_outputs(outputs)))
-            if options.output:
-                write_arrays(options.output, outputs)
+        if options.inputs:
+            choices = {"output": options.output, "drawings": options.draw, "score": options.score, "pad": options.pad}
+            print("\n".join(run_files(runner, options.inputs, **choices)))
         if options.benchmark:
-            _print_benchmark(runner, runner.example_inputs() if inputs is None else inputs, options.repeats)
+            inputs = runner.read_inputs(options.inputs) if options.inputs else runner.example_inputs()
+            _print_benchmark(runner, inputs, options.repeats)
     except VaikitError as error:
         print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 1

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from .data.arrays import read_arrays
 from .data.inputs import arrays_by_name, range_warning, read_inputs
 from .dpu import Dpu, check_tensors
 from .errors import DataError, DeploymentError
+from .frames.predictor import Predictor
+from .frames.results import Result, Thresholds
 from .int8 import real
 from .integrity import check_files
 from .manifest import SELFTEST, Arrays, Json, read_manifest, selftest_key
@@ -57,6 +60,26 @@ class Runner(StepRunner):
         if variant["states"]:
             self._states = [{each["input"]: result[each["output"]] for each in variant["states"]} for result in results]
         return {port["name"]: join(port, results, samples) for port in variant["outputs"]}
+
+    def predict(self, frame: Any, *, opencv: bool = False, **thresholds: Any) -> Result:
+        """Gives the task's result for a frame: uint8 of height x width x RGB, a Pillow image or a picture's path.
+
+        A detector takes the thresholds `score`, `iou` and `max_detections`. `opencv` resizes faster than Pillow does.
+        """
+        return self._predictor.predict(frame, Thresholds(**thresholds), opencv)
+
+    def stream(self, frames: Iterable[Any], *, opencv: bool = False, **thresholds: Any) -> Iterator[Result]:
+        """Yields what `predict` gives for each frame, in order, while the CPU and the DPU work at the same time."""
+        return self._predictor.stream(frames, Thresholds(**thresholds), opencv)
+
+    @functools.cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self, self.run, self._dpu is not None)
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self.manifest.get("shortcuts"):
+            self._predictor  # noqa: B018  (It reads its tables now.)
 
     def read_inputs(self, paths: Sequence[str | os.PathLike[str]]) -> Any:
         """Reads the inputs in one .npz or .npy file, or in images or folders of them, prepared as for calibration."""

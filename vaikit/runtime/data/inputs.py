@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +14,62 @@ from ..errors import DataError
 from ..manifest import Arrays, Json
 from ..messages import printable
 from .arrays import read_arrays
-from .folders import kind_of
-from .ports import as_batch, columns_of, stacks_samples
-from .reader import SampleReader
+from .folders import Folder, kind_of
+from .ports import any_size, as_batch, columns_of
+from .reader import Sample, SampleReader
+
+
+def is_one_batch(paths: Sequence[str | os.PathLike[str]]) -> bool:
+    """A single array file is taken whole, with its own batch and sizes."""
+    return len(paths) == 1 and not os.path.isdir(paths[0]) and kind_of(Path(paths[0])) in ("array", None)
 
 
 def read_inputs(manifest: Json, paths: Sequence[str | os.PathLike[str]]) -> Arrays:
-    """Reads files and folders as calibration reads them. A single array file is taken whole, as one batch."""
-    if len(paths) == 1 and not os.path.isdir(paths[0]) and kind_of(Path(paths[0])) in ("array", None):
+    """Reads files and folders as calibration reads them, into one batch."""
+    if is_one_batch(paths):
         return read_arrays(paths[0])
-    ports = manifest["variants"][-1]["inputs"]
-    reader = SampleReader(ports, manifest["preprocessing"])
-    samples = [sample.arrays for path in paths for sample in reader.read(path)]
-    for text in reader.warnings:
-        warnings.warn(text, stacklevel=2)
-    if len({tuple(array.shape for array in sample.values()) for sample in samples}) > 1:
+    samples = list(read_samples(manifest, paths))
+    if len(set(map(shapes_of, samples))) > 1:
         raise DataError("The samples differ in size, and the model fixes none. Run them one at a time.")
-    joins = {port["name"]: np.stack if stacks_samples(port) else np.concatenate for port in ports}
-    return {name: join([sample[name] for sample in samples]) for name, join in joins.items()}
+    return stacked(manifest, samples)
+
+
+def read_samples(manifest: Json, paths: Sequence[str | os.PathLike[str]]) -> Iterator[Sample]:
+    """Yields the samples in files and folders, and warns of whatever was passed over or changed."""
+    ports, first = manifest["variants"][-1]["inputs"], Path(paths[0])
+    kind = Folder(first).kind if first.is_dir() else kind_of(first)
+    if kind == "array":  # The choice of a variant, and whether to pad, are left to `run`.
+        ports = [any_size(port) for port in ports]
+    elif kind == "image":  # Pictures fill axis 0 even where the model does not treat it as a batch.
+        ports = [{**port, "batched": port["batched"] or len(port["shape"] or ()) == 4} for port in ports]
+    reader = SampleReader(ports, manifest["preprocessing"], manifest.get("sample_rate"))
+    for path in paths:
+        yield from reader.read(path)
+    for text in (*reader.warnings, *(reader.remarks if kind == "sound" else ()), *map(unknown_rate, reader.rates)):
+        warnings.warn(text, stacklevel=2)
+
+
+def unknown_rate(rate: int) -> str:
+    return (
+        f"The deployment records no sample rate, so the sound was taken at its own {rate} Hz. "
+        "Compile with --sample-rate to have it checked and resampled."
+    )
+
+
+def shapes_of(sample: Sample) -> tuple[tuple[int, ...], ...]:
+    return tuple(array.shape for array in sample.arrays.values())
+
+
+def stacked(manifest: Json, samples: Sequence[Sample]) -> Arrays:
+    """Joins samples of one shape into a batch. An input with no axis for them takes the first."""
+    batch = {}
+    for port in manifest["variants"][-1]["inputs"]:
+        arrays = [sample.arrays[port["name"]] for sample in samples]
+        has_axis = arrays[0].ndim < len(port["shape"] or ())
+        if not has_axis and any(not np.array_equal(array, arrays[0]) for array in arrays):
+            raise DataError(f"Input {port['name']!r} has no batch axis. Run the samples one at a time.")
+        batch[port["name"]] = np.stack(arrays) if has_axis else arrays[0]
+    return batch
 
 
 def arrays_by_name(manifest: Json, inputs: Any) -> Arrays:
@@ -42,7 +80,8 @@ def arrays_by_name(manifest: Json, inputs: Any) -> Arrays:
         if is_list and len(ports) == 1:  # It is a list of one batch, or else a batch of one sample.
             is_list = len(getattr(inputs[0], "shape", ())) == len(ports[0]["shape"] or ()) > 0
         inputs = {port["name"]: part for port, part in zip(ports, inputs)} if is_list else {"arr_0": inputs}
-    return {port["name"]: as_batch(port, column) for port, column in zip(ports, columns_of(inputs, ports)[0])}
+    in_variants = zip(*(variant["inputs"] for variant in manifest["variants"]))
+    return {each[0]["name"]: as_batch(each, column) for each, column in zip(in_variants, columns_of(inputs, ports)[0])}
 
 
 def range_warning(name: str, calibrated: Sequence[float], seen: Sequence[float]) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,10 +37,18 @@ def columns_of(parts: Mapping[str, Any], ports: Sequence[Json]) -> tuple[list[An
     return [parts[key] for key in keys], parts[label_key] if label_key else None
 
 
+def to_numpy(given: Any) -> np.ndarray:
+    """Also takes a PyTorch tensor that tracks gradients, lies on a GPU or is of a type that NumPy lacks."""
+    if hasattr(given, "detach"):
+        given = given.detach().cpu()
+        given = given.float() if given.is_floating_point() and given.element_size() < 4 else given
+    return np.asarray(given)
+
+
 def as_array(port: Json, given: Any) -> Any:
     """Gives an array, in memory or stored, whose kind of values the port can take."""
     try:
-        array = given if isinstance(given, StoredArray) else np.asarray(given)
+        array = given if isinstance(given, StoredArray) else to_numpy(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise DataError(f"The data for input {port['name']!r} is no array: {error}. Give NumPy arrays.") from error
     kind = np.dtype(port["dtype"]).kind
@@ -51,11 +60,27 @@ def as_array(port: Json, given: Any) -> Any:
     return array
 
 
-def as_batch(port: Json, given: Any) -> np.ndarray:
-    """Gives a user's array the port's type, and a batch axis if it lacks one."""
-    array = _converted(port, as_array(port, given), np.dtype(port["dtype"]))
-    lacks_batch = port["batched"] and port["shape"] is not None and array.ndim == len(port["shape"]) - 1
-    return array[np.newaxis] if lacks_batch else array
+def as_batch(ports: Sequence[Json], given: Any) -> np.ndarray:
+    """Gives a user's array the type and the axes of an input, which has a port in each variant.
+
+    An array that fits none is left for the choice of a variant to explain.
+    """
+    array = _converted(ports[0], as_array(ports[0], given), np.dtype(ports[0]["dtype"]))
+    for port in (*ports, any_size(ports[0])):  # The last serves an array that is to be padded.
+        if not (wanted := sample_shape(port)):
+            return np.atleast_1d(array) if port["batched"] and port["shape"] else array
+        if (depth := _depth(port, array.shape, wanted)) is not None and (stacks_samples(port) or not depth):
+            shape = _with_channel(array.shape[depth:], wanted)
+            return array.reshape((math.prod(array.shape[:depth]), *shape) if stacks_samples(port) else shape)
+    return array
+
+
+def any_size(port: Json) -> Json:
+    """Opens a port's sizes, apart from its batch and its axes of 1."""
+    if not port["shape"]:
+        return port
+    kept = int(stacks_samples(port))
+    return {**port, "shape": [*port["shape"][:kept], *(1 if size == 1 else None for size in port["shape"][kept:])]}
 
 
 def split_samples(port: Json, given: Any, fit: bool) -> Iterator[np.ndarray]:
@@ -76,23 +101,35 @@ def _matches(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
     return len(shape) == len(wanted) and all(size in (None, found) for found, size in zip(shape, wanted))
 
 
-def _leading_axes(port: Json, shape: tuple[int, ...], wanted: Sequence[int | None], fit: bool) -> int:
-    """Counts the axes that come before a sample's own."""
-    subject, rank = f"The data for input {port['name']!r}", len(wanted)
-    if 0 in shape:
-        raise DataError(f"{subject} is empty: its shape is {shape_text(shape)}. Give samples.")
+def _depth(port: Json, shape: tuple[int, ...], wanted: Sequence[int | None]) -> int | None:
+    """Counts the axes that come before a sample's own, if the shape fits."""
     # Grey images and mono sound often come without their channel axis.
-    bare = wanted[:-1] if rank > 1 and wanted[-1] == 1 else wanted[1:] if rank > 1 and wanted[0] == 1 else wanted
+    bare = wanted if len(wanted) < 2 else wanted[:-1] if wanted[-1] == 1 else wanted[1:] if wanted[0] == 1 else wanted
     for candidate in (wanted, bare):
         depth = len(shape) - len(candidate)
         if 0 <= depth <= 1 + stacks_samples(port) and _matches(shape[depth:], candidate):
             return depth
+    return None
+
+
+def _with_channel(shape: tuple[int, ...], wanted: Sequence[int | None]) -> tuple[int, ...]:
+    return shape if len(shape) == len(wanted) else (*shape, 1) if wanted[-1] == 1 else (1, *shape)
+
+
+def _leading_axes(port: Json, shape: tuple[int, ...], wanted: Sequence[int | None], fit: bool) -> int:
+    subject, rank = f"The data for input {port['name']!r}", len(wanted)
+    if 0 in shape:
+        raise DataError(f"{subject} is empty: its shape is {shape_text(shape)}. Give samples.")
+    if (depth := _depth(port, shape, wanted)) is not None:
+        return depth
     found = shape[-rank:] if wanted else ()
     remedy = "Resize the data, or give --shape if the model can take this size."
     if len(found) > 1 and _matches((*found[1:], found[0]), wanted):
         remedy = f"The data has its channels first and the model has them last: numpy.moveaxis(data, -{rank}, -1)."
     elif len(found) > 1 and _matches((found[-1], *found[:-1]), wanted):
         remedy = f"The data has its channels last and the model has them first: numpy.moveaxis(data, -1, -{rank})."
+    elif fit and (depth := _depth(port, shape, sample_shape(any_size(port)) or ())) is not None:
+        return depth
     elif fit and 0 <= len(shape) - rank <= 1:
         return len(shape) - rank
     taken = f"(samples, {shape_text(wanted)[1:]}" if wanted else "(samples)"
@@ -101,8 +138,7 @@ def _leading_axes(port: Json, shape: tuple[int, ...], wanted: Sequence[int | Non
 
 def _reshaped(sample: np.ndarray, wanted: Sequence[int | None]) -> np.ndarray:
     """Adds a missing channel axis, and crops or pads with zeros where a size differs."""
-    if sample.ndim < len(wanted):
-        sample = sample[..., None] if wanted[-1] == 1 else sample[None]
+    sample = sample.reshape(_with_channel(sample.shape, wanted))
     if _matches(sample.shape, wanted):
         return sample
     sample = sample[tuple(map(slice, wanted))]

@@ -14,38 +14,49 @@ from ..errors import DataError
 from ..manifest import Arrays, Json
 from .arrays import StoredArray, stored_arrays
 from .folders import Folder, kind_of
-from .images import PREPROCESSING, UnreadableImage, load_image
-from .ports import as_array, columns_of, sample_shape, split_samples
-from .sounds import clips, read_sound
+from .images import PREPROCESSING, FrameFit, ImageInput
+from .pictures import UnreadableImage, from_pillow, read_picture
+from .ports import as_array, columns_of, sample_shape, split_samples, to_numpy
+from .sounds import clips, read_sound, resampled
 
 # A generator may never end, and what it gives has to be kept on disk.
 GENERATOR_LIMIT = 10_000
 
 
 class Sample(NamedTuple):
-    """One array for each input, with no batch axis, and what the data says of them."""
+    """A Sample has one array for each input, with no batch axis."""
 
     arrays: Arrays
     label: Any = None
+    """This is a DataError where a batch's labels cannot be shared out, to be raised only if they are needed."""
     file: Path | None = None
+    fit: FrameFit | None = None
 
 
 class SampleReader:
     """Reads the samples for a model's inputs, and keeps what it learns of the data on the way.
 
     A `limit` spreads the files that it reads over a folder; the caller stops after that many samples. `fit` crops
-    samples, or pads them with zeros, to the inputs' shapes.
+    samples, or pads them with zeros, to the inputs' shapes. Sound is resampled to `sample_rate`.
     """
 
-    def __init__(self, ports: Sequence[Json], preprocessing: Any, limit: int | None = None, fit: bool = False) -> None:
-        self.ports, self.limit, self._fit = ports, limit, fit
+    def __init__(
+        self,
+        ports: Sequence[Json],
+        preprocessing: Any = None,
+        sample_rate: int | None = None,
+        limit: int | None = None,
+        fit: bool = False,
+    ) -> None:
+        self.ports, self.sample_rate, self.limit, self._fit = ports, sample_rate, limit, fit
         self.preprocessing = PREPROCESSING.get(preprocessing) if isinstance(preprocessing, str) else preprocessing
         self.remarks: dict[str, None] = {}  # The data is read many times, so these two are ordered sets.
         self.warnings: dict[str, None] = {}
         self.folder: Folder | None = None
         self.expected = 0
         """How many samples there seem to be, for progress; 0 if unknown."""
-        self._first_sounds: dict[str, tuple[Path, int]] = {}
+        self.rates: dict[int, Path] = {}
+        """Without a `sample_rate`, this holds the one rate that was found, and the first file that had it."""
 
     def read(self, source: Any) -> Iterator[Sample]:
         """Reads a file, a folder, an array, a mapping of those by input name, or an iterable of samples or batches."""
@@ -54,24 +65,28 @@ class SampleReader:
     def _samples(self, source: Any, ports: Sequence[Json], is_whole_set: bool = False) -> Iterator[Sample]:
         if isinstance(source, (str, os.PathLike)):
             return self._path(Path(source), ports, is_whole_set)
+        if hasattr(source, "getbands"):  # It is an image of Pillow's.
+            return self._image(source, _only(ports))
         if isinstance(source, Mapping):
             columns, labels = columns_of(source, ports)
-            return _with_labels(self._side_by_side(columns, ports, is_whole_set), labels)
-        if isinstance(source, (tuple, list)) and len(source) == len(ports) > 1 and all(map(_is_array, source)):
-            return self._side_by_side(source, ports, is_whole_set)
-        if _is_labelled(source, is_whole_set):
-            return _with_labels(self._samples(source[0], ports, is_whole_set), source[1])
+            return _with_labels(self._side_by_side(columns, ports, is_whole_set), labels, is_whole_set)
+        extra = len(source) - len(ports) if isinstance(source, (tuple, list)) and len(ports) > 1 else None
+        if extra in (0, int(not is_whole_set)) and all(map(_is_array, source)):  # A label may follow the inputs.
+            samples = self._side_by_side(source[: len(ports)], ports, is_whole_set)
+            return _with_labels(samples, source[-1] if extra else None, is_whole_set)
+        if _is_labelled(source, ports, is_whole_set):
+            return _with_labels(self._samples(source[0], ports, is_whole_set), source[1], is_whole_set)
         if _is_array(source) or _is_numbers(source, ports):
             return self._array(source, _only(ports), is_whole_set)
         if callable(source) and not isinstance(source, Iterable):
             return self._samples(source(), ports, is_whole_set)
         return self._iterable(source, ports)
 
-    def _array(self, given: Any, port: Json, is_whole_set: bool = False, file: Path | None = None) -> Iterator[Sample]:
+    def _array(self, given: Any, port: Json, is_whole_set: bool = False) -> Iterator[Sample]:
         array = as_array(port, given)
         if is_whole_set and len(array.shape) > len(sample_shape(port) or ()):
             self.expected = min(array.shape[0], self.limit or array.shape[0])
-        return (Sample({port["name"]: sample}, None, file) for sample in split_samples(port, array, self._fit))
+        return (Sample({port["name"]: sample}) for sample in split_samples(port, array, self._fit))
 
     def _side_by_side(self, columns: Sequence[Any], ports: Sequence[Json], is_whole_set: bool) -> Iterator[Sample]:
         streams = [self._samples(column, [port], is_whole_set) for column, port in zip(columns, ports)]
@@ -91,35 +106,39 @@ class SampleReader:
         if path.is_dir():
             yield from self._folder(path, ports)
         elif not path.is_file():
-            raise DataError(f"The data {path} does not exist, or is no plain file. Check the path.")
+            error = UnreadableImage if kind_of(path) == "image" else DataError
+            raise error(f"The data {path} does not exist, or is no plain file. Check the path.")
         elif kind_of(path) == "image":
-            yield from self._array(self._image(path, _only(ports)), ports[0], file=path)
-        elif kind_of(path) == "WAV":
-            for clip in clips(self._sound(path, _only(ports)), ports[0]):
-                yield from self._array(clip, ports[0], file=path)
+            yield from self._image(path, _only(ports))
+        elif kind_of(path) == "sound":
+            yield from self._sound(path, _only(ports))
         else:
-            yield from self._samples(stored_arrays(path), ports, is_whole_set)
+            samples = self._samples(stored_arrays(path), ports, is_whole_set)
+            yield from (sample._replace(file=path) for sample in samples)
 
-    def _image(self, path: Path, port: Json) -> np.ndarray:
-        if self.preprocessing is None:
-            raise DataError(
-                "Image files need the preprocessing that the model was trained with. "
-                f"Compile with --preprocess and one of: {', '.join(PREPROCESSING)}."
-            )
-        image = load_image(path, self.preprocessing, sample_shape(port) or ())
-        # A model of whole numbers gets them rounded, unless that would leave only a few shades.
-        keeps_shades = self.preprocessing.get("scale", 1) >= np.max(self.preprocessing.get("std", 1)) / 2
-        return np.rint(image) if np.dtype(port["dtype"]).kind != "f" and keeps_shades else image
+    def _image(self, source: Any, port: Json) -> Iterator[Sample]:
+        image, file = ImageInput(self.preprocessing, sample_shape(port) or (), port["dtype"]), None
+        if isinstance(source, Path):
+            pixels, file = read_picture(source, image.channels), source
+        else:
+            pixels = from_pillow(source, image.channels, "An image")
+        array, fit = image.prepare(pixels)
+        return (sample._replace(file=file, fit=fit) for sample in self._array(array, port))
 
-    def _sound(self, path: Path, port: Json) -> np.ndarray:
+    def _sound(self, path: Path, port: Json) -> Iterator[Sample]:
         frames, rate = read_sound(path)
-        first_path, first_rate = self._first_sounds.setdefault(port["name"], (path, rate))
-        if rate != first_rate:
-            raise DataError(
-                f"{path} is sampled at {rate} Hz and {first_path} at {first_rate} Hz. "
-                "Resample the files to the rate that the model was trained on."
-            )
-        return frames
+        if self.sample_rate is None:
+            self.rates.setdefault(rate, path)
+            if len(self.rates) > 1:
+                found = " and ".join(f"{file} at {each} Hz" for each, file in self.rates.items())
+                raise DataError(f"The sound is sampled at two rates: {found}. Compile with the model's --sample-rate.")
+        elif rate != self.sample_rate:
+            frames = resampled(frames, rate, self.sample_rate, path)
+            self.remarks[f"Resampled sound from {rate} Hz to the model's {self.sample_rate} Hz."] = None
+        cut, left_over = clips(frames, port)
+        if left_over:
+            self.remarks["Sound is cut into whole clips of the input's length. A shorter end was left out."] = None
+        return (sample._replace(file=path) for clip in cut for sample in self._array(clip, port))
 
     def _folder(self, path: Path, ports: Sequence[Json]) -> Iterator[Sample]:
         folder = self.folder = Folder(path)
@@ -130,8 +149,8 @@ class SampleReader:
         self.expected = len(files)
         for file in files:
             try:
-                for arrays, label, _ in self._path(file, ports, False):
-                    yield Sample(arrays, folder.labels.get(file) if label is None else label, file)
+                for sample in self._path(file, ports, False):
+                    yield sample._replace(label=folder.labels.get(file)) if sample.label is None else sample
             except UnreadableImage:
                 unreadable.append(file.relative_to(path))
                 if len(unreadable) == len(files):
@@ -179,23 +198,38 @@ def _is_numbers(source: Any, ports: Sequence[Json]) -> bool:
     return len(ports) == 1 and isinstance(source, (int, float)) and depth <= len(sample_shape(ports[0]) or ())
 
 
-def _is_labelled(source: Any, is_whole_set: bool) -> bool:
-    """Tells (inputs, labels) and (inputs, labels, weights), as training code has them, from two or three samples."""
-    if not isinstance(source, (tuple, list)) or len(source) not in (2, 3) or isinstance(source[0], (int, float)):
+def _is_labelled(source: Any, ports: Sequence[Json], is_whole_set: bool) -> bool:
+    """Tells inputs that are followed by their targets, as training code has them, from a list of samples."""
+    if not isinstance(source, (tuple, list)) or len(source) < 2 or isinstance(source[0], (int, float)):
+        return False
+    first, second = source[:2]
+    if not is_whole_set and _is_array(first) and np.ndim(first) > len(sample_shape(ports[0]) or ()):
+        return True  # PyTorch's loaders put a batch and all that goes with it in a list.
+    if len(source) > 3:
         return False
     if isinstance(source, tuple) and not is_whole_set:
         return True
-    return _is_array(source[1]) and (not _is_array(source[0]) or np.ndim(source[0]) > np.ndim(source[1]))
+    if isinstance(second, (tuple, list)) and second and isinstance(second[0], Mapping):
+        return _is_array(first) or (isinstance(first, (tuple, list)) and all(map(_is_array, first)))
+    return _is_array(second) and (not _is_array(first) or np.ndim(first) > np.ndim(second))
 
 
-def _with_labels(samples: Iterator[Sample], labels: Any) -> Iterator[Sample]:
-    """Pairs samples with class numbers or scores. Other targets, such as masks or dicts, are passed over."""
-    if not _is_array(labels) or len(np.shape(labels)) > 2:
+def _with_labels(samples: Iterator[Sample], labels: Any, is_whole_set: bool) -> Iterator[Sample]:
+    """Shares out the targets that came with a set, a batch or one sample: classes, masks, boxes or anything else."""
+    if labels is None:
         yield from samples
         return
-    array = labels.read() if isinstance(labels, StoredArray) else np.asarray(labels)
-    first = list(itertools.islice(samples, 2))
-    yield from paired(itertools.chain(first, samples), [array] if len(first) == 1 else np.atleast_1d(array))
+    if _is_array(labels):
+        labels = labels.read() if isinstance(labels, StoredArray) else to_numpy(labels)
+    first = list(itertools.islice(samples, 2 if is_whole_set else None))
+    is_listed = isinstance(labels, (tuple, list)) or np.ndim(labels) > 0
+    if len(first) == 1:
+        yield first[0]._replace(label=labels[0] if is_listed and len(labels) == 1 else labels)
+    elif is_listed and (is_whole_set or len(labels) == len(first)):
+        yield from paired(itertools.chain(first, samples), labels)
+    else:
+        error = DataError("The labels that come with a batch are not one for each sample. Give them as a list.")
+        yield from (sample._replace(label=error) for sample in itertools.chain(first, samples))
 
 
 def paired(samples: Iterable[Sample], labels: Any, limit: int | None = None) -> Iterator[Sample]:

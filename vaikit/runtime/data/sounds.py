@@ -1,9 +1,8 @@
-"""Reads WAV files as the waveforms that a model takes."""
+"""Reads sound files as the waveforms that a model takes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,8 +25,17 @@ def read_sound(path: Path) -> tuple[np.ndarray, int]:
     return frames, rate
 
 
-def clips(frames: np.ndarray, port: Json) -> Iterator[np.ndarray]:
-    """Cuts a sound into consecutive clips of the input's shape. One that is too short is padded with silence."""
+def resampled(frames: np.ndarray, rate: int, wanted: int, path: Path) -> np.ndarray:
+    purpose = f"{path} is sampled at {rate} Hz, and the model takes {wanted} Hz. Resampling"
+    soxr = require("soxr", purpose, "Install it with `pip3 install soxr`, or resample the file.")
+    return soxr.resample(frames, rate, wanted)
+
+
+def clips(frames: np.ndarray, port: Json) -> tuple[list[np.ndarray], int]:
+    """Cuts a sound into consecutive clips of the input's shape, and counts the frames left over at its end.
+
+    A sound that is too short for one clip is padded with silence.
+    """
     shape = list(sample_shape(port) or [None])
     sizes = [size for size in shape if size != 1]
     channels = 2 if len(sizes) == 2 and 2 in sizes else 1
@@ -42,6 +50,6 @@ def clips(frames: np.ndarray, port: Json) -> Iterator[np.ndarray]:
         frames = np.clip(np.rint(frames * 2**15), -(2**15), 2**15 - 1)
     length = len(frames) if None in sizes else math.prod(size or 1 for size in sizes) // channels
     frames = np.pad(frames, ((0, max(0, length - len(frames))), (0, 0)))
-    for start in range(0, len(frames) - length + 1, length):
-        clip = frames[start : start + length]
-        yield (clip.T if sizes[0] == 2 else clip).reshape([size or -1 for size in shape])
+    cuts = (frames[start : start + length] for start in range(0, len(frames) - length + 1, length))
+    dims = [size or -1 for size in shape]
+    return [(clip.T if sizes[0] == 2 else clip).reshape(dims) for clip in cuts], len(frames) % length

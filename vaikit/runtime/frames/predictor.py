@@ -1,0 +1,160 @@
+"""Runs a deployment on frames, one at a time or as a stream."""
+
+from __future__ import annotations
+
+import collections
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from ..data.arrays import read_arrays
+from ..data.images import LETTERBOX_GREY, FrameFit, ImageInput, framed
+from ..data.inputs import range_warning
+from ..data.pictures import MODES, from_pillow, read_picture, with_channels
+from ..data.ports import sample_shape, stacks_samples
+from ..errors import DataError, DeploymentError
+from ..int8 import Fixed, Values, dense
+from ..manifest import Arrays, Json
+from ..messages import RangeWarning, shape_text
+from ..steps import StepRunner
+from .decoder import SparseDecoder
+from .results import Result, Thresholds, result_of, select
+
+PARTS = ("boxes", "scores", "objectness", "classes")
+
+
+def task_of(manifest: Json) -> Json:
+    if not manifest.get("task"):
+        raise DeploymentError(
+            "The deployment has no task, so its outputs cannot be read as results. "
+            "Compile with --task classify, detect or segment."
+        )
+    return manifest["task"]
+
+
+class Predictor:
+    """A Predictor takes frames to results, by the shortcuts that the compiler found around the CPU's steps.
+
+    Without them, or without a DPU, it goes through `run`, which takes and gives the model's own arrays.
+    """
+
+    def __init__(self, runner: StepRunner, run: Callable[[Any], Arrays], has_dpu: bool) -> None:
+        manifest = runner.manifest
+        self._task, self._variant = task_of(manifest), manifest["variants"][-1]
+        self._runner, self._run = runner, run
+        self._port = port = self._variant["inputs"][0]
+        self._image = ImageInput(manifest["preprocessing"], sample_shape(port) or (), port["dtype"])
+        self._shortcuts = shortcuts = manifest.get("shortcuts") if has_dpu else None
+        self._entry, self._decoder, self._warning = None, None, None
+        if not shortcuts:
+            return
+        tables = read_arrays(runner.folder / shortcuts["file"])
+        if shortcuts["entry"]:
+            self._entry, self._levels = shortcuts["entry"], tables[shortcuts["entry"]["table"]]
+        if shortcuts["decoder"]:
+            self._decoder = SparseDecoder(shortcuts["decoder"], tables)
+        outputs = [self._task[key]["output"] for key in PARTS if self._task[key]]
+        self._wanted = self._decoder.reads if self._decoder else outputs
+        self._steps = needed_steps(self._variant["steps"], self._wanted, self._entry and self._entry["value"])
+        # Frames can give only the table's values, so it is enough to compare those with the calibrated range.
+        possible = float(self._image.levels.min()), float(self._image.levels.max())
+        if calibrated := manifest["ranges"].get(port["name"]):
+            self._warning = range_warning(port["name"], calibrated, possible)
+
+    def predict(self, frame: Any, thresholds: Thresholds, opencv: bool) -> Result:
+        return self._finish(*self._start(frame, opencv), thresholds)
+
+    def stream(self, frames: Iterable[Any], thresholds: Thresholds, opencv: bool) -> Iterator[Result]:
+        """Prepares frames on the caller's thread, while workers wait for the DPU and decode."""
+        # With one worker more than cores, the DPU has its next frame while the last one is decoded.
+        workers = 1 if self._variant["states"] else self._runner.cores + 1
+        pending: collections.deque[Future[Result]] = collections.deque()
+        with ThreadPoolExecutor(workers) as threads:
+            for future in self._submitted(frames, threads, thresholds, opencv):
+                pending.append(future)
+                while pending and (len(pending) > workers or pending[0].done()):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def _submitted(
+        self, frames: Iterable[Any], threads: ThreadPoolExecutor, thresholds: Thresholds, opencv: bool
+    ) -> Iterator[Future[Result]]:
+        try:
+            for frame in frames:  # `_start` copies the frame, so a camera may fill the same buffer again.
+                yield threads.submit(self._finish, *self._start(frame, opencv), thresholds)
+        except Exception as error:  # It is raised in its turn, after the results of the frames before it.
+            failed: Future[Result] = Future()
+            failed.set_exception(error)
+            yield failed
+
+    def _start(self, frame: Any, opencv: bool) -> tuple[Values, FrameFit]:
+        pixels = _pixels(frame, self._image.channels)
+        if self._warning:
+            warnings.warn(self._warning, RangeWarning, stacklevel=4)
+            self._warning = None
+        if not self._entry:
+            image, fit = self._image.prepare(pixels, opencv)
+            image = image[np.newaxis] if stacks_samples(self._port) else image
+            return {self._port["name"]: image.astype(self._port["graph_dtype"], copy=False)}, fit
+        pixels, fit = self._image.fit(pixels, opencv)
+        integers = framed(_looked_up(pixels, self._levels, self._entry["channels"]), fit, self._levels[LETTERBOX_GREY])
+        return {self._entry["value"]: Fixed(integers.reshape(self._entry["shape"]), self._entry["position"])}, fit
+
+    def _finish(self, feeds: Values, fit: FrameFit, thresholds: Thresholds) -> Result:
+        if not self._shortcuts:
+            return result_of(self._task, self._run(feeds), fit, thresholds)
+        values = self._runner.execute(self._steps, feeds, self._wanted)
+        if not self._decoder:
+            return result_of(self._task, values, fit, thresholds)
+        numbers, boxes, scores = self._decoder.candidates(values, thresholds.score)
+        return select(self._task, numbers, boxes, scores, fit, thresholds)
+
+
+def needed_steps(steps: Sequence[Json], wanted: Iterable[str], given: str | None) -> list[Json]:
+    """Returns the steps that lead to the `wanted` values, if the value `given` is at hand."""
+    missing, needed = set(wanted), []
+    for step in reversed(steps):
+        if missing.intersection(step["outputs"]) - {given}:
+            needed.append(step)
+            missing.update(step["inputs"])
+    return needed[::-1]
+
+
+def _pixels(frame: Any, channels: int) -> np.ndarray:
+    if isinstance(frame, (str, os.PathLike)):
+        return read_picture(frame, channels)
+    if hasattr(frame, "getbands"):
+        return from_pillow(frame, channels, "The frame")
+    pixels = np.asarray(frame)
+    if (
+        pixels.dtype != np.uint8
+        or pixels.ndim not in (2, 3)
+        or not pixels.size
+        or np.atleast_3d(pixels).shape[2] not in MODES
+    ):
+        found = (
+            "None, as a camera gives when it fails" if frame is None else f"{pixels.dtype} {shape_text(pixels.shape)}"
+        )
+        raise DataError(
+            f"A frame is uint8 of height x width x RGB, but this is {found}. "
+            "Give the pixels as the camera gives them; `run` takes arrays that are prepared already."
+        )
+    return with_channels(pixels, channels)
+
+
+def _looked_up(pixels: np.ndarray, levels: np.ndarray, channels: list[int]) -> np.ndarray:
+    """Returns the int8 of each pixel. `bytes.translate` is a byte table in C, and far faster than NumPy's indexing."""
+
+    def translated(source: np.ndarray, channel: int) -> np.ndarray:
+        table = levels[:, channel].tobytes()
+        return np.frombuffer(source.tobytes().translate(table), np.int8).reshape(source.shape)
+
+    if channels == list(range(len(channels))) and (levels == levels[:, :1]).all():
+        return translated(dense(pixels), 0)
+    planes = [translated(np.ascontiguousarray(pixels[..., source]), index) for index, source in enumerate(channels)]
+    return np.stack(planes, 2)
