@@ -1,5 +1,6 @@
 """What all subcommands share: turning errors, warnings and signals into a message and an exit status."""
 
+import functools
 import os
 import signal
 import sys
@@ -39,9 +40,7 @@ class Group(click.Group):
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")  # A layer's name may not fit the terminal's encoding.
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
+        received = _stop_on_signals(ctx)
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = _show_warning if not ctx.meta.get(_DEBUG) else warnings.showwarning
@@ -51,15 +50,30 @@ class Group(click.Group):
         except (Exception, KeyboardInterrupt) as error:
             if ctx.meta.get(_DEBUG):
                 raise
-            _say("Error", "red", _explained(error))
-            ctx.exit(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1)
+            # A library that is interrupted while it is imported may raise an error of its own in place of ours.
+            interrupted = signal.SIGINT in received or isinstance(error, KeyboardInterrupt)
+            _say("Error", "red", "Interrupted." if interrupted else _printable_lines(_explained(error)))
+            ctx.exit(_INTERRUPTED if interrupted else 1)
+
+
+def _stop_on_signals(context: click.Context) -> list[int]:
+    """Turns Ctrl-C and SIGTERM into exceptions, so that unfinished files are removed. The list gains each signal."""
+    received: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                context.call_on_close(functools.partial(signal.signal, number, signal.signal(number, stop)))
+    return received
 
 
 def _explained(error: BaseException) -> str:
     if isinstance(error, VaikitError):
         return str(error)
-    if isinstance(error, KeyboardInterrupt):
-        return "Interrupted."
     if isinstance(error, MemoryError):
         return "Out of memory. Close other programs, or use a smaller --shape."
     if isinstance(error, OSError) and error.strerror:
@@ -73,14 +87,18 @@ def _explained(error: BaseException) -> str:
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
     """Libraries' warnings mean nothing to the user."""
     if category.__module__.startswith("vaikit"):
-        _say("Warning", "yellow", str(message))
+        _say("Warning", "yellow", _printable_lines(str(message)))
+
+
+def _printable_lines(text: str) -> str:
+    from vaikit.runtime import printable
+
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def _say(label: str, colour: str, text: str) -> None:
-    from vaikit.runtime import printable
-
     label = f"{label}:" if os.environ.get("NO_COLOR") else click.style(f"{label}:", fg=colour, bold=True)
-    click.echo(f"{label} " + "\n".join(map(printable, text.split("\n"))), err=True)
+    click.echo(f"{label} {text}", err=True)
 
 
 def refuse_overwriting(output: Path | None, *sources: Path | None) -> None:
