@@ -263,6 +263,8 @@ class StepCost:
     layers: tuple[str, ...]
     macs: int
     cycles: int
+    busy_cycles: int
+    """How long any engine works for it, whatever the others do meanwhile."""
     compute_cycles: int
     """How long the busier of the conv and misc engines works for it."""
     memory_cycles: int
@@ -350,7 +352,7 @@ class Report:
     programs: tuple[ProgramCost, ...] = ()
     """One for each DPU subgraph, once there is machine code."""
     checks: tuple[Check, ...] = ()
-    estimate: Estimate | None = None
+    estimate: Estimate = field(default_factory=lambda: Estimate(0, 0, 0, 0, 0))
     cpu_seconds: dict[str, float] | None = None
     """For each CPU subgraph, measured on the host that compiled; None unless the user asked for it."""
 

@@ -20,7 +20,7 @@ def compiled(decoder_file):
     """The report of a real compile."""
     output = decoder_file.with_suffix("")
     return compile_model(
-        decoder_file, resolve_target("ZCU104"), output, Options(time_cpu=True, exact_activations=True)
+        decoder_file, resolve_target("ZCU104"), output, Options(time_cpu=True, placement="dpu", exact_activations=True)
     )[1]
 
 

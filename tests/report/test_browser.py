@@ -60,7 +60,15 @@ def test_subgraphs_and_loops_expand_and_a_click_tells_all_about_a_node(visit, co
     expect(page.locator(".box.node")).to_have_count(0)
     box(page, "dpu_1").locator(".toggle").click()
     box(page, "body").click()
-    for fact in ("body_relu", "1\N{MULTIPLICATION SIGN}24", "int8", "position", "Cycles", "SQNR", "becomes a Conv"):
+    for fact in (
+        "body_relu",
+        "1\N{MULTIPLICATION SIGN}24",
+        "int8",
+        "position",
+        "Busy cycles",
+        "SQNR",
+        "becomes a Conv",
+    ):
         expect(page.locator("#details")).to_contain_text(fact)
 
 
@@ -128,7 +136,7 @@ def test_tables_sort_and_lead_to_the_map(visit, compiled):
     for _ in range(2):
         table.get_by_role("button", name="Cycles").click()
     cycles = [int(text.replace(",", "")) for text in table.locator("td:nth-child(3)").all_inner_texts()]
-    assert cycles == sorted(step.cycles for program in compiled.programs for step in program.steps if step.cycles)
+    assert cycles == sorted(step.busy_cycles for program in compiled.programs for step in program.steps)
 
     table.get_by_role("link", name="head").first.click()
     expect(selected(page)).to_have_text("head")

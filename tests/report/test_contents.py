@@ -14,7 +14,19 @@ from tests.report.reports import report_of
 from vaikit.arch import resolve_target
 from vaikit.compiler.jobs import inspect_model
 from vaikit.compiler.options import Options
-from vaikit.records import Accuracy, Check, LayerError, ProgramCost, Report, Span, TensorInfo, main_layer
+from vaikit.records import (
+    Accuracy,
+    Check,
+    Estimate,
+    LayerError,
+    ProgramCost,
+    Report,
+    Rewrite,
+    Span,
+    SubgraphTime,
+    TensorInfo,
+    main_layer,
+)
 from vaikit.report import figures, render_html
 from vaikit.report.page import advice, charts
 from vaikit.report.page.facts import Facts
@@ -28,7 +40,7 @@ def sections(report):
 
 
 def inspected(path, **options):
-    return inspect_model(path, resolve_target("ZCU104"), Options(**options))
+    return inspect_model(path, resolve_target("ZCU104"), Options(placement="dpu", **options))
 
 
 def test_a_compiled_report_answers_every_question(compiled):
@@ -46,8 +58,8 @@ def test_a_compiled_report_answers_every_question(compiled):
     assert text["cpu"].index("Control flow") < text["cpu"].index("Exact activation")
     for reason in (reason for subgraph in compiled.subgraphs for node in subgraph.nodes for reason in node.reasons):
         assert all(" ".join(part.split()[:3]) in text["cpu"] for part in (reason.rule, reason.found))
-    for step in (step for program in compiled.programs for step in program.steps if step.cycles):
-        assert re.search(rf"{step.op} {step.cycles:,} \S+ {step.bound}", text["time"])
+    for step in (step for program in compiled.programs for step in program.steps):
+        assert re.search(rf"{step.op} {step.busy_cycles:,} \S+ {step.bound if step.busy_cycles else ''}", text["time"])
     assert "Time on this host" in text["time"]
     assert figures.byte_size(compiled.board_memory_bytes) in text["time"]
     assert all(f"{layer.own_sqnr_db:.1f} dB" in text["accuracy"] for layer in compiled.accuracy.layers)
@@ -55,27 +67,34 @@ def test_a_compiled_report_answers_every_question(compiled):
     assert "Approximation" not in text["rewrites"]
 
 
-def test_inspect_claims_no_time_and_no_accuracy(decoder_file):
+def test_inspect_claims_a_rough_time_and_no_accuracy(decoder_file):
     text = sections(inspected(decoder_file, approximate=True))
     assert "Only the placement is known" in text["top"]
     assert "dB" not in text["top"] + text["accuracy"]
+    assert "rough until there is machine code" in text["top"]
     assert "--time-cpu" in text["time"]
     assert re.search("circuit of ramps.*?gate", text["rewrites"])
 
 
 def test_the_flags_for_a_small_subgraph_move_it(decoder_file, compiled):
-    (flags,) = advice.cpu_flags(Facts(compiled)).values()
+    flags = advice.cpu_flags(Facts(compiled))["dpu_2"]
     assert flags in sections(compiled)["cpu"]
-    moved = inspected(decoder_file, cpu=tuple(shlex.split(flags)[1::2]))
+    moved = inspected(decoder_file, exact_activations=True, cpu=tuple(shlex.split(flags)[1::2]))
     assert moved.placement.dpu_subgraphs == compiled.placement.dpu_subgraphs - 1
-    assert not Facts(moved).too_small
+    assert "dpu_2" not in advice.cpu_flags(Facts(moved))
 
 
-def test_many_calls_of_little_work_are_too_small():
-    report = report_of(["DPU"])
-    assert not Facts(report).too_small
-    called_often = dataclasses.replace(report.subgraphs[0], calls=100)
-    assert Facts(dataclasses.replace(report, subgraphs=(called_often,))).too_small
+@pytest.mark.parametrize(("calls_ms", "is_too_small"), [(0.26, False), (26, True)])
+def test_many_calls_of_little_work_are_too_small(calls_ms, is_too_small):
+    estimate = Estimate(0.1, calls_ms, 0.1, 0, 1, subgraphs={"dpu_0": SubgraphTime(0.1, calls_ms, 0.1, 1)})
+    assert bool(Facts(dataclasses.replace(report_of(["DPU"]), estimate=estimate)).too_small) == is_too_small
+
+
+def test_an_approximation_is_marked_on_top_and_among_the_rewrites():
+    rewrites = (Rewrite("slope", "The slope becomes 26/256.", ("layer1",), exact=False),)
+    text = sections(dataclasses.replace(report_of(["DPU"]), rewrites=rewrites))
+    assert "Some rewrites change the float result" in text["top"]
+    assert re.search("Approximation.*?layer1", text["rewrites"])
 
 
 def test_low_accuracy_and_failed_checks_stand_on_top():

@@ -99,6 +99,7 @@ def _reading_flags(flags: dict[str, Any]) -> list[str]:
         "--custom-layers": filter(None, [flags["custom_layers"]]),
         "--bind": [f"{node}={function}" for node, function in flags["bind"].items()],
         "--cpu": flags["cpu"],
+        "--placement": {flags["placement"]} - {"fastest"},
     }
     switches = [f"--{name.replace('_', '-')}" for name in ("trust", "approximate", "exact_activations") if flags[name]]
     return [word for flag, given in values.items() for value in given for word in (flag, str(value))] + switches

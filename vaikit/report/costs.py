@@ -28,6 +28,9 @@ def program_cost(
     node_of_step = np.cumsum([0, *(step.name == step.node for step in graph.steps)][:-1])
     owners = None if step_of_instruction is None else node_of_step.take(step_of_instruction, mode="clip")
     by_engine = {engine: np.flatnonzero(listing.engines == engine) for engine in Engine}
+    for own in by_engine.values():
+        # Two transfers can be under way at once. The time that they share counts for the earlier one.
+        starts[own[1:]] = np.maximum(starts[own[1:]], ends[own[:-1]])
     memory = {"code": len(program.code)} | {
         title: sum(region.size for region in program.regions.values() if region.kind == kind)
         for kind, title in _MEMORY_KINDS.items()
@@ -69,6 +72,7 @@ def _step_costs(
     count = len(steps)
     busy = {engine: np.bincount(owners[own], (ends - starts)[own], count) for engine, own in by_engine.items()}
     elapsed = _elapsed_shares(by_engine, starts, ends, owners, count)
+    own_time = _own_cycles(starts, ends, owners, count)
     return tuple(
         StepCost(
             node=step.name,
@@ -76,11 +80,21 @@ def _step_costs(
             layers=step.layers,
             macs=step.macs,
             cycles=int(elapsed[index]),
+            busy_cycles=int(own_time[index]),
             compute_cycles=int(max(busy[Engine.CONV][index], busy[Engine.MISC][index])),
             memory_cycles=int(max(busy[Engine.LOAD][index], busy[Engine.SAVE][index])),
         )
         for index, step in enumerate(steps)
     )
+
+
+def _own_cycles(starts: np.ndarray, ends: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
+    """Returns for each step the cycles in which at least one engine works for it."""
+    # Each step's intervals move to a stretch of time of their own, so that one sweep finds every union.
+    offsets = owners * (int(ends.max()) + 1)
+    order = np.argsort(starts + offsets)
+    first, reached = (starts + offsets)[order], np.maximum.accumulate((ends + offsets)[order])
+    return np.bincount(owners[order], reached - np.maximum(first, np.append(0, reached[:-1])), count)
 
 
 def _elapsed_shares(

@@ -24,7 +24,7 @@ def partition_json(report: Report) -> dict[str, Any]:
         "crossings": report.crossings,
         "estimated_dpu_cycles": report.dpu_cycles if programs else None,
         "estimated_dpu_ms": report.dpu_milliseconds if programs else None,
-        "estimate": report.estimate and _estimate(report.estimate),
+        "estimate": _estimate(report.estimate),
         "board_memory_bytes": report.board_memory_bytes if programs else None,
         "host_cpu_seconds": report.cpu_seconds,
         "notes": [asdict(note) for note in report.notes],
@@ -84,7 +84,10 @@ def _subgraph(subgraph: PlacedSubgraph, program: ProgramCost | None) -> dict[str
     nodes = []
     for node in subgraph.nodes:
         step = steps.get(node.name)
-        nodes.append(_node(node) | ({"cycles": step.cycles, "bound": step.bound} if step else {}))
+        nodes.append(
+            _node(node)
+            | ({"cycles": step.cycles, "busy_cycles": step.busy_cycles, "bound": step.bound} if step else {})
+        )
     cost = program and {
         field: getattr(program, field)
         for field in ("cycles", "ddr_bytes", "instructions", "busy_cycles", "memory_bytes")

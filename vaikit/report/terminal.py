@@ -20,6 +20,8 @@ from vaikit.records import (
 )
 from vaikit.report.causes import Cause, cpu_causes
 from vaikit.report.figures import byte_size, count, decibels, describe_share, duration, some
+from vaikit.report.names import short_names
+from vaikit.report.verdict import flags_of, saving, time_shares, verdict_of
 from vaikit.runtime import printable
 
 _MOST_CAUSES, _MOST_NOTES, _MOST_LAYERS, _MOST_SUBGRAPHS = 3, 2, 5, 6
@@ -142,14 +144,17 @@ def _summary_rows(report: Report, with_reasons: bool, in_full: bool) -> Iterable
     yield "Placement", f"{_placement(report.placement)}, {count(report.crossings, 'crossing')}"
     if len(report.subgraphs) <= _MOST_SUBGRAPHS:
         yield "Subgraphs", _chain(report.subgraphs)
+    verdict = verdict_of(report)
+    yield "Verdict", Text.assemble((f"{verdict.headline}. ", "bold"), verdict.times)
+    parts = [f"{part.title} {duration(part.ms)}" for part in time_shares(report.estimate) if part.ms]
+    yield "Estimate", " ".join((f"{', '.join(parts) or 'no time'}.", *verdict.caveats))
     if causes := cpu_causes(report.subgraphs):
         yield "On the CPU", _causes(causes, with_reasons, None if in_full else _MOST_CAUSES)
-    if better := report.with_approximate:
-        yield "Could gain", f"with --approximate: {_placement(better)}"
+    if gains := _gains(report):
+        yield "Could gain", Group(*(Text(printable(gain)) for gain in gains))
     if report.programs:
         cycles = f"{report.dpu_cycles:,} cycles at {report.target.clock_mhz} MHz"
-        time, memory = duration(report.dpu_milliseconds), byte_size(report.board_memory_bytes)
-        yield "Estimate", f"{time} on the DPU ({cycles}), {memory} of DDR"
+        yield "DPU code", f"an estimated {cycles}, {byte_size(report.board_memory_bytes)} of DDR"
     if report.cpu_seconds:
         yield "CPU time", f"{duration(sum(report.cpu_seconds.values()) * 1000)}, measured on this host"
     if report.accuracy and (report.accuracy.output_sqnr_db or report.accuracy.layers):
@@ -160,6 +165,13 @@ def _summary_rows(report: Report, with_reasons: bool, in_full: bool) -> Iterable
     for label, passed in (("Verified", True), ("Unverified", None)):
         if titles := [check.title for check in report.checks if check.passed is passed]:
             yield label, "; ".join(title[0].lower() + title[1:] for title in titles)
+
+
+def _gains(report: Report) -> list[str]:
+    gains = {flags_of(change): [f"saves {saving(change)}"] for change in report.estimate.changes}
+    if report.with_approximate:
+        gains.setdefault("--approximate", []).insert(0, _placement(report.with_approximate))
+    return [f"with {flags}: {'; '.join(effects)}" for flags, effects in gains.items()]
 
 
 def _placement(placement: Placement) -> str:
@@ -179,10 +191,10 @@ def _chain(subgraphs: Sequence[PlacedSubgraph]) -> Text:
 
 
 def _causes(causes: Sequence[Cause], with_reasons: bool, most: int | None) -> Group:
-    lines = []
+    lines, short = [], short_names((layer for cause in causes for layer in cause.layers), _LONGEST_NAME)
     for cause in causes[:most]:
-        names = some([_short(layer) for layer in cause.layers], 1 if most else 3)
-        lines.append(Text.assemble((printable(cause.reason.cause), "bold"), f": {names}"))
+        names = some([printable(short[layer]) for layer in cause.layers], 1 if most else 3)
+        lines.append(Text.assemble((printable(cause.reason.cause), "bold"), f": {names} ({duration(cause.ms)})"))
         if with_reasons and not (most and cause.reason.is_benign):
             lines.append(Text(f"  {printable(cause.reason)}"))
         elif cause.reason.flag:
@@ -211,5 +223,4 @@ def _tensors(tensors: Sequence[TensorInfo]) -> str:
 
 
 def _short(name: str) -> str:
-    name = printable(name)
-    return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
+    return printable(short_names([name], _LONGEST_NAME)[name])

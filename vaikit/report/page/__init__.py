@@ -10,9 +10,9 @@ import jinja2
 from markupsafe import Markup
 
 from vaikit.records import Report, main_layer
-from vaikit.report import figures
+from vaikit.report import figures, verdict
 from vaikit.report.page import advice, charts
-from vaikit.report.page.facts import CALL_WORTH_MACS, Facts
+from vaikit.report.page.facts import Facts
 from vaikit.report.page.map_data import MapData
 from vaikit.runtime import printable
 
@@ -86,14 +86,10 @@ def _template() -> jinja2.Template:
         duration=figures.duration,
         fine_share=figures.fine_share,
         prose=_prose,
+        sentence=lambda text: text[0].upper() + text[1:],
         shape=figures.shape_text,
         share=figures.describe_share,
         some=figures.some,
     )
-    environment.globals.update(
-        advice=advice,
-        charts=charts,
-        main_layer=main_layer,
-        call_worth_macs=CALL_WORTH_MACS,
-    )
+    environment.globals.update(advice=advice, charts=charts, main_layer=main_layer, verdict=verdict)
     return environment.get_template("report.html")

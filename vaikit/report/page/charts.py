@@ -138,7 +138,7 @@ class ErrorChart:
 
 
 def error_chart(facts: Facts) -> ErrorChart:
-    order = {node.name: index for index, node in enumerate(facts.nodes)}
+    order = {node.name: index for index, node in enumerate(facts.all_nodes)}
     layers = sorted(facts.errors.values(), key=lambda layer: order.get(layer.node, -1))
     levels = np.nan_to_num([(layer.own_sqnr_db, layer.sqnr_db) for layer in layers]).clip(-_HIGHEST_DB, _HIGHEST_DB)
     low, high = min(0, math.floor(levels.min() / 10) * 10), max(10, math.floor(levels.max() / 10) * 10 + 10)

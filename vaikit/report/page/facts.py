@@ -1,15 +1,24 @@
 """A Report, indexed and summed for the page."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from vaikit.records import LayerError, PlacedNode, PlacedSubgraph, ProgramCost, Reason, Report, StepCost
-from vaikit.report.causes import Cause, cpu_causes
+from vaikit.records import (
+    LayerError,
+    PlacedNode,
+    PlacedSubgraph,
+    ProgramCost,
+    Report,
+    StepCost,
+    SubgraphTime,
+    with_inner_subgraphs,
+)
+from vaikit.report.causes import cpu_causes, with_bodies
 from vaikit.report.figures import int8_bytes
+from vaikit.report.names import short_names
 
-# A board's core does about 2 G MACs a second, so this many in the time of one call.
-CALL_WORTH_MACS = 500_000
+_LONGEST_NAME = 38
 
 
 @dataclass(frozen=True)
@@ -18,8 +27,9 @@ class Part:
 
     subgraph: PlacedSubgraph
     program: ProgramCost | None
-    milliseconds: float | None
-    """Estimated for the DPU, and measured on the compiling host for the CPU."""
+    time: SubgraphTime
+    host_ms: float | None
+    """A CPU subgraph took this long on the host that compiled, if it was timed there."""
 
     @property
     def on_dpu(self) -> bool:
@@ -38,10 +48,12 @@ class Part:
         return int8_bytes((*self.subgraph.inputs, *self.subgraph.outputs)) if self.on_dpu else 0
 
     @property
+    def total_ms(self) -> float:
+        return self.time.own_ms + self.time.calls_ms + self.time.conversions_ms
+
+    @property
     def is_too_small(self) -> bool:
-        """Pools and sums have no MACs, so each value that a node reads counts as one."""
-        work = sum(node.macs or int8_bytes(node.inputs) for node in self.subgraph.nodes)
-        return self.on_dpu and work < CALL_WORTH_MACS * self.subgraph.calls
+        return self.on_dpu and self.total_ms > self.time.on_cpu_ms
 
 
 @dataclass(frozen=True)
@@ -59,11 +71,12 @@ class Facts:
     def __init__(self, report: Report) -> None:
         self.report = report
         self.parts = _parts(report)
+        self.part_named = {part.subgraph.name: part for part in self.parts}
         self.nodes: list[PlacedNode] = [node for subgraph in report.subgraphs for node in subgraph.nodes]
-        self.node_count = _count_with_bodies(self.nodes)
+        self.all_nodes = list(with_bodies(self.nodes))
+        self._short_names = short_names(_names(report, self.all_nodes), _LONGEST_NAME)
         self.macs = sum(node.macs for node in self.nodes)
         self.cycles = report.dpu_cycles
-        self.calls = sum(part.subgraph.calls for part in self.parts if part.on_dpu)
         self.causes = cpu_causes(report.subgraphs)
         self.too_small = [part for part in self.parts if part.is_too_small]
         self.rewrites = _rewrite_groups(report)
@@ -75,8 +88,14 @@ class Facts:
             layer.node: layer for layer in (report.accuracy.layers if report.accuracy else ())
         }
 
+    def short(self, name: str) -> str:
+        return self._short_names.get(name, name)
+
     def mac_share(self, macs: int) -> float:
         return macs / (self.macs or 1)
+
+    def time_share(self, ms: float) -> float:
+        return ms / (self.report.estimate.total_ms or 1)
 
     def cycle_share(self, cycles: int) -> float:
         return cycles / (self.cycles or 1)
@@ -91,35 +110,32 @@ class Facts:
 
     @property
     def slowest_steps(self) -> list[tuple[StepCost, int]]:
-        """The steps that take any time, each with its cycles in one run."""
-        timed = [(step, step.cycles * calls) for step, calls in self.steps.values() if step.cycles]
-        return sorted(timed, key=lambda pair: -pair[1])
+        """Returns every step with the cycles for which it keeps the DPU busy in one run, the longest first."""
+        return sorted(
+            ((step, step.busy_cycles * calls) for step, calls in self.steps.values()), key=lambda pair: -pair[1]
+        )
 
     @property
     def slowest_cpu_parts(self) -> list[Part]:
         on_cpu = [part for part in self.parts if not part.on_dpu]
-        return sorted(on_cpu, key=lambda part: (-(part.milliseconds or 0), -part.macs))
-
-    @staticmethod
-    def findings(cause: Cause) -> dict[Reason, list[str]]:
-        """The layers of a cause, by what exactly was found in them."""
-        layers: dict[Reason, dict[str, None]] = defaultdict(dict)
-        for node in cause.nodes:
-            for reason in node.reasons:
-                if reason.cause == cause.reason.cause:
-                    layers[reason] |= dict.fromkeys(node.layers or (node.name,))
-        return {reason: list(names) for reason, names in layers.items()}
+        return sorted(on_cpu, key=lambda part: (-part.time.own_ms, -part.macs))
 
 
-def _count_with_bodies(nodes: Iterable[PlacedNode]) -> int:
-    return sum(1 + _count_with_bodies(node.body) for node in nodes)
+def _names(report: Report, nodes: Iterable[PlacedNode]) -> Iterator[str]:
+    yield from (tensor.name for tensor in (*report.inputs, *report.outputs))
+    yield from (layer for rewrite in report.rewrites for layer in rewrite.layers)
+    for node in nodes:
+        yield from (node.name, *node.layers, *(tensor.name for tensor in (*node.inputs, *node.outputs)))
 
 
 def _parts(report: Report) -> list[Part]:
     programs = {program.subgraph: program for program in report.programs}
-    times = {name: seconds * 1000 for name, seconds in (report.cpu_seconds or {}).items()}
-    times |= {name: each.cycles * each.calls / report.target.clock_mhz / 1000 for name, each in programs.items()}
-    return [Part(subgraph, programs.get(subgraph.name), times.get(subgraph.name)) for subgraph in report.subgraphs]
+    measured = {name: seconds * 1000 for name, seconds in (report.cpu_seconds or {}).items()}
+    times, no_time = report.estimate.subgraphs, SubgraphTime(0, 0, 0, 0)
+    return [
+        Part(each, programs.get(each.name), times.get(each.name, no_time), measured.get(each.name))
+        for each in with_inner_subgraphs(report.subgraphs)
+    ]
 
 
 def _rewrite_groups(report: Report) -> list[RewriteGroup]:

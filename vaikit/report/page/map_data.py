@@ -57,11 +57,13 @@ class MapData:
                 self._rewrites_of_layer[layer].append(number)
 
         self.of_subgraph = {box.part.subgraph.name: number for box, number in self.boxes.items() if box.part}
-        nodes = [(member.node, self.boxes[member]) for box in self.boxes if box.part for member in box.members]
-        self.of_node = {node.name: number for node, number in nodes if node}
-        # A layer's link leads to the node that does most of its work.
-        by_work = sorted(((node, number) for node, number in nodes if node), key=lambda pair: (pair[0].macs, -pair[1]))
-        self.of_layer = {layer: number for node, number in by_work for layer in node.layers}
+        self.of_node = {box.node.name: number for box, number in self.boxes.items() if box.node}
+        self.of_layer = self.of_layers_among(facts.all_nodes)
+
+    def of_layers_among(self, nodes: Sequence[PlacedNode]) -> dict[str, int]:
+        """Returns for each layer of these nodes the box of the one that does most of its work."""
+        by_work = sorted(nodes, key=lambda node: -node.macs)[::-1]
+        return {layer: self.of_node[node.name] for node in by_work for layer in node.layers or (node.name,)}
 
     def document(self) -> Json:
         boxes = [{key: value for key, value in self._described(box).items() if value} for box in self.boxes]
@@ -84,7 +86,9 @@ class MapData:
             own = self._fold(box.members)
         else:
             own = _port([*box.reads, *box.writes])
+        label = self._facts.short(own["title"])
         return own | {
+            "label": label if label != own["title"] else "",
             "kind": box.kind,
             "device": box.device,
             "reads": self._tensor_numbers(box.reads, box.device == "DPU"),
@@ -110,12 +114,13 @@ class MapData:
             ("Operator", node.op),
             ("Node", "" if node.name == _label(node) else node.name),
             ("MACs", self._macs(node.macs)),
+            ("Time", "" if on_dpu else self._time(node.ms)),
+            ("Iterations", f"at most {node.iterations:,}" if node.iterations else ""),
         ]
         if node.name in facts.steps:
             step, calls = facts.steps[node.name]
-            share = describe_share(facts.cycle_share(step.cycles * calls))
-            rows.append(("Cycles", f"{step.cycles * calls:,} ({share}), estimated"))
-            rows.append(("Bound by", step.bound if step.cycles else ""))
+            rows.append(("Busy cycles", f"{step.busy_cycles * calls:,}, estimated"))
+            rows.append(("Bound by", step.bound if step.busy_cycles else ""))
         if error := facts.errors.get(node.name):
             rows.append(("SQNR", f"{decibels(error.sqnr_db)}; alone {decibels(error.own_sqnr_db)}"))
             rows.append(("Clipped", f"{fine_share(error.clipped_share)} of its values"))
@@ -126,6 +131,7 @@ class MapData:
             "lines": [node.op + _DOT + size],
             "name": node.name,
             "op": node.op,
+            "ms": float(f"{node.ms:.3g}"),
             "layers": node.layers,
             "facts": [row for row in rows if row[1]],
             "constants": self._tensor_numbers(node.constants, on_dpu),
@@ -135,23 +141,25 @@ class MapData:
 
     def _subgraph(self, part: Part) -> Json:
         nodes, calls = part.subgraph.nodes, part.subgraph.calls
-        time = "" if part.milliseconds is None else duration(part.milliseconds)
         rows = [
             ("Nodes", _census(nodes, 8)),
             ("MACs", self._macs(part.macs)),
             ("Calls", f"{calls:,} in each run" if part.on_dpu else ""),
-            ("Time", time and time + (", estimated" if part.on_dpu else ", measured on the compiling host")),
+            ("Time", self._time(part.time.own_ms)),
+            ("Its calls", self._time(part.time.calls_ms)),
+            ("Conversions", self._time(part.time.conversions_ms)),
+            ("On this host", f"{duration(part.host_ms)}, measured" if part.host_ms else ""),
         ]
         if part.program:
             rows.append(("Cycles", f"{part.program.cycles:,} a call"))
             rows.append(("DDR traffic", f"{byte_size(part.program.ddr_bytes)} a call"))
         if part.is_too_small:
-            rows.append(("Too small", "It may not repay its call."))
+            rows.append(("Too small", f"The CPU would take about {duration(part.time.on_cpu_ms)}."))
         reasons = [cause.reason for cause in cpu_causes([part.subgraph])]
         work = f"{describe_share(self._facts.mac_share(part.macs))} of MACs" if part.macs else ""
         return {
             "title": part.subgraph.name,
-            "aside": time if part.on_dpu else time and f"{time} on host",
+            "aside": duration(part.total_ms) if part.total_ms else "",
             "lines": [
                 _DOT.join(filter(None, [count(len(nodes), "node"), work, f"{calls:,} calls" if calls > 1 else ""])),
                 reasons[0].cause if reasons else _census(nodes, 3),
@@ -172,9 +180,12 @@ class MapData:
         return {
             "title": title,
             "devices": [part.subgraph.device for part in parts[:MOST_SUBGRAPHS]],
-            "lines": [f"from {_label(nodes[0])}", f"to {_label(nodes[-1])}"],
+            "lines": [f"from {self._facts.short(_label(nodes[0]))}", f"to {self._facts.short(_label(nodes[-1]))}"],
             "facts": [("Nodes", _census(nodes, 8)), ("MACs", self._macs(sum(node.macs for node in nodes)) or "0")],
         }
+
+    def _time(self, ms: float) -> str:
+        return f"{duration(ms)} ({describe_share(self._facts.time_share(ms))}), estimated" if ms else ""
 
     def _macs(self, macs: int) -> str:
         return f"{compact(macs)} ({describe_share(self._facts.mac_share(macs))})" if macs else ""

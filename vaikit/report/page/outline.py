@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vaikit.records import Device, PlacedNode, TensorInfo
+from vaikit.records import Device, PlacedNode, PlacedSubgraph, TensorInfo
 from vaikit.report.page.facts import Facts, Part
 
 MOST_SUBGRAPHS, MOST_NODES, MOST_PORTS = 24, 80, 6
@@ -50,7 +50,7 @@ class Box:
 
 
 def outline(facts: Facts) -> Box:
-    subgraphs = [_subgraph(part) for part in facts.parts]
+    subgraphs = [_subgraph(subgraph, facts) for subgraph in facts.report.subgraphs]
     read = {tensor.name for box in subgraphs for tensor in box.reads}
     # A recurrent layer's state is not in the model's interface, but it enters and leaves all the same.
     states = (tensor for box in subgraphs for tensor in box.writes if tensor.name not in read)
@@ -58,15 +58,16 @@ def outline(facts: Facts) -> Box:
     return _filled(Box("model", None, inputs, _distinct([*facts.report.outputs, *states])), subgraphs, MOST_SUBGRAPHS)
 
 
-def _subgraph(part: Part) -> Box:
-    subgraph = part.subgraph
-    box = Box("subgraph", subgraph.device, subgraph.inputs, subgraph.outputs, part=part)
-    return _filled(box, [_node(node, subgraph.device) for node in subgraph.nodes], MOST_NODES)
+def _subgraph(subgraph: PlacedSubgraph, facts: Facts) -> Box:
+    box = Box("subgraph", subgraph.device, subgraph.inputs, subgraph.outputs, part=facts.part_named[subgraph.name])
+    return _filled(box, [_node(node, subgraph.device, facts) for node in subgraph.nodes], MOST_NODES)
 
 
-def _node(node: PlacedNode, device: Device) -> Box:
+def _node(node: PlacedNode, device: Device, facts: Facts) -> Box:
     box = Box("node", device, node.inputs, node.outputs, node=node)
-    if body := [_node(inner, device) for inner in node.body]:
+    # A loop that calls the DPU is a chain of subgraphs, as the model is.
+    body = [_subgraph(step, facts) for step in node.steps] or [_node(inner, device, facts) for inner in node.body]
+    if body:
         # A body has names of its own for what it takes and gives.
         box.children = _filled(Box("node", device, _from_outside(body), ()), body, MOST_NODES).children
     return box

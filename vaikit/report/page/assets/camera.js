@@ -28,12 +28,16 @@ class Camera {
     this.#move(x - area.x * scale, y - area.y * scale, scale, glide);
   }
 
+  sees(area, room = this.room) {
+    const [left, top] = [this.x + area.x * this.scale, this.y + area.y * this.scale];
+    const fits = (start, size, space) => start >= 0 && start + size * this.scale <= space + 2 * Camera.MARGIN;
+    return fits(left, area.width, room.width) && fits(top, area.height, room.height);
+  }
+
   // Centres an area, unless it is already in sight at a scale of `least` or more.
   show(area, least) {
     const { room } = this;
-    const [left, top] = [this.x + area.x * this.scale, this.y + area.y * this.scale];
-    const fits = (start, size, space) => start >= 0 && start + size * this.scale <= space + 2 * Camera.MARGIN;
-    if (this.scale >= least && fits(left, area.width, room.width) && fits(top, area.height, room.height)) return;
+    if (this.scale >= least && this.sees(area)) return;
     const scale = Math.max(this.scale, least);
     const centred = (start, size, space) => Camera.MARGIN + space / 2 - (start + size / 2) * scale;
     this.#move(centred(area.x, area.width, room.width), centred(area.y, area.height, room.height), scale, true);
@@ -54,7 +58,7 @@ class Camera {
   }
 
   #move(x, y, scale, glide) {
-    Object.assign(this, { x, y, scale });
+    Object.assign(this, { x, y, scale, moved: true });
     this.world.classList.toggle("gliding", glide);
     this.world.style.transform = `translate(${x}px, ${y}px) scale(${scale})`;
   }

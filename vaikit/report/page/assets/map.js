@@ -3,8 +3,12 @@
 const OPEN_HEADER = 40;
 const OPEN_PADDING = 16;
 const NARROW = 500;
+// The least scales at which the map shows what was asked for by name, what was opened, and the whole model.
 const READABLE = 0.9;
-const LEGIBLE = 0.42;
+const LEGIBLE = 0.85;
+const OVERVIEW = 0.6;
+
+const PRESSING = new Set(["Enter", " "]);
 
 const isPort = (box) => box.kind === "input" || box.kind === "output";
 
@@ -16,17 +20,30 @@ class PartitionMap {
     this.camera = new Camera(viewport, world);
     this.root.open = true;
     viewport.addEventListener("click", (event) => this.#click(event));
-    world.addEventListener("keydown", (event) => this.#key(event));
+    // A drag or a button takes the focus off the boxes, so the keys are heard on the whole card.
+    viewport.closest(".map").addEventListener("keydown", (event) => this.#key(event));
     world.addEventListener("focusin", (event) => {
       if (event.target.matches(":focus-visible")) this.#choose(this.#boxAt(event));
     });
   }
 
-  // Lays everything out anew, for a viewport of a new size.
+  // Lays everything out anew, to suit the viewport.
   reset() {
     for (const box of this.boxes) box.layout = null;
     this.#draw();
-    this.#frame(this.root, false);
+    this.#frame(this.root, OVERVIEW, false);
+    this.room = this.camera.room;
+    this.camera.moved = false;
+  }
+
+  // Once the reader has chosen a view, its middle, its scale and the selected box stay as they were.
+  resize() {
+    const [before, { room }] = [this.room, this.camera];
+    if (!this.camera.moved && !this.selected) return before.width === room.width || this.reset();
+    const wasInSight = this.visible.includes(this.selected) && this.camera.sees(this.#head(this.selected), before);
+    this.camera.pan((room.width - before.width) / 2, (room.height - before.height) / 2, false);
+    if (wasInSight) this.camera.show(this.#head(this.selected), 0);
+    this.room = room;
   }
 
   fit() {
@@ -35,21 +52,22 @@ class PartitionMap {
 
   expandLevel() {
     this.#setOpen(this.visible.filter((box) => box.children.length), true);
-    this.#frame(this.root);
+    this.#frame(this.root, LEGIBLE);
   }
 
   collapseAll() {
     this.select(null);
     this.#setOpen(this.boxes.slice(1), false);
-    this.#frame(this.root);
+    this.#frame(this.root, OVERVIEW);
   }
 
   toggle(box) {
     if (!box.children.length) return;
     this.#setOpen([box], !box.open);
     this.select(box);
-    this.#frame(box.open ? box : box.parent);
-    if (!box.open) this.camera.show(this.#area(box), LEGIBLE);
+    const shown = box.open ? box : box.parent;
+    this.#frame(shown, shown === this.root ? OVERVIEW : LEGIBLE);
+    if (!box.open) this.camera.show(this.#area(box), 0);
   }
 
   // Opens whatever hides a box, and selects it.
@@ -73,16 +91,21 @@ class PartitionMap {
     this.#mark();
   }
 
-  #frame(box, glide = true) {
+  #frame(box, leastScale, glide = true) {
     const [area, { room }] = [this.#area(box), this.camera];
-    const least = room.width < NARROW ? clamp(room.width / area.width, LEGIBLE, READABLE) : LEGIBLE;
+    const least = room.width < NARROW ? clamp(room.width / area.width, leastScale, READABLE) : leastScale;
     this.camera.frame(area, { least, glide });
   }
 
-  #choose(box, leastScale = LEGIBLE) {
+  #choose(box, leastScale = OVERVIEW) {
     this.select(box);
+    this.camera.show(this.#head(box), leastScale);
+  }
+
+  // An open box may be larger than the viewport, so its title stands for it.
+  #head(box) {
     const area = this.#area(box);
-    this.camera.show(box.open ? { ...area, width: 220, height: OPEN_HEADER } : area, leastScale);
+    return box.open ? { ...area, width: 220, height: OPEN_HEADER } : area;
   }
 
   #setOpen(boxes, open) {
@@ -184,13 +207,16 @@ class PartitionMap {
 
   #key(event) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
-    const box = this.#boxAt(event);
+    // The search box, the panel and a button's own two keys keep their meanings.
+    if (event.target.closest("input, #details") || (event.target.matches("button") && PRESSING.has(event.key))) return;
+    const current = this.#boxAt(event) ?? (this.visible.includes(this.selected) ? this.selected : null);
+    const box = current ?? this.visible[0];
     const go = (target) => {
       if (!target || target === this.root) return;
       this.#choose(target);
       this.focus();
     };
-    const step = (offset) => go(this.visible[this.visible.indexOf(box) + offset]);
+    const step = (offset) => go(current ? this.visible[this.visible.indexOf(box) + offset] : box);
     const panning = { ArrowLeft: [80, 0], ArrowRight: [-80, 0], ArrowUp: [0, 80], ArrowDown: [0, -80] }[event.key];
     const action = {
       ArrowDown: () => step(1),
@@ -216,17 +242,11 @@ class PartitionMap {
 
 const ancestors = (box) => (box.parent ? [box.parent, ...ancestors(box.parent)] : []);
 
-// Long names differ at their ends more than in their middles.
-function shortened(name) {
-  const characters = [...name];
-  return characters.length > 26 ? [...characters.slice(0, 11), "…", ...characters.slice(-14)].join("") : name;
-}
-
 function closedSize(box) {
   const lines = box.lines ?? [];
   if (box.kind === "subgraph" || box.kind === "fold") return { width: 252, height: box.devices ? 84 : 72 };
-  const title = 7.4 * shortened(box.title ?? "").length + (box.children.length ? 24 : 0);
-  const width = clamp(Math.max(title, ...lines.map((line) => 6.5 * line.length)) + 28, 96, 236);
+  const title = 7.4 * (box.label ?? box.title ?? "").length + (box.children.length ? 24 : 0);
+  const width = clamp(Math.max(title, ...lines.map((line) => 6.5 * line.length)) + 28, 96, 320);
   return isPort(box) ? { width, height: 36 } : { width: Math.max(width, 140), height: 46 };
 }
 
@@ -237,7 +257,7 @@ function boxElement(box) {
     "div",
     "head",
     large && deviceBadge(box.device),
-    element("bdi", "title", large ? box.title : shortened(box.title ?? "")),
+    element("bdi", "title", box.label ?? box.title),
     box.aside && element("span", "aside", box.aside),
     expands && element("span", "toggle"),
   );

@@ -9,14 +9,9 @@ function startMap() {
     details.scrollTop = 0;
   });
   map.reset();
-  // A phone's height changes as its address bar slides, which is no reason to lose the view.
-  let width = viewport.clientWidth;
-  addEventListener("resize", () => {
-    if (width !== viewport.clientWidth) map.reset();
-    width = viewport.clientWidth;
-  });
+  addEventListener("resize", () => map.resize());
 
-  connectSearch(byId("search"), byId("matches"), byId("match-count"), map);
+  connectSearch(byId("search"), byId("matches"), byId("match-count"), map, data.reasons);
   byId("expand").addEventListener("click", () => map.expandLevel());
   byId("collapse").addEventListener("click", () => map.collapseAll());
   byId("zoom-in").addEventListener("click", () => map.camera.zoom(1.3));
@@ -65,6 +60,8 @@ function switchTheme() {
 
 document.documentElement.classList.add("scripted");
 byId("theme").addEventListener("click", switchTheme);
+// The focus stays where it is, so that the map's keys go on working.
+byId("theme").addEventListener("mousedown", (event) => event.preventDefault());
 document.querySelectorAll("table:has(tbody tr + tr) th").forEach(makeSortable);
 startMap();
 document.querySelector(".without-script").open = false;

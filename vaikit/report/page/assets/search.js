@@ -1,24 +1,28 @@
-// Finds nodes by the user's layer names, and also by node, operator or subgraph name.
+// Finds nodes by the user's layer names, by node, operator or subgraph name, and by why they are on the CPU.
 
-const MOST_MATCHES = 50;
-
-// Each with the name that matched. Whole names come first, led by the node that bears the name itself.
-function matchesOf(boxes, query) {
+// Whole names come first. Among equals a loop leads, then the node that takes the most time, then the name's own node.
+function matchesOf(boxes, reasons, query) {
   const wanted = query.trim().toLowerCase();
   if (!wanted) return [];
   const matches = [];
   for (const box of boxes) {
     const searched = box.kind === "node" || box.kind === "subgraph" || (isPort(box) && !box.parent.parent);
-    const names = searched ? [...(box.layers ?? []), box.title, box.name, box.op].filter(Boolean) : [];
+    if (!searched) continue;
+    const causes = box.kind === "node" ? (box.reasons ?? []).map((number) => reasons[number][0]) : [];
+    const names = [box.title, ...(box.layers ?? []), box.name, box.op, ...causes].filter(Boolean);
     const whole = names.find((name) => name.toLowerCase() === wanted);
-    const name = whole ?? names.find((name) => name.toLowerCase().includes(wanted));
-    const rank = whole ? 1 + (whole === box.name) : 0;
-    if (name) matches.push({ box, name: name === box.op ? box.title : name, rank });
+    const found = whole ?? names.find((name) => name.toLowerCase().includes(wanted));
+    if (!found) continue;
+    const isName = found !== box.op && !causes.includes(found);
+    const rank = [Boolean(whole), box.kind === "node" && box.children.length > 0, box.ms ?? 0, whole === box.name];
+    const name = isName && found !== box.title ? found : (box.label ?? box.title);
+    matches.push({ box, name, aside: isName ? box.op : found, rank });
   }
-  return matches.sort((one, other) => other.rank - one.rank);
+  const firstDifference = (one, other) => other.rank.map((key, index) => key - one.rank[index]).find(Boolean) ?? 0;
+  return matches.sort(firstDifference);
 }
 
-function connectSearch(input, list, counter, map) {
+function connectSearch(input, list, counter, map, reasons) {
   let matches = [];
   let active = 0;
 
@@ -38,19 +42,18 @@ function connectSearch(input, list, counter, map) {
     map.reveal(matches[index].box);
   }
 
-  function optionOf({ box, name }, index) {
-    const option = element("li", "", deviceBadge(box.device), element("bdi", "name", name), element("span", "quiet", box.op));
+  function optionOf({ box, name, aside }, index) {
+    const option = element("li", "", deviceBadge(box.device), element("bdi", "name", name), element("span", "quiet", aside));
     // Before the input's blur would hide the list.
     option.addEventListener("mousedown", () => choose(index));
     return Object.assign(option, { id: `match-${index}`, role: "option" });
   }
 
   input.addEventListener("input", () => {
-    const all = matchesOf(map.boxes, input.value);
-    [matches, active] = [all.slice(0, MOST_MATCHES), 0];
-    counter.textContent = input.value.trim() && `${all.length} ${all.length === 1 ? "match" : "matches"}`;
+    [matches, active] = [matchesOf(map.boxes, reasons, input.value), 0];
+    counter.textContent = input.value.trim() && `${matches.length} ${matches.length === 1 ? "match" : "matches"}`;
     list.replaceChildren(...matches.map(optionOf));
-    map.highlight(all.map((match) => match.box));
+    map.highlight(matches.map((match) => match.box));
     showList(true);
   });
   input.addEventListener("focus", () => showList(true));
