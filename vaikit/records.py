@@ -219,6 +219,12 @@ class Accuracy:
     """Outputs that are chosen or sorted are judged by the share that agrees with float, and not by their SQNR."""
     metrics: tuple[Metric, ...] = ()
 
+    @property
+    def telling_sqnr_db(self) -> dict[str, float]:
+        """Returns the SQNR of each output for which it means something, and of each part of an output."""
+        whole = {name: sqnr for name, sqnr in self.output_sqnr_db.items() if name not in self.output_agreement}
+        return whole | self.part_sqnr_db
+
 
 @dataclass(frozen=True)
 class TopK:

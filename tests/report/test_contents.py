@@ -19,6 +19,7 @@ from vaikit.records import (
     Check,
     Estimate,
     LayerError,
+    Metric,
     ProgramCost,
     Report,
     Rewrite,
@@ -95,6 +96,14 @@ def test_an_approximation_is_marked_on_top_and_among_the_rewrites():
     text = sections(dataclasses.replace(report_of(["DPU"]), rewrites=rewrites))
     assert "Some rewrites change the float result" in text["top"]
     assert re.search("Approximation.*?layer1", text["rewrites"])
+
+
+def test_the_tasks_terms_lead_and_a_sorted_output_has_no_sqnr():
+    measures = {"output_agreement": {"t1": 0.9}, "metrics": (Metric("detections_kept", None, 0.95, 8),)}
+    text = sections(dataclasses.replace(report_of(["DPU"]), accuracy=Accuracy(8, False, {"t1": -3.0}, **measures)))
+    assert "Detections kept 95.0% Int8 against float, on 8 samples" in text["top"]
+    assert "Agreement of t1 90.0%" in text["accuracy"]
+    assert "-3.0 dB" not in text["top"] + text["accuracy"]
 
 
 def test_low_accuracy_and_failed_checks_stand_on_top():

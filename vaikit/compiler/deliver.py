@@ -72,14 +72,18 @@ def _require(results: Sequence[Check]) -> None:
         )
 
 
-def program_costs(variants: Sequence[Variant], compiled: Compiled) -> dict[str, ProgramCost]:
+def program_costs(variants: Sequence[Variant], compiled: Compiled, target: Target) -> dict[str, ProgramCost]:
     runs = {node: count for variant in variants for node, count in runs_of_nodes(variant.model.graph).items()}
     parts = [part for variant in variants for part in all_subgraphs(variant.model)]
     calls = {part.name: part.calls * math.ceil(runs[part.nodes[0]]) for part in parts}
     programs = {program.name: program for program in xmodel.dpu_subgraphs(compiled.xmodel)}
     return {
         each.name: program_cost(
-            programs[compiled.subgraph_name(each)], each, compiled.step_of_instruction.get(each.name), calls[each.name]
+            programs[compiled.subgraph_name(each)],
+            each,
+            compiled.step_of_instruction.get(each.name),
+            calls[each.name],
+            target,
         )
         for each in compiled.graphs
     }

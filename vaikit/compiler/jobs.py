@@ -77,7 +77,7 @@ def compile_model(
         else:
             data = stages.open_data(source.variants, options)
             variants, compiled = _compile(name, source, data, target, options, progress)
-        costs = deliver.program_costs(variants, compiled) if compiled else {}
+        costs = deliver.program_costs(variants, compiled, target) if compiled else {}
         report = reporting.placement_report(name, variants, target, source.notes, costs)
         if compiled:
             checks = deliver.write_xmodel(folder, name, compiled, progress)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vaikit.arch import Target
 from vaikit.ir.dpu_graph import DpuGraph
 from vaikit.isa import Engine, decode_listing, estimate
 from vaikit.records import ProgramCost, Span, StepCost
@@ -19,10 +20,10 @@ _MEMORY_KINDS = {
 
 
 def program_cost(
-    program: DpuProgram, graph: DpuGraph, step_of_instruction: Sequence[int] | None, calls: int
+    program: DpuProgram, graph: DpuGraph, step_of_instruction: Sequence[int] | None, calls: int, target: Target
 ) -> ProgramCost:
     listing = decode_listing(program.code)
-    timing = estimate(listing, program.target)
+    timing = estimate(listing, target)
     starts, ends = np.array(timing.starts), np.array(timing.ends)
     # The steps of a circuit count as the one node that they stand for, whose last step has its name.
     node_of_step = np.cumsum([0, *(step.name == step.node for step in graph.steps)][:-1])

@@ -51,18 +51,13 @@ def print_evaluation(console: Console, evaluation: Evaluation) -> None:
     if evaluation.agreement is not None:
         rows.append(("Agreement", f"int8 chooses the float model's class for {evaluation.agreement:.2%} of samples"))
     rows += _task_rows(accuracy)
-    if sqnr := _meaningful_sqnr(accuracy):
+    if sqnr := accuracy.telling_sqnr_db:
         rows.append(("SQNR", describe_sqnr(sqnr)))
     if accuracy.layers:
         rows.append(("Layers", f"compared on {count(evaluation.ranked_samples, 'sample')}"))
         rows.append(("Most harm", Group(*(line for layer in accuracy.layers[:_MOST_LAYERS] for line in _harm(layer)))))
     print_rows(console, rows)
     print_notes(console, evaluation.notes)
-
-
-def _meaningful_sqnr(accuracy: Accuracy) -> dict[str, float]:
-    whole = {name: sqnr for name, sqnr in accuracy.output_sqnr_db.items() if name not in accuracy.output_agreement}
-    return whole | accuracy.part_sqnr_db
 
 
 def _task_rows(accuracy: Accuracy) -> list[tuple[str, RenderableType]]:
@@ -209,7 +204,7 @@ def _accuracy(accuracy: Accuracy) -> str:
     data = count(accuracy.samples, "synthetic sample" if accuracy.synthetic else "calibration sample")
     if accuracy.measured_samples not in (None, accuracy.samples):
         data = f"{accuracy.measured_samples} of {data}"
-    if sqnr := _meaningful_sqnr(accuracy) or ({} if accuracy.layers else accuracy.output_sqnr_db):
+    if sqnr := accuracy.telling_sqnr_db or ({} if accuracy.layers else accuracy.output_sqnr_db):
         return f"output SQNR against float, on {data}: {describe_sqnr(sqnr)}"
     worst = min(layer.sqnr_db for layer in accuracy.layers)
     return f"no output is real-valued and unsorted; the lowest SQNR of a DPU layer, on {data}: {decibels(worst)}"

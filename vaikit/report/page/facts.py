@@ -105,7 +105,7 @@ class Facts:
 
     @property
     def worst_output(self) -> tuple[str, float] | None:
-        sqnr_db = self.report.accuracy.output_sqnr_db if self.report.accuracy else {}
+        sqnr_db = self.report.accuracy.telling_sqnr_db if self.report.accuracy else {}
         return min(sqnr_db.items(), key=lambda item: item[1], default=None)
 
     @property

@@ -18,7 +18,7 @@ function describe(box, data) {
   const place = owners.length ? [["Inside", owners.map((owner) => owner.label ?? owner.title).reverse().join(" › ")]] : [];
   const facts = [...place, ...(box.facts ?? [])].flatMap(([label, value]) => [element("dt", "", label), element("dd", "", label === "Node" ? name(value) : value)]);
   return [
-    element("h3", "", !isPort(box) && deviceBadge(box.device), element("bdi", "", box.label ?? box.title)),
+    element("h3", "", !isPort(box) && deviceBadge(box.device), element("bdi", "", box.title?.length > LONGEST_NAME ? box.label : box.title)),
     element("dl", "facts", ...facts),
     ...listed("Why on the CPU", box.reasons, reason),
     ...listed("Your layers", box.layers, (layer) => [name(layer)]),
