@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vaikit.arch.names import target_from_name, unknown_name_error
+from vaikit.arch.probed import PRODUCER, with_findings
 from vaikit.arch.target import Target
 from vaikit.errors import TargetError
 
@@ -16,7 +17,7 @@ _EXPECTED = 'Expected an arch.json such as {"fingerprint": "0x101000056010407"},
 
 
 def resolve_target(spec: str | int | os.PathLike[str] | Target) -> Target:
-    """Resolve a board, `BOARD:image`, DPU name, fingerprint, arch.json or saved `xdputil query` output."""
+    """Resolve a board, `BOARD:image`, DPU name, fingerprint, arch.json, board.json or saved `xdputil query` output."""
     if isinstance(spec, Target):
         return spec
     if isinstance(spec, int):
@@ -35,7 +36,7 @@ def resolve_target(spec: str | int | os.PathLike[str] | Target) -> Target:
 
 def _from_file(path: Path) -> Target:
     if os.path.isdir(path):
-        path = path / "arch.json"
+        path = path / ("board.json" if (path / "board.json").exists() else "arch.json")
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -66,13 +67,14 @@ def _from_text(text: str) -> Target:
         raise TargetError("The file describes more than one target. Keep only the one to use.")
     if isinstance(document.get("kernels"), list):
         return _from_query([kernel for kernel in document["kernels"] if isinstance(kernel, dict)])
-    return _from_arch_json(document)
+    target = _from_arch_json(document)
+    return with_findings(target, document) if document.get("producer") == PRODUCER else target
 
 
 def _with_lower_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     document: dict[str, Any] = {}
     for key, value in pairs:
-        if document.setdefault(key.strip().lower(), value) != value:
+        if document.setdefault(key.strip().lower(), value) not in [value]:  # Unlike !=, this lets NaN equal itself.
             raise TargetError(f'"{key}" is given twice, with different values. Remove the wrong one.')
     return document
 

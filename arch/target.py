@@ -56,6 +56,8 @@ class Target:
     costs: CostModel = field(default_factory=CostModel, repr=False)
     unlocked: frozenset[UnprovenForm] = frozenset()
     """Generated code may use these forms, although AMD's does not."""
+    failed: frozenset[UnprovenForm] = frozenset()
+    """These forms failed the probe on this board, and no code may have them."""
 
     @classmethod
     def from_fingerprint(

@@ -10,7 +10,7 @@ from PIL import Image
 import vaikit
 from tests.shared_data import SHARED, needs_shared
 from tests.ship import models
-from tests.ship.vart_board import BOARD_PYTHON
+from tests.ship.vart_board import BOARD_PYTHON, Board
 from vaikit.arch import resolve_target
 
 
@@ -79,9 +79,10 @@ def test_the_selftest_notices_one_wrong_bit(board, mixed):
     assert sorted(board.calls) == [0, 0, 1, 1]
 
     def flip_a_bit_on_the_second_core(program, regions):
+        Board.execute(board, program, regions)
         regions[3][0] ^= board.calls[-1]
 
-    board.after_call = flip_a_bit_on_the_second_core
+    board.execute = flip_a_bit_on_the_second_core
     assert "FAILED" in board.run("deployed/run.py", "--selftest", status=1)
 
 

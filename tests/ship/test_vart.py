@@ -108,7 +108,7 @@ def test_a_timeout_aborts_as_on_a_board(board, classifier):
         raise DpuTimeout
 
     board.install(classifier)
-    board.after_call = hang
+    board.execute = hang
     assert "timeout" in board.run("deployed/run.py", status=-6)
 
 

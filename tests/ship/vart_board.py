@@ -43,20 +43,19 @@ def built():
 
 
 class DpuTimeout(Exception):
-    """Raised from `Board.after_call`, this makes the call time out."""
+    """Raised from `Board.execute`, this makes the call time out."""
 
 
 class Board:
-    """`calls` lists the core of every call. `after_call(program, regions)` may change what the DPU left in memory."""
+    """`calls` lists the core of every call."""
 
     def __init__(self, home, arch="ZCU104", cma=2**31):
         self.home, self.target, self.cma = home, resolve_target(arch), cma
-        self.calls, self.after_call = [], lambda program, regions: None
+        self.calls, self._simulators = [], {}
         self.tools, self.modules = home / "bin", home / "modules"
         self.tools.mkdir()
         self.modules.mkdir()
         self.without("vaikit")
-        self._simulator = functools.cache(self._simulator)
 
     def without(self, *modules):
         for module in modules:
@@ -83,7 +82,6 @@ class Board:
             environment = os.environ | {
                 "PATH": str(self.tools),
                 "PYTHONPATH": f"{self.modules}:{SOURCES}:{built()}",
-                "PYTHONDONTWRITEBYTECODE": "1",
                 "LD_PRELOAD": str(built() / "device.so"),
                 "TEST_DPU_HOME": device,
                 "TEST_DPU_CORES": str(self.target.cores),
@@ -101,7 +99,7 @@ class Board:
             def handle(self):
                 process, *numbers = map(int, self.rfile.readline().split())
                 with contextlib.suppress(DpuTimeout):
-                    board._execute(np.memmap(Path(device, str(process)), np.int8), *numbers)
+                    board._serve(np.memmap(Path(device, str(process)), np.int8), *numbers)
                     self.wfile.write(b"!")
 
         with tempfile.TemporaryDirectory() as device, socketserver.UnixStreamServer(f"{device}/socket", Handler) as hub:
@@ -111,20 +109,26 @@ class Board:
             finally:
                 hub.shutdown()
 
-    def _execute(self, memory, core, *spans):
+    def execute(self, program, regions):
+        """Does what the DPU does. A test plants faults by overriding this."""
+        results = self._simulator(program).run({str(number): contents for number, contents in regions.items()})
+        for name, contents in results.items():
+            regions[int(name)][:] = contents
+
+    def _simulator(self, program):
+        key = program.code, program.inputs
+        if key not in self._simulators:
+            self._simulators[key] = Simulator(program)
+        return self._simulators[key]
+
+    def _serve(self, memory, core, *spans):
         code, *buffers = (memory[start : start + size] for start, size in zip(spans[::2], spans[1::2], strict=True))
         regions = {number: buffer for number, buffer in enumerate(buffers) if buffer.size}
-        simulator = self._simulator(code.tobytes(), tuple((number, each.size) for number, each in regions.items()))
-        for name, contents in simulator.run({str(number): each for number, each in regions.items()}).items():
-            regions[int(name)][:] = contents
+        # The DPU knows no tensors, so each whole region is both an input and an output.
+        kinds = {number: xmodel.DdrRegion(xmodel.RegionKind.INTERFACE, each.size) for number, each in regions.items()}
+        whole = tuple(xmodel.DdrTensor(str(number), each.shape, 0, number, 0) for number, each in regions.items())
         self.calls.append(core)
-        self.after_call(simulator.program, regions)
-
-    def _simulator(self, code, sizes):
-        """The DPU knows no tensors, so each whole region is both an input and an output."""
-        regions = {number: xmodel.DdrRegion(xmodel.RegionKind.INTERFACE, size) for number, size in sizes}
-        whole = tuple(xmodel.DdrTensor(str(number), (size,), 0, number, 0) for number, size in sizes)
-        return Simulator(xmodel.DpuProgram("dpu", self.target.fingerprint, code, regions, whole, whole))
+        self.execute(xmodel.DpuProgram("dpu", self.target.fingerprint, code.tobytes(), kinds, whole, whole), regions)
 
 
 if __name__ == "__main__":

@@ -31,5 +31,6 @@ for command in (
     machine.simulate,
     machine.disasm,
     machine.targets,
+    machine.probe,
 ):
     main.add_command(command)

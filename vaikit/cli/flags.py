@@ -80,7 +80,7 @@ model_flags = _all_of(
         "--arch",
         required=True,
         metavar="ARCH",
-        help="A board (ZCU104, KV260:pynq), a DPU name, a fingerprint, an arch.json, or saved `xdputil query` output.",
+        help="A board (ZCU104, KV260:pynq), DPU name or fingerprint, arch.json, board.json or `xdputil query` output.",
     ),
     click.option("-n", "--name", metavar="NAME", help="The model's name.  [default: its file's]"),
     click.option(

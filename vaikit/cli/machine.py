@@ -63,6 +63,22 @@ def disasm(path: Path, stats: bool) -> None:
         click.echo(f"busiest_engine: {max(busy.values())}")
 
 
+@click.command(short_help="Write a folder that tests and times a real board.")
+@click.option("-a", "--arch", required=True, metavar="ARCH", help="The board's DPU, as for `vaikit compile`.")
+@click.option("-o", "--output", type=PATH, default="build/probe", metavar="DIR", help="By default, build/probe.")
+def probe(arch: str, output: Path) -> None:
+    """Write a folder whose run.py tries each unproven form of instruction on a board, and times its DPU and CPU.
+
+    There it writes board.json. Given as --arch, that sets the cost model and unlocks the forms that passed.
+    """
+    from vaikit.arch import resolve_target
+    from vaikit.probe.folder import write_probe
+
+    write_probe(resolve_target(arch), output)
+    click.echo(f"Wrote {output}. Copy it to the board, and there run: python3 run.py")
+    click.echo("A trial may hang the DPU, so use a board that you can reboot.")
+
+
 @click.command(short_help="List the boards, their images and their fingerprints.")
 def targets() -> None:
     """List what --arch takes. The fingerprint must equal the one that `xdputil query` prints on the board."""

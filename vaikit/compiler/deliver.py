@@ -99,6 +99,8 @@ def write_deployment(
     pad: bool,
 ) -> None:
     """Writes everything but the xmodel."""
+    if compiled:
+        checks.refuse_failed_forms(compiled.xmodel, target)
     contents.write_runner(folder)
     (folder / contents.PARTITION).write_text(json.dumps(partition_json(report), indent=1) + "\n")
     (folder / contents.REPORT).write_text(render_html(report), encoding="utf-8", errors="replace")

@@ -5,10 +5,12 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from vaikit import xmodel
-from vaikit.arch import UnprovenForm
+from vaikit.arch import Target, UnprovenForm
+from vaikit.errors import MachineCodeError
+from vaikit.isa import decode_listing
 from vaikit.records import Check
 from vaikit.runtime import Arrays
-from vaikit.sim import check_program, risky_forms
+from vaikit.sim import check_program, forms_used, risky_forms
 
 _MOST_PROBLEMS = 3
 # Wide enough to reach every path, and narrow enough that a calibrated network's outputs do not all saturate.
@@ -40,6 +42,19 @@ def static_checks(graph: xmodel.Graph, unlocked: Collection[UnprovenForm] = ()) 
         Check("Proven forms", None, warning),
         loadable,
     ]
+
+
+def refuse_failed_forms(graph: xmodel.Graph, target: Target) -> None:
+    """The generator emits forms of low risk unasked, and computed weights for a flag, so either may have failed."""
+    for program in xmodel.dpu_subgraphs(graph) if target.failed else ():
+        constants = [number for number, region in program.regions.items() if region.kind == xmodel.RegionKind.CONST]
+        for form in forms_used(decode_listing(program.code), target, constants).keys() & target.failed:
+            remedy = "Keep the layers that need it on the CPU with --cpu, and please report this with board.json."
+            if form == UnprovenForm.COMPUTED_CONV_WEIGHTS:
+                remedy = "Compile the float model without --attention dpu."
+            raise MachineCodeError(
+                f"{program.name} needs {form.description}, which failed the probe on this board. {remedy}"
+            )
 
 
 def noise_inputs(program: xmodel.DpuProgram, seed: int) -> Arrays:

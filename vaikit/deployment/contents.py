@@ -28,14 +28,17 @@ _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 def write_runner(folder: Path) -> None:
     """Writes run.py, and beside it a copy of `vaikit.runtime`."""
-    package = Path(runtime.__file__).parent
-    for source in package.rglob("*.py"):
-        copy = folder / RUNTIME / source.relative_to(package)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(source.read_bytes())
+    copy_sources(Path(runtime.__file__).parent, folder / RUNTIME)
     (folder / RUNTIME / "errors.py").write_bytes(Path(errors.__file__).read_bytes())
     (folder / "run.py").touch(0o777)
     (folder / "run.py").write_bytes((Path(__file__).parent / "templates/run.py").read_bytes())
+
+
+def copy_sources(package: Path, destination: Path) -> None:
+    for source in package.rglob("*.py"):
+        copy = destination / source.relative_to(package)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(source.read_bytes())
 
 
 def selftest_arrays(graph: DpuGraph, inputs: Arrays, outputs: Arrays) -> Arrays:

@@ -31,11 +31,14 @@ def read_manifest(folder: Path) -> Json:
 
 def write_manifest(folder: Path, contents: Json) -> None:
     """Write the manifest last: it lists every other file with its SHA-256."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    files = {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
-    manifest = {"format": runtime.FORMAT, "producer": "vaikit", **contents, "files": files}
+    manifest = {"format": runtime.FORMAT, "producer": "vaikit", **contents, "files": digests_of(folder)}
     (folder / runtime.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     read_manifest(folder)
+
+
+def digests_of(folder: Path) -> dict[str, str]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
 
 
 def xmodel_names(variant: Json) -> dict[tuple[str, str], str]:
