@@ -11,8 +11,9 @@ from vaikit.constraints.fallbacks import Fallback
 from vaikit.constraints.hardware import HARDWARE
 from vaikit.constraints.standard import FORMS, TENSORS
 from vaikit.ir.ops import OPS_BY_NAME
-from vaikit.transforms import approximations, curves, limits, lowering, roundings
+from vaikit.transforms import approximations, curves, limits, lowering
 from vaikit.transforms.driver import Rule
+from vaikit.transforms.quantized import roundings
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "operators.md"
 _MOST_NAMES = 14

@@ -16,11 +16,12 @@ from vaikit.ir.ops import DpuOp
 from vaikit.partition import reserve_layers
 from vaikit.partition.selection import functions_between_dpu_layers, has_weight_layers, select
 from vaikit.records import Rewrite
-from vaikit.transforms import approximations, curves, folding, limits, lowering, roundings, sinking, transposes
+from vaikit.transforms import approximations, curves, folding, limits, lowering, sinking, transposes
 from vaikit.transforms.building.preferences import layout_preferences
 from vaikit.transforms.driver import Rewriter, Rule
-from vaikit.transforms.fix_points import absorb_fix_points
 from vaikit.transforms.patterns import idioms, pointwise
+from vaikit.transforms.quantized import roundings
+from vaikit.transforms.quantized.fix_points import absorb_fix_points
 from vaikit.transforms.simplify import simplify
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -32,6 +33,8 @@ from vaikit.transforms.simplify import simplify
 
 # Float32 sums in another order agree to about 100 dB; a wrong rule gives 20 dB or less.
 EXACT_REWRITE_DB = 40
+# Leaving out a calibrated 8-bit rounding changes a model by less than this.
+INEXACT_REWRITE_DB = 15
 
 
 def place(
@@ -184,7 +187,13 @@ def _compare_with_imported(variant: Variant, samples: Samples, progress: Progres
         return
     progress("Checking the rewrites", 0, 1)
     if not all(each.exact for each in history.rewrites):
-        history.approximation_sqnr_db = approximation_sqnr(imported, variant.model, samples)
+        sqnr = history.approximation_sqnr_db = approximation_sqnr(imported, variant.model, samples)
+        if not history.approximate and (least := min(sqnr.values(), default=math.inf)) < INEXACT_REWRITE_DB:
+            text = (
+                f"Without the file's own roundings, the model agrees with it to only {least:.0f} dB: it relies on the "
+                "ranges that they clip to. Export it with power-of-two scales, or as QONNX, whose ranges are kept."
+            )
+            history.notes += (Note(text, "warning"),)
     elif sqnr := approximation_sqnr(imported, variant.model, itertools.islice(samples, 1)):
         name = min(sqnr, key=sqnr.__getitem__)
         history.rewrite_sqnr_db = sqnr[name]

@@ -20,7 +20,7 @@ from vaikit.ir.nodes import (
     real_constant,
     set_position,
 )
-from vaikit.ir.shift_limits import HIGHEST, LOWEST
+from vaikit.ir.shift_limits import FARTHEST, HIGHEST
 
 _SCALES = "vaikit.channel_scales"
 
@@ -114,7 +114,7 @@ def only_reader(value: ir.Value) -> ir.Node | None:
 
 def finest_position(peak: float) -> int:
     """Returns the finest position at which a magnitude fits int8."""
-    return int(np.clip(np.floor(np.log2(127.5 / float(peak))), LOWEST, HIGHEST)) if peak > 0 else HIGHEST
+    return int(np.clip(np.floor(np.log2(127.5 / float(peak))), -FARTHEST, FARTHEST)) if peak > 0 else HIGHEST
 
 
 def finest_position_of(array: np.ndarray) -> int:

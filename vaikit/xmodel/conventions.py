@@ -9,6 +9,7 @@ from vaikit import xmodel
 from vaikit.errors import ModelError
 from vaikit.ir import ops
 from vaikit.ir.ops import Pads, Pair, Shape
+from vaikit.ir.shift_limits import FARTHEST
 
 CONVOLUTIONS: dict[str, type[ops.Convolution]] = {
     "conv2d": ops.Conv,
@@ -19,8 +20,6 @@ CONVOLUTIONS: dict[str, type[ops.Convolution]] = {
 ACTIVATIONS: dict[str, ops.Activation] = {"NONE": "none", "RELU": "relu", "RELU6": "relu6", "LEAKYRELU": "leaky_relu"}
 PAD_MODES = {"CONSTANT": "zero", "REFLECT": "reflect", "SYMMETRIC": "symmetric"}
 
-# Beyond this, float32 cannot hold the product of two values.
-_LARGEST_POSITION = 48
 _MOST_VALUES = 2**29
 
 HARD_SIGMOID_GAIN = 6 * ops.HARD_SIGMOID_SLOPE
@@ -49,7 +48,7 @@ def checked_shape(shape: Shape) -> Shape:
 
 def stated_position(element: xmodel.Op | xmodel.XirTensor) -> int:
     position = element.get("fix_point")
-    if not isinstance(position, int) or abs(position) > _LARGEST_POSITION:
+    if not isinstance(position, int) or abs(position) > FARTHEST:
         raise UnsupportedFormError(f"it has the impossible position {position}")
     return position
 

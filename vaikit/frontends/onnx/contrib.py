@@ -9,6 +9,8 @@ from vaikit.frontends.onnx.newer import dequantize_linear, quantize_linear
 from vaikit.frontends.onnx.source_node import Converter, NoStandardForm, SourceNode
 
 DOMAIN = "com.microsoft"
+# vai_q_onnx and Quark write QuantizeLinear for other widths than 8 bits under names of their own.
+AMD_DOMAINS = ("com.vai.quantize", "com.amd.quark")
 
 _ACTIVATION_SETTINGS = {
     "Relu": (),
@@ -61,4 +63,8 @@ CONVERTERS: dict[str, Converter] = {
     "FusedGemm": _fused,
     "QuantizeLinear": quantize_linear,
     "QuickGelu": _quick_gelu,
+}
+AMD_CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(("ExtendedDequantizeLinear", "VitisDequantizeLinear"), dequantize_linear),
+    **dict.fromkeys(("ExtendedQuantizeLinear", "VitisQuantizeLinear"), quantize_linear),
 }

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.bindings import python_node
-from vaikit.frontends.onnx import contrib, newer, older, sequences, windows
+from vaikit.frontends.onnx import contrib, newer, older, qonnx, sequences, windows
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.schemas import definition_of, drop_foreign_attributes, needs_definition
 from vaikit.frontends.onnx.source_node import Converter, ImportBuilder, NoStandardForm, SourceNode
@@ -21,6 +21,11 @@ from vaikit.ir.nodes import DOMAIN, tensor_of
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "stash_type")
 _STAND_IN = "Unsupported"
+_OTHER_DOMAINS = {
+    contrib.DOMAIN: contrib.CONVERTERS,
+    **dict.fromkeys(contrib.AMD_DOMAINS, contrib.AMD_CONVERTERS),
+    **dict.fromkeys(qonnx.DOMAINS, qonnx.CONVERTERS),
+}
 
 
 @dataclass
@@ -221,7 +226,7 @@ class Importer:
 def _converter_for(call: SourceNode) -> Converter | None:
     name = call.op_type
     if call.domain:
-        return contrib.CONVERTERS.get(name) if call.domain == contrib.DOMAIN else None
+        return _OTHER_DOMAINS.get(call.domain, {}).get(name)
     if name in older.CONVERTERS and call.opset < older.CONVERTERS[name][0]:
         return older.CONVERTERS[name][1]
     if name in newer.CONVERTERS and call.opset >= newer.CONVERTERS[name][0]:

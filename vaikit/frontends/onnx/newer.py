@@ -203,9 +203,21 @@ def _cast(call: SourceNode) -> None:
     call.take("round_mode")
 
 
+def _in_float(call: SourceNode, index: int) -> ir.Value:
+    """Opset 17 has no type for 4-bit integers or 8-bit floats, even in a Cast, so constants are converted here."""
+    constant = call.fact(index).constant
+    if constant is None:
+        return call.op("Cast", call.inputs[index], to=ir.DataType.FLOAT)
+    return call.builder.constant(constant.astype(np.float32))
+
+
+def _as_standard(call: SourceNode, op_type: str) -> ir.Value:
+    return call.op(op_type, *call.inputs, axis=call.get("axis"))
+
+
 def _grid(call: SourceNode, index: int) -> ir.Value:
     """Returns the scale or the zero point of a quantization, in float and ready to broadcast."""
-    part = call.op("Cast", call.inputs[index], to=ir.DataType.FLOAT)
+    part = _in_float(call, index)
     if call.fact(index).size == 1:
         return call.op("Reshape", part, integers([]))
     rank = len(call.dims())
@@ -226,8 +238,7 @@ def quantize_linear(call: SourceNode) -> ir.Value | None:
     if wanted in _BYTE_TYPES and not call.get("block_size"):
         if call.input(2) is None and wanted == ir.DataType.INT8:
             call.inputs[2:] = [np.zeros_like(call.setting(1, "scale"), np.int8)]
-        call.domain, call.attributes = "", {name: each for name, each in call.attributes.items() if name == "axis"}
-        return None
+        return _as_standard(call, "QuantizeLinear")
     steps = call.op("Round", call.op("Div", call.inputs[0], _grid(call, 1)))
     if call.input(2) is not None:
         steps = call.op("Add", steps, _grid(call, 2))
@@ -238,13 +249,8 @@ def quantize_linear(call: SourceNode) -> ir.Value | None:
 def dequantize_linear(call: SourceNode) -> ir.Value | None:
     source, zero = call.fact(0).dtype, call.fact(2).dtype
     if source in (*_BYTE_TYPES, ir.DataType.INT32) and zero in (None, source) and not call.get("block_size"):
-        call.domain, call.attributes = "", {name: each for name, each in call.attributes.items() if name == "axis"}
-        return None
-    # Opset 17 has no type for 4-bit integers or 8-bit floats, even in a Cast.
-    for index in (0, 2):
-        if (constant := call.fact(index).constant) is not None:
-            call.inputs[index] = call.builder.constant(constant.astype(np.float32))
-    steps = call.op("Cast", call.inputs[0], to=ir.DataType.FLOAT)
+        return _as_standard(call, "DequantizeLinear")
+    steps = _in_float(call, 0)
     return call.op("Mul", steps if call.input(2) is None else call.op("Sub", steps, _grid(call, 2)), _grid(call, 1))
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_state
 
 from vaikit.errors import ModelError
 from vaikit.frontends.onnx.windows import oversized_window
@@ -55,10 +55,10 @@ def _refusal(node: ir.Node, facts: ShapeAnalysis) -> str | None:
     try:
         _shapeless_probe(node, facts)
     except Exception as error:  # onnxruntime's errors have no common base.
-        cause = str(error).rpartition(" : ")[2].strip()[-200:]
-        return (
-            f"onnxruntime has no {name} for {', '.join(dict.fromkeys(str(each).lower() for each in types))} ({cause})"
-        )
+        given = ", ".join(dict.fromkeys(str(each).lower() for each in types))
+        if isinstance(error, onnxruntime_state.NotImplemented):
+            return f"onnxruntime has no {name} for {given}"
+        return f"{name} is malformed, or does not take {given} ({str(error).rpartition(' : ')[2].strip()[-200:]})"
     return None
 
 
@@ -68,7 +68,7 @@ def _is_known(node: ir.Node) -> bool:
 
 @functools.cache
 def _onnxruntime_operators() -> set[tuple[str, str]]:
-    return {(kernel.domain, kernel.op_name) for kernel in get_all_opkernel_def()}
+    return {(kernel.domain, kernel.op_name) for kernel in onnxruntime_state.get_all_opkernel_def()}
 
 
 def _probe_fails(node: ir.Node, facts: ShapeAnalysis) -> bool:

@@ -14,7 +14,7 @@ from vaikit.ir.builder import GraphBuilder
 from vaikit.ir.nodes import DOMAIN
 from vaikit.ir.sessions import probe_session
 
-Operand = ir.Value | np.ndarray | None
+Operand = ir.Value | np.ndarray | np.generic | None
 
 
 class NoStandardForm(Exception):
@@ -99,7 +99,7 @@ class SourceNode:
 
     def fact(self, index: int) -> Fact:
         value = self.input(index)
-        assert not isinstance(value, np.ndarray), "facts are asked for before the inputs are changed"
+        assert value is None or isinstance(value, ir.Value), "facts are asked for before the inputs are changed"
         return self.builder.facts[value]
 
     def dims(self, index: int = 0) -> Dims:

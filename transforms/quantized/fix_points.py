@@ -1,7 +1,5 @@
 """Turns the roundings that a quantized source prescribes into pinned positions of the DPU's tensors."""
 
-import math
-
 import onnx_ir as ir
 
 from vaikit.constraints.checks import is_op, operand
@@ -12,7 +10,6 @@ from vaikit.ir.nodes import (
     computed_inputs,
     dpu_node,
     dpu_op,
-    known_shape,
     layers_of,
     position_of,
     remove_node,
@@ -20,6 +17,8 @@ from vaikit.ir.nodes import (
     set_position,
 )
 from vaikit.records import Rewrite
+from vaikit.transforms.quantized.ranges import infer_positions
+from vaikit.transforms.quantized.shifts import bridge_shifts, copy_at, nearest_possible
 
 # Rounding before one of these gives the same as rounding after it.
 _COMMUTING = (ops.Movement, ops.MaxPool)
@@ -35,8 +34,10 @@ def absorb_fix_points(model: ir.Model) -> list[Rewrite]:
     for source in dict.fromkeys(map(operand, fix_points)):
         _compute_once_for_each_rounding(source, graph)
     for node in fix_points:
-        _absorb(node, graph)
+        _absorb(node)
     _spread_positions(graph)
+    infer_positions(graph)
+    bridge_shifts(graph)
     make_names_unique(graph)
     return [Rewrite("absorb_fix_points", "The source's own quantization positions are kept.", layers)]
 
@@ -61,7 +62,7 @@ def _compute_once_for_each_rounding(result: ir.Value, graph: ir.Graph) -> None:
             reader.replace_input_with(index, twin.outputs[0])
 
 
-def _absorb(node: ir.Node, graph: ir.Graph) -> None:
+def _absorb(node: ir.Node) -> None:
     source, rounded = operand(node), node.outputs[0]
     position = _position(node)
     if is_op(source.producer(), ops.DpuOp):
@@ -69,7 +70,7 @@ def _absorb(node: ir.Node, graph: ir.Graph) -> None:
             # The DPU writes one tensor. The coarsest of several roundings clips least, and the others copy it.
             _pin_result(source, min(_position(user) for user in source.consumers() if is_op(user, FIX_POINT)))
         must_copy = position_of(source) != position or (source.is_graph_output() and rounded.is_graph_output())
-        _replace(node, _copy(source, position, node, graph) if must_copy else source)
+        _replace(node, copy_at(source, position, node) if must_copy else source)
         return
     on_dpu = [use for use in rounded.uses() if is_op(use.node, ops.DpuOp)]
     if not on_dpu:
@@ -97,31 +98,7 @@ def _pin_result(result: ir.Value, position: int) -> None:
         chain.append(operand(node))
     pinned = position_of(chain[-1])
     for value in chain:
-        set_position(value, _nearest_possible(chain[-1], position) if pinned is None else pinned)
-
-
-def _nearest_possible(value: ir.Value, position: int) -> int:
-    """The DPU's ReLU6 and hard sigmoid have the right upper bound only at some positions."""
-    op = dpu_op(value.producer())
-    if isinstance(op, ops.HardSigmoid):
-        return min(max(position, ops.HARD_SIGMOID_POSITIONS[0]), ops.HARD_SIGMOID_POSITIONS[-1])
-    return max(position, ops.RELU6_POSITION) if op and op.fused_activation == "relu6" else position
-
-
-def _copy(source: ir.Value, position: int, fix_point: ir.Node, graph: ir.Graph) -> ir.Value:
-    def add(op: ops.DpuOp, value: ir.Value, new_position: int) -> ir.Value:
-        node = dpu_node(op, [value], name=f"{fix_point.name}/{type(op).__name__}")
-        node.outputs[0].name = node.name
-        set_layers(node, layers_of(fix_point))
-        set_position(node.outputs[0], new_position)
-        graph.insert_before(fix_point, node)
-        return node.outputs[0]
-
-    shape, before = known_shape(source), position_of(source)
-    if len(shape) == 4 or before is None:
-        return add(ops.Identity(), source, position)
-    image = add(ops.Reshape((1, 1, math.prod(shape[1:]))), source, before)
-    return add(ops.Reshape(shape[1:]), add(ops.Identity(), image, position), position)
+        set_position(value, nearest_possible(chain[-1], position) if pinned is None else pinned)
 
 
 def _replace(node: ir.Node, replacement: ir.Value) -> None:

@@ -1,0 +1,205 @@
+"""Reads what quantizers write: roundings to a grid, and AMD's copies of the DPU's own gains."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from vaikit.arch import Target
+from vaikit.constraints.checks import is_op, operand
+from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
+from vaikit.constraints.sampling import Drift, resampling
+from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, VIEWS, can_rewrite, clip_bounds
+from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, static_shape
+from vaikit.ir.ops import HARD_SIGMOID_SLOPE, LEAKY_SLOPE
+from vaikit.transforms.driver import Edit, Rewriter, rule
+from vaikit.transforms.quantized.grids import Grid, grid_of, single
+
+_KEEPS_SIGN = (*VIEWS, "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Concat", FIX_POINT)
+_LINEAR = (*CONVOLUTIONS, *PRODUCTS, *VIEWS, "Add", "BatchNormalization", "Mul")
+# The DPU's worst stand-in for 1/n is 10/256 for 1/25.
+_LARGEST_GAIN_ERROR = 0.025
+
+
+def _with_constant(edit: Edit, op_type: str, value: ir.Value, numbers: ArrayLike) -> ir.Value:
+    return edit.standard(op_type, [value, edit.constant(np.asarray(numbers))], value.shape)
+
+
+def _relu(edit: Edit, value: ir.Value) -> ir.Value:
+    return edit.standard("Relu", [value], value.shape)
+
+
+def _fixed(edit: Edit, value: ir.Value, position: int) -> ir.Value:
+    edit.nodes.append(fix_point_node(value, position))
+    return edit.nodes[-1].outputs[0]
+
+
+def _rounded(edit: Edit, value: ir.Value, position: int, grid: Grid) -> ir.Value:
+    """Rounds to the grid's whole numbers at a position, and clips them exactly where int8 alone would not."""
+    step, low, high = 2.0**-position, grid.low, grid.high
+    # The DPU rounds halves up, so that is the floor of half a step more.
+    value = _with_constant(edit, "Add", value, -step / 2) if grid.floors else value
+    value = _fixed(edit, _relu(edit, value) if low == 0 and not _is_rectified(value) else value, position)
+    if high == 127 and low in (-128, -127, 0):
+        return value
+    # Lifted until `high` is 127, the values saturate there. Lowered until `low` is 0, ReLU clips them there.
+    lifted = _fixed(edit, _with_constant(edit, "Add", value, (127 - high) * step), position)
+    lowered = _fixed(edit, _relu(edit, _with_constant(edit, "Add", lifted, (high - 127 - low) * step)), position)
+    return _fixed(edit, _with_constant(edit, "Add", lowered, low * step), position) if low else lowered
+
+
+def _fits_int8(grid: Grid) -> bool:
+    """Clipping takes room, so a grid must either fill int8 or span at most half of it."""
+    return (grid.low in (-128, -127) and grid.high == 127) or grid.low <= 0 <= grid.high <= grid.low + 127
+
+
+def _kept(edit: Edit, grid: Grid) -> ir.Value | None:
+    """Keeps a rounding, if need be between two scalings that bring its step to the nearest power of two.
+
+    A plain 8-bit pair with such a step comes from calibration, which the quantizer does better for the DPU.
+    """
+    if grid.position is not None:
+        return _rounded(edit, grid.source, grid.position, grid)
+    if not grid.has_clip:
+        return None
+    position = -round(math.log2(grid.step.max()))
+    factor = 2.0**-position / grid.step.astype(np.float64)
+    rounded = _rounded(edit, _with_constant(edit, "Mul", grid.source, factor), position, grid)
+    return _with_constant(edit, "Mul", rounded, 1 / factor)
+
+
+@rule("DequantizeLinear", "Mul")
+def keep_power_of_two_scale(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A rounding to at most 8 bits with a power-of-two scale gives the tensor its position, and keeps its range."""
+    grid = grid_of(node)
+    return _kept(edit, grid) if grid and grid.position is not None and _fits_int8(grid) else None
+
+
+@rule("DequantizeLinear", "Mul")
+def keep_trained_rounding(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A rounding that states its range, as Brevitas's do, is kept at any scale. The layers around it take the scale."""
+    grid = grid_of(node)
+    return _kept(edit, grid) if grid and _fits_int8(grid) else None
+
+
+@rule("DequantizeLinear", "Mul", exact=False)
+def halve_unsigned_scale(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A rounding to 8 unsigned bits keeps its range at twice the step, since int8 has 7 bits above zero."""
+    grid = grid_of(node)
+    if grid is None or grid.low != 0 or grid.high not in (254, 255):
+        return None
+    return _kept(edit, replace(grid, step=2 * grid.step, high=127, floors=False))
+
+
+@rule("DequantizeLinear", "Mul", exact=False)
+def drop_foreign_scale(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Any other rounding to 8 bits or more is left out, and the tensor is calibrated like any other.
+
+    Quantizers delete a ReLU or ReLU6 whose work the range does, so that comes back.
+    """
+    grid = grid_of(node)
+    if grid is None or grid.high - grid.low <= 127:
+        return None
+    source = grid.source
+    # An input's range only tells of the calibration data, and stands for no ReLU.
+    if grid.low < 0 or _is_rectified(source, trusts_inputs=True):
+        return source
+    if np.allclose(grid.high * grid.step, 6, rtol=1e-4):
+        return edit.standard("Clip", [source, edit.constant(np.array(0)), edit.constant(np.array(6))], source.shape)
+    return _relu(edit, source)
+
+
+def _is_rectified(value: ir.Value, *, trusts_inputs: bool = False) -> bool:
+    """Tells whether a value is never negative, given that the model's inputs are not if it `trusts_inputs`."""
+    pending, seen = [value], set()
+    while pending:
+        node = pending.pop().producer()
+        if (node is None and trusts_inputs) or node in seen or is_op(node, "Relu", "Sigmoid", "HardSigmoid", "Softmax"):
+            continue
+        if node is None:
+            return False
+        seen.add(node)
+        if is_op(node, *_KEEPS_SIGN):
+            pending += computed_inputs(node)
+        elif not is_op(node, "Clip") or (low := clip_bounds(node)[0]) is None or (low < 0).any():
+            return False
+    return True
+
+
+@rule("Mul")
+def drop_dpu_gain(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """AMD's quantizers multiply an average or a hard sigmoid by the slight gain that the DPU's own already has."""
+    source, gain = operand(node), single(operand(node, 1))
+    if gain is None or source.shape != node.outputs[0].shape:
+        return None
+    maker = source.producer()
+    while maker is not None and is_op(maker, "Transpose"):
+        maker = operand(maker).producer()
+    if is_op(maker, "Clip") and math.isclose(gain, HARD_SIGMOID_SLOPE, rel_tol=1e-6):
+        return edit.standard("Mul", [source, edit.constant(np.array(1 / 6))], source.shape)
+    if is_op(maker, "HardSigmoid") and math.isclose(gain, 6 * HARD_SIGMOID_SLOPE, rel_tol=1e-6):
+        return source
+    count = _averaged_count(maker)
+    if not count or abs(gain - 1) > _LARGEST_GAIN_ERROR:
+        return None
+    multiplier = 128 * math.frexp(gain / count)[0]
+    return source if math.isclose(multiplier, round(multiplier), rel_tol=1e-6) else None
+
+
+def _averaged_count(node: ir.Node | None) -> int | None:
+    if node is None or not is_op(node, "AveragePool", "GlobalAveragePool", "ReduceMean"):
+        return None
+    if is_op(node, "AveragePool"):
+        return math.prod(node.attributes["kernel_shape"].as_ints())
+    before, after = static_shape(node.inputs[0]), static_shape(node.outputs[0])
+    return math.prod(before) // max(math.prod(after), 1) if before is not None and after is not None else None
+
+
+@rule(FIX_POINT)
+def split_leaky_layer(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """Where the file rounds only after a leaky ReLU or PReLU, the layer before it is computed once for each sign.
+
+    Its own result would span far more than the rounded one, and no position that the file gives would suit it.
+    """
+    leaky = operand(node).producer()
+    if leaky is None or not is_op(leaky, "LeakyRelu", "PRelu") or is_reserved(leaky):
+        return None
+    alpha = np.array(leaky.attributes.get_float("alpha", 0.01))
+    slope = constant_of(leaky.inputs[1]) if is_op(leaky, "PRelu") else alpha
+    if slope is None or (edit.target.conv_leaky_relu and (slope == LEAKY_SLOPE).all()) or not slope.any():
+        return None
+    chain, value = [], operand(leaky)
+    while (maker := value.producer()) and is_op(maker, *_LINEAR) and computed_inputs(maker) == [maker.inputs[0]]:
+        chain.append(maker)
+        value = operand(maker)
+    if not chain or not is_op(maker, FIX_POINT) or any(is_reserved(each) for each in chain):
+        return None
+    if not all(len(each.outputs[0].uses()) == 1 and can_rewrite(each, edit.target) for each in (leaky, *chain)):
+        return None
+    if not any(is_op(each, *CONVOLUTIONS, *PRODUCTS) for each in chain):
+        return None
+    for each in reversed(chain):
+        value = edit.copy(each, [value, *each.inputs[1:]], each.outputs[0].shape)
+    position = node.attributes["position"].as_int()
+    positive = _fixed(edit, _relu(edit, operand(leaky)), position)
+    negative = _fixed(edit, _relu(edit, _with_constant(edit, "Mul", value, -np.abs(slope))), position)
+    signed = _fixed(edit, _with_constant(edit, "Mul", negative, np.where(slope < 0, 1, -1)), position)
+    return _fixed(edit, edit.standard("Add", [positive, signed], value.shape), position)
+
+
+_GRID_RULES = (keep_power_of_two_scale, keep_trained_rounding, halve_unsigned_scale, drop_foreign_scale)
+RULES = (*_GRID_RULES, drop_dpu_gain, split_leaky_layer)
+
+
+def read_roundings(graph: ir.Graph, rewriter: Rewriter, target: Target) -> None:
+    """Comes before all other rules."""
+    rewriter.apply(_GRID_RULES)
+    if not any(is_op(node, FIX_POINT) for node in graph):
+        return
+    rewriter.apply((drop_dpu_gain, split_leaky_layer))
+    for node in graph:
+        is_resize = is_op(node, "Resize") and not is_reserved(node) and can_rewrite(node, target)
+        if is_resize and any(isinstance(pattern, Drift) for pattern in resampling(node).values()):
+            set_fallback(node, Fallback.SOURCE_ROUNDING)
