@@ -65,6 +65,15 @@ def test_every_executor_agrees(decoder, limit, stop, flip, count):
         np.testing.assert_allclose(simulated[name].ravel(), expected.ravel(), atol=0.1, strict=True)
 
 
+def test_evaluate_sees_the_error_that_the_deployment_has(decoder):
+    data, opened = (
+        [inputs(3, 9, True, seed) for seed in range(4)],
+        [vaikit.load(decoder, on) for on in ("float", "sim")],
+    )
+    measured = models.sqnr_db(*(np.stack([model.run(sample)["y"] for sample in data]) for model in opened))
+    assert opened[1].evaluate(data)["output_sqnr_db"]["y"] == pytest.approx(measured, abs=0.1)
+
+
 def test_the_loop_calls_the_dpu_through_vart(board, decoder):
     board.install(decoder)
     np.savez(board.home / "in.npz", **inputs(3, 9, True))

@@ -170,6 +170,13 @@ class QuantizedExecutor(FloatExecutor):
         super().__init__(*arguments, **options)
         self._exact = {stage: exact_stage(stage) for stage in self.stages if _is_exact(stage.dpu_node)}
 
+    def start(self, samples: Sequence[Feeds]) -> dict[ir.Value, Stack]:
+        # A body is fed real values, even for what it captures from a DPU node outside, which is held as whole numbers.
+        return {
+            value: quantize(np.asarray(fed), placed_position(value)) if _is_exact(value.producer()) else fed
+            for value, fed in super().start(samples).items()
+        }
+
     def results(self, values: Mapping[ir.Value, Stack], count: int) -> dict[str, Stack]:
         return super().results({value: reals_of(value, held) for value, held in values.items()}, count)
 
