@@ -1,5 +1,9 @@
 """Runs the stages of code generation in order, and checks what each one leaves."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from vaikit.arch import Target
 from vaikit.codegen.checks import check_lowered, check_planned, check_scheduled
 from vaikit.codegen.lowering import lower
@@ -14,6 +18,18 @@ from vaikit.isa import encode
 from vaikit.records import Progress, no_progress
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A schedule is millions of small objects, and Python's usual garbage collection would double the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_seldom()
 def generate(
     graph: DpuGraph, target: Target, *, progress: Progress = no_progress, known: KnownPlans | None = None
 ) -> MachineCode:

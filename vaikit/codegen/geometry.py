@@ -118,6 +118,12 @@ def transfer_cycles(view: ImageView, target: Target) -> int:
     return ceil_div(view.rows, 2) * target.costs.dpu.transfer_cycles(view.columns * groups(view, target), gaps)
 
 
+def load_cycles(view: ImageView, target: Target) -> int:
+    """Returns the time for loading an image, which may also be bound by the bandwidth of DDR."""
+    size = view.pixels * min(view.channels, view.column_stride or view.channels)
+    return max(transfer_cycles(view, target), int(size / target.costs.dpu.ddr_bytes_per_cycle))
+
+
 def weight_cycles(op: EngineOp, target: Target) -> int:
     """Returns the time for loading all of a CONV's weights at once."""
     lines, lanes = (

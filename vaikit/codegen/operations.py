@@ -109,6 +109,16 @@ class EngineOp:
         output, *mirrors = (view.part(rows, columns, channels) for view in self.writes)
         return replace(self, output=output, mirrors=tuple(mirrors))
 
+    def with_channels(self, channels: range) -> EngineOp:
+        """Returns the operation that computes only these output channels."""
+        is_dense, computed = self.kind == Kind.CONV, self.computed_weights
+        return replace(
+            self.writing(channels=channels),
+            inputs=self.inputs if is_dense else tuple(view.part(channels=channels) for view in self.inputs),
+            parameters=self.parameters and self.parameters.for_channels(channels),
+            computed_weights=computed and computed.along(0 if is_dense else 2, channels),
+        )
+
 
 class Reading(NamedTuple):
     op: EngineOp

@@ -4,6 +4,7 @@ from vaikit.arch import Target
 from vaikit.codegen.lowering.folding import fold_sequences
 from vaikit.codegen.lowering.operators import lower_operators
 from vaikit.codegen.lowering.ordering import depth_first, without_unread
+from vaikit.codegen.lowering.overlapping import move_sums_to_conv_engine, pipeline_global_pools
 from vaikit.codegen.lowering.packing import pack_thin_channels
 from vaikit.codegen.lowering.splitting import split_oversized
 from vaikit.codegen.lowering.subsampling import drop_unread_pixels
@@ -20,4 +21,5 @@ def lower(graph: DpuGraph, target: Target) -> tuple[list[EngineOp], dict[str, Bu
     ops = fold_sequences(ops, target)
     ops = pack_thin_channels(ops, target)
     ops = transpose_flat_maps(ops, target)
-    return without_unread(split_oversized(ops, graph.steps, target)), ports
+    ops = without_unread(split_oversized(ops, graph.steps, target))
+    return move_sums_to_conv_engine(pipeline_global_pools(ops, target), target), ports

@@ -13,8 +13,8 @@ def convolution(step: Step, target: Target) -> tuple[dict[str, int], np.ndarray 
     """Returns the fields, and what each output channel adds to the two shifts where the channels differ."""
     image, weights, bias = step.inputs
     extra = np.zeros((bias.shape[0], 2), np.int64)
-    extra += np.reshape(getattr(weights, "extra_bits", ()) or 0, (-1, 1))
-    extra[:, 1] -= getattr(bias, "extra_bits", ()) or 0
+    extra += np.reshape(weights.extra_bits or 0, (-1, 1))
+    extra[:, 1] -= bias.extra_bits or 0
     sums = image.position + weights.position
     fields = {
         "act_type": _activation(step, target.conv_leaky_relu and not step.op.is_depthwise),

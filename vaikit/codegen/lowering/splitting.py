@@ -29,7 +29,7 @@ def _split(op: EngineOp, target: Target) -> Iterator[EngineOp]:
     _require_legal(op, target)
     if cuts := _changes_of_shift(op, target):
         for start, stop in pairwise((0, *cuts, op.output.channels)):
-            yield from _split(_with_channels(op, range(start, stop)), target)
+            yield from _split(op.with_channels(range(start, stop)), target)
         return
     count = groups(op.output, target)
     if op.output.rows == 1 and not (rows_at_once(op, target) and window_fits(op, target)):
@@ -40,7 +40,7 @@ def _split(op: EngineOp, target: Target) -> Iterator[EngineOp]:
     if count > MAX_CHANNEL_GROUPS or (count > 1 and too_deep):
         for half in even_pieces(range(count), 2):
             channels = range(half.start * target.channel_parallel, half.stop * target.channel_parallel)
-            yield from _split(_with_channels(op, clipped(channels, op.output.channels)), target)
+            yield from _split(op.with_channels(clipped(channels, op.output.channels)), target)
     elif rows_at_once(op, target) and window_fits(op, target):
         yield op
     elif op.output.rows > 1:
@@ -92,12 +92,3 @@ def _in_one_lap(op: EngineOp, target: Target) -> EngineOp:
             parameters, weights=parameters.weights[..., rows.start - reach.start : rows.stop - reach.start, :, :]
         )
     return replace(op, inputs=tuple(view.part(rows) for view in op.inputs), window=window, parameters=parameters)
-
-
-def _with_channels(op: EngineOp, channels: range) -> EngineOp:
-    return replace(
-        op.writing(channels=channels),
-        inputs=op.inputs if op.kind == Kind.CONV else tuple(view.part(channels=channels) for view in op.inputs),
-        parameters=op.parameters and op.parameters.for_channels(channels),
-        computed_weights=op.computed_weights and op.computed_weights.along(0 if op.kind == Kind.CONV else 2, channels),
-    )

@@ -1,11 +1,19 @@
 """Sums up what each run of consecutive operations would need if it went down the image together, stripe by stripe."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import compute_cycles, groups, stripes, transfer_cycles, weight_cycles, weight_lines
+from vaikit.codegen.geometry import (
+    compute_cycles,
+    groups,
+    load_cycles,
+    stripes,
+    transfer_cycles,
+    weight_cycles,
+    weight_lines,
+)
 from vaikit.codegen.operations import EngineOp
 from vaikit.codegen.planning.layouts import BankLayout, OpGraph
 from vaikit.codegen.planning.sharing import twin_of
@@ -102,24 +110,30 @@ class CascadeCandidate:
     """The part of `work` that the conv engine could take over, on both engines."""
     layouts: dict[BankLayout, Reach]
     crossings: tuple[Crossing, ...]
+    _needs: dict[tuple[int, int], "BankNeeds"] = field(default_factory=dict)
 
-    def held(self, batch: int, spare: int = 1) -> dict[BankLayout, int]:
-        """Returns how many blocks of each layout are in the banks at once. A spare one lets its writer run ahead."""
-        return {
-            layout: min(layout.blocks, reach.blocks(layout) + batch - 1 + spare)
-            for layout, reach in self.layouts.items()
-        }
+    def needs(self, batch: int, spare: int = 1) -> "BankNeeds":
+        """Returns what it takes of the banks. A spare block of each layout lets its writer run ahead."""
+        if (batch, spare) not in self._needs:
+            held, divisible, fixed, largest = {}, 0, 0, BankUse()
+            for layout, reach in self.layouts.items():
+                under_window = reach.blocks(layout)
+                held[layout] = blocks = min(layout.blocks, under_window + batch - 1 + spare)
+                block, edge = layout.block_lines, layout.column_lines * (reach.halo + 1)
+                divisible, fixed = divisible + blocks * block, fixed + blocks * edge
+                together = blocks if under_window > 1 else 1
+                if together * block >= largest.divisible:
+                    largest = max(largest, BankUse(together * block, together * edge))
+            self._needs[batch, spare] = BankNeeds(held, BankUse(divisible, fixed), largest)
+        return self._needs[batch, spare]
 
-    def bank_use(self, batch: int, spare: int = 1) -> tuple[BankUse, BankUse]:
-        """Returns the lines of all layouts together, and of the largest one that must lie in a single bank group."""
-        parts, largest = [], BankUse()
-        for layout, blocks in self.held(batch, spare).items():
-            reach = self.layouts[layout]
-            column = blocks * layout.column_lines
-            parts.append(BankUse(column * layout.columns, column * (reach.halo + 1)))
-            together = blocks if reach.blocks(layout) > 1 else 1
-            largest = max(largest, BankUse(*(lines * together // blocks for lines in parts[-1])))
-        return BankUse(*map(sum, zip(*parts, strict=True))), largest
+
+class BankNeeds(NamedTuple):
+    held: dict[BankLayout, int]
+    """So many blocks of each layout are in the banks at once."""
+    in_all: BankUse
+    largest: BankUse
+    """This is the most that has to lie in a single bank group."""
 
 
 class CandidateTable:
@@ -191,7 +205,7 @@ class _Growth:
         graph, target = self._graph, self._graph.target
         for view, (layout, _), sources in zip(op.inputs, graph.inputs[op], graph.sources[op], strict=False):
             self._layouts[layout] = reach.joined(self._layouts.get(layout))
-            whole = transfer_cycles(view, target)
+            whole = load_cycles(view, target)
             per_cut = view.rows * target.costs.dpu.transfer_startup / 2 + whole * reach.halo / view.columns
             can_stay = bool(sources) and all(graph.output[source].layout is layout for source in sources)
             self._loads[layout, view] = (Crossing(layout, Engine.LOAD, Cycles(whole, per_cut), can_stay), sources)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vaikit.arch import Target
-from vaikit.codegen.planning.candidates import BankUse, CandidateTable, CascadeCandidate, Crossing
+from vaikit.codegen.planning.candidates import BankNeeds, CandidateTable, CascadeCandidate, Crossing
 from vaikit.codegen.planning.sharing import WEIGHT_ROOM
 from vaikit.codegen.views import ceil_div
 from vaikit.isa import Engine
@@ -66,33 +66,33 @@ class CascadeChooser:
         batches = {min(batch, candidate.stripes) for batch in (1, 2, 4, candidate.stripes)} if streams_weights else {1}
         fits = False
         for batch in sorted(batches):
-            bank_use = candidate.bank_use(batch)
-            strips = self._strips(candidate, bank_use, room)
+            needs = candidate.needs(batch)
+            strips = self._strips(candidate, needs, room)
             if strips:
                 fits = True
                 yield from self._costed(candidate, strips, batch, room, ())
-            if kept := self._kept(candidate, batch, bank_use[1], room):
+            if kept := self._kept(candidate, needs, room):
                 yield from self._costed(candidate, 1, batch, room, kept)
         if not fits and candidate.stop - candidate.first == 1:
-            strips = self._strips(candidate, candidate.bank_use(1, spare=0), room) or candidate.columns
+            strips = self._strips(candidate, candidate.needs(1, spare=0), room) or candidate.columns
             yield from self._costed(candidate, strips, 1, room, ())
 
-    def _strips(self, candidate: CascadeCandidate, bank_use: tuple[BankUse, BankUse], room: float) -> int | None:
-        in_all = bank_use[0].strips(room * self._capacity)
-        in_group = bank_use[1].strips(min(room, 1) * self._target.bank_depth)
+    def _strips(self, candidate: CascadeCandidate, needs: BankNeeds, room: float) -> int | None:
+        in_all = needs.in_all.strips(room * self._capacity)
+        in_group = needs.largest.strips(min(room, 1) * self._target.bank_depth)
         return max(in_all, in_group) if in_all and in_group and max(in_all, in_group) <= candidate.columns else None
 
     def _may_stay(self, crossing: Crossing) -> bool:
         return crossing.can_stay and crossing.layout.lines <= self._strategy.largest_kept * self._capacity
 
-    def _kept(self, candidate: CascadeCandidate, batch: int, largest: BankUse, room: float) -> list[Crossing]:
+    def _kept(self, candidate: CascadeCandidate, needs: BankNeeds, room: float) -> list[Crossing]:
         """Returns the images that cross its ends and may stay in the banks, if there is room for them all."""
         kept = [crossing for crossing in candidate.crossings if self._may_stay(crossing)]
         if not kept:
             return []
-        held = candidate.held(batch) | {crossing.layout: crossing.layout.blocks for crossing in kept}
-        lines = sum(blocks * layout.block_lines for layout, blocks in held.items())
-        fits_a_group = largest.divisible <= min(room, 1) * self._target.bank_depth
+        whole = {crossing.layout for crossing in kept}
+        lines = needs.in_all.divisible + sum((each.blocks - needs.held[each]) * each.block_lines for each in whole)
+        fits_a_group = needs.largest.divisible <= min(room, 1) * self._target.bank_depth
         return kept if lines <= room * self._capacity and fits_a_group else []
 
     def _costed(

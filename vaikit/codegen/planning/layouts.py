@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from vaikit.arch import Target, UnprovenForm
@@ -21,12 +22,12 @@ class BankLayout:
     """Lines in each pixel."""
     rows_per_bank: int
 
-    @property
+    @cached_property
     def column_lines(self) -> int:
         """This is what one column of a block takes in each bank."""
         return self.pitch * self.rows_per_bank
 
-    @property
+    @cached_property
     def block_lines(self) -> int:
         return self.columns * self.column_lines
 

@@ -16,7 +16,7 @@ _LONGEST_LIVE_RANGE = 64
 
 def choose_residency(cascades: Sequence[Cascade], squeeze: Sequence[float], target: Target) -> Residency:
     """The shortest live ranges come first, since they save the most traffic for the room that they take."""
-    held = [cascade.candidate.held(cascade.batch) for cascade in cascades]
+    held = [dict(cascade.candidate.needs(cascade.batch).held) for cascade in cascades]
     users: dict[BankLayout, list[int]] = defaultdict(list)
     free = []
     for index, cascade in enumerate(cascades):

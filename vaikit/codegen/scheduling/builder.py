@@ -89,8 +89,6 @@ class TaskBuilder:
             self._add(tile)
         # END waits for nothing, so a last save has to wait for everything.
         last_save = self.tasks.pop()
-        for task in last_save.after:
-            task.followers.pop()
         everything = self.tasks.join(task for task in self.tasks if task.engine not in (None, Engine.LOAD))
         self.tasks.add(Engine.SAVE, last_save.cycles, everything, last_save.emit, last_save.step)
 

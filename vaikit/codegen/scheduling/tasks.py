@@ -1,7 +1,7 @@
 """Defines tasks, what each must wait for, and the list scheduler that gives them their start times."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -38,7 +38,11 @@ class Task:
     writes: BankLines = BankLines()  # noqa: RUF009
     """Only compute tasks say which lines of the image banks they read and write."""
     start: int = 0
-    followers: list["Task"] = field(default_factory=list)
+
+    def clashes_with(self, other: "Task") -> bool:
+        """Returns whether both read one bank, or both write one."""
+        shares_read = any(mine.banks & theirs.banks for mine in self.reads for theirs in other.reads)
+        return shares_read or bool(self.writes.banks & other.writes.banks)
 
 
 class Tasks(list[Task]):
@@ -48,8 +52,6 @@ class Tasks(list[Task]):
         self, engine: Engine | None, cycles: int, after: Sequence[Task], emit: Emitter = list, step: int = 0
     ) -> Task:
         task = Task(len(self), engine, cycles, after, emit, step)
-        for earlier in after:
-            earlier.followers.append(task)
         self.append(task)
         return task
 
@@ -61,6 +63,10 @@ class Tasks(list[Task]):
     def schedule(self) -> None:
         """Sets every start so that no engine idles while it has a task ready."""
         waiting = [len(task.after) for task in self]
+        followers: list[list[Task]] = [[] for _ in self]
+        for task in self:
+            for earlier in task.after:
+                followers[earlier.number].append(task)
         ready: list[list[int]] = [[] for _ in Engine]
         free_at = [0] * len(Engine)
         # An event is the end of a task, or with the number -1 just a time at which an engine comes free.
@@ -68,7 +74,7 @@ class Tasks(list[Task]):
         released = [task for task in self if not task.after]
         while events:
             now, number = heappop(events)
-            for follower in self[number].followers if number >= 0 else ():
+            for follower in followers[number] if number >= 0 else ():
                 waiting[follower.number] -= 1
                 if not waiting[follower.number]:
                     released.append(follower)
@@ -99,9 +105,7 @@ class Tasks(list[Task]):
         while conv and misc:
             one, other = conv[-1], misc[-1]
             overlap = min(one.start + one.cycles, other.start + other.cycles) - max(one.start, other.start)
-            if overlap > 0 and (
-                one.writes.banks & other.writes.banks or any(a.banks & b.banks for a in one.reads for b in other.reads)
-            ):
+            if overlap > 0 and one.clashes_with(other):
                 clashes[other] = clashes.get(other, 0) + overlap
             (conv if one.start > other.start else misc).pop()
         return clashes
