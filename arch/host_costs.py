@@ -11,22 +11,22 @@ class HostCosts:
     """Every call of the DPU takes this long, besides the DPU's own time."""
     call_ms_per_mb: float = 0.70
     """A call takes this much longer for each MB of its int8 inputs and outputs."""
-    quantize_ns: float = 4.0
+    quantize_ns: float = 5.0
     """Each float value that enters the DPU takes this long to convert."""
-    dequantize_ns: float = 2.0
+    dequantize_ns: float = 2.5
     """Each value that leaves the DPU takes this long to convert."""
 
-    step_ns: float = 80_000
+    step_ns: float = 100_000
     """Starting a CPU subgraph from Python takes this long."""
-    node_ns: float = 6_000
+    node_ns: float = 8_000
     """onnxruntime takes this long to start each node."""
-    iteration_ns: float = 20_000
+    iteration_ns: float = 25_000
     """onnxruntime takes this long to start each iteration of a loop."""
 
     conv_mac_ns: float = 0.15
-    matmul_mac_ns: float = 0.13
-    depthwise_mac_ns: float = 1.0
-    unfold_ns: float = 1.5
+    matmul_mac_ns: float = 0.14
+    depthwise_mac_ns: float = 0.8
+    unfold_ns: float = 2.5
     """A convolution with few outputs is bound by gathering its windows, at this cost for each value."""
     weight_ns: float = 1.3
     """A product with few rows is bound by reading its weights from DDR, at this cost for each."""
@@ -34,19 +34,19 @@ class HostCosts:
     """Simple element-wise work and copies take this long for each value that they read or write."""
 
     # Each of these is the time for one value.
-    transpose_ns: float = 5.0
+    transpose_ns: float = 8.0
     reduction_ns: float = 1.5
-    curve_ns: float = 4.0
-    """Sigmoid, tanh, erf and exp have vector kernels."""
-    function_ns: float = 25.0
-    """Other functions, such as powers and logarithms, have none."""
-    softmax_ns: float = 6.0
-    normalization_ns: float = 8.0
-    interpolation_ns: float = 15.0
-    gather_ns: float = 8.0
-    """This is for values that are moved or chosen one by one."""
-    pool_tap_ns: float = 1.0
-    fft_mac_ns: float = 10.0
+    curve_ns: float = 3.0
+    """Sigmoid, tanh, erf, exp and log have vector kernels."""
+    function_ns: float = 60.0
+    """Other functions, such as powers and sines, have none."""
+    softmax_ns: float = 4.0
+    normalization_ns: float = 4.0
+    interpolation_ns: float = 18.0
+    gather_ns: float = 50.0
+    """This is for values that are looked up or sorted one by one."""
+    pool_tap_ns: float = 0.8
+    fft_mac_ns: float = 20.0
 
     def call_milliseconds(self, moved_bytes: int) -> float:
         """Returns the host's time for one call whose inputs and outputs have this many bytes in all."""

@@ -151,21 +151,17 @@ class Rewriter:
         self._graph.insert_before(node, new)
         removed, inherited = self._remove_dead(node)
         layers = tuple(dict.fromkeys([*inherited, *own_layers]))
-        origins = frozenset[str]().union(*map(self._origins_of, removed))
+        origins = frozenset[str]().union(*map(self.tables.origins_of, removed))
         # Layers that a mere reshape or transpose carries would otherwise spread to every neighbour.
         only_views = all(is_op(built, *VIEWS) for built in new)
         for built in new:
             self.tables.stems[built] = stem
-            # A mere view may be shared by many layers, so it ties none of them together.
-            self.tables.origins[built] = frozenset() if is_op(built, *VIEWS) else origins
+            self.tables.origins[built] = origins
             self._set_layers(built, layers if only_views or not is_op(built, *VIEWS) else own_layers)
         if not new:
             self._pass_on_layers(layers, final[0])
         self._fired.append(Rewrite(fired.name, fired.description, layers, fired.exact, edit.adds_rounding))
         return new
-
-    def _origins_of(self, node: ir.Node) -> frozenset[str]:
-        return self.tables.origins.get(node, frozenset(() if is_op(node, *VIEWS) else [node.name or ""]))
 
     def _replace(self, old: ir.Value, new: ir.Value, edit: Edit) -> ir.Value:
         if old.is_graph_output():

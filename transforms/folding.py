@@ -77,6 +77,21 @@ def fuse_relu(node: ir.Node, edit: Edit) -> ir.Value | None:
     return None
 
 
+@rule(ops.DepthwiseConv, ops.Identity)
+def move_before_crop(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """BatchNorm or ReLU moves before a crop of a convolution's result, so that the convolution can absorb it."""
+    op, step, cropping = dpu_op(node), WeightLayer.of(node), sole_producer(operand(node))
+    cut = dpu_op(cropping)
+    if op is None or cropping is None or not isinstance(cut, ops.Slice) or (step and not step.is_pointwise):
+        return None
+    layer, whole = _sole_source(operand(cropping)), known_shape(operand(cropping))
+    if layer is None or not is_op(layer, ops.Convolution):
+        return None
+    if not known_shape(layer.outputs[0])[3] == whole[3] == known_shape(node.outputs[0])[3]:
+        return None
+    return edit.dpu(cut, reshaped(edit, _with_input(edit, node, op, layer.outputs[0]), whole))
+
+
 @rule(ops.Conv)
 def fold_channel_order(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A choice or reordering of channels, or the built-in leaky ReLU, goes into the convolution before it."""
@@ -207,5 +222,5 @@ def narrow_before_averaging(node: ir.Node, edit: Edit) -> ir.Value | None:
 
 
 AVERAGE_RULES = (average_by_weights, narrow_before_averaging, fold_into_previous, fuse_relu)
-BACKWARD_RULES = (fold_into_previous, fuse_relu, fold_channel_order, fold_padding, merge_borders)
+BACKWARD_RULES = (fold_into_previous, fuse_relu, move_before_crop, fold_channel_order, fold_padding, merge_borders)
 FORWARD_RULES = (fold_into_next,)

@@ -1,9 +1,12 @@
 """Rules leave facts for later rules in the driver's side tables, which last for one rewriting of one graph."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from vaikit.constraints.checks import is_op
+from vaikit.constraints.standard import VIEWS
 from vaikit.ir.ops import Pointwise, Shape
 from vaikit.transforms.building.layout import Layout
 
@@ -26,6 +29,8 @@ class SideTables:
     preferences: dict[ir.Node, Preference] = field(default_factory=dict)
     curves: dict[ir.Node, tuple[Pointwise, ir.Node, int]] = field(default_factory=dict)
     """The last node of each function that moves to the DPU has its operator, its first node and that node's input."""
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    """The clips of these names gave values of at most this magnitude on the calibration data."""
     finished: set[ir.Node] = field(default_factory=set)
     """These nodes match the rule that built them, which would otherwise fire on them without end."""
     shared_views: dict[tuple[ir.Value, Layout, Shape], ir.Value] = field(default_factory=dict)
@@ -34,3 +39,7 @@ class SideTables:
     """The CPU computes these values in the layout that the DPU left."""
     border_corrected: set[ir.Value] = field(default_factory=set)
     """These are the results of averages that leave padding out."""
+
+    def origins_of(self, node: ir.Node) -> frozenset[str]:
+        """A mere view may be shared by many layers, so it ties none of them together."""
+        return frozenset() if is_op(node, *VIEWS) else self.origins.get(node, frozenset([node.name or ""]))

@@ -34,7 +34,7 @@ CAUSES = [
     ("Computed parameter", lambda n: n.Conv(n.input(*IMAGE), n.input(2, 4, 1, 1)), "'x1'"),
     ("Look-up", lambda n: n.Gather(n.array(9, 4), indices(n)), "'x0'"),
     ("Too many groups", lambda n: n.MatMul(n.input(3000, 1, 4), n.array(3000, 4, 4)), "3000 groups"),
-    ("3-D window", lambda n: n.conv(n.input(1, 2, 4, 4, 4), 2, 3), "along 3"),
+    ("3-D window", lambda n: n.conv(n.input(1, 2, 4, 4, 4), 2, 3, group=2), "along 3"),
     ("Unusual pool", lambda n: n.MaxPool(n.input(*IMAGE), kernel_shape=[2, 2], dilations=[2, 2]), "(2, 2)"),
     ("Division by zero", lambda n: n.Div(n.input(2), np.array([1.0, 0])), "zero"),
     ("Power", lambda n: n.Pow(n.input(4), 1.5), "1.5"),

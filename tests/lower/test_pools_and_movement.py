@@ -154,7 +154,16 @@ def test_chain_of_views_at_an_edge_becomes_one_transpose():
     ],
 )
 def test_cpu_operators_work_in_the_dpus_layout(middle, rule):
-    outcome = between_convolutions(middle)
+    outcome = between_convolutions(middle, exact_activations=True)
     assert outcome.dpu_subgraphs == 2
     assert "Transpose" not in [node.op for node in outcome.subgraphs[2].nodes]
     assert rule in outcome.fired
+
+
+@pytest.mark.parametrize("corners", ["half_pixel", "asymmetric"])
+@pytest.mark.parametrize("sizes", [(10, 15, 8, 12), (6, 8, 9, 14), (9, 4, 6, 8), (7, 10, 7, 4), (6, 5, 8, 5)])
+def test_fractional_resize_of_a_thin_image_computes_only_the_pixels_that_are_kept(sizes, corners):
+    def resize(net, x):
+        return net.Resize(x, None, None, [1, 3, *sizes[2:]], mode="linear", coordinate_transformation_mode=corners)
+
+    assert "DepthwiseConvTranspose" not in kept_on_dpu(resize, (1, 3, *sizes[:2])).dpu_ops

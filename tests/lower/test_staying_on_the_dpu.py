@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 from keras import layers
@@ -36,7 +37,7 @@ def deploy_keras(model, folder, **arguments):
 
 def deploy_onnx(net, output, folder, edges):
     ir.save(net.model(output), folder / "model.onnx")
-    session = plain_session((folder / "model.onnx").read_bytes())
+    session = plain_session(onnx.load(folder / "model.onnx"))
     shape = net.graph.inputs[0].shape[1:]
     return deploy(folder / "model.onnx", shape, lambda x: session.run(None, {"x0": x})[0], edges=edges)
 

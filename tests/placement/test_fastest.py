@@ -50,14 +50,25 @@ def test_the_choice_follows_the_targets_costs(with_small_head):
     assert inspected(with_small_head, slow_cpu).placement.dpu_subgraphs == 2
 
 
-def test_a_resize_that_is_slow_on_the_dpu_is_cut_from_its_network(tmp_path):
+def resize_before_network(folder, channels):
     net = Net()
-    x = net.Resize(net.input(1, 3, 400, 400), None, None, [1, 3, 320, 320], mode="linear", name="resize")
-    x = net.conv(net.Relu(net.conv(x, 16, 3, strides=[2, 2])), 32, 3, strides=[2, 2])
-    deployment = vaikit.compile(saved(tmp_path, net.model(x)), "ZCU104", output=tmp_path / "out")
+    x = net.Resize(net.input(1, channels, 400, 400), None, None, [1, channels, 320, 320], mode="linear", name="resize")
+    return saved(
+        folder, net.model(net.conv(net.Relu(net.conv(x, 5 * channels, 3, strides=[2, 2])), 32, 3, strides=[2, 2]))
+    )
+
+
+def test_an_operator_that_is_slow_on_the_dpu_is_cut_from_its_network(tmp_path):
+    quick_cpu = replace(B4096, costs=replace(B4096.costs, host=replace(B4096.costs.host, interpolation_ns=3)))
+    report = inspected(resize_before_network(tmp_path, 16), quick_cpu)
+    assert causes(report)["resize"] == "Faster on the CPU"
+    assert [node.op for node in nodes_on(report, "DPU")] == ["Conv", "Conv"]
+
+
+def test_a_fractional_resize_of_a_picture_is_cheap(tmp_path):
+    deployment = vaikit.compile(resize_before_network(tmp_path, 3), "ZCU104", output=tmp_path / "out")
     partition = json.loads((deployment.folder / "partition.json").read_text())
     assert partition["estimated_dpu_cycles"] < 400_000
-    assert "Resize" in [node["op"] for node in partition["subgraphs"][0]["nodes"]]
     estimate = partition["estimate"]
     assert estimate["dpu_ms"] == pytest.approx(partition["estimated_dpu_ms"])
     assert estimate["total_ms"] == pytest.approx(estimate["dpu_ms"] + estimate["calls_ms"] + estimate["cpu_ms"])

@@ -33,7 +33,7 @@ class Sliding:
         strides, dilations = node.attributes.get_ints("strides", ones), node.attributes.get_ints("dilations", ones)
         dilations = [dilation if taps > 1 else 1 for dilation, taps in zip(dilations, kernel, strict=True)]
         extents = [(taps - 1) * dilation + 1 for taps, dilation in zip(kernel, dilations, strict=True)]
-        begins, ends = _pads(node, extents, strides)
+        begins, ends = window_pads(node, extents, strides)
         nhwc = window_mapping(len(kernel) + 2, one_row=before[0] == after[0] == kernel[0] == 1)
 
         def lay(values: Sequence[int], default: int) -> ops.Pair:
@@ -43,7 +43,7 @@ class Sliding:
         return Sliding(nhwc, lay(kernel, 1), lay(strides, 1), lay(dilations, 1), pads)
 
 
-def _pads(node: ir.Node, extents: Sequence[int], strides: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+def window_pads(node: ir.Node, extents: Sequence[int], strides: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
     count = len(extents)
     before, after = known_shape(node.inputs[0])[2:], known_shape(node.outputs[0])[2:]
     auto_pad = node.attributes.get_string("auto_pad", "NOTSET")

@@ -117,7 +117,7 @@ def _quantized(
     progress: Progress,
     also_cpu: Sequence[str] = (),
 ) -> list[Variant]:
-    variants = stages.place(source.variants, target, options, progress, also_cpu)
+    variants = stages.place(source.variants, target, options, progress, also_cpu, data)
     for variant in variants:
         gates.require_placement(placed := stages.described(variant, target), options)
     gates.require_dpu_work(placed, options)

@@ -1,6 +1,6 @@
 """This is the order in which the partitioner's selection and the families of rules apply to one graph."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from vaikit.records import Rewrite
 from vaikit.transforms import approximations, curves, folding, limits, lowering, sinking, transposes
 from vaikit.transforms.building.preferences import layout_preferences
 from vaikit.transforms.driver import Rewriter, Rule
-from vaikit.transforms.patterns import idioms, pointwise
+from vaikit.transforms.patterns import idioms, pointwise, volumes
 from vaikit.transforms.quantized import roundings
 from vaikit.transforms.quantized.fix_points import absorb_fix_points
 from vaikit.transforms.simplify import simplify
@@ -35,6 +35,8 @@ class Request:
     min_dpu_share: float | None = None
     max_dpu_subgraphs: int | None = None
     exact_activations: bool = False
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    """What the clips give on the calibration data changes how they are lowered, but never where anything runs."""
 
 
 @dataclass
@@ -97,8 +99,9 @@ def _copy_captured_operands(body: ir.Graph) -> None:
 
 def _lower_graph(graph: ir.Graph, target: Target, request: Request, *, is_body: bool) -> Rewriter:
     rewriter = Rewriter(graph, target)
+    rewriter.tables.peaks = request.peaks
     roundings.read_roundings(graph, rewriter, target)
-    rewriter.apply((*pointwise.RULES, *idioms.RULES), backwards=True)
+    rewriter.apply((*pointwise.RULES, *idioms.RULES, *volumes.RULES), backwards=True)
     if request.approximate:
         rewriter.apply(approximations.RULES)
     named = pointwise.find_curves(graph)

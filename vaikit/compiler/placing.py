@@ -31,6 +31,7 @@ class PlacementTrial:
     model: ir.Model
     lowered: Lowered
     times: RunTimes
+    demoted: dict[str, Fallback]
     notes: tuple[Note, ...] = ()
 
     @cached_property
@@ -57,6 +58,15 @@ def find_placement(simplified: ir.Model, target: Target, request: Request, alone
 
     `alone_ms` is the model's time on the CPU alone.
     """
+    found = _best_trial(simplified, target, dataclasses.replace(request, peaks={}), alone_ms)
+    if not request.peaks:
+        return found
+    # The data comes in only once the placement is settled, so that `inspect` finds the same one without it.
+    refined = _trial(simplified, target, request, found.demoted, enter_loops=found.lowered.entered_loops)
+    return dataclasses.replace(refined, notes=found.notes)
+
+
+def _best_trial(simplified: ir.Model, target: Target, request: Request, alone_ms: float) -> PlacementTrial:
     if request.placement != "fastest":
         everything = {node.name or "" for node in simplified.graph.all_nodes() if request.placement == "cpu"}
         return _trial(simplified, target, request, dict.fromkeys(everything, Fallback.BASELINE))
@@ -71,7 +81,7 @@ def find_placement(simplified: ir.Model, target: Target, request: Request, alone
         return min(paying, key=lambda each: each.total_ms)
 
     # The CPU alone wins. The user came for the DPU, so it gets all that the limits allow.
-    kept = next((each for each in (usual, widest) if each.meets(request) and each.dpu_subgraphs), None)
+    kept = next((each for each in (usual, widest) if each.meets(request)), None)
     narrowed = () if kept else _narrowed(simplified, target, request, widest, for_speed=False)
     kept = kept or next((each for each in narrowed if each.meets(request)), usual)
     text = (
@@ -116,4 +126,4 @@ def _trial(
     verify_graph(model.graph)
     partition(model, target, cpu_layers=request.cpu_layers)
     verify_partitioned(model.graph)
-    return PlacementTrial(model, lowered, RunTimes(model, target))
+    return PlacementTrial(model, lowered, RunTimes(model, target), demoted)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from vaikit import quantize
 from vaikit.arch import Target
+from vaikit.compiler.bounds import clip_peaks
 from vaikit.compiler.options import Options
 from vaikit.compiler.passes import Request
 from vaikit.compiler.placing import find_placement
@@ -38,7 +39,12 @@ INEXACT_REWRITE_DB = 15
 
 
 def place(
-    variants: Sequence[Variant], target: Target, options: Options, progress: Progress, also_cpu: Collection[str] = ()
+    variants: Sequence[Variant],
+    target: Target,
+    options: Options,
+    progress: Progress,
+    also_cpu: Collection[str] = (),
+    data: Sequence[Samples] = (),
 ) -> list[Variant]:
     """Returns new variants, rewritten and partitioned. One that came finished is only checked against the target."""
     placed = []
@@ -51,7 +57,7 @@ def place(
         suffix = suffix_of(index, len(variants))
         _dump(options.dump, f"1_imported{suffix}", variant.model)
         check_cpu_layers(variant.model, options.cpu)
-        placed.append(place_variant(variant, target, _request(options, also_cpu)))
+        placed.append(place_variant(variant, target, _request(options, also_cpu), data[index] if data else None))
         model = placed[-1].model
         for node in filter(subgraph_of, model.graph.all_nodes()):
             set_subgraph(node, f"{subgraph_of(node)}{suffix}")
@@ -77,13 +83,15 @@ def _request(options: Options, also_cpu: Collection[str]) -> Request:
     )
 
 
-def place_variant(variant: Variant, target: Target, request: Request) -> Variant:
+def place_variant(variant: Variant, target: Target, request: Request, samples: Samples | None = None) -> Variant:
     """Returns a new variant, made from the imported model of this one."""
     assert variant.imported is not None
     simplified = variant.imported.clone()
     verify_graph(simplified.graph)
     rewrites = simplify(simplified)
     verify_graph(simplified.graph)
+    if samples is not None and request.placement != "cpu":
+        request = dataclasses.replace(request, peaks=clip_peaks(simplified, samples))
     alone_ms = cpu_only_ms(simplified, target)
     trial = find_placement(simplified, target, request, alone_ms)
     history = dataclasses.replace(

@@ -47,6 +47,10 @@ def can_rewrite(node: ir.Node, target: Target) -> bool:
     return has_dpu_form(node) and not TENSORS.violations(node, target) and not FORMS.violations(node, target)
 
 
+def is_weight_layer(node: ir.Node) -> bool:
+    return is_op(node, *CONVOLUTIONS, *PRODUCTS) and len(computed_operands(node)) == 1
+
+
 def clip_bounds(node: ir.Node) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Returns the constant lower and upper bound of a Clip, Max or Min, with None for an open side."""
     if node.op_type == "Clip":
@@ -192,12 +196,22 @@ def _groups(node: ir.Node) -> int:
 
 
 @FORMS.add(
-    *CONVOLUTIONS, *WINDOW_POOLS, cause="3-D window", remedy="Use a 2-D layer on each frame, then a 1-D one over time."
+    *CONVOLUTIONS,
+    *WINDOW_POOLS,
+    cause="3-D window",
+    remedy="Use a plain 3-D layer, or a 2-D layer on each frame and then a 1-D one over time.",
 )
 def two_spatial_axes(node: ir.Node, target: Target) -> str | None:
-    """A window slides along one or two axes."""
+    """A window slides along one or two axes, unless it is a plain 3-D one.
+
+    That is not transposed, has no groups if it spans both time and space, and as a pool counts its padding and has no
+    ceil_mode.
+    """
     shape = operand(node).shape
-    return f"This one slides along {len(shape) - 2}." if shape is not None and len(shape) > 4 else None
+    # Plain 3-D layers have become 2-D ones by now, unless another constraint is in their way.
+    if shape is None or len(shape) <= 4 or TENSORS.violations(node, target):
+        return None
+    return f"This one slides along {len(shape) - 2}."
 
 
 @FORMS.add(*WINDOW_POOLS, cause="Unusual pool", remedy="Use a plain pool, and upsample in place of unpooling.")

@@ -2,12 +2,13 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.arch.host_costs import HostCosts
-from vaikit.constraints.checks import computed_operands, is_op, operand
-from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, VIEWS, WINDOW_POOLS
+from vaikit.constraints.checks import computed_operands, is_op, operand, readers_beyond, source_behind
+from vaikit.constraints.standard import ACTIVATIONS, ARITHMETIC, CONVOLUTIONS, PRODUCTS, VIEWS, WINDOW_POOLS
 from vaikit.cost.loops import iterations
 from vaikit.cost.macs import RECURRENT, macs_of, size_of, sizes_of
 from vaikit.ir import ops
@@ -15,37 +16,60 @@ from vaikit.ir.nodes import FIX_POINT, bodies_of, constant_of, dpu_op
 
 # These operators take one rate for each value of their largest tensor.
 _RATE_FOR_EACH_VALUE = {
-    "curve_ns": ("Sigmoid", "Tanh", "Erf", "Exp"),
-    "function_ns": ("Pow", "Log", "Sin", "Cos", "Tan", "Atan", "Mod", "Softplus", "Elu", "Selu", "Celu", "LRN"),
+    "curve_ns": ("Sigmoid", "Tanh", "Erf", "Exp", "Log"),
+    "function_ns": ("Pow", "Sin", "Cos", "Tan", "Atan", "Mod", "Softplus", "Elu", "Selu", "Celu", "LRN"),
     "softmax_ns": ("Softmax", "LogSoftmax", "ReduceLogSumExp"),
     "normalization_ns": ("LayerNormalization", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization"),
     "reduction_ns": (
         *("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2"),
         *("ReduceSumSquare", "GlobalAveragePool", "GlobalMaxPool"),
     ),
-    "gather_ns": ("ArgMax", "ArgMin", "TopK", "Where", "CumSum", "NonZero", "NonMaxSuppression", FIX_POINT),
-    "transpose_ns": ("DepthToSpace", "SpaceToDepth"),
+    "gather_ns": ("TopK", "CumSum", "NonZero", "NonMaxSuppression"),
+    "transpose_ns": ("DepthToSpace", "SpaceToDepth", "Where", "ArgMax", "ArgMin", FIX_POINT),
 }
 _RATE_OF = {op: rate for rate, op_types in _RATE_FOR_EACH_VALUE.items() for op in op_types}
 _SELECTIONS = ("Slice", "Gather", "GatherND", "GatherElements", "Split", "Concat", "Pad", "Tile", "Expand")
-_FUSED_INTO_CONV = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "BatchNormalization", "Add", "Mul")
+_SCALINGS = ("BatchNormalization", "Add", "Mul")
+_FUSED_INTO_CONV = ("Relu", "Clip", "LeakyRelu", "HardSigmoid", *_SCALINGS)
+_ANY_LAYOUT = (*ACTIVATIONS, *ARITHMETIC, *_RATE_FOR_EACH_VALUE["curve_ns"], "Pad", "Concat")
 
 
 def node_ms(node: ir.Node, target: Target) -> float:
     """Returns the time of one run of a standard or a DPU operator on the CPU. A loop's leaves out its body's nodes."""
     rates = target.costs.host
-    return 0.0 if _is_fused(node) else (rates.node_ns + _work_ns(node, rates)) / 1e6
+    return 0.0 if _is_fused(node) or _is_cancelled(node) else (rates.node_ns + _work_ns(node, rates)) / 1e6
 
 
 def _is_fused(node: ir.Node) -> bool:
     """onnxruntime folds scales, shifts and one cheap activation into the convolution before them."""
     inputs = computed_operands(node)
-    if not is_op(node, *_FUSED_INTO_CONV) or node.op_type in _RATE_OF or len(inputs) > 1:
+    if not is_op(node, *_FUSED_INTO_CONV) or len(inputs) != 1:
         return False
-    producer = inputs[0].producer() if inputs and len(inputs[0].uses()) == 1 else None
-    return producer is not None and (
-        is_op(producer, "Conv") or (is_op(producer, "BatchNormalization") and _is_fused(producer))
-    )
+
+    def passes(step: ir.Node) -> bool:
+        return is_op(step, "Transpose", *_SCALINGS) and computed_operands(step) == [step.inputs[0]]
+
+    return len(inputs[0].uses()) == 1 and is_op(source_behind(inputs[0], passes).producer(), "Conv")
+
+
+def _is_cancelled(node: ir.Node) -> bool:
+    """onnxruntime pushes a transpose through element-wise work, and drops it if it then meets its inverse."""
+    if not is_op(node, "Transpose"):
+        return False
+
+    def passes(step: ir.Node) -> bool:
+        return is_op(step, *_ANY_LAYOUT)
+
+    def undoes(other: ir.Node | None) -> bool:
+        return other is not None and is_op(other, "Transpose") and _order(other) == np.argsort(_order(node)).tolist()
+
+    if undoes(source_behind(operand(node), passes).producer()):
+        return True
+    return any(map(undoes, readers_beyond(node.outputs[0], passes)))
+
+
+def _order(transpose: ir.Node) -> list[int]:
+    return list(transpose.attributes.get_ints("perm") or range(len(sizes_of(transpose.inputs[0])))[::-1])
 
 
 def _work_ns(node: ir.Node, rates: HostCosts) -> float:
@@ -74,11 +98,11 @@ def _work_ns(node: ir.Node, rates: HostCosts) -> float:
         is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
         return written * (2 * rates.stream_ns if is_nearest else rates.interpolation_ns)
     if is_op(node, "Transpose", ops.SwapRowsAndColumns):
-        return written * _moving_ns(node, rates)
+        return written * _transposing_ns(node, rates)
     if is_op(node, *VIEWS, "Shape", "Size", ops.Reshape):
         return 0
     if is_op(node, *_SELECTIONS, ops.Movement):
-        return written * _moving_ns(node, rates)
+        return written * _copying_ns(node, rates)
     if is_op(node, *_RATE_OF) and not _is_square(node):
         return max(*read, written) * getattr(rates, _RATE_OF[node.op_type])
     return (sum(read) + written) * rates.stream_ns
@@ -96,25 +120,32 @@ def _convolution_ns(node: ir.Node, rates: HostCosts) -> float:
     if is_op(node, "ConvTranspose") or (op is not None and op.is_transposed):
         # Each product of a tap is written out, and then added into the result on its own.
         inputs = sizes_of(node.inputs[0])[1 if op is None else 3 :][:1] or [1]
-        return macs * rates.matmul_mac_ns + macs * groups / inputs[0] * rates.gather_ns
+        return macs * rates.matmul_mac_ns + macs * groups / inputs[0] * 2 * rates.transpose_ns
     if groups == channels > 1:
         return max(macs * rates.depthwise_mac_ns, moved)
     unfolded = macs * groups / max(channels, 1)
     return max(macs * rates.conv_mac_ns, unfolded * rates.unfold_ns, math.prod(weights) * rates.weight_ns, moved)
 
 
-def _moving_ns(node: ir.Node, rates: HostCosts) -> float:
-    """A value is copied in a run with its neighbours, unless the operator cuts up or reorders the last axis."""
+def _transposing_ns(node: ir.Node, rates: HostCosts) -> float:
+    """Returns the time for each value. Where the last axis stays last, values are copied in runs."""
+    sizes = sizes_of(node.inputs[0])
+    order = [axis for axis in _order(node) if sizes[axis:][:1] != [1]] if is_op(node, "Transpose") else [1, 0, 2]
+    if order == sorted(order):
+        return 0
+    return 2 * rates.stream_ns if order[-1] == max(order) else rates.transpose_ns
+
+
+def _copying_ns(node: ir.Node, rates: HostCosts) -> float:
+    """Returns the time for each value. An operator that cuts up the last axis pays for each of its short runs."""
     before, after = sizes_of(node.inputs[0]), sizes_of(node.outputs[0])
-    if is_op(node, "Transpose"):
-        order = [
-            axis for axis in node.attributes.get_ints("perm") or range(len(before))[::-1] if before[axis:][:1] != [1]
-        ]
-        if order == sorted(order):
-            return 0
-        return 2 * rates.stream_ns if order[-1] == max(order) else rates.transpose_ns
-    is_scattered = before[-1:] != after[-1:] and min(before[-1:] + after[-1:]) < 4
-    return rates.gather_ns if is_scattered else 2 * rates.stream_ns
+    if before[-1:] == after[-1:]:
+        return 2 * rates.stream_ns
+    if is_op(node, "Gather", "GatherElements"):
+        return rates.gather_ns
+    parts = len(node.inputs) if is_op(node, "Concat", ops.Concat) else len(node.outputs)
+    run_length = sum(math.prod(sizes_of(value)[-1:]) for value in node.outputs) / parts
+    return 2 * rates.stream_ns + 2 * rates.transpose_ns / max(run_length, 1)
 
 
 def _fft_penalty(node: ir.Node) -> float:

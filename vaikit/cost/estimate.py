@@ -15,6 +15,9 @@ from vaikit.ir.nodes import bodies_of, is_on_dpu, static_shape
 from vaikit.ir.subgraphs import Subgraph, all_subgraphs
 from vaikit.records import Estimate, SubgraphTime
 
+# Checking the inputs and gathering the outputs takes the runtime as long as starting this many subgraphs.
+_STEPS_FOR_A_RUN = 8
+
 
 def estimate_run(model: ir.Model, target: Target) -> Estimate:
     """Returns a rough estimate, with no code generated."""
@@ -24,7 +27,7 @@ def estimate_run(model: ir.Model, target: Target) -> Estimate:
 def cpu_only_ms(model: ir.Model, target: Target) -> float:
     """Returns the time of a model, at any stage, as one onnxruntime session."""
     nodes = sum(runs * node_ms(node, target) for node, runs in runs_of_nodes(model.graph).items())
-    return nodes + target.costs.host.step_ns / 1e6
+    return nodes + (1 + _STEPS_FOR_A_RUN) * target.costs.host.step_ns / 1e6
 
 
 class RunTimes:
@@ -51,7 +54,7 @@ class RunTimes:
             dpu_ms=sum(time.own_ms for time in dpu),
             calls_ms=sum(time.calls_ms for time in dpu),
             conversions_ms=sum(time.conversions_ms for time in dpu),
-            operators_ms=sum(time.own_ms for time in cpu),
+            operators_ms=sum(time.own_ms for time in cpu) + _STEPS_FOR_A_RUN * self.target.costs.host.step_ns / 1e6,
             cpu_only_ms=cpu_only_ms(self.model, self.target) if cpu_only is None else cpu_only,
             is_rough=bool(dpu) and not self._cycles,
             has_open_sizes=any(static_shape(node.outputs[0]) is None for node in self.runs),

@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints import cpu_reasons
-from vaikit.constraints.checks import is_op
 from vaikit.constraints.fallbacks import Fallback, is_reserved
-from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, can_rewrite
+from vaikit.constraints.standard import can_rewrite, is_weight_layer
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.loops import iterations
 from vaikit.cost.macs import macs_of
@@ -40,8 +39,7 @@ def describe(
             )
             return [replace(Fallback.REQUESTED.value, found=found, remedy=remedy)]
         # In a loop, a weight layer that the DPU cannot take has reasons of its own. The rest follows from that.
-        is_weight_layer = is_op(node, *CONVOLUTIONS, *PRODUCTS) and len(computed_inputs(node)) == 1
-        if inside and not is_reserved(node) and not (is_weight_layer and not can_rewrite(node, target)):
+        if inside and not is_reserved(node) and not (is_weight_layer(node) and not can_rewrite(node, target)):
             return [_inside_reason(inside)]
         at_an_end = node.graph is model.graph and node not in inner_nodes
         return cpu_reasons(node, target, at_an_end=at_an_end) or [Fallback.UNRECORDED.value]

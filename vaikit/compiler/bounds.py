@@ -1,0 +1,33 @@
+"""The calibration data shows which bounds of a model's clips are never reached, so that lowering can leave them out."""
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.constraints.checks import is_op
+from vaikit.constraints.standard import clip_bounds
+from vaikit.data import Samples
+from vaikit.quantize.runs import Stream
+from vaikit.reference import FloatExecutor
+
+
+def clip_peaks(simplified: ir.Model, samples: Samples) -> dict[str, float]:
+    """Returns the largest magnitude that each clip gives, by its node's name."""
+    if not any(map(_may_cost_precision, simplified.graph)):
+        return {}
+    model = simplified.clone()
+    clips = {node.outputs[0]: node.name or "" for node in model.graph if _may_cost_precision(node)}
+    model.graph.outputs.extend(value for value in clips if not value.is_graph_output())
+    stream, peaks = Stream(FloatExecutor(model)), dict.fromkeys(clips.values(), 0.0)
+    for feeds in samples:
+        results = stream.run([feeds])
+        for value, name in clips.items():
+            peaks[name] = float(np.abs(results[value.name or ""][0]).max(initial=peaks[name]))
+    return peaks
+
+
+def _may_cost_precision(node: ir.Node) -> bool:
+    """ReLU and ReLU6 are free on the DPU. Any other bound needs a shift or a scale before it."""
+    if not is_op(node, "Clip", "Max", "Min") or node.outputs[0].dtype != ir.DataType.FLOAT:
+        return False
+    low, high = clip_bounds(node)
+    return (low is not None and bool(low.any())) or (high is not None and (low is None or bool((high != 6).any())))
