@@ -44,7 +44,8 @@ def assert_same(first, second):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_each_head_gives_the_objects_in_the_frames_own_pixels(build, name):
-    folder = build(HEADS[name], max_dpu_subgraphs=1)
+    # A toy gets all that can be on the DPU, even the small convolution behind the softmax of YOLOv8.
+    folder = build(HEADS[name], cpu=[] if name in ("v5", "x", "x decoded") else ["m"])
     short, long = opened(folder), opened(folder, shortcuts=None)
     for zoom in (1, 3):
         frame, boxes = models.scene(20, zoom)
