@@ -5,22 +5,19 @@ that only move data change the indices, and leave nothing to run. Arithmetic bec
 and at the values that the DPU or the user gives.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.nodes import constant_of, real_constant, static_shape
-from vaikit.runtime import Json
-from vaikit.runtime.frames.decoder import GROUPWISE, POINTWISE, run_rows
+from vaikit.runtime.frames.decoder import GROUPWISE, POINTWISE
 
 _RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _MOST_COLUMNS = 2048
-
-Source = tuple[int, int]
-"""A source is a column of a Read node."""
 
 
 class NotByRow(Exception):
@@ -35,13 +32,15 @@ class RowsDiffer(Exception):
 
 
 class RowTracer:
-    """A RowTracer builds one row program. Each of its nodes has its array, if it needs one, under "table"."""
+    """A RowTracer builds one row program. It ends at the values in `leaves`, each of which has 256 levels.
 
-    def __init__(self, leaves: Collection[ir.Value | None]) -> None:
+    A leaf's function is given the flat indices that are read, and returns the levels of each column.
+    """
+
+    def __init__(self, leaves: Mapping[ir.Value, Callable[[np.ndarray], np.ndarray]]) -> None:
         self._leaves = leaves
         self.nodes: list[dict[str, Any]] = []
-        self._sources: list[list[frozenset[Source | None]]] = []
-        """Each column of each node depends on these. None stands for whatever else differs from row to row."""
+        self._widths: list[int] = []
         self._traced: dict[tuple[ir.Value, tuple[int, ...], int], int] = {}
 
     def trace(self, value: ir.Value | None, index: np.ndarray) -> int:
@@ -54,30 +53,37 @@ class RowTracer:
         return self._traced[key]
 
     def pointwise(self, op: str, *inputs: int) -> int:
-        width = max(len(self._sources[each]) for each in inputs)
-        spread = [self._sources[each] * (width // len(self._sources[each])) for each in inputs]
-        return self._add(op, inputs, [frozenset().union(*column) for column in zip(*spread, strict=True)])
+        """Adds a node or, where it is a function of one Read alone, folds it into that Read's levels."""
+        width, operands = max(self._widths[each] for each in inputs), [self.nodes[each] for each in inputs]
+        varying = {each for each in inputs if len(self.nodes[each].get("table", ())) != 1}
+        if len(varying) != 1 or (read := self.nodes[min(varying)])["op"] != "Read" or len(read["columns"]) < width:
+            return self._add(op, inputs, width)
+        with np.errstate(all="ignore"):
+            levels = POINTWISE[op](*(each["levels" if each is read else "table"] for each in operands))
+        return self._read(read["value"], read["offsets"], read["columns"], levels)
 
-    def tabulate(self, node: int, levels: Callable[[Json], np.ndarray]) -> tuple[list[Source], np.ndarray]:
-        """Runs a node on the 256 `levels` of each Read. Each of its columns must depend on a single source."""
-        sources = [next(iter(column)) if len(column) == 1 else None for column in self._sources[node]]
-        if None in sources:
-            raise NotByRow
-        results = run_rows(self.nodes, lambda leaf: levels(leaf) if leaf["op"] == "Read" else leaf["table"][[0] * 256])
-        return [source for source in sources if source], results[node]
+    def program(self, results: Sequence[int]) -> tuple[list[dict[str, Any]], dict[int, int]]:
+        """Returns the nodes that `results` need, and the new number of each."""
+        needed = set(results)
+        for number in reversed(range(len(self.nodes))):
+            needed.update(self.nodes[number]["inputs"] if number in needed else ())
+        numbers = {old: new for new, old in enumerate(sorted(needed))}
+        nodes = (self.nodes[old] for old in numbers)
+        return [node | {"inputs": [numbers[each] for each in node["inputs"]]} for node in nodes], numbers
 
-    def _add(self, op: str, inputs: Collection[int], sources: list[frozenset[Source | None]], **fields: Any) -> int:
+    def _add(self, op: str, inputs: Sequence[int], width: int, **fields: Any) -> int:
         self.nodes.append({"op": op, "inputs": list(inputs), **fields})
-        self._sources.append(sources)
+        self._widths.append(width)
         return len(self.nodes) - 1
+
+    def _read(self, name: str | None, offsets: np.ndarray, columns: list[int], levels: np.ndarray) -> int:
+        levels = levels[:, :1] if (levels == levels[:, :1]).all() else levels
+        return self._add("Read", (), len(columns), value=name, offsets=offsets, columns=columns, levels=levels)
 
     def _trace(self, value: ir.Value, index: np.ndarray) -> int:
         node = value.producer()
         if value in self._leaves:
-            offsets = index.min(1)
-            columns = _in_every_row(index - offsets[:, None]).tolist()
-            sources = [frozenset[Source | None]([(len(self.nodes), column)]) for column in range(len(columns))]
-            return self._add("Read", (), sources, value=value.name, table=offsets, columns=columns)
+            return self._read(value.name, *_offsets_and_columns(index), self._leaves[value](index))
         if constant_of(value) is not None:
             return self._constant(real_constant(value).ravel()[index])
         if node is None or node.domain:
@@ -95,10 +101,7 @@ class RowTracer:
 
     def _constant(self, table: np.ndarray) -> int:
         table = table.astype(np.float32)
-        varies = not (table == table[:1]).all()
-        return self._add(
-            "Constant", (), [frozenset([None] * varies)] * table.shape[1], table=table if varies else table[:1]
-        )
+        return self._add("Constant", (), table.shape[1], table=table[:1] if (table == table[:1]).all() else table)
 
     def _arithmetic(self, node: ir.Node, index: np.ndarray) -> int:
         shape = _shape(node.outputs[0])
@@ -117,10 +120,16 @@ class RowTracer:
 
     def _columns(self, inputs: list[int], order: np.ndarray) -> int:
         """Puts nodes side by side, and takes their columns in `order`."""
-        joined = [column for each in inputs for column in self._sources[each]]
-        if len(inputs) == 1 and order.tolist() == list(range(len(joined))):
+        if len(inputs) == 1 and order.tolist() == list(range(self._widths[inputs[0]])):
             return inputs[0]
-        return self._add("Columns", inputs, [joined[column] for column in order], columns=order.tolist())
+        reads = [self.nodes[each] for each in inputs]
+        if all(read["op"] == "Read" and read["value"] == reads[0]["value"] for read in reads):
+            # They stay one Read if they lie alike in every row, so that later arithmetic is still folded.
+            index = np.hstack([read["offsets"][:, None] + read["columns"] for read in reads])[:, order]
+            levels = np.hstack([np.broadcast_to(read["levels"], (256, len(read["columns"]))) for read in reads])
+            with contextlib.suppress(NotByRow):
+                return self._read(reads[0]["value"], *_offsets_and_columns(index), levels[:, order])
+        return self._add("Columns", inputs, len(order), columns=order.tolist())
 
     def _concat(self, node: ir.Node, index: np.ndarray) -> int:
         shape, axis = _shape(node.outputs[0]), node.attributes.get_int("axis", 0)
@@ -152,9 +161,7 @@ class RowTracer:
         if weights is not None:
             lines = self.pointwise("Mul", lines, self._constant(weights[place].reshape(1, -1)))
         op, width = node.op_type if weights is None else "ReduceSum", starts.shape[1]
-        result = self._add(
-            op, [lines], [frozenset[Source | None]([None])] * width * (length if op == "Softmax" else 1), length=length
-        )
+        result = self._add(op, [lines], width * (length if op == "Softmax" else 1), length=length)
         if op == "Softmax":
             return self._columns([result], line * length + place)
         if node.op_type == "Conv" and node.inputs[2:] and node.inputs[2]:
@@ -179,6 +186,11 @@ def _in_every_row(matrix: np.ndarray) -> np.ndarray:
     if (matrix != matrix[0]).any():
         raise NotByRow
     return matrix[0]
+
+
+def _offsets_and_columns(index: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    offsets = index.min(1)
+    return offsets, _in_every_row(index - offsets[:, None]).tolist()
 
 
 def flat_indices(value: ir.Value | None) -> np.ndarray:

@@ -6,6 +6,8 @@ candidates whose int8 scores can pass. Each is left out where the graph does not
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from vaikit.errors import DataError
 from vaikit.ir.export import export_nodes
 from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import bodies_of, computed_inputs, is_on_dpu, is_python, position_of, values_read
+from vaikit.reference.executors import placed_position
 from vaikit.runtime import Arrays, Json, dequantize, quantize, write_arrays
 from vaikit.runtime.data.images import ImageInput
 from vaikit.runtime.data.ports import sample_shape, stacks_samples
@@ -56,7 +59,7 @@ def _stored(described: Any, tables: Arrays) -> Any:
     """Moves the arrays of a description into `tables`, and leaves their names in their place."""
     if isinstance(described, np.ndarray):
         name = f"table_{len(tables)}"
-        tables[name] = described.astype(np.int32) if described.dtype == np.int64 else described
+        tables[name] = np.ascontiguousarray(described, np.int32 if described.dtype == np.int64 else None)
         return name
     if isinstance(described, dict):
         return {key: _stored(item, tables) for key, item in described.items()}
@@ -96,29 +99,27 @@ def _entry(model: ir.Model, image: ImageInput) -> Json:
     if (wanted := flat_indices(target)).size != pixels.size:
         raise NotByRow
     twins = _standard_form(model, [target])
-    tracer = RowTracer({twins.get(source)})
+
+    def channels_of(index: np.ndarray) -> np.ndarray:
+        channels = (index[0, :, None] == pixels[0]).argmax(1)
+        if not np.array_equal(index, pixels[:, channels]):
+            raise NotByRow
+        return channels
+
+    tracer = RowTracer({twins.get(source, source): lambda index: image.levels[:, channels_of(index)]})
     try:
         result = tracer.trace(twins[target], wanted.reshape(pixels.shape))
     except RowsDiffer:
         raise NotByRow from None
-
-    def channels_of(read: Json) -> list[int]:
-        taken = read["table"][:, None] + read["columns"]
-        channels = (taken[0, :, None] == pixels[0]).argmax(1)
-        if not np.array_equal(taken, pixels[:, channels]):
-            raise NotByRow
-        return channels.tolist()
-
-    sources, reals = tracer.tabulate(result, lambda read: image.levels[:, channels_of(read)])
-    position = position_of(target)
-    if position is None or np.isnan(reals).any():
+    read, position = tracer.nodes[result], position_of(target)
+    if read["op"] != "Read" or position is None or np.isnan(read["levels"]).any():
         raise NotByRow
     return {
         "value": target.name,
         "shape": wanted.shape,
         "position": position,
-        "channels": [image.order[channels_of(tracer.nodes[read])[column]] for read, column in sources],
-        "table": quantize(reals, position),
+        "channels": [image.order[channel] for channel in channels_of(read["offsets"][:, None] + read["columns"])],
+        "table": quantize(np.broadcast_to(read["levels"], image.levels.shape), position),
     }
 
 
@@ -130,12 +131,14 @@ def _decoder(model: ir.Model, task: Json) -> list[Json]:
     parts = {key: task[key] for key in ("boxes", "scores", "objectness") if task[key]}
     indices = {key: columns(part, flat_indices(outputs[part["output"]])) for key, part in parts.items()}
     twins = _standard_form(model, list(dict.fromkeys(outputs[part["output"]] for part in parts.values())))
-    positions = {
-        twin: position_of(value) for value, twin in twins.items() if (node := value.producer()) and is_on_dpu(node)
+    leaves = {
+        twin: functools.partial(_int8_levels, placed_position(value))
+        for value, twin in twins.items()
+        if (node := value.producer()) and is_on_dpu(node)
     }
     groups, waiting = list[Json](), [np.arange(len(indices["boxes"]))]
     while waiting:
-        numbers, tracer = waiting.pop(), RowTracer(positions)
+        numbers, tracer = waiting.pop(), RowTracer(leaves)
         try:
             traced = {key: tracer.trace(twins[outputs[parts[key]["output"]]], indices[key][numbers]) for key in parts}
         except RowsDiffer as error:
@@ -146,34 +149,34 @@ def _decoder(model: ir.Model, task: Json) -> list[Json]:
         boxes, *factors = traced.values()
         factors = [tracer.pointwise("Sigmoid", factor) if task["logits"] else factor for factor in factors]
         scores = tracer.pointwise("Mul", *factors) if len(factors) > 1 else factors[0]
-        gate = _gate(tracer, scores, {str(value.name): position for value, position in positions.items()})
-        groups.append({"numbers": numbers, "nodes": tracer.nodes, "boxes": boxes, "scores": scores, "gate": gate})
+        nodes, renumbered = tracer.program([boxes, scores])
+        boxes, scores = renumbered[boxes], renumbered[scores]
+        groups.append(
+            {"numbers": numbers, "nodes": nodes, "boxes": boxes, "scores": scores, "gate": _gate(nodes, scores)}
+        )
     return groups
 
 
-def _gate(tracer: RowTracer, scores: int, positions: Json) -> Json | None:
-    """Finds int8 values that bound a candidate's best score, and the bound for each of their 256 levels."""
+def _int8_levels(position: int, _: np.ndarray) -> np.ndarray:
+    """The levels go in the order of the unsigned byte, which is how the runtime looks them up."""
+    return dequantize(np.arange(256).astype(np.int8), position)[:, None]
 
-    def levels(read: Json) -> np.ndarray:
-        return dequantize(np.arange(-128, 128, dtype=np.int8), positions[read["value"]])[:, None].repeat(
-            len(read["columns"]), 1
-        )
 
-    def tables(node: int) -> list[tuple[set[int], np.ndarray]]:
-        """Returns the node's factors, each with the Reads that it depends on and its values at every level."""
-        try:
-            sources, table = tracer.tabulate(node, levels)
-        except NotByRow:
-            if tracer.nodes[node]["op"] != "Mul":
-                raise
-            return [factor for operand in tracer.nodes[node]["inputs"] for factor in tables(operand)]
-        return [({read for read, _ in sources}, np.abs(table))]
+def _gate(nodes: Sequence[Json], scores: int) -> Json | None:
+    """Finds a Read that bounds a candidate's best score, and the bound at each of its levels."""
 
-    try:
-        factors = tables(scores)
-    except NotByRow:
+    def factors(number: int) -> list[int]:
+        node = nodes[number]
+        return [factor for each in node["inputs"] for factor in factors(each)] if node["op"] == "Mul" else [number]
+
+    reads = [each for each in factors(scores) if nodes[each]["op"] == "Read"]
+    if not reads or any(nodes[each]["op"] not in ("Read", "Constant") for each in factors(scores)):
         return None
-    # Of a product, the narrowest factor is tested, such as an objectness. The others count at their largest.
-    (reads, table), *others = sorted(factors, key=lambda factor: (len(factor[0]), factor[1].shape[1]))
-    bounds = table.max(1) * np.prod([other.max() for _, other in others])
-    return {"node": reads.pop(), "bounds": bounds} if len(reads) == 1 and not np.isnan(bounds).any() else None
+    # Of a product, the narrowest factor that varies is tested, such as an objectness. Others count at their largest.
+    tested, others = min(reads, key=lambda each: len(nodes[each]["columns"])), factors(scores)
+    others.remove(tested)
+    levels = nodes[tested]["levels"]
+    bounds = (np.abs(levels) if others else levels).max(1) * math.prod(
+        np.abs(nodes[each].get("levels", nodes[each].get("table"))).max() for each in others
+    )
+    return None if np.isnan(bounds).any() else {"node": tested, "bounds": bounds}

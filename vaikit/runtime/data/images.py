@@ -80,7 +80,7 @@ class ImageInput:
         """This table gives the input's value for each pixel value and channel."""
 
     def fit(self, pixels: np.ndarray, opencv: bool = False) -> tuple[np.ndarray, FrameFit]:
-        """Resizes a picture. A letterbox's bars are left for `framed` to add."""
+        """Resizes a picture. A letterbox's bars are left for `letterbox` to add."""
         size = pixels.shape[1], pixels.shape[0]
         width, height = wanted = self.width or size[0], self.height or size[1]
         zooms, left, top = (width / size[0], height / size[1]), 0.0, 0.0
@@ -96,23 +96,21 @@ class ImageInput:
     def prepare(self, pixels: np.ndarray, opencv: bool = False) -> tuple[np.ndarray, FrameFit]:
         """Returns a picture as the float32 input."""
         pixels, fit = self.fit(pixels, opencv)
-        pixels = framed(pixels, fit, np.full(self.channels, LETTERBOX_GREY, np.uint8))
-        planes = [self.levels[:, channel].take(pixels[..., self.order[channel]]) for channel in range(self.channels)]
+        framed, inside = letterbox(fit, pixels.shape, np.full(self.channels, LETTERBOX_GREY, np.uint8))
+        inside[:] = pixels
+        planes = [self.levels[:, channel].take(framed[..., self.order[channel]]) for channel in range(self.channels)]
         image = np.stack(planes, 0 if self.channels_first else 2)
         return {2: planes[0], 3: image, 4: image[np.newaxis]}[self._rank], fit
 
 
-def framed(pixels: np.ndarray, fit: FrameFit, colour: np.ndarray) -> np.ndarray:
-    """Centres resized pixels in the input, between bars of `colour`."""
-    (width, height), (rows, columns) = fit.input_size, pixels.shape[:2]
-    if (rows, columns) == (height, width):
-        return pixels
+def letterbox(fit: FrameFit, shape: Sequence[int], colour: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Makes an input with bars of `colour`, and returns it with the view of `shape` that is left for the picture."""
+    (width, height), (rows, columns) = fit.input_size, shape[:2]
     top, left = (height - rows) // 2, (width - columns) // 2
-    result, line = np.empty((height, width, len(colour)), pixels.dtype), np.tile(colour, (width, 1))
+    result, line = np.empty((height, width, len(colour)), colour.dtype), np.tile(colour, (width, 1))
     result[:top] = result[top + rows :] = line
     result[:, :left], result[:, left + columns :] = line[:left], line[left + columns :]
-    result[top : top + rows, left : left + columns] = pixels
-    return result
+    return result, result[top : top + rows, left : left + columns]
 
 
 def load_image(path: str | os.PathLike[str], preprocessing: Json, shape: Sequence[int | None]) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 The compiler restates the end of the graph as a row program for each group of candidates, such as one level of a
 feature pyramid. Every node of a row program gives a matrix with one row for each candidate, so the program can be run
-on any few of them. A gate bounds a candidate's score by a table of its int8 values, which picks those few.
+on any few of them. A Read node takes int8 values through a table of their 256 levels, into which the compiler has
+folded the sigmoid and the like. A gate is a Read that bounds the score, and so picks those few.
 """
 
 from __future__ import annotations
@@ -11,10 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from ..cpu import NUMPY_OPERATORS
-from ..int8 import Fixed, dequantize
+from ..int8 import Fixed
 from ..manifest import Arrays, Json
 
 POINTWISE: dict[str, Callable[..., np.ndarray]] = {
@@ -41,23 +41,6 @@ GROUPWISE: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-def run_rows(nodes: Sequence[Json], leaf: Callable[[Json], np.ndarray]) -> list[np.ndarray]:
-    """Runs a row program, and returns every node's matrix. `leaf` gives those of the nodes that have no inputs."""
-    results: list[np.ndarray] = []
-    with np.errstate(all="ignore"):
-        for node in nodes:
-            op, inputs = node["op"], [results[index] for index in node["inputs"]]
-            if op in POINTWISE:
-                result = POINTWISE[op](*inputs)
-            elif op in GROUPWISE:
-                count = len(inputs[0])
-                result = GROUPWISE[op](inputs[0].reshape(count, -1, node["length"]), -1).reshape(count, -1)
-            else:
-                result = np.concatenate(inputs, 1)[:, node["columns"]] if inputs else leaf(node)
-            results.append(result)
-    return results
-
-
 class SparseDecoder:
     """A SparseDecoder runs the manifest's row programs. `tables` holds the arrays that they name."""
 
@@ -72,7 +55,8 @@ class SparseDecoder:
             numbers = self._tables[group["numbers"]]
             rows = self._passing(group, values, score) if group["gate"] else np.arange(len(numbers))
             if len(rows):
-                results = run_rows(group["nodes"], lambda node, rows=rows: self._leaf(node, values, rows))  # type: ignore[misc]
+                with np.errstate(all="ignore"):
+                    results = self._run(group["nodes"], values, rows)
                 found.append((numbers[rows], results[group["boxes"]], results[group["scores"]]))
         return tuple(np.concatenate(parts) for parts in zip(*(found[1:] or found)))
 
@@ -83,17 +67,30 @@ class SparseDecoder:
             return reaching
         integers = self._gathered(group["nodes"][group["gate"]["node"]], values, slice(None))
         largest = integers[:, 0] if integers.shape[1] == 1 else integers.max(1)
-        return np.flatnonzero(largest >= int(reaching[0]) - 128)
+        return np.flatnonzero(largest >= reaching.astype(np.int8).min())
 
-    def _leaf(self, node: Json, values: Mapping[str, Fixed], rows: np.ndarray) -> np.ndarray:
-        if node["op"] == "Read":
-            return dequantize(self._gathered(node, values, rows), values[node["value"]].position)
-        return self._tables[node["table"]].take(rows, 0, mode="clip")  # A single row serves every candidate.
+    def _run(self, nodes: Sequence[Json], values: Mapping[str, Fixed], rows: np.ndarray) -> list[np.ndarray]:
+        results: list[np.ndarray] = []
+        for node in nodes:
+            op, inputs = node["op"], [results[index] for index in node["inputs"]]
+            if op == "Read":
+                levels, places = self._tables[node["levels"]], self._gathered(node, values, rows).view(np.uint8)
+                result = levels.take(places) if levels.shape[1] == 1 else np.take_along_axis(levels, places, 0)
+            elif op == "Constant":
+                result = self._tables[node["table"]].take(rows, 0, mode="clip")  # A single row serves all.
+            elif op == "Columns":
+                result = np.concatenate(inputs, 1).take(node["columns"], 1)
+            elif op in GROUPWISE:
+                result = GROUPWISE[op](inputs[0].reshape(len(rows), -1, node["length"]), -1).reshape(len(rows), -1)
+            else:
+                result = POINTWISE[op](*inputs)
+            results.append(result)
+        return results
 
     def _gathered(self, node: Json, values: Mapping[str, Fixed], rows: Any) -> np.ndarray:
         """Reads the int8 at each row's offset plus each column's."""
         flat, columns = values[node["value"]].integers.ravel(), node["columns"]
-        offsets = self._tables[node["table"]][rows]
-        if len(columns) > 1 and columns == list(range(len(columns))):  # Whole runs are copied far faster than bytes.
-            return as_strided(flat, (len(flat) - len(columns) + 1, len(columns)), (1, 1))[offsets]
-        return flat.take(offsets[:, None] + columns)
+        offsets, width = self._tables[node["offsets"]][rows], len(columns)
+        if width > 1 and columns == list(range(width)):  # Whole runs are copied far faster than single bytes.
+            return np.ndarray((len(flat) - width + 1, width), np.int8, flat, strides=(1, 1))[offsets]
+        return flat.take(offsets[:, None] + columns if width > 1 else offsets[:, None])

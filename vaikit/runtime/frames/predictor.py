@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..data.arrays import read_arrays
-from ..data.images import LETTERBOX_GREY, FrameFit, ImageInput, framed
+from ..data.images import LETTERBOX_GREY, FrameFit, ImageInput, letterbox
 from ..data.inputs import range_warning
 from ..data.pictures import MODES, from_pillow, read_picture, with_channels
 from ..data.ports import sample_shape, stacks_samples
@@ -25,6 +25,7 @@ from .decoder import SparseDecoder
 from .results import Result, Thresholds, result_of, select
 
 PARTS = ("boxes", "scores", "objectness", "classes")
+_BLOCK_BYTES = 1 << 16
 
 
 def task_of(manifest: Json) -> Json:
@@ -102,7 +103,8 @@ class Predictor:
             image = image[np.newaxis] if stacks_samples(self._port) else image
             return {self._port["name"]: image.astype(self._port["graph_dtype"], copy=False)}, fit
         pixels, fit = self._image.fit(pixels, opencv)
-        integers = framed(_looked_up(pixels, self._levels, self._entry["channels"]), fit, self._levels[LETTERBOX_GREY])
+        integers, inside = letterbox(fit, pixels.shape, self._levels[LETTERBOX_GREY])
+        _look_up(pixels, self._levels, self._entry["channels"], inside)
         return {self._entry["value"]: Fixed(integers.reshape(self._entry["shape"]), self._entry["position"])}, fit
 
     def _finish(self, feeds: Values, fit: FrameFit, thresholds: Thresholds) -> Result:
@@ -147,14 +149,15 @@ def _pixels(frame: Any, channels: int) -> np.ndarray:
     return with_channels(pixels, channels)
 
 
-def _looked_up(pixels: np.ndarray, levels: np.ndarray, channels: list[int]) -> np.ndarray:
-    """Returns the int8 of each pixel. `bytes.translate` is a byte table in C, and far faster than NumPy's indexing."""
-
-    def translated(source: np.ndarray, channel: int) -> np.ndarray:
-        table = levels[:, channel].tobytes()
-        return np.frombuffer(source.tobytes().translate(table), np.int8).reshape(source.shape)
-
+def _look_up(pixels: np.ndarray, levels: np.ndarray, channels: list[int], result: np.ndarray) -> None:
+    """Writes each pixel's int8 into `result`. `bytes.translate` is a byte table in C, and beats NumPy's indexing."""
+    planes = [(pixels[..., source], result[..., index], index) for index, source in enumerate(channels)]
     if channels == list(range(len(channels))) and (levels == levels[:, :1]).all():
-        return translated(dense(pixels), 0)
-    planes = [translated(np.ascontiguousarray(pixels[..., source]), index) for index, source in enumerate(channels)]
-    return np.stack(planes, 2)
+        planes = [(pixels, result, 0)]
+    # A few rows at a time stay in the cache, and their copies need no fresh pages from the system.
+    rows = max(1, _BLOCK_BYTES // pixels[0].size)
+    for source, target, channel in planes:
+        table = levels[:, channel].tobytes()
+        for start in range(0, len(source), rows):
+            block = dense(source[start : start + rows])
+            target[start : start + rows] = np.frombuffer(block.tobytes().translate(table), np.int8).reshape(block.shape)
