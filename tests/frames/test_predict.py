@@ -13,6 +13,7 @@ from vaikit import runtime, xmodel
 from vaikit.deployment.executors import ReferenceDpu
 from vaikit.errors import DataError, DeploymentError, ModelError
 from vaikit.runtime.frames.boxes import overlaps, suppress
+from vaikit.runtime.frames.entry import byte_function
 
 HEADS = {
     "v5": models.yolov5,
@@ -80,6 +81,14 @@ def test_the_table_gives_the_dpu_the_bytes_that_floats_would(build, preprocess, 
     for given in (frame, frame[..., ::-1].copy()[..., ::-1], Image.fromarray(frame), tmp_path / "frame.png"):
         runner.predict(given)
         np.testing.assert_array_equal(seen[-1], seen[0])
+
+
+def test_any_byte_table_is_computed_exactly():
+    random, pixels = np.random.default_rng(0), np.arange(256, dtype=np.uint8).reshape(16, 16)
+    lines = [pixels.ravel() * slope + offset for slope, offset in random.uniform((-2, -130), (2, 130), (300, 2))]
+    for reals in (*lines, pixels.ravel() / 255 * 128, np.zeros(256), random.uniform(-128, 127, 256)):
+        table = runtime.quantize(reals, 0)
+        np.testing.assert_array_equal(byte_function(table)(pixels).astype(np.int8).ravel(), table)
 
 
 def test_a_mask_has_the_frames_size(segmenter):

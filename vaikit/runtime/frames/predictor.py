@@ -17,15 +17,15 @@ from ..data.inputs import range_warning
 from ..data.pictures import MODES, from_pillow, read_picture, with_channels
 from ..data.ports import sample_shape, stacks_samples
 from ..errors import DataError, DeploymentError
-from ..int8 import Fixed, Values, dense
+from ..int8 import Fixed, Values
 from ..manifest import Arrays, Json
 from ..messages import RangeWarning, shape_text
 from ..steps import StepRunner
 from .decoder import SparseDecoder
+from .entry import EntryTable
 from .results import Result, Thresholds, result_of, select
 
 PARTS = ("boxes", "scores", "objectness", "classes")
-_BLOCK_BYTES = 1 << 16
 
 
 def task_of(manifest: Json) -> Json:
@@ -55,7 +55,8 @@ class Predictor:
             return
         tables = read_arrays(runner.folder / shortcuts["file"])
         if shortcuts["entry"]:
-            self._entry, self._levels = shortcuts["entry"], tables[shortcuts["entry"]["table"]]
+            self._entry = shortcuts["entry"]
+            self._table = EntryTable(tables[self._entry["table"]], self._entry["channels"])
         if shortcuts["decoder"]:
             self._decoder = SparseDecoder(shortcuts["decoder"], tables)
         outputs = [self._task[key]["output"] for key in PARTS if self._task[key]]
@@ -103,8 +104,8 @@ class Predictor:
             image = image[np.newaxis] if stacks_samples(self._port) else image
             return {self._port["name"]: image.astype(self._port["graph_dtype"], copy=False)}, fit
         pixels, fit = self._image.fit(pixels, opencv)
-        integers, inside = letterbox(fit, pixels.shape, self._levels[LETTERBOX_GREY])
-        _look_up(pixels, self._levels, self._entry["channels"], inside)
+        integers, inside = letterbox(fit, pixels.shape, self._table.levels[LETTERBOX_GREY])
+        self._table.write(pixels, inside)
         return {self._entry["value"]: Fixed(integers.reshape(self._entry["shape"]), self._entry["position"])}, fit
 
     def _finish(self, feeds: Values, fit: FrameFit, thresholds: Thresholds) -> Result:
@@ -147,17 +148,3 @@ def _pixels(frame: Any, channels: int) -> np.ndarray:
             "Give the pixels as the camera gives them; `run` takes arrays that are prepared already."
         )
     return with_channels(pixels, channels)
-
-
-def _look_up(pixels: np.ndarray, levels: np.ndarray, channels: list[int], result: np.ndarray) -> None:
-    """Writes each pixel's int8 into `result`. `bytes.translate` is a byte table in C, and beats NumPy's indexing."""
-    planes = [(pixels[..., source], result[..., index], index) for index, source in enumerate(channels)]
-    if channels == list(range(len(channels))) and (levels == levels[:, :1]).all():
-        planes = [(pixels, result, 0)]
-    # A few rows at a time stay in the cache, and their copies need no fresh pages from the system.
-    rows = max(1, _BLOCK_BYTES // pixels[0].size)
-    for source, target, channel in planes:
-        table = levels[:, channel].tobytes()
-        for start in range(0, len(source), rows):
-            block = dense(source[start : start + rows])
-            target[start : start + rows] = np.frombuffer(block.tobytes().translate(table), np.int8).reshape(block.shape)
