@@ -49,6 +49,7 @@ lint: $(VENV)  ## Check style, types and the direction of imports
 bench: $(VENV)  ## Compile time and memory, then cycles beside AMD's compiler
 	$(BIN)/python -m benchmarks.compile_speed
 	$(BIN)/python -m benchmarks.cycles
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.host_estimate build/host_estimate
 
 bench-accuracy: $(VENV)  ## Accuracy beside AMD's quantizer
 	$(BIN)/python -m benchmarks.accuracy

@@ -10,6 +10,7 @@ import dataclasses
 import math
 import statistics
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -22,16 +23,16 @@ from tests.shared_data import SHARED
 from vaikit import runtime
 from vaikit.arch import Target, resolve_target
 from vaikit.cost.estimate import estimate_run
-from vaikit.cost.probes import host_probes
 from vaikit.deployment.host import load_graph
 from vaikit.deployment.manifest import read_manifest
 from vaikit.errors import VaikitError
-from vaikit.runtime.int8 import dequantize, quantize
+from vaikit.probe.folder import write_cpu_models
+from vaikit.probe.on_board.measuring import time_conversions, time_operators
 from vaikit.runtime.manifest import Arrays, Json, nested_steps
-from vaikit.runtime.sessions import open_session
 
 BOARD = "ZCU104"
 FACTOR, LEAST_MS = 1.5, 1.0
+REPEATS = 60
 
 
 class FreeDpu:
@@ -67,16 +68,9 @@ def best_ns(function: Callable[[], object]) -> float:
 
 
 def this_host() -> Target:
-    rates: dict[str, float] = {}
-    random = np.random.default_rng(0)
-    for probe in host_probes():
-        session = open_session(probe.model)
-        feeds = {name: random.uniform(0.5, 1.5, shape).astype("f") for name, shape in probe.inputs.items()}
-        rates[probe.rate] = (best_ns(lambda: session.run(None, feeds)) - rates.get("step_ns", 0)) / probe.units  # noqa: B023
-    values = random.standard_normal(1 << 18, np.float32)
-    integers = quantize(values, 5)
-    rates["quantize_ns"] = best_ns(lambda: quantize(values, 5)) / values.size
-    rates["dequantize_ns"] = best_ns(lambda: dequantize(integers, 5)) / values.size
+    """Measures the rates as `vaikit probe` does on a board."""
+    with tempfile.TemporaryDirectory() as folder:
+        rates = time_operators(Path(folder), write_cpu_models(Path(folder)), REPEATS) | time_conversions(REPEATS)
     print("This host, in ns:", ", ".join(f"{name} {rate:.3g}" for name, rate in rates.items()))
     target = resolve_target(BOARD)
     costs = dataclasses.replace(target.costs, host=dataclasses.replace(target.costs.host, **rates))

@@ -161,6 +161,8 @@ class Estimate:
     subgraphs: dict[str, SubgraphTime] = field(default_factory=dict)
     """Those inside loops are here too."""
     changes: tuple[Change, ...] = ()
+    predict_ms: float | None = None
+    """`predict` takes this long, where its shortcuts skip some of the CPU's work."""
 
     @property
     def cpu_ms(self) -> float:

@@ -10,6 +10,7 @@ import pytest
 import vaikit
 from tests.lower.building import B4096, Net
 from tests.placement.deploying import causes, inspected, nodes_on, saved
+from tests.shared_data import SHARED
 from vaikit.errors import ModelError
 from vaikit.ir.sessions import plain_session
 
@@ -114,3 +115,34 @@ def test_a_limit_on_subgraphs_keeps_the_one_that_gains_most(tmp_path):
 
 def test_a_toy_keeps_to_the_limit_on_subgraphs(toy):
     assert inspected(toy, max_dpu_subgraphs=1).placement.dpu_subgraphs == 1
+
+
+def test_a_mask_from_the_cpu_joins_the_subgraphs_around_it(tmp_path):
+    net = Net()
+    x = net.input(1, 8, 48, 48)
+    mask = net.Cast(net.Greater(net.input(1, 1, 48, 48), 0), to=1)
+    path = saved(tmp_path, net.model(net.conv(net.Mul(net.conv(x, 32, 3, pads=[1] * 4), mask), 8, 3)))
+    fastest, dpu = inspected(path), inspected(path, placement="dpu")
+    assert (fastest.placement.dpu_subgraphs, dpu.placement.dpu_subgraphs) == (1, 2)
+    assert fastest.estimate.total_ms < dpu.estimate.total_ms
+    data = {"x0": net.array(8, 8, 48, 48), "x1": net.array(8, 1, 48, 48)}
+    deployment = vaikit.compile(path, "ZCU104", output=tmp_path / "out", calib=data)
+    assert (
+        min(json.loads((deployment.folder / "partition.json").read_text())["accuracy"]["output_sqnr_db"].values()) > 28
+    )
+
+
+@pytest.mark.slow
+def test_fastest_is_never_estimated_slower_on_a_shared_model():
+    paths = [*SHARED.glob("models/public/*"), *SHARED.glob("models/cases/*"), *SHARED.glob("faults/*")]
+    if not paths:
+        pytest.skip("The shared models are absent.")
+    compared = 0
+    for path in sorted(path for path in paths if path.suffix not in (".npz", ".json", ".md")):
+        try:
+            dpu = inspected(path, placement="dpu")
+        except ModelError:  # It needs flags of its own, or is no model.
+            continue
+        assert inspected(path).estimate.total_ms <= dpu.estimate.total_ms, path
+        compared += 1
+    assert compared > 50

@@ -9,6 +9,7 @@ from pathlib import Path
 from vaikit import runtime, xmodel
 from vaikit.arch import Target
 from vaikit.compiler.compiled import Compiled
+from vaikit.compiler.reporting import with_shortcuts
 from vaikit.compiler.stages import suffix_of
 from vaikit.compiler.variant import Variant, save_quantized
 from vaikit.cost.loops import runs_of_nodes
@@ -102,6 +103,9 @@ def write_deployment(
     if compiled:
         checks.refuse_failed_forms(compiled.xmodel, target)
     contents.write_runner(folder)
+    history = variants[-1].history
+    shortcuts = write_shortcuts(folder, variants[-1].model, history.task, history.preprocessing)
+    report = with_shortcuts(report, variants[-1].model, target, shortcuts)
     (folder / contents.PARTITION).write_text(json.dumps(partition_json(report), indent=1) + "\n")
     (folder / contents.REPORT).write_text(render_html(report), encoding="utf-8", errors="replace")
     (folder / contents.HOST).mkdir()
@@ -113,7 +117,6 @@ def write_deployment(
         }
         for index, variant in enumerate(variants)
     ]
-    history = variants[-1].history
     manifest = {
         "name": report.name,
         "target": {
@@ -126,7 +129,7 @@ def write_deployment(
         "preprocessing": history.preprocessing,
         "sample_rate": history.sample_rate,
         "task": history.task,
-        "shortcuts": write_shortcuts(folder, variants[-1].model, history.task, history.preprocessing),
+        "shortcuts": shortcuts,
         "pad": pad,
         "independent_samples": all(interface_of(variant.model).independent_samples for variant in variants),
         "ranges": _joined_ranges(variants),

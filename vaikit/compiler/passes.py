@@ -7,14 +7,14 @@ from typing import Any
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import is_op
+from vaikit.constraints.checks import computed_operands, is_op
 from vaikit.constraints.cpu_operators import mark_kept_exact
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, layers_of, remove_dead_nodes, set_layers
 from vaikit.ir.ops import DpuOp
 from vaikit.partition import reserve_layers
-from vaikit.partition.selection import functions_between_dpu_layers, has_weight_layers, select
+from vaikit.partition.selection import functions_between_dpu_layers, has_weight_layers, select, side_inputs
 from vaikit.records import Rewrite
 from vaikit.transforms import approximations, curves, folding, limits, lowering, sinking, transposes
 from vaikit.transforms.building.preferences import layout_preferences
@@ -44,7 +44,8 @@ class Lowered:
     rewrites: list[Rewrite] = field(default_factory=list)
     origins: dict[ir.Node, frozenset[str]] = field(default_factory=dict)
     """Each new node does the work of the nodes that had these names."""
-    entered_loops: bool = False
+    is_widened: bool = False
+    """Something went to the DPU that --placement dpu leaves on the CPU."""
     keeps_source_rounding: bool = False
 
 
@@ -53,16 +54,19 @@ def rewrite(model: ir.Model, target: Target, **request: Any) -> list[Rewrite]:
     return [*simplify(model), *lower_model(model, target, Request(**request)).rewrites]
 
 
-def lower_model(model: ir.Model, target: Target, request: Request, *, enter_loops: bool = False) -> Lowered:
-    """Lowers a simplified model in place. Bodies come first, while all that they capture is still standard ONNX."""
+def lower_model(model: ir.Model, target: Target, request: Request, *, widen: bool = False) -> Lowered:
+    """Lowers a simplified model in place. Bodies come first, while all that they capture is still standard ONNX.
+
+    `widen` also puts on the DPU what may or may not pay: weight layers in loops, and work with side inputs.
+    """
     graph, lowered = model.graph, Lowered()
     reserve_layers(graph, request.cpu_layers)
     is_float = not any(is_op(node, FIX_POINT, "DequantizeLinear") for node in graph.all_nodes())
-    bodies = (
-        [body for body in _loop_bodies(graph) if has_weight_layers(body, target)] if enter_loops and is_float else []
-    )
+    bodies = [body for body in _loop_bodies(graph) if has_weight_layers(body, target)] if widen and is_float else []
+    ready = side_inputs(graph) if widen and is_float else set()
+    joins = any(0 < len(ready.intersection(node.inputs)) < len(set(computed_operands(node))) for node in graph)
     for scope in (*bodies, graph):
-        rewriter = _lower_graph(scope, target, request, is_body=scope is not graph)
+        rewriter = _lower_graph(scope, target, request, is_body=scope is not graph, ready=ready)
         lowered.rewrites += rewriter.finish()
         lowered.origins |= rewriter.tables.origins
     if bodies:
@@ -73,7 +77,7 @@ def lower_model(model: ir.Model, target: Target, request: Request, *, enter_loop
         model.opset_imports.setdefault(DOMAIN, 1)
     absorbed = absorb_fix_points(model)
     lowered.rewrites += absorbed
-    lowered.entered_loops, lowered.keeps_source_rounding = bool(bodies), bool(absorbed)
+    lowered.is_widened, lowered.keeps_source_rounding = bool(bodies) or joins, bool(absorbed)
     return lowered
 
 
@@ -97,7 +101,9 @@ def _copy_captured_operands(body: ir.Graph) -> None:
                 node.replace_input_with(index, result)
 
 
-def _lower_graph(graph: ir.Graph, target: Target, request: Request, *, is_body: bool) -> Rewriter:
+def _lower_graph(
+    graph: ir.Graph, target: Target, request: Request, *, is_body: bool, ready: Collection[ir.Value]
+) -> Rewriter:
     rewriter = Rewriter(graph, target)
     rewriter.tables.peaks = request.peaks
     roundings.read_roundings(graph, rewriter, target)
@@ -106,13 +112,13 @@ def _lower_graph(graph: ir.Graph, target: Target, request: Request, *, is_body: 
         rewriter.apply(approximations.RULES)
     named = pointwise.find_curves(graph)
     # In a loop, the errors of a recurrence's gates would add up over the iterations.
-    moving = [] if is_body else functions_between_dpu_layers(graph, target, named)
+    moving = [] if is_body else functions_between_dpu_layers(graph, target, named, ready)
     # A quantized source prescribes its results, and a circuit would give others.
     if request.exact_activations or (not request.approximate and any(is_op(node, FIX_POINT) for node in graph)):
         for node in (node for function in moving for node in function.chain.nodes):
             mark_kept_exact(node, "--exact-activations" if request.exact_activations else "--approximate")
         moving = []
-    _lower(rewriter, graph, select(graph, target, named, moving, is_body=is_body), moving)
+    _lower(rewriter, graph, select(graph, target, named, moving, is_body=is_body, ready=ready), moving)
     return rewriter
 
 

@@ -1,6 +1,7 @@
 """A placement is found by trials: each lowers and partitions a copy of the model, and the cost model times it."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,7 @@ _MOST_ROUNDS = 3
 
 @dataclass(frozen=True, eq=False)
 class PlacementTrial:
+    simplified: ir.Model
     model: ir.Model
     lowered: Lowered
     times: RunTimes
@@ -62,7 +64,7 @@ def find_placement(simplified: ir.Model, target: Target, request: Request, alone
     if not request.peaks:
         return found
     # The data comes in only once the placement is settled, so that `inspect` finds the same one without it.
-    refined = _trial(simplified, target, request, found.demoted, enter_loops=found.lowered.entered_loops)
+    refined = _trial(simplified, target, request, found.demoted, widen=found.lowered.is_widened)
     return dataclasses.replace(refined, notes=found.notes)
 
 
@@ -70,11 +72,11 @@ def _best_trial(simplified: ir.Model, target: Target, request: Request, alone_ms
     if request.placement != "fastest":
         everything = {node.name or "" for node in simplified.graph.all_nodes() if request.placement == "cpu"}
         return _trial(simplified, target, request, dict.fromkeys(everything, Fallback.BASELINE))
-    widest = _trial(simplified, target, request, {}, enter_loops=True)
+    widest = _trial(simplified, target, request, {}, widen=True)
     # The arithmetic that a quantized source prescribes is the DPU's, so its layers stay there.
     if widest.lowered.keeps_source_rounding:
         return widest
-    usual = _trial(simplified, target, request, {}) if widest.lowered.entered_loops else widest
+    usual = _trial(simplified, target, request, {}) if widest.lowered.is_widened else widest
     trials = [usual, widest, *_narrowed(simplified, target, request, widest, for_speed=True)]
     paying = [each for each in trials if each.meets(request) and each.dpu_subgraphs and each.total_ms < alone_ms]
     if paying:
@@ -96,9 +98,7 @@ def _narrowed(
     simplified: ir.Model, target: Target, request: Request, trial: PlacementTrial, *, for_speed: bool
 ) -> Iterator[PlacementTrial]:
     """Yields trials with less and less on the DPU."""
-    original_ms = {
-        node.name or "": runs * node_ms(node, target) for node, runs in runs_of_nodes(simplified.graph).items()
-    }
+    original_ms = _original_ms(simplified, target)
     demoted: dict[str, Fallback] = {}
     for _ in range(_MOST_ROUNDS):
         chooser = Chooser(trial.times, trial.lowered.origins, original_ms)
@@ -109,12 +109,34 @@ def _narrowed(
         if chosen.keys() <= demoted.keys():
             return
         demoted = chosen | demoted
-        trial = _trial(simplified, target, request, demoted, enter_loops=True)
+        trial = _trial(simplified, target, request, demoted, widen=True)
         yield trial
 
 
+def _original_ms(simplified: ir.Model, target: Target) -> dict[str, float]:
+    return {node.name or "": runs * node_ms(node, target) for node, runs in runs_of_nodes(simplified.graph).items()}
+
+
+def times_as_written(trial: PlacementTrial, target: Target) -> dict[str, float]:
+    """Returns each DPU node's share of the CPU's time for the nodes that it came from, by its name.
+
+    Its own form may suit the CPU far worse, as that of a resize does.
+    """
+    original_ms = _original_ms(trial.simplified, target)
+    origins = {
+        node: sorted(names)
+        for node, names in trial.lowered.origins.items()
+        if node.graph is not None and is_on_dpu(node)
+    }
+    heirs = Counter(name for names in origins.values() for name in names)
+    return {
+        node.name or "": sum(original_ms.get(name, 0) / heirs[name] for name in names)
+        for node, names in origins.items()
+    }
+
+
 def _trial(
-    simplified: ir.Model, target: Target, request: Request, demoted: dict[str, Fallback], *, enter_loops: bool = False
+    simplified: ir.Model, target: Target, request: Request, demoted: dict[str, Fallback], *, widen: bool = False
 ) -> PlacementTrial:
     model = simplified.clone()
     for node in model.graph.all_nodes():
@@ -122,8 +144,8 @@ def _trial(
         # A view may also serve nodes that stay on the DPU, and costs nothing where it does not.
         if why and not is_reserved(node) and (why is Fallback.BASELINE or not is_op(node, *VIEWS)):
             set_fallback(node, why)
-    lowered = lower_model(model, target, request, enter_loops=enter_loops)
+    lowered = lower_model(model, target, request, widen=widen)
     verify_graph(model.graph)
     partition(model, target, cpu_layers=request.cpu_layers)
     verify_partitioned(model.graph)
-    return PlacementTrial(model, lowered, RunTimes(model, target), demoted)
+    return PlacementTrial(simplified, model, lowered, RunTimes(model, target), demoted)

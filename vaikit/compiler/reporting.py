@@ -11,7 +11,7 @@ from vaikit.arch import Target
 from vaikit.compiler.changes import possible_changes, time_on_cpu_alone
 from vaikit.compiler.stages import EXACT_REWRITE_DB, described
 from vaikit.compiler.variant import History, Variant
-from vaikit.cost.estimate import RunTimes
+from vaikit.cost.estimate import RunTimes, predict_ms
 from vaikit.data import Samples
 from vaikit.deployment.checks import BOARD_CHECK
 from vaikit.errors import VaikitError
@@ -20,6 +20,7 @@ from vaikit.ir.nodes import is_on_dpu, subgraph_of
 from vaikit.records import Check, Note, ProgramCost, Report, TargetInfo, TensorInfo, with_inner_subgraphs
 from vaikit.reference import FloatExecutor
 from vaikit.reference.stages import Stack
+from vaikit.runtime import Json
 
 _TIMED_RUNS = 3
 
@@ -34,7 +35,7 @@ def placement_report(
     """Describes the longest variant. Its estimate is rough unless the `costs` of machine code are given."""
     variant = variants[-1]
     interface, history = interface_of(variant.model), variant.history
-    times = RunTimes(variant.model, target, {name: cost.cycles for name, cost in (costs or {}).items()})
+    times = RunTimes(variant.model, target, {name: cost.cycles for name, cost in (costs or {}).items()}, variant.cpu_ms)
     subgraphs, estimate = described(variant, target, times), times.estimate(time_on_cpu_alone(variant, target))
     changes, with_approximate = possible_changes(variant, target, subgraphs, estimate)
     notes = [*(note for each in variants for note in each.history.notes), *source_notes]
@@ -71,6 +72,15 @@ def with_machine_code(
         checks=(*_rewrite_checks(history), *checks, _accuracy_check(report), BOARD_CHECK),
         notes=(*report.notes, *notes, *failures),
     )
+
+
+def with_shortcuts(report: Report, model: ir.Model, target: Target, shortcuts: Json | None) -> Report:
+    if not shortcuts or report.estimate is None:
+        return report
+    time_ms = predict_ms(
+        report.estimate, model, target, entry=bool(shortcuts["entry"]), decoder=bool(shortcuts["decoder"])
+    )
+    return dataclasses.replace(report, estimate=dataclasses.replace(report.estimate, predict_ms=time_ms))
 
 
 def _rewrite_checks(history: History) -> list[Check]:

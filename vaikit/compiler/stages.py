@@ -14,7 +14,7 @@ from vaikit.arch import Target
 from vaikit.compiler.bounds import clip_peaks
 from vaikit.compiler.options import Options
 from vaikit.compiler.passes import Request
-from vaikit.compiler.placing import find_placement
+from vaikit.compiler.placing import find_placement, times_as_written
 from vaikit.compiler.variant import Variant
 from vaikit.constraints import cpu_reasons
 from vaikit.constraints.checks import is_op
@@ -102,7 +102,14 @@ def place_variant(variant: Variant, target: Target, request: Request, samples: S
         rewrites=(*rewrites, *trial.lowered.rewrites),
         notes=(*variant.history.notes, *trial.notes),
     )
-    return Variant(trial.model, variant.imported, history, request=request, cpu_only_ms=alone_ms)
+    return Variant(
+        trial.model,
+        variant.imported,
+        history,
+        request=request,
+        cpu_only_ms=alone_ms,
+        cpu_ms=times_as_written(trial, target),
+    )
 
 
 def _check_finished(model: ir.Model, target: Target) -> None:

@@ -51,6 +51,8 @@ class Variant:
     request: Request | None = None
     """The model was placed by this compile, with these flags."""
     cpu_only_ms: float | None = None
+    cpu_ms: dict[str, float] = field(default_factory=dict)
+    """The DPU's nodes of these names would take this long on the CPU, in the form that the model gave them."""
     xmodel_names: dict[tuple[str, str], str] = field(default_factory=dict)
     """An earlier deployment gave these names to (subgraph, value), and a new xmodel must keep them to fit into it."""
 

@@ -1,7 +1,6 @@
 """These standard ONNX operators can be rewritten for the DPU, on the conditions that follow them."""
 
 import math
-import shlex
 from itertools import cycle
 
 import numpy as np
@@ -18,6 +17,7 @@ from vaikit.constraints.sampling import (
     resampling,
     selected_indices,
 )
+from vaikit.ir.names import as_typed
 from vaikit.ir.nodes import constant_of, known_shape, static_shape
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -78,7 +78,7 @@ def _is_fixed(node: ir.Node) -> bool:
 def _shape_remedy(node: ir.Node) -> tuple[str, str]:
     inputs = node.graph.inputs if node.graph is not None else []
     options = [
-        f"--shape {shlex.quote(f'{each.name}={_shape_to_fill(each)}')}" for each in inputs if static_shape(each) is None
+        as_typed("--shape", f"{each.name}={_shape_to_fill(each)}") for each in inputs if static_shape(each) is None
     ]
     if not options:
         return "The size depends on the data, so no --shape can fix it: pad to a fixed size in the model.", ""

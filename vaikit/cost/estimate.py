@@ -12,11 +12,13 @@ from vaikit.cost.loops import iterations, runs_of_nodes
 from vaikit.cost.macs import size_of
 from vaikit.ir import ops
 from vaikit.ir.nodes import bodies_of, is_on_dpu, static_shape
-from vaikit.ir.subgraphs import Subgraph, all_subgraphs
+from vaikit.ir.subgraphs import Subgraph, all_subgraphs, subgraphs
 from vaikit.records import Estimate, SubgraphTime
 
 # Checking the inputs and gathering the outputs takes the runtime as long as starting this many subgraphs.
 _STEPS_FOR_A_RUN = 8
+# Decoding and suppressing a detector's few candidates takes about as long as this many.
+_STEPS_FOR_DECODING = 40
 
 
 def estimate_run(model: ir.Model, target: Target) -> Estimate:
@@ -33,11 +35,23 @@ def cpu_only_ms(model: ir.Model, target: Target) -> float:
 class RunTimes:
     """These are the times of a model's nodes and subgraphs in one run, with all their iterations and calls."""
 
-    def __init__(self, model: ir.Model, target: Target, cycles: Mapping[str, int] | None = None) -> None:
-        """`cycles` has one call's time for each DPU subgraph that has machine code."""
+    def __init__(
+        self,
+        model: ir.Model,
+        target: Target,
+        cycles: Mapping[str, int] | None = None,
+        cpu_ms: Mapping[str, float] | None = None,
+    ) -> None:
+        """`cycles` has one call's time for each DPU subgraph that has machine code.
+
+        `cpu_ms` has, by name, the CPU's time for those nodes whose form before lowering is known.
+        """
         self.model, self.target, self._cycles = model, target, cycles or {}
         self.runs = runs_of_nodes(model.graph)
-        self.on_cpu = {node: runs * node_ms(node, target) for node, runs in self.runs.items()}
+        known = cpu_ms or {}
+        self.on_cpu = {
+            node: known.get(node.name or "", runs * node_ms(node, target)) for node, runs in self.runs.items()
+        }
         """Each node would take this long on the CPU."""
         self.placed = dict(self.on_cpu)
         """Each node takes this long on its own device."""
@@ -91,6 +105,21 @@ class RunTimes:
         inner = [each for node in part.nodes for body in bodies_of(node) for each in body.all_nodes()]
         own_ms = sum(self.placed[node] for node in (*part.nodes, *inner)) + self.runs[first] * rates.step_ns / 1e6
         return SubgraphTime(own_ms, 0, 0, own_ms)
+
+
+def predict_ms(estimate: Estimate, model: ir.Model, target: Target, *, entry: bool, decoder: bool) -> float:
+    """Returns the time of `predict`, whose shortcuts replace the CPU's work before the DPU or after it.
+
+    The entry's table costs about what the conversion to int8 did. Resizing the frame is not counted.
+    """
+    parts, rates = subgraphs(model), target.costs.host
+    on_dpu = [index for index, part in enumerate(parts) if part.device == "DPU"]
+    skipped = [*(parts[: on_dpu[0]] if entry else ()), *(parts[on_dpu[-1] + 1 :] if decoder else ())]
+    total = estimate.total_ms - sum(estimate.subgraphs[part.name].own_ms for part in skipped)
+    if decoder:
+        unconverted = sum(map(size_of, parts[on_dpu[-1]].outputs))
+        total += (_STEPS_FOR_DECODING * rates.step_ns - unconverted * rates.dequantize_ns) / 1e6
+    return total
 
 
 def _is_dpu_node(node: ir.Node | None) -> bool:

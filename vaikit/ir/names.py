@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -25,6 +26,11 @@ class UniqueNames:
 def natural_key(name: str) -> str:
     """Sorts output_10 after output_9."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def as_typed(flag: str, value: object) -> str:
+    """Returns a flag and its value as they are typed in a shell. A layer's name may hold spaces or semicolons."""
+    return shlex.join([flag, str(value)])
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

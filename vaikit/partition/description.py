@@ -1,6 +1,5 @@
 """A partitioned model is described in records, which give each CPU node its reasons."""
 
-import shlex
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from vaikit.constraints.standard import can_rewrite, is_weight_layer
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.loops import iterations
 from vaikit.cost.macs import macs_of
+from vaikit.ir.names import as_typed
 from vaikit.ir.nodes import bodies_of, computed_inputs, is_on_dpu, layers_of, position_of
 from vaikit.ir.subgraphs import Subgraph, subgraphs
 from vaikit.partition.schedule import Flow
@@ -35,7 +35,7 @@ def describe(
         if layer := next((layer for layer in layers_of(node) if layer in cpu_layers), None):
             found, remedy = (
                 f"This node is part of {layer!r}.",
-                f"Leave out {shlex.join(['--cpu', layer])} to let it move.",
+                f"Leave out {as_typed('--cpu', layer)} to let it move.",
             )
             return [replace(Fallback.REQUESTED.value, found=found, remedy=remedy)]
         # In a loop, a weight layer that the DPU cannot take has reasons of its own. The rest follows from that.

@@ -14,8 +14,17 @@ from vaikit.constraints.checks import computed_operands, is_op, operand, readers
 from vaikit.constraints.cpu_operators import FINAL_ACTIVATION, feeds_only_outputs, mark_function
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.precision import needing_float
-from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, REDUCTIONS, WINDOW_POOLS, can_rewrite, clip_bounds
-from vaikit.ir.nodes import FIX_POINT, known_shape
+from vaikit.constraints.standard import (
+    CONVOLUTIONS,
+    PRODUCTS,
+    REDUCTIONS,
+    WINDOW_POOLS,
+    can_rewrite,
+    clip_bounds,
+    has_dpu_form,
+    is_weight_layer,
+)
+from vaikit.ir.nodes import FIX_POINT, bodies_of, known_shape
 from vaikit.transforms.building.views import is_view
 from vaikit.transforms.curves import PointwiseFunction, find_functions
 from vaikit.transforms.patterns.pointwise import Curve
@@ -46,9 +55,10 @@ def select(
     moving: Collection[PointwiseFunction] = (),
     *,
     is_body: bool = False,
+    ready: Collection[ir.Value] = (),
 ) -> set[ir.Node]:
     """Returns the nodes for the DPU, and tags with its fallback reason each other node that the DPU could run."""
-    selector = _with_functions(graph, target, curves, moving, is_body)
+    selector = _with_functions(graph, target, curves, moving, is_body, ready)
     for curve in curves:
         for node in set(curve.chain.nodes) - selector.chosen:
             mark_function(node, curve.name)
@@ -59,16 +69,32 @@ def select(
 
 def has_weight_layers(graph: ir.Graph, target: Target) -> bool:
     """Tells whether the DPU could run a convolution or a product of this graph."""
-    layers = (node for node in graph if is_op(node, *CONVOLUTIONS, *PRODUCTS) and not is_reserved(node))
-    return any(can_rewrite(node, target) for node in layers)
+    return any(is_weight_layer(node) and not is_reserved(node) and can_rewrite(node, target) for node in graph)
 
 
-def functions_between_dpu_layers(graph: ir.Graph, target: Target, curves: Collection[Curve]) -> list[PointwiseFunction]:
+def side_inputs(graph: ir.Graph) -> set[ir.Value]:
+    """Returns what the CPU computes before any weight layer, such as a mask or a table of positions.
+
+    The DPU can take these as further inputs, so a sum or a product with one need not cut a subgraph in two.
+    """
+    late: set[ir.Value] = set()
+    ready: set[ir.Value] = set()
+    for node in graph:
+        if is_weight_layer(node) or bodies_of(node) or not late.isdisjoint(node.inputs):
+            late.update(node.outputs)
+        elif not has_dpu_form(node) or not ready.isdisjoint(node.inputs):
+            ready.update(node.outputs)
+    return ready
+
+
+def functions_between_dpu_layers(
+    graph: ir.Graph, target: Target, curves: Collection[Curve], ready: Collection[ir.Value] = ()
+) -> list[PointwiseFunction]:
     """Returns the pointwise functions whose circuits would join DPU layers, and so save a crossing."""
     moving = find_functions(graph, target)
     # Each function that stays on the CPU can strand its neighbours, so this repeats until none does.
     while moving:
-        trial = _with_functions(graph, target, curves, moving)
+        trial = _with_functions(graph, target, curves, moving, ready=ready)
         if len(joining := list(filter(trial.joins_layers, moving))) == len(moving):
             break
         moving = joining
@@ -81,10 +107,11 @@ def _with_functions(
     curves: Collection[Curve],
     moving: Collection[PointwiseFunction],
     is_body: bool = False,
+    ready: Collection[ir.Value] = (),
 ) -> "_Selector":
     in_circuits = {node for function in moving for node in function.chain.nodes}
     exact = {node for curve in curves for node in curve.chain.nodes} - in_circuits
-    return _Selector(graph, target, exact=exact, approximated=in_circuits, is_body=is_body)
+    return _Selector(graph, target, exact=exact, approximated=in_circuits, is_body=is_body, ready=ready)
 
 
 class _Selector:
@@ -101,10 +128,11 @@ class _Selector:
         exact: Collection[ir.Node] = (),
         approximated: Collection[ir.Node] = (),
         is_body: bool = False,
+        ready: Collection[ir.Value] = (),
     ) -> None:
         """`exact` holds the insides of activations that stay on the CPU; `approximated`, of those that need not."""
         # The ends of a loop's body belong to the CPU. Rounding a carried state would add up over the iterations.
-        self._is_main = not is_body
+        self._is_main, self._ready = not is_body, ready
         self._passes = {node for node in graph if is_view(node) or is_op(node, FIX_POINT)}
         self.legal = {
             node
@@ -168,6 +196,8 @@ class _Selector:
         from_dpu = [value for value in inputs if self._origin(value) is _Origin.DPU]
         if not from_dpu:
             return is_op(node, *_WITHOUT_ROUNDING)
+        if all(value in from_dpu or value in self._ready for value in inputs):
+            return True
         if is_op(node, "Mul"):
             return all(value in from_dpu or is_op(_producer(value), *FINAL_ACTIVATION.ops) for value in inputs)
         return is_op(node, "Concat") or (is_op(node, "Add", "Sum") and len({known_shape(v) for v in inputs}) == 1)

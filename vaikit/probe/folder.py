@@ -57,7 +57,7 @@ def write_probe(target: Target, output: Path) -> None:
                 each.graph.name: {"terms": each.terms, "inputs": _shapes(programs[each.graph.name].inputs)}
                 for each in timings
             },
-            "cpu": _write_cpu_models(folder),
+            "cpu": write_cpu_models(folder),
         }
         (folder / runtime.MANIFEST).write_text(json.dumps(manifest | {"files": digests_of(folder)}, indent=1) + "\n")
 
@@ -80,7 +80,7 @@ def _trial_data(program: xmodel.DpuProgram) -> Arrays:
     }
 
 
-def _write_cpu_models(folder: Path) -> Json:
+def write_cpu_models(folder: Path) -> Json:
     (folder / "cpu").mkdir()
     entries = {}
     for probe in host_probes():

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from vaikit.ir import ops
 from vaikit.ir.interface import interface_of
+from vaikit.ir.names import as_typed
 from vaikit.ir.nodes import layers_of, real_constant
 from vaikit.quantize.network import DpuLayer, DpuNetwork, scales_of
 from vaikit.quantize.runs import chunks
@@ -201,7 +202,9 @@ def _remedy(layer: DpuLayer | None, tally: _Tally) -> str:
         return "Its values run past the range of int8. Calibrate on more data, and on data like this."
     if layer is None:
         return "It is rounded to 8 bits as it enters the DPU. Centre and normalize it, or use --cpu on its readers."
-    keep_in_float = f"keep it in float with --cpu {main_layer(layer.node.name or '', layers_of(layer.node))}"
+    keep_in_float = "keep it in float with " + as_typed(
+        "--cpu", main_layer(layer.node.name or "", layers_of(layer.node))
+    )
     if tally.weights.error <= tally.own.error / 2:
         return f"Its output loses most in rounding. Bound or normalize it in training, or {keep_in_float}."
     if isinstance(layer.op, ops.AveragePool):

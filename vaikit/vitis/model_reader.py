@@ -10,7 +10,7 @@ import onnx_ir as ir
 from vaikit import xmodel
 from vaikit.errors import ModelError
 from vaikit.ir.interface import Interface, Port, set_interface
-from vaikit.ir.names import natural_key, suggestion
+from vaikit.ir.names import as_typed, natural_key, suggestion
 from vaikit.ir.nodes import constant_of, known_shape, static_shape
 from vaikit.vitis.to_onnx import OnnxCall, XirBuilder, translator_of, with_activation
 from vaikit.xmodel import DataType
@@ -51,7 +51,7 @@ def needed_ops(graph: xmodel.Graph, results: Sequence[xmodel.Op]) -> list[xmodel
 
 def bind_advice(custom_ops: Sequence[xmodel.Op]) -> str:
     listed = ", ".join(f"{op.name!r} (type {op.type})" for op in custom_ops)
-    flags = " ".join(f"--bind {kind}=file.py:function" for kind in dict.fromkeys(op.type for op in custom_ops))
+    flags = " ".join(dict.fromkeys(as_typed("--bind", f"{op.type}=file.py:function") for op in custom_ops))
     return (
         f"Only you can say what these custom operators compute: {listed}. Write a NumPy function for each, from its "
         f"inputs to its output, and compile with {flags} (an operator's name will do for its type)."

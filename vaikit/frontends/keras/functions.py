@@ -14,6 +14,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends.keras.frameworks import keras_of, tensorflow_for
 from vaikit.frontends.keras.network import KerasLayer
 from vaikit.frontends.keras.user_code import UserCode, is_this_pythons, load_bytecode
+from vaikit.ir.names import as_typed
 
 _TENSORFLOW_FUNCTION = re.compile(
     r"(compat\.v1\.)?((math|nn|linalg|signal|dtypes|quantization|__operators__)\.(?!.*__)[a-z]\w*"
@@ -33,7 +34,7 @@ _TENSORFLOW_NODE = re.compile(
 
 
 def binding_advice(layer: KerasLayer) -> str:
-    return f"Replace it with --bind {layer.label}=file.py:function"
+    return f"Replace it with {as_typed('--bind', layer.label + '=file.py:function')}"
 
 
 def named_function(setting: Any, generation: int, user_code: UserCode) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from vaikit.frontends.options import resolve_shapes
 from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
 from vaikit.ir.builder import dims
 from vaikit.ir.interface import Interface, Port, State, set_interface
-from vaikit.ir.names import suggestion
+from vaikit.ir.names import as_typed, suggestion
 
 
 def convert_model(name: str, network: LayerGraph, converter: ModelConverter) -> ir.Model:
@@ -96,7 +96,8 @@ class _Edges:
         for name, ref in [*own, *((name, TensorRef(name)) for name in cuts)]:
             shape = shapes[name]
             if shape is None:
-                raise ModelError(f"The model does not record the shape of its input. Give it with --shape {name}=...")
+                flag = as_typed("--shape", f"{name}=...")
+                raise ModelError(f"The model does not record the shape of its input. Give it with {flag}")
             if shape and (declared.get(name) or [None])[0] is None:
                 self.open_batches.append(name)
             shape = (None, *shape[1:]) if name in self.left_open else shape

@@ -22,6 +22,7 @@ from vaikit.frontends.keras.frameworks import first_line, keras_of
 from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.options import ReadOptions
+from vaikit.ir.names import as_typed
 
 # These load files, or run other frameworks' code.
 _UNSAFE_LAYERS = re.compile(r"Lambda|TFSMLayer|Torch.*|[JF]l?axLayer|.*Lookup|TextVectorization|.*OpLambda|.*OpLayer")
@@ -62,13 +63,13 @@ def _built_in_class(layer: KerasLayer) -> Any:
     if _UNSAFE_LAYERS.fullmatch(name):
         raise ModelError(
             "such a layer can load other files or code, so vaikit does not build it. Start after it with --inputs, or "
-            f"replace it with --bind {layer.label}=file.py:function"
+            f"replace it with {as_typed('--bind', layer.label + '=file.py:function')}"
         )
     if name.startswith("Vitis"):
         raise ModelError("it is a training form of Vitis AI's quantizer. Save the result of get_deploy_model instead")
     raise ModelError(
         f"it is a custom layer. Give the file that defines {name.rpartition('>')[2]} with --custom-layers FILE.py, or "
-        f"replace it with --bind {layer.label}=file.py:function"
+        f"replace it with {as_typed('--bind', layer.label + '=file.py:function')}"
     )
 
 

@@ -12,6 +12,7 @@ from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDL
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import STRUCTURAL
+from vaikit.ir.names import as_typed
 
 
 def first_line(error: BaseException) -> str:
@@ -34,13 +35,13 @@ def is_known(op: str) -> bool:
 
 def missing_form(node: TfNode) -> str | None:
     """Says why the node cannot be converted, whatever its inputs."""
-    binding = f"--bind {title(node)}=file.py:function"
+    binding = as_typed("--bind", f"{title(node)}=file.py:function")
     if node.op in STRUCTURAL or node.op in GENERIC_HANDLERS or node.op == "Placeholder":
         return None
     if node.op in PYTHON_CALLS:
         return (
             f"it calls a Python function, and the file keeps only a token for that; give it with {binding}, or with "
-            f"--bind {title(node)}=gather_tree if it is a beam search's back-trace"
+            f"{as_typed('--bind', title(node) + '=gather_tree')} if it is a beam search's back-trace"
         )
     if graph_def.op_def(node.op) is None:
         return f"it is a custom operator; give a NumPy function for it with {binding}"
