@@ -40,6 +40,7 @@ class ModelArguments(TypedDict, total=False):
     custom_layers: PathLike | None
     approximate: bool
     placement: Literal["fastest", "dpu", "cpu"]
+    attention: Literal["cpu", "dpu"]
     exact_activations: bool
     cpu: Sequence[str]
     min_dpu_share: float | None
@@ -119,6 +120,7 @@ def compile(
     sample_rate: int | None = None,
     task: Task | None = None,
     effort: Literal["default", "high"] = "default",
+    min_sqnr: float | None = None,
     allow_cpu_only: bool = False,
     pad: bool = False,
     time_cpu: bool = False,
@@ -141,6 +143,7 @@ def compile(
         sample_rate=sample_rate,
         task=task,
         effort=effort,
+        min_sqnr=min_sqnr,
         allow_cpu_only=allow_cpu_only,
         pad=pad,
         time_cpu=time_cpu,

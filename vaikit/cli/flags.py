@@ -109,6 +109,13 @@ model_flags = _all_of(
         show_default=True,
         help="Use the DPU where that is estimated to save time, wherever it can be used, or nowhere.",
     ),
+    click.option(
+        "--attention",
+        type=click.Choice(["cpu", "dpu"]),
+        default="cpu",
+        show_default=True,
+        help="Where attention multiplies two activations. The DPU needs a form not seen in AMD's own code.",
+    ),
     click.option("--approximate", is_flag=True, help="Prefer cheaper, less accurate circuits for SiLU and the like."),
     click.option("--exact-activations", is_flag=True, help="Keep SiLU, sigmoid and the like exact, on the CPU."),
     click.option("--cpu", multiple=True, metavar="LAYER", help="Keep this layer in float, on the CPU. Repeatable."),
@@ -163,6 +170,7 @@ calibration_flags = _all_of(
         default="default",
         help="high spends longer on rounding the weights.",
     ),
+    click.option("--min-sqnr", type=float, metavar="DB", help="Reach this accuracy, at the least cost in time."),
 )
 
 

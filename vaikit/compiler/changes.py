@@ -24,6 +24,12 @@ _ALTERNATIVES: tuple[tuple[tuple[str, ...], dict[str, Any], str, str], ...] = (
         "The result changes, and the report then says by how much.",
     ),
     (
+        ("--attention", "dpu"),
+        {"attention": "dpu"},
+        "Run attention on the DPU",
+        "It costs a few dB, and needs a form that AMD's compiler is not known to use: try `vaikit probe` first.",
+    ),
+    (
         ("--placement", "fastest"),
         {"placement": "fastest"},
         "Place by time",

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vaikit import vitis, xmodel
-from vaikit.arch import Target
-from vaikit.compiler import deliver, gates, reporting, stages
+from vaikit.arch import Target, UnprovenForm
+from vaikit.compiler import accuracy, deliver, gates, reporting, stages
 from vaikit.compiler.compiled import Compiled, PlacedOnCpu
 from vaikit.compiler.ends import model_ends
 from vaikit.compiler.native import compile_natively
@@ -21,6 +21,7 @@ from vaikit.data import Samples
 from vaikit.deployment.folder import staged_folder
 from vaikit.deployment.manifest import listed_files
 from vaikit.errors import DeploymentError, ModelError
+from vaikit.ir import ops
 from vaikit.ir.dpu_graph import DpuGraph
 from vaikit.ir.subgraphs import all_subgraphs, dpu_graph
 from vaikit.records import Note, Progress, Report, no_progress
@@ -121,7 +122,9 @@ def _quantized(
     for variant in variants:
         gates.require_placement(placed := stages.described(variant, target), options)
     gates.require_dpu_work(placed, options)
-    stages.quantize_all(variants, data, target, options, progress)
+    variants = accuracy.quantize_all(variants, data, target, options, progress)
+    for variant in variants if options.min_sqnr is not None else ():  # That may have moved layers.
+        gates.require_placement(stages.described(variant, target), options)
     return variants
 
 
@@ -155,6 +158,8 @@ def _generate(
     graphs = _dpu_graphs(variants)
     if not graphs:
         return None
+    if any(isinstance(step.op, ops.BatchMatMul) for graph in graphs for step in graph.steps):
+        target = _with_attention(target)
     if options.backend == "native":
         return compile_natively(name, graphs, target, progress, model_ends(variants))
     progress("Running AMD's compiler", 0, 1)
@@ -162,6 +167,11 @@ def _generate(
     for variant in variants:
         follow_cuts(variant.model, compiled)
     return compiled
+
+
+def _with_attention(target: Target) -> Target:
+    """--attention dpu is the user's consent to a form that AMD's compiler is not known to use."""
+    return dataclasses.replace(target, unlocked=target.unlocked | {UnprovenForm.COMPUTED_CONV_WEIGHTS})
 
 
 def _recovered_variant(recovered: Recovered, options: Options) -> Variant:
@@ -177,4 +187,4 @@ def _rebuild(
     recovered = recover(graph, target, options.bind)
     variant = _recovered_variant(recovered, options)
     gates.require_placement(stages.described(variant, target), options)
-    return [variant], rebuild(recovered, target, progress)
+    return [variant], rebuild(recovered, _with_attention(target) if options.attention == "dpu" else target, progress)

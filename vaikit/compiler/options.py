@@ -37,6 +37,7 @@ class Options:
     custom_layers: Path | None = None
     approximate: bool = False
     placement: str = "fastest"
+    attention: str = "cpu"
     exact_activations: bool = False
     cpu: tuple[str, ...] = ()
     min_dpu_share: float | None = None
@@ -51,6 +52,7 @@ class Options:
     sample_rate: int | None = None
     task: str | None = None
     effort: str = "default"
+    min_sqnr: float | None = None
 
     allow_cpu_only: bool = False
     pad: bool = False
@@ -68,6 +70,12 @@ class Options:
             raise VaikitError(f"The task {self.task!r} is unknown. Choose one of: {', '.join(TASKS)}.")
         if self.sample_rate is not None and not (isinstance(self.sample_rate, int) and self.sample_rate > 0):
             raise VaikitError(f"The sample rate must be a whole number of hertz, not {self.sample_rate!r}.")
+        if self.min_sqnr is not None and not (isinstance(self.min_sqnr, numbers.Real) and 0 < self.min_sqnr <= 100):
+            raise VaikitError(f"The least SQNR must be a number of dB above 0 and up to 100, not {self.min_sqnr!r}.")
+        if self.attention not in ("cpu", "dpu"):
+            raise VaikitError(f"The attention's device {self.attention!r} is unknown. Choose cpu or dpu.")
+        if self.attention == "dpu" and self.backend != "native":
+            raise VaikitError("AMD's compiler cannot put attention on this DPU. Leave out --backend or --attention.")
         if self.min_dpu_share is not None and not 0 <= self.min_dpu_share <= 1:
             raise VaikitError(f"The least DPU share must lie between 0 and 1, not at {self.min_dpu_share}.")
         if self.name is not None and self.name != as_name(self.name):

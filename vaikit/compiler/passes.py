@@ -32,6 +32,7 @@ class Request:
     approximate: bool = False
     cpu_layers: Collection[str] = ()
     placement: str = "dpu"
+    attention: str = "cpu"
     min_dpu_share: float | None = None
     max_dpu_subgraphs: int | None = None
     exact_activations: bool = False

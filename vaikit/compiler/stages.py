@@ -14,7 +14,8 @@ from vaikit.arch import Target
 from vaikit.compiler.bounds import clip_peaks
 from vaikit.compiler.options import Options
 from vaikit.compiler.passes import Request
-from vaikit.compiler.placing import find_placement, times_as_written
+from vaikit.compiler.placing import times_as_written
+from vaikit.compiler.preparing import prepare_and_place
 from vaikit.compiler.variant import Variant
 from vaikit.constraints import cpu_reasons
 from vaikit.constraints.checks import is_op
@@ -31,6 +32,7 @@ from vaikit.partition import check_cpu_layers, describe
 from vaikit.records import Note, PlacedSubgraph, Progress
 from vaikit.runtime.files import staged_file
 from vaikit.transforms.simplify import simplify
+from vaikit.transforms.transformers.editing import is_scaling, pin_positions
 
 # Float32 sums in another order agree to about 100 dB; a wrong rule gives 20 dB or less.
 EXACT_REWRITE_DB = 40
@@ -59,8 +61,7 @@ def place(
         check_cpu_layers(variant.model, options.cpu)
         placed.append(place_variant(variant, target, _request(options, also_cpu), data[index] if data else None))
         model = placed[-1].model
-        for node in filter(subgraph_of, model.graph.all_nodes()):
-            set_subgraph(node, f"{subgraph_of(node)}{suffix}")
+        add_suffix(model, suffix)
         _dump(options.dump, f"2_rewritten{suffix}", model)
         _dump(options.dump, "3_partitioned", model, by_subgraph=True)
         progress("Rewriting and partitioning", index + 1, len(variants))
@@ -72,12 +73,18 @@ def suffix_of(index: int, count: int) -> str:
     return f"_shape{index}" if count > 1 else ""
 
 
+def add_suffix(model: ir.Model, suffix: str) -> None:
+    for node in filter(subgraph_of, model.graph.all_nodes()):
+        set_subgraph(node, f"{subgraph_of(node)}{suffix}")
+
+
 def _request(options: Options, also_cpu: Collection[str]) -> Request:
     return Request(
         approximate=options.approximate,
         exact_activations=options.exact_activations,
         cpu_layers=(*options.cpu, *also_cpu),
         placement=options.placement,
+        attention=options.attention,
         min_dpu_share=options.min_dpu_share,
         max_dpu_subgraphs=options.max_dpu_subgraphs,
     )
@@ -93,13 +100,13 @@ def place_variant(variant: Variant, target: Target, request: Request, samples: S
     if samples is not None and request.placement != "cpu":
         request = dataclasses.replace(request, peaks=clip_peaks(simplified, samples))
     alone_ms = cpu_only_ms(simplified, target)
-    trial = find_placement(simplified, target, request, alone_ms)
+    trial, prepared = prepare_and_place(simplified, target, request, alone_ms, samples)
     history = dataclasses.replace(
         variant.history,
         approximate=request.approximate,
         cpu_layers=tuple(request.cpu_layers),
         placement=request.placement,
-        rewrites=(*rewrites, *trial.lowered.rewrites),
+        rewrites=(*rewrites, *prepared, *trial.lowered.rewrites),
         notes=(*variant.history.notes, *trial.notes),
     )
     return Variant(
@@ -163,30 +170,31 @@ def record_usage(variants: Sequence[Variant], data: Sequence[Samples], options: 
             history.notes += (Note(describe_task(history.task)),) if options.task == "detect" else ()
 
 
-def quantize_all(
-    variants: Sequence[Variant], data: Sequence[Samples], target: Target, options: Options, progress: Progress
+def quantize_variant(
+    variant: Variant, samples: Samples, target: Target, options: Options, suffix: str, progress: Progress
 ) -> None:
-    record_usage(variants, data, options)
+    if variant.is_finished or not any(map(is_on_dpu, variant.model.graph.all_nodes())):
+        return
     effort = quantize.effort_of(options.effort, approximate=options.approximate)
-    for index, (variant, samples) in enumerate(zip(variants, data, strict=True)):
-        if variant.is_finished or not any(map(is_on_dpu, variant.model.graph.all_nodes())):
-            continue
-        _compare_with_imported(variant, samples, progress)
-        variant.rewritten = variant.model.clone()
-        subject = Subject(
-            variant.imported or variant.rewritten,
-            variant.rewritten,
-            variant.model,
-            variant.history.rewrites,
-            variant.history.task,
-        )
-        accuracy, notes = quantize.quantize(
-            variant.model, samples, effort=effort, progress=progress, judge=functools.partial(judge, subject)
-        )
-        verify_quantized(variant.model.graph)
-        variant.history.accuracy = accuracy
-        variant.history.notes += tuple(notes)
-        _dump(options.dump, f"4_quantized{suffix_of(index, len(variants))}", variant.model)
+    _compare_with_imported(variant, samples, progress)
+    variant.rewritten = variant.model.clone()
+    pin_positions(variant.model)
+    if any(map(is_scaling, variant.model.graph.all_nodes())):
+        effort = dataclasses.replace(effort, is_prescaled=True)
+    subject = Subject(
+        variant.imported or variant.rewritten,
+        variant.rewritten,
+        variant.model,
+        variant.history.rewrites,
+        variant.history.task,
+    )
+    accuracy, notes = quantize.quantize(
+        variant.model, samples, effort=effort, progress=progress, judge=functools.partial(judge, subject)
+    )
+    verify_quantized(variant.model.graph)
+    variant.history.accuracy = accuracy
+    variant.history.notes += tuple(notes)
+    _dump(options.dump, f"4_quantized{suffix}", variant.model)
 
 
 def _is_rounded(node: ir.Node) -> bool:

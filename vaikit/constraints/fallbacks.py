@@ -53,6 +53,18 @@ class Fallback(Enum):
         "In int8, the coordinates would lose their fractions of a pixel.",
         "Nothing is needed. The layers that predict the flow or the transform still go to the DPU.",
     )
+    SCALING = _benign(
+        "Scales for outliers",
+        "The CPU scales and rotates what a transformer's layers read and write on the DPU.",
+        "With one int8 scale for a tensor, its few large channels and tokens would leave no bits for the rest.",
+        "Nothing is needed.",
+    )
+    ACCURACY = Reason(
+        "Kept in float for accuracy",
+        "--min-sqnr moves to the CPU the layers that lose the most accuracy for the time that the DPU saves on them.",
+        "This node is part of such a layer.",
+        "Ask for a lower --min-sqnr to let it move.",
+    )
     SOURCE_ROUNDING = Reason(
         "Keeps the source's rounding",
         "A quantized source rounds a resize with aligned corners once.",
@@ -121,6 +133,8 @@ class Fallback(Enum):
 _RESERVING = (
     Fallback.REQUESTED,
     Fallback.COMPLEX,
+    Fallback.SCALING,
+    Fallback.ACCURACY,
     Fallback.SOURCE_ROUNDING,
     Fallback.SLOWER,
     Fallback.OVER_LIMIT,

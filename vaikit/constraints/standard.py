@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import ConstraintSet, computed_operands, is_op, operand, shape_text
+from vaikit.constraints.checks import ConstraintSet, computed_operands, is_op, operand, readers_beyond, shape_text
 from vaikit.constraints.contraction import contraction_of
 from vaikit.constraints.sampling import (
     MAX_RUNS,
@@ -136,11 +136,18 @@ def finite_constants(node: ir.Node, target: Target) -> str | None:
     return None
 
 
-@FORMS.add(
-    *PRODUCTS,
-    cause="MatMul of two computed tensors",
-    remedy="If one operand never changes, make it a weight.",
-)
+def _product_remedy(node: ir.Node) -> tuple[str, str]:
+    def passes(each: ir.Node) -> bool:
+        return is_op(each, *VIEWS, "Mul", "Div", "Add", "Where")
+
+    beside = (*readers_beyond(node.outputs[0], passes), *node.predecessors())
+    weights = (each for before in node.predecessors() if passes(before) for each in before.predecessors())
+    if any(is_op(each, "Softmax") for each in (*beside, *weights)):
+        return "--attention dpu moves both products of an attention of fixed sizes, outside loops.", "--attention"
+    return "If one operand never changes, make it a weight.", ""
+
+
+@FORMS.add(*PRODUCTS, cause="MatMul of two computed tensors", remedy=_product_remedy)
 def one_constant_operand(node: ir.Node, target: Target) -> str | None:
     """The DPU multiplies only by constant weights."""
     operands = [value for value in node.inputs[:2] if value is not None and value.const_value is None]

@@ -9,6 +9,7 @@ from vaikit.constraints.checks import operand
 from vaikit.constraints.hardware import window_of
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, known_shape
+from vaikit.ir.steps import has_wide_weights
 
 # The rest of the second engine's work overlaps the first's, or is shared with it.
 _MISC_SHARE = 0.6
@@ -39,7 +40,7 @@ def operator_cycles(node: ir.Node, target: Target) -> float:
     computing = math.ceil(channels / lanes) * one_pass * (op.passes if isinstance(op, ops.Pointwise) else 1)
     share = 1 if isinstance(op, ops.Conv | ops.ConvTranspose | ops.BatchMatMul) else _MISC_SHARE
     stored = sum(value.const_value.size for value in node.inputs if value and value.const_value is not None)
-    return max(share * computing, stored / min(costs.ddr_bytes_per_cycle, 2 * lanes))
+    return max(share * computing, stored / min(costs.ddr_bytes_per_cycle, 2 * lanes)) * 2 ** has_wide_weights(node)
 
 
 def transfer_cycles(value: ir.Value, target: Target) -> float:

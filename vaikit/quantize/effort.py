@@ -25,6 +25,9 @@ class Effort:
     """No more attempts are made once the DPU's outputs are this good."""
     tolerance: float = 2.0
     """A circuit may multiply by this much the noise that rounding its input and its output would leave anyway."""
+    is_prescaled: bool = False
+    """The CPU scales each layer's input, by constants that came from the data. The weights then do not try to make up
+    for earlier layers' errors: on a transformer's few rows and many taps, that fit adds more noise than it removes."""
     group: int | None = None
     """This many output channels share one instruction, and so one weight position. With None, a whole tensor does."""
 

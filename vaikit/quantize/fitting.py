@@ -178,6 +178,7 @@ def _fit_convolution(
     seen, lacking = _gather(layer, integers, pixels), _gather(layer, floats, pixels)
     lacking *= scales_of(image) * np.float32(2.0 ** placed_position(image))
     lacking -= seen
+    lacking *= not effort.is_prescaled
     if layer.op.is_depthwise:
         residual = np.einsum("rijc,ijc->cr", lacking, real_weights[0], order="C")[:, :, None]
     else:

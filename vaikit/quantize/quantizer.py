@@ -61,7 +61,7 @@ def quantize(
     ties = Ties(network)
     given = given_positions(network, ties)
     bodies = bodies_on_dpu(model.graph)
-    needs_data = bool(bodies) or any(value not in given for value in ties.leaders)
+    needs_data = budget.is_prescaled or bool(bodies) or any(value not in given for value in ties.leaders)
     if not (network.layers or bodies) or (samples.synthetic and not needs_data):
         intervals = settle_positions(network, ties, given)
         for layer in network.layers:

@@ -1,0 +1,216 @@
+"""Measures trained transformers: accuracy on data that calibration did not see, the host's time, and the compile.
+
+    OMP_NUM_THREADS=1 python -m benchmarks.transformers_end_to_end [CASE...] --photographs DIR --speech DIR
+
+The photographs are any 24 or more JPEG files, such as those of GitHub's EliSchwartz/imagenet-sample-images. The speech
+is the test data of CMU PocketSphinx, whose ten WAV files are judged, and whose raw files help to calibrate. Models come
+from Hugging Face, and need PyTorch only for their first export. The texts are this manual's.
+"""
+
+import argparse
+import json
+import math
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import vaikit
+from examples import whisper
+from vaikit import runtime
+from vaikit.deployment.manifest import read_manifest
+from vaikit.runtime.sessions import open_session
+
+WHISPER = "openai/whisper-tiny"
+PICTURE_MODELS = {"dinov2": "facebook/dinov2-small", "vit": "google/vit-base-patch16-224"}
+TEXT_MODELS = {"minilm": "sentence-transformers/all-MiniLM-L6-v2", "distilgpt2": "distilbert/distilgpt2"}
+CASES = ("encoder", "whisper", *PICTURE_MODELS, *TEXT_MODELS)
+TOKENS, JUDGED = 64, 8
+
+Arrays = dict[str, np.ndarray]
+
+
+def speech(folder: Path, work: Path) -> tuple[Arrays, Arrays]:
+    raw = [np.fromfile(path, "<i2") / 32768 for path in sorted(folder.rglob("*.raw"))]
+    calibration = [np.pad(clip, (0, whisper.SAMPLES - len(clip)))[None] for clip in raw]
+    calibration += map(whisper.read_windows, whisper.spoken_calibration(work)[::2])
+    judged = map(whisper.read_windows, sorted([*folder.glob("librivox/*.wav"), *folder.glob("cards/*.wav")]))
+    return {"audio": np.concatenate(calibration).astype(np.float32)}, {"audio": np.concatenate(list(judged))}
+
+
+def photographs(folder: Path) -> tuple[Arrays, Arrays]:
+    from PIL import Image
+
+    paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
+    chosen = paths[:: len(paths) // (3 * JUDGED)][: 3 * JUDGED]
+    pixels = np.stack([Image.open(path).convert("RGB").resize((224, 224)) for path in chosen]) / 255
+    x = ((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(0, 3, 1, 2).astype(np.float32)
+    return {"x": np.delete(x, np.s_[::3], 0)}, {"x": x[::3]}
+
+
+def texts(name: str) -> tuple[Arrays, Arrays]:
+    """Sentences are padded where the model has a token for that, and otherwise run on."""
+    from tokenizers import Tokenizer
+
+    prose = " ".join(path.read_text() for path in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+    sentences = re.findall(r"[A-Z][\w ,']{60,}\.", " ".join(prose.split()))
+    tokenizer = Tokenizer.from_pretrained(name)
+    tokenizer.enable_truncation(TOKENS)
+    if tokenizer.padding:
+        tokenizer.enable_padding(length=TOKENS)
+        rows = tokenizer.encode_batch(sentences[: 5 * JUDGED])
+        arrays = {"ids": np.array([row.ids for row in rows]), "mask": np.array([row.attention_mask for row in rows])}
+    else:
+        tokenizer.no_truncation()
+        arrays = {"ids": np.resize(tokenizer.encode(" ".join(sentences)).ids, (3 * JUDGED, TOKENS))}
+    return {key: each[JUDGED:] for key, each in arrays.items()}, {key: each[:JUDGED] for key, each in arrays.items()}
+
+
+def export(case: str, example: Arrays, path: Path) -> None:
+    """Picture models go through PyTorch's older exporter, and the others through its newer one."""
+    import onnx_ir as ir
+    import torch
+    from transformers import AutoModel, WhisperForConditionalGeneration
+
+    if case == "whisper":
+        return whisper.export(WHISPER, "en", path.parent)
+    if case == "encoder":
+        return ir.save(whisper.export_encoder(WhisperForConditionalGeneration.from_pretrained(WHISPER), WHISPER), path)
+
+    class LastHiddenState(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = AutoModel.from_pretrained((PICTURE_MODELS | TEXT_MODELS)[case])
+            self.model.config.use_cache = False
+
+        def forward(self, x: Any, mask: Any = None) -> Any:
+            return (self.model(x) if mask is None else self.model(x, attention_mask=mask)).last_hidden_state
+
+    inputs = tuple(torch.tensor(array[:1]) for array in example.values())
+    names = {"input_names": list(example), "output_names": ["y"], "external_data": False, "verbose": False}
+    torch.onnx.export(LastHiddenState().eval(), inputs, path, dynamo=case in TEXT_MODELS, **names)
+
+
+def each_sample(arrays: Arrays) -> list[Arrays]:
+    return [dict(zip(arrays, (row[None] for row in rows), strict=True)) for rows in zip(*arrays.values(), strict=True)]
+
+
+def compile_apart(model: Path, calibration: Arrays, folder: Path, flags: list[str]) -> str:
+    np.savez(data := model.parent / "calibration.npz", **calibration)
+    command = [sys.executable, "-m", "vaikit", "compile", model, "--arch", "KV260", "--calib", data, "-o", folder]
+    _, status, usage = os.wait4(subprocess.Popen([*command, *flags], stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        sys.exit(f"Compiling {model} failed.")
+    return f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU time and {usage.ru_maxrss / 2**20:.1f} GB"
+
+
+class FreeDpu:
+    """It gives again what the reference executor gave, so that the CPU works on real values."""
+
+    cores = 1
+
+    def __init__(self, real: Any) -> None:
+        self._real, self._answers, self.tensors = real, dict[str, Arrays](), real.tensors
+
+    def run(self, subgraph: str, inputs: Arrays) -> Arrays:
+        if subgraph not in self._answers:
+            self._answers[subgraph] = self._real.run(subgraph, inputs)
+        return self._answers[subgraph]
+
+
+def time_ratio(ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[float, float]:
+    """Returns the medians of both times, which are taken in turn so that the machine's load meets both alike."""
+    seconds: list[list[float]] = [[], []]
+    for _ in range(6):
+        for times, function in zip(seconds, (ours, theirs), strict=True):
+            start = time.process_time()
+            function()
+            times.append(time.process_time() - start)
+    return statistics.median(seconds[0][1:]), statistics.median(seconds[1][1:])
+
+
+def cpu_macs(report: dict[str, Any]) -> tuple[int, int]:
+    """Returns the CPU's MACs with weights, and those of two activations."""
+    nodes = [node for part in report["subgraphs"] if part["device"] == "CPU" for node in part["nodes"]]
+    attention = sum(node["macs"] for node in nodes if "MatMul of two computed tensors" in node["causes"])
+    return sum(node["macs"] for node in nodes) - attention, attention
+
+
+def word_changes(first: list[str], second: list[str]) -> int:
+    """Returns the fewest words to insert, delete or replace."""
+    row = list(range(len(second) + 1))
+    for done, word in enumerate(first, 1):
+        above, row = row, [done]
+        for index, other in enumerate(second):
+            row.append(min(above[index] + (word != other), above[index + 1] + 1, row[-1] + 1))
+    return row[-1]
+
+
+def transcripts(exact: list[np.ndarray], found: list[np.ndarray], vocabulary: list[str]) -> Iterator[str]:
+    """Words are compared without case or punctuation, as word error rates are."""
+    pairs = [[whisper.text_of(tokens, vocabulary) for tokens in pair] for pair in zip(exact, found, strict=True)]
+    words = [[re.findall(r"[\w']+", text.lower()) for text in pair] for pair in pairs]
+    changed, total = sum(word_changes(*pair) for pair in words), sum(len(pair[0]) for pair in words)
+    yield f"words that differ from float's: {changed} of {total}, {changed / total:.1%}"
+    yield from (f"  float: {first}\n    int8:  {second}" for first, second in pairs if first != second)
+
+
+def figures(model: Path, folder: Path, judged: Arrays, on: Any) -> Iterator[str]:
+    from vaikit.deployment.executors import ReferenceDpu
+    from vaikit.xmodel import read_xmodel
+
+    samples, session, deployment = each_sample(judged), open_session(model.read_bytes()), vaikit.load(folder, on)
+    exact = [session.run(None, feeds)[0] for feeds in samples]
+    found = [next(iter(deployment.run(feeds).values())) for feeds in samples]
+    estimate = deployment.report["estimate"]
+    yield f"estimated on a KV260: {estimate['total_ms']:.0f} ms, and {estimate['cpu_only_ms']:.0f} on its CPU alone"
+    if exact[0].dtype.kind != "f":
+        yield from transcripts(exact, found, json.loads((model.parent / whisper.VOCABULARY).read_bytes()))
+        return
+    energies = np.array([[np.square(a).sum(), np.square(a - b).sum()] for a, b in zip(exact, found, strict=True)])
+    each, overall = 10 * np.log10(energies[:, 0] / energies[:, 1]), 10 * math.log10(np.divide(*energies.sum(0)))
+    yield f"SQNR on {len(each)} samples: {overall:.1f} dB, median {np.median(each):.1f}, worst {each.min():.1f}"
+    # All that the CPU multiplies counts against the DPU's share, vaikit's own rotations too.
+    ours, original = cpu_macs(deployment.report), cpu_macs(vaikit.inspect(model, "KV260", placement="cpu"))
+    shares = 1 - ours[0] / original[0], 1 - sum(ours) / sum(original)
+    yield f"MACs taken off the CPU: {shares[0]:.1%} of those with weights, {shares[1]:.1%} of all"
+    free = runtime.open_deployment(folder, read_manifest(folder), lambda path: FreeDpu(ReferenceDpu(read_xmodel(path))))
+    host, alone = time_ratio(lambda: free.run(samples[0]), lambda: session.run(None, samples[0]))
+    yield f"host time with a free DPU: {host / alone:.2f} of float's ({host * 1000:.0f} of {alone * 1000:.0f} ms)"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=["encoder", "dinov2", "whisper"], help=", ".join(CASES))
+    parser.add_argument("--photographs", type=Path, default=Path("imagenet-sample-images"))
+    parser.add_argument("--speech", type=Path, default=Path("/usr/share/pocketsphinx/test/data"))
+    parser.add_argument("--attention", nargs="+", choices=("cpu", "dpu"), default=["cpu", "dpu"])
+    parser.add_argument("--on", choices=("reference", "sim"), default="reference")
+    parser.add_argument("--work", type=Path, default=Path("build/transformers"))
+    arguments = parser.parse_args()
+    for case in arguments.cases:
+        if case not in CASES:
+            parser.error(f"{case!r} is no case. Choose from: {', '.join(CASES)}.")
+        (work := arguments.work / case).mkdir(parents=True, exist_ok=True)
+        if case in PICTURE_MODELS:
+            calibration, judged = photographs(arguments.photographs)
+        else:
+            calibration, judged = texts(TEXT_MODELS[case]) if case in TEXT_MODELS else speech(arguments.speech, work)
+        if not (model := work / f"{case}.onnx").exists():
+            export(case, judged, model)
+        for attention in arguments.attention:
+            print(f"{case}, with attention on the {attention.upper()}", flush=True)
+            print("  compiled in", compile_apart(model, calibration, work / attention, ["--attention", attention]))
+            for line in figures(model, work / attention, judged, arguments.on):
+                print(f"  {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

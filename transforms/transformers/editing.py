@@ -1,0 +1,128 @@
+"""The editor adds CPU nodes in the middle of a graph, and marks say at which positions they meet the DPU."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.constraints.checks import is_op, operand, source_behind
+from vaikit.constraints.fallbacks import Fallback, set_fallback
+from vaikit.constraints.standard import VIEWS
+from vaikit.ir import ops
+from vaikit.ir.builder import GraphBuilder
+from vaikit.ir.nodes import computed_inputs, is_on_dpu, layers_of, set_layers, set_position
+
+Seen = Mapping[ir.Value, np.ndarray]
+"""These are values as one run of the float model gave them."""
+
+LARGEST = 127
+"""A value that is scaled for the DPU has position 0, so that this is the top of its range."""
+
+# Lowering makes new values, so the positions wait on the CPU nodes beside them, which it leaves alone.
+_GIVES = "vaikit.gives_position"
+_TAKES = "vaikit.takes_position"
+_SCALED = "vaikit.scaled_layer"
+
+
+class Editor(GraphBuilder):
+    """The editor inserts nodes before an anchor. They stay on the CPU, unless they are `released`."""
+
+    folds_shape_arithmetic = False
+
+    def __init__(self, model: ir.Model) -> None:
+        graph = model.graph
+        nodes = list(graph.all_nodes())
+        inputs = (value for scope in (graph, *graph.subgraphs()) for value in scope.inputs)
+        named = (*nodes, *inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs))
+        super().__init__(item.name or "" for item in named)
+        self.main = graph
+        self._anchor: ir.Node | None = None
+
+    def before(self, anchor: ir.Node, doing: Sequence[ir.Node] = ()) -> None:
+        """New nodes go before the anchor, and take the layers of the nodes whose work they are `doing`, or its own."""
+        self._anchor = anchor
+        self.layers = tuple(dict.fromkeys(layer for node in doing or [anchor] for layer in layers_of(node)))
+
+    def add(self, node: ir.Node) -> ir.Node:
+        assert self._anchor is not None and self._anchor.graph is not None
+        self.name(node)
+        set_layers(node, self.layers)
+        set_fallback(node, None if is_op(node, *VIEWS, ops.DpuOp) else Fallback.SCALING)
+        self._anchor.graph.insert_before(self._anchor, node)
+        return node
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        new.name, old.name = old.name, new.name
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def affine(self, x: ir.Value, gain: np.ndarray, offset: np.ndarray) -> ir.Value:
+        scaled = self.op("Mul", x, gain)
+        return self.op("Add", scaled, offset) if offset.any() else scaled
+
+
+def maker(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+def released(value: ir.Value) -> ir.Value:
+    """Leaves the node that makes the value for the partitioner to place."""
+    set_fallback(maker(value), None)
+    return value
+
+
+def standing_for(value: ir.Value, layer: ir.Node) -> ir.Value:
+    """Releases the node that makes the value, and notes that it is the scaled form of that layer."""
+    maker(value).metadata_props[_SCALED] = layer.name or ""
+    return released(value)
+
+
+def is_scaling(node: ir.Node) -> bool:
+    """Tells whether the node scales a value for the DPU, by constants that were fitted to data."""
+    return _GIVES in node.metadata_props and not is_op(node, "Concat")
+
+
+def scaled_layer_of(node: ir.Node) -> str | None:
+    return node.metadata_props.get(_SCALED)
+
+
+def given_position(node: ir.Node) -> int | None:
+    return int(node.metadata_props[_GIVES]) if _GIVES in node.metadata_props else None
+
+
+def giving(value: ir.Value, position: int = 0) -> ir.Value:
+    """Notes that the DPU is to read this value, which a CPU node makes, at that position."""
+    maker(source_behind(value, lambda node: is_op(node, *VIEWS))).metadata_props[_GIVES] = str(position)
+    return value
+
+
+def taking(value: ir.Value, position: int = 0) -> ir.Value:
+    """Notes that the CPU node which makes this value is to get its first input from the DPU at that position."""
+    maker(value).metadata_props[_TAKES] = str(position)
+    return value
+
+
+def marked_positions(graph: ir.Graph) -> dict[ir.Value, int]:
+    """Returns the positions that the marks give to the DPU's inputs and outputs in a partitioned graph."""
+
+    def is_view(node: ir.Node) -> bool:
+        return is_op(node, *VIEWS, ops.Reshape, ops.SwapRowsAndColumns)
+
+    positions = {}
+    for node in graph.all_nodes():
+        if _TAKES in node.metadata_props:
+            made = source_behind(operand(node), is_view)
+            if (producer := made.producer()) is not None and is_on_dpu(producer):
+                positions[made] = int(node.metadata_props[_TAKES])
+        for value in computed_inputs(node) if is_on_dpu(node) else ():
+            producer = source_behind(value, lambda each: is_view(each) and not is_on_dpu(each)).producer()
+            if producer is not None and (position := given_position(producer)) is not None:
+                positions[value] = position
+    return positions
+
+
+def pin_positions(model: ir.Model) -> None:
+    """Sets the marked positions, which the quantizer then keeps."""
+    for value, position in marked_positions(model.graph).items():
+        set_position(value, position)

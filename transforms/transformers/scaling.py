@@ -1,0 +1,196 @@
+"""The CPU scales what goes into a projection and what comes out, so that both fill int8's range despite outliers.
+
+    centre and scale channels -> rotate -> scale tokens -> DPU -> scale channels -> undo the tokens' scales
+
+A normalized input has tokens of like size, so it skips the token's scale, and its channels' scales cost nothing: they
+go into the norm. Any other input has channel scales only where its weights are very uneven, since scales taken from
+the data would hide from a token's scale how large its results will be.
+Each step's inverse is folded into the weights, so the float result does not change.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.constraints.checks import computed_operands, is_op, operand
+from vaikit.constraints.fallbacks import is_reserved
+from vaikit.ir.builder import rank
+from vaikit.ir.nodes import constant_of, known_shape, layers_of
+from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, given_position, giving, standing_for, taking
+from vaikit.transforms.transformers.matching import Projection, channel_affine, is_normalized
+from vaikit.transforms.transformers.rotations import RUN_TIME_BLOCK, hadamard, rotate, rotated
+
+_HEADROOM = 1.2
+_NORMAL_PEAK = 4
+# A channel that calibration found quiet may be one that detects something rare, and clipping it can cost 20 dB. So
+# its range is at least this many times the spread that inputs of any direction would give it.
+_LEAST_SPREADS = 6
+_LEAST_SPREADS_BY_TOKEN = 4.5
+# An input channel with weights this much larger or smaller than the median is worth a pass of the CPU to scale.
+_UNEVEN = 8
+_TINY = np.float32(1e-20)
+
+
+class ScaledLayers:
+    """These projections read one value, so they share its scaling. `survey` and then `measure` see the data."""
+
+    def __init__(self, projections: Sequence[Projection], *, is_rotated: bool, finals: Sequence[Projection]) -> None:
+        """`is_rotated` says that the input comes rotated. No weights come after the projections in `finals`."""
+        self.projections, self._finals = projections, finals
+        first = projections[0]
+        self._is_convolution, channels = first.is_convolution, first.weights.shape[-2]
+        self._by_token = not self._is_convolution and not is_normalized(first.source)
+        self._rotation = None if is_rotated or channels % RUN_TIME_BLOCK else hadamard(RUN_TIME_BLOCK)
+        self._rows, self._sums = 0, np.zeros((2, channels))
+        self._mean, self._scale = np.zeros(channels, np.float32), np.ones(channels, np.float32)
+        if self._by_token:
+            self._scale = _evening_scales(projections)
+        self._input_peak, self._powers = 0.0, list[float]()
+        self._peaks = [np.zeros(each.weights.shape[-1], np.float32) for each in projections]
+
+    @property
+    def watched(self) -> list[ir.Value]:
+        return [self.projections[0].source, *(each.node.outputs[0] for each in self.projections)]
+
+    def _as_rows(self, array: np.ndarray) -> np.ndarray:
+        if self._is_convolution:  # In a loop, the iterations lie on an axis before the value's own.
+            array = np.moveaxis(array, 1 - rank(self.watched[0]), -1)
+        return array.reshape(-1, array.shape[-1])
+
+    def survey(self, seen: Seen) -> None:
+        """Finds each input channel's mean and scale, from a few samples."""
+        rows = self._as_rows(seen[self.watched[0]])
+        if self._by_token or not len(rows):
+            return
+        self._rows += len(rows)
+        self._sums += rows.sum(0, np.float64), np.square(rows, dtype=np.float64).sum(0)
+        mean, power = self._sums / self._rows
+        if not self._is_convolution:  # A convolution pads with zeros, which would not be centred.
+            self._mean, power = mean.astype(np.float32), power - mean**2
+        weights = sum(
+            np.square(np.moveaxis(each.weights, -2, 0)).reshape(len(mean), -1).mean(1) for each in self.projections
+        )
+        # The product of the two roundings' noise is least where inputs and weights have the same profile.
+        self._scale = ((_floored(weights) / _floored(power)) ** 0.25).astype(np.float32)
+
+    def measure(self, seen: Seen) -> None:
+        """Finds the ranges, from all samples."""
+        rows = self._as_rows(seen[self.watched[0]])
+        if not len(rows):
+            return
+        rows = (rows - self._mean) * self._scale
+        rows = np.abs(rows if self._rotation is None else rotated(rows, self._rotation))
+        tokens = np.maximum(rows.max(1, keepdims=True), _TINY) if self._by_token else np.float32(1)
+        rows /= tokens
+        self._input_peak = max(self._input_peak, float(rows.max()))
+        self._powers.append(float(np.vdot(rows, rows)) / rows.size)
+        for each, peaks in zip(self.projections, self._peaks, strict=True):
+            sums = self._as_rows(seen[each.node.outputs[0]]) - self._centre(each)
+            sums /= tokens
+            np.maximum(peaks, np.abs(sums, out=sums).max(0), out=peaks)
+
+    def _centre(self, projection: Projection) -> np.ndarray:
+        """Returns the layer's result for the mean input."""
+        return projection.own_bias + (0 if self._is_convolution else self._mean @ projection.weights)
+
+    def rewrite(self, editor: Editor) -> None:
+        step = (self._input_peak or 1) * (1 if self._by_token else _HEADROOM) / LARGEST
+        editor.before(self.projections[0].node)
+        x, tokens = self._scaled_input(editor, step)
+        for each, peaks in zip(self.projections, self._peaks, strict=True):
+            weights = each.weights / self._scale[:, None]
+            weights = weights if self._rotation is None else rotated(weights, self._rotation, -2)
+            steps = self._ranges(each, weights, peaks) / LARGEST
+            each.absorb()
+            editor.before(each.node, each.nodes)
+            y = self._product(editor, each, x, weights * (step / steps))
+            gain, offset = steps * each.gain, self._centre(each) * each.gain + each.offset
+            y = taking(editor.op("Mul", y, gain))
+            y = y if tokens is None else editor.op("Mul", y, tokens)
+            y = editor.op("Add", y, offset) if offset.any() else y
+            if (position := given_position(each.nodes[-1])) is not None:
+                giving(y, position)
+            editor.replace(each.result, editor.move_axis(y, -1, 1) if self._is_convolution else y)
+
+    def _ranges(self, projection: Projection, weights: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+        level = math.sqrt(np.mean(self._powers or [_NORMAL_PEAK**-2])) or 1
+        spreads = np.maximum(np.linalg.norm(weights.reshape(-1, len(peaks)), axis=0) * level, _TINY)
+        least = _LEAST_SPREADS_BY_TOKEN if self._by_token else _LEAST_SPREADS
+        if projection in self._finals:
+            # A class or a word that calibration never met will score as high as those that it did.
+            least = max(least, _HEADROOM * float((peaks / spreads).max()))
+        # The further a peak lies beyond a normal distribution's, the further other data may go past it.
+        reach = np.maximum(peaks * _HEADROOM, 2 * peaks - _NORMAL_PEAK * spreads)
+        return np.maximum(reach, least * spreads).astype(np.float32)
+
+    def _scaled_input(self, editor: Editor, step: float) -> tuple[ir.Value, ir.Value | None]:
+        """Returns what the DPU reads, and each token's scale if there is one."""
+        x = self.projections[0].source
+        if self._is_convolution:
+            x = editor.move_axis(x, 1, -1)
+        if not self._by_token:
+            gain = self._scale / np.float32(step)
+            x = _affine(editor, x, gain, -self._mean * gain, len(self.projections))
+        elif (self._scale != 1).any():
+            x = editor.op("Mul", x, self._scale)
+        if self._rotation is not None:
+            x = rotate(editor, x, self._rotation)
+        if not self._by_token:
+            return giving(x), None
+        # Two reductions only read the tensor, while Abs would also write it.
+        high, low = (editor.op(extreme, x, axes=[-1]) for extreme in ("ReduceMax", "ReduceMin"))
+        tokens = editor.op("Max", high, editor.op("Neg", low), _TINY)
+        return giving(editor.op("Mul", x, editor.op("Div", np.float32(1 / step), tokens))), tokens
+
+    def _product(self, editor: Editor, projection: Projection, x: ir.Value, weights: np.ndarray) -> ir.Value:
+        if not self._is_convolution:
+            return standing_for(editor.op("MatMul", x, weights), projection.node)
+        window = {name: attribute.value for name, attribute in projection.node.attributes.items()}
+        kernels = weights.transpose(-1, -2, *range(weights.ndim - 2))
+        sums = editor.op("Conv", editor.move_axis(x, -1, 1), kernels, **window)
+        return editor.move_axis(standing_for(sums, projection.node), 1, -1)
+
+
+def _evening_scales(projections: Sequence[Projection]) -> np.ndarray:
+    """Returns scales that make every input channel count alike in the results, or ones if they nearly do."""
+    norms = np.sqrt(sum(np.square(each.weights * each.gain).sum(1) for each in projections))
+    scales = np.clip(norms / (np.median(norms) or 1), 1 / _UNEVEN**3, _UNEVEN**3).astype(np.float32)
+    return scales if max(scales.max(), 1 / scales.min()) > _UNEVEN else np.ones_like(scales)
+
+
+def _floored(powers: np.ndarray) -> np.ndarray:
+    """A channel that is dead in the weights or in the data must not get a scale without bound."""
+    return np.maximum(powers, 1e-4 * np.median(powers) + 1e-8 * powers.max() + _TINY)
+
+
+def _affine(editor: Editor, x: ir.Value, gain: np.ndarray, offset: np.ndarray, readers: int) -> ir.Value:
+    """Scales and shifts the channels of x. The norm before it takes that over, if no others than `readers` read it."""
+    shape, channels = known_shape(x), len(gain)
+    while (node := x.producer()) is not None and len(x.uses()) <= readers and not x.is_graph_output():
+        if is_op(node, "Reshape") and node.inputs[0] is not None and (node.inputs[0].shape or [0])[-1] == channels:
+            x, readers = operand(node), 1
+        elif step := channel_affine(node, channels):
+            editor.layers += layers_of(node)
+            x, readers, gain, offset = computed_operands(node)[0], 1, step[0] * gain, step[1] * gain + offset
+        elif own := norm_affine(node, channels):
+            editor.layers += layers_of(node)
+            epsilon = node.attributes.get_float("epsilon")
+            x = editor.op("LayerNormalization", operand(node), own[0] * gain, own[1] * gain + offset, epsilon=epsilon)
+            return x if known_shape(x) == shape else editor.reshape(x, shape)
+        else:
+            break
+    x = editor.affine(x, gain, offset)
+    return x if known_shape(x) == shape else editor.reshape(x, shape)
+
+
+def norm_affine(node: ir.Node, channels: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the gain and the offset of a LayerNormalization over the last axis."""
+    if not is_op(node, "LayerNormalization") or is_reserved(node) or len(computed_operands(node)) != 1:
+        return None
+    if len(node.outputs) > 1 or node.attributes.get_int("axis", -1) not in (-1, rank(node.outputs[0]) - 1):
+        return None
+    gain, offset, *_ = (*(constant_of(value) for value in node.inputs[1:]), None)
+    offset = np.zeros(channels, np.float32) if offset is None else offset
+    return (gain, offset) if gain is not None and gain.shape == offset.shape == (channels,) else None

@@ -1,0 +1,170 @@
+"""A plan removes enough noise for the least time, by widening convolutions and by moving layers to the CPU.
+
+It is a greedy cover: each step takes the change that removes the most of the excess noise for each millisecond.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import onnx_ir as ir
+
+from vaikit.constraints.checks import operand
+from vaikit.cost.estimate import RunTimes
+from vaikit.cost.macs import size_of
+from vaikit.ir.nodes import computed_inputs, is_on_dpu
+from vaikit.ir.steps import LOW_BITS
+from vaikit.precision.sensitivity import Grids, Rounding
+from vaikit.precision.widening import INPUT_BITS, Widening, Widths, can_widen, entry_of, lost_bits
+
+_MOST_COPIES = 4
+# The smaller copy of a wide input's or wide weights' input is rounded too, which leaves this much more noise.
+_IMPERFECTION = 2
+# A wide input takes the CPU this many reads and writes of its tensor.
+_WIDE_INPUT_STREAMS = 11
+
+Group = tuple[ir.Node, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    widths: Mapping[Group, Widths] = field(default_factory=dict)
+    moved: frozenset[ir.Node] = frozenset()
+
+
+class Planner:
+    def __init__(self, times: RunTimes, harms: Mapping[Rounding, float], grids: Grids) -> None:
+        self._times, self._harms, self._grids = times, harms, grids
+        self._can_widen = cache(lambda group, widths: can_widen(group, widths, times.target))
+        # The search prices the same few changes again and again.
+        self._widening_ms, self._lost_bits = cache(self._price_widening), cache(self._count_lost_bits)
+        self._groups: dict[Rounding, Group] = {}
+        """Widening this group of convolutions lessens that rounding."""
+        groups = [_makers(each) for each in harms if not each.layers and all(map(_is_made_on_dpu, each.values))]
+        groups = [group for group in groups if can_widen(group, Widths(), times.target)]
+        by_node = {node: group for group in groups for node in group}
+        by_entry = {entry_of(group[0]): group for group in groups}
+        for each in harms:
+            if group := by_node.get(each.values[0].producer()) or by_entry.get(each.values[0]):
+                self._groups[each] = group
+        self._rounders = {each: self._nodes_that_round(each) for each in harms}
+
+    def _nodes_that_round(self, rounding: Rounding) -> frozenset[ir.Node]:
+        """A value stays rounded while any node that makes or reads it is on the DPU."""
+        readers = () if rounding.layers else (node for value in rounding.values for node in value.consumers())
+        return frozenset(filter(is_on_dpu, (*_makers(rounding), *readers)))
+
+    def noise(self, plan: Plan) -> float:
+        return sum(harm * self._share_left(each, plan) for each, harm in self._harms.items())
+
+    def _share_left(self, rounding: Rounding, plan: Plan) -> float:
+        if self._rounders[rounding] <= plan.moved:
+            return 0
+        group = self._groups.get(rounding, ())
+        if (widths := plan.widths.get(group)) is None:
+            return 1
+        if rounding.layers:
+            return _IMPERFECTION / 4**LOW_BITS if widths.wide_weights else 1
+        if not _is_made_on_dpu(rounding.values[0]):
+            return _IMPERFECTION / 4**INPUT_BITS if widths.wide_input else 1
+        if widths.copies == 1:
+            return 1
+        return 4 ** self._lost_bits(group) / widths.copies**2
+
+    def _count_lost_bits(self, group: Group) -> int:
+        return max(lost_bits(node, self._position(node.outputs[0])) for node in group)
+
+    def _position(self, value: ir.Value) -> int:
+        return self._grids.position(value) or 0
+
+    def added_ms(self, plan: Plan) -> float:
+        moving = math.fsum(self._times.on_cpu[node] - self._times.placed[node] for node in plan.moved)
+        touched = {value for node in plan.moved for value in (*computed_inputs(node), *node.outputs)}
+        crossings = math.fsum(self._crossing_ms(each, plan.moved) - self._crossing_ms(each, ()) for each in touched)
+        return moving + crossings + math.fsum(self._widening_ms(*each) for each in plan.widths.items())
+
+    def _crossing_ms(self, value: ir.Value, moved: Collection[ir.Node]) -> float:
+        """A subgraph has a value that enters and one that leaves, so each is charged half of a call."""
+        rates = self._times.target.costs.host
+        sides = [
+            node is not None and is_on_dpu(node) and node not in moved
+            for node in (value.producer(), *value.consumers())
+        ]
+        if len({*sides, *[False] * value.is_graph_output()}) < 2:
+            return 0
+        rate = rates.dequantize_ns if sides[0] else rates.quantize_ns
+        return (size_of(value) * (rate + rates.call_ms_per_mb) + rates.step_ns / 2) / 1e6 + rates.call_ms / 2
+
+    def _price_widening(self, group: Group, widths: Widths) -> float:
+        rates = self._times.target.costs.host
+        dpu_ms = (widths.depth * widths.copies - 1) * math.fsum(self._times.placed[node] for node in group)
+        entering = _WIDE_INPUT_STREAMS * rates.stream_ns + rates.quantize_ns + rates.call_ms_per_mb
+        leaving = (widths.copies - 1) * (rates.dequantize_ns + rates.call_ms_per_mb)
+        leaving += (widths.copies > 1) * widths.copies * rates.reduction_ns
+        results = sum(size_of(node.outputs[0]) for node in group)
+        return dpu_ms + (widths.wide_input * size_of(operand(group[0])) * entering + results * leaving) / 1e6
+
+    def plan(self, allowed_noise: float, *, may_move: bool, may_widen: bool = True, most_ms: float = math.inf) -> Plan:
+        """Returns the cheapest plan found that leaves no more noise, or else the best within the time."""
+        plan, undoings = Plan(), []
+        while (excess := (noise := self.noise(plan)) - allowed_noise) > 0:
+            spent, best, best_worth = self.added_ms(plan), None, 0.0
+            for other in (*(self._widenings(plan) if may_widen else ()), *(self._moves(plan) if may_move else ())):
+                cost = self.added_ms(other)
+                worth = min(noise - self.noise(other), excess) / max(cost - spent, 1e-4)
+                if cost <= most_ms and worth > best_worth:
+                    best, best_worth = other, worth
+            if best is None:
+                break
+            undoings.append((plan, best))
+            plan = best
+        # An early, cheap step may have become needless beside a later, larger one.
+        for before, after in reversed(undoings):
+            changed = {
+                group: before.widths.get(group, Widths())
+                for group in after.widths
+                if after.widths[group] != before.widths.get(group)
+            }
+            widths = {group: changed.get(group, each) for group, each in plan.widths.items()}
+            other = Plan(
+                {group: each for group, each in widths.items() if each != Widths()},
+                plan.moved - (after.moved - before.moved),
+            )
+            if self.noise(other) <= allowed_noise and self.added_ms(other) < self.added_ms(plan):
+                plan = other
+        return plan
+
+    def _widenings(self, plan: Plan) -> Iterator[Plan]:
+        for group in dict.fromkeys(self._groups.values()):
+            now = plan.widths.get(group, Widths())
+            options = [replace(now, wide_input=True), replace(now, wide_weights=True)]
+            options += [replace(now, copies=copies) for copies in (2, _MOST_COPIES) if copies > now.copies]
+            for widths in options:
+                if widths != now and plan.moved.isdisjoint(group) and self._can_widen(group, widths):
+                    yield replace(plan, widths={**plan.widths, group: widths})
+
+    def _moves(self, plan: Plan) -> Iterator[Plan]:
+        for nodes in dict.fromkeys(self._rounders.values()):
+            if not nodes <= plan.moved:
+                kept = {group: widths for group, widths in plan.widths.items() if nodes.isdisjoint(group)}
+                yield Plan(kept, plan.moved | nodes)
+
+    def widenings(self, plan: Plan) -> list[Widening]:
+        return [
+            Widening(
+                group,
+                widths,
+                self._position(entry_of(group[0]) or operand(group[0])),
+                [self._position(node.outputs[0]) for node in group],
+            )
+            for group, widths in plan.widths.items()
+        ]
+
+
+def _makers(rounding: Rounding) -> Group:
+    return tuple(node for value in rounding.values if (node := value.producer()) is not None)
+
+
+def _is_made_on_dpu(value: ir.Value) -> bool:
+    return (node := value.producer()) is not None and is_on_dpu(node)

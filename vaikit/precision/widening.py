@@ -1,0 +1,126 @@
+"""A convolution can be given more than eight bits of its input, its weights or its result, by doing more work.
+
+Each form here is exact in float, and leaves the DPU with ordinary int8 convolutions.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from vaikit.arch import Target
+from vaikit.constraints.checks import is_op, operand, readers_beyond, source_behind
+from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS, window_of
+from vaikit.ir import ops
+from vaikit.ir.nodes import dpu_node, dpu_op, is_on_dpu, known_shape, real_constant, remove_dead_nodes
+from vaikit.ir.steps import widen_weights
+from vaikit.transforms.transformers.editing import LARGEST, Editor, giving, taking
+
+INPUT_BITS = 3
+# Beside a bias of more steps than this, int8 could not hold the copies' offsets.
+_LARGEST_KEPT_BIAS = 7
+
+
+@dataclass(frozen=True)
+class Widths:
+    wide_input: bool = False
+    wide_weights: bool = False
+    copies: int = 1
+    """The result is made this many times, rounded at different thresholds, and averaged."""
+
+    @property
+    def depth(self) -> int:
+        """The convolution reads this many times its own input channels."""
+        return 2 ** (self.wide_input + self.wide_weights)
+
+
+@dataclass(frozen=True)
+class Widening:
+    """These convolutions read one value. A wide input or result is made for the positions that they have."""
+
+    nodes: Sequence[ir.Node]
+    widths: Widths
+    input_position: int
+    output_positions: Sequence[int]
+
+
+def _only_reorders(node: ir.Node) -> bool:
+    return is_op(node, ops.Reshape, ops.SwapRowsAndColumns) and is_on_dpu(node)
+
+
+def entry_of(node: ir.Node) -> ir.Value | None:
+    """Returns the value that brings a convolution its input from the CPU, if it comes from there."""
+    value = source_behind(operand(node), _only_reorders)
+    return None if (producer := value.producer()) is not None and is_on_dpu(producer) else value
+
+
+def can_widen(nodes: Sequence[ir.Node], widths: Widths, target: Target) -> bool:
+    if not all(is_op(node, ops.Conv) for node in nodes):
+        return False
+    entry = entry_of(nodes[0])
+    if widths.wide_input and (
+        entry is None or set(filter(is_on_dpu, readers_beyond(entry, _only_reorders))) != {*nodes}
+    ):
+        return False
+    for node in nodes:
+        window, op = window_of(node), dpu_op(node)
+        groups = math.ceil(widths.depth * window.image[3] / target.channel_parallel)
+        if groups > MAX_CHANNEL_GROUPS or groups * math.prod(window.taps) > target.bank_depth:
+            return False
+        stays = any(map(is_on_dpu, readers_beyond(node.outputs[0], _only_reorders)))
+        if widths.copies > 1 and (stays or op is None or op.fused_activation != "none"):
+            return False
+    return True
+
+
+def lost_bits(node: ir.Node, position: int) -> int:
+    """A wide result adds a large bias on the CPU, so its sums need this much more range than the result did."""
+    steps = float(np.abs(real_constant(operand(node, 2))).max()) * 2.0**position
+    return 0 if steps <= _LARGEST_KEPT_BIAS else math.ceil(math.log2(1 + steps / LARGEST))
+
+
+def widen(model: ir.Model, widenings: Sequence[Widening]) -> None:
+    """Rewrites a partitioned float model, which must then be partitioned again."""
+    editor = Editor(model)
+    for each in widenings:
+        editor.before(each.nodes[0])
+        image = operand(each.nodes[0])
+        image = _high_and_low(editor, image, each.input_position) if each.widths.wide_input else image
+        for node, position in zip(each.nodes, each.output_positions, strict=True):
+            editor.before(node)
+            _rebuild(editor, node, image, each, position)
+    remove_dead_nodes(model.graph)
+
+
+def _high_and_low(editor: Editor, x: ir.Value, position: int) -> ir.Value:
+    """The DPU reads the input's whole steps, and beside them what that rounding lost, magnified."""
+    steps = editor.op("Mul", x, 2.0**position) if position else x
+    high = editor.op("Round", steps)
+    return giving(editor.op("Concat", high, editor.op("Mul", editor.op("Sub", steps, high), 2.0**INPUT_BITS), axis=3))
+
+
+def _rebuild(editor: Editor, node: ir.Node, image: ir.Value, widening: Widening, position: int) -> None:
+    op, widths = dpu_op(node), widening.widths
+    assert op is not None
+    weights, bias = (real_constant(operand(node, index)) for index in (1, 2))
+    if widths.wide_input:
+        weights = np.concatenate([weights, weights / 2**INPUT_BITS], 3) * 2.0**-widening.input_position
+    later_bias = None
+    if widths.copies > 1:
+        if lost := lost_bits(node, position):
+            position, later_bias, bias = position - lost, bias, 0 * bias
+        # The copies round at thresholds that are evenly spread over one step, so their mean has steps that much finer.
+        offsets = ((np.arange(widths.copies) + 0.5) / widths.copies - 0.5) * 2.0**-position
+        weights, bias = np.tile(weights, (widths.copies, 1, 1, 1)), (offsets[:, None] + bias).ravel()
+    twin = editor.add(dpu_node(op, [image, editor.constant(weights, "weights"), editor.constant(bias, "bias")]))
+    twin.name, result = node.name, twin.outputs[0]
+    if widths.wide_weights:
+        widen_weights(twin)
+    if widths.copies > 1:
+        *pixels, channels = known_shape(node.outputs[0])
+        copies = editor.reshape(result, (*pixels, widths.copies, channels))
+        result = taking(editor.op("ReduceMean", copies, axes=[3], keepdims=0), position)
+        result = result if later_bias is None else editor.op("Add", result, later_bias)
+    editor.replace(node.outputs[0], result)
