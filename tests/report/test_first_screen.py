@@ -32,6 +32,11 @@ def test_the_verdict_follows_the_estimate(cpu_only_ms, headline):
     assert verdict.caveats == ("No bound is known for decoder, whose time is given for each iteration.",)
 
 
+def test_a_task_adds_the_frame_rate_of_predict():
+    report = dataclasses.replace(report_of(["DPU"]), estimate=Estimate(10, 1, 9, 30, 900, predict_ms=20))
+    assert verdict_of(report).times.endswith("takes about 20 ms: 50 frames a second.")
+
+
 def test_causes_and_changes_are_ranked_by_time_even_where_nothing_is_needed(visit):
     causes = (("Small", 3, False), ("Fourier", 43, True), ("Attention", 20, False), ("Masks", 9, True))
     nodes = [{"ms": ms, "reasons": (dataclasses.replace(REASON, cause=c, is_benign=b),)} for c, ms, b in causes]

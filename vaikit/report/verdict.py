@@ -50,6 +50,9 @@ def verdict_of(report: Report) -> Verdict:
     if not report.placement.dpu_subgraphs:
         return Verdict("unused", "It all runs on the CPU", f"{times}.", "", caveats)
     times += f", against {duration(estimate.cpu_only_ms)} on the CPU alone."
+    if estimate.predict_ms:
+        rate = f"{1000 / estimate.predict_ms:.3g} frames a second"
+        times += f" On a frame, `predict` skips some of that and takes about {duration(estimate.predict_ms)}: {rate}."
     largest = max(time_shares(estimate), key=lambda part: part.ms)
     limit = f"The speed is limited by {largest.title}: {largest.share:.0%} of the time."
     speed_up = estimate.cpu_only_ms / estimate.total_ms if estimate.cpu_only_ms and estimate.total_ms else 1

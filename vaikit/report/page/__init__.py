@@ -21,7 +21,7 @@ _DAGRE = "dagre-3.1.5.min.js"
 _SCRIPTS = ("dom.js", "layout.js", "camera.js", "map.js", "details.js", "search.js", "page.js")
 _STYLES = ("page.css", "map.css")
 _CODE = re.compile(
-    r"`((?:vaikit|python3|--)[^`]*)`"
+    r"`((?:vaikit|python3|predict|--)[^`]*)`"
     r"|(?<![\w-])(--effort high|--cpu \S+(?=\.$)|--[a-z][a-z-]*[a-z](?: \S+=\S*\w)?)"
 )
 
