@@ -100,6 +100,7 @@ def _reading_flags(flags: dict[str, Any]) -> list[str]:
         "--bind": [f"{node}={function}" for node, function in flags["bind"].items()],
         "--cpu": flags["cpu"],
         "--placement": {flags["placement"]} - {"fastest"},
+        "--attention": {flags["attention"]} - {"cpu"},
     }
     switches = [f"--{name.replace('_', '-')}" for name in ("trust", "approximate", "exact_activations") if flags[name]]
     return [word for flag, given in values.items() for value in given for word in (flag, str(value))] + switches

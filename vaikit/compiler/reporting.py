@@ -75,7 +75,7 @@ def with_machine_code(
 
 
 def with_shortcuts(report: Report, model: ir.Model, target: Target, shortcuts: Json | None) -> Report:
-    if not shortcuts or report.estimate is None:
+    if not shortcuts:
         return report
     time_ms = predict_ms(
         report.estimate, model, target, entry=bool(shortcuts["entry"]), decoder=bool(shortcuts["decoder"])
