@@ -177,5 +177,20 @@ def test_any_bit_width_is_one_subgraph(tmp_path, form, step, bits, signed, least
     expected = in_numpy(np.einsum("nihw,oi->nohw", hidden, second[..., 0, 0]) + 2**-13, 2**-5, 8, 1)
 
     assert sqnr_db(expected[:1], run(read_model(tmp_path / "net.onnx")[0], x=x[:1])[0]) > 50
-    found = deployed(tmp_path / "net.onnx", tmp_path, x, calib=x if bits > 8 else None)
-    assert sqnr_db(expected, found) > least_db
+    # With data, weights that are not on a grid are fitted, which must not undo the file's clipping.
+    for calib in (x, None)[: 1 + (bits <= 8)]:
+        assert sqnr_db(expected, deployed(tmp_path / "net.onnx", tmp_path, x, calib=calib)) > least_db
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_brevitas_truncates_an_average(tmp_path, version):
+    source, x = Source((1, 4, 2, 2)), np.random.default_rng(0).integers(0, 16, (8, 4, 2, 2)).astype(np.float32) / 4
+    quarter, zero, four, six = np.float32([0.25, 0, 4, 6])
+    total = source.op("Mul", source.op("GlobalAveragePool", qonnx(source, "x", quarter, 4, 0)), four)
+    widths = (six, four) if version == 1 else (six, np.float32(1), four)
+    cut = source.op("qonnx.custom_op.general.Trunc<signed=0>", total, quarter, zero, *widths)
+    weights = source.weights(7, 4, 4, 1, 1)
+    source.save(source.fix(source.op("Conv", cut, weights), 3), tmp_path / "net.onnx")
+    whole = np.floor(x.sum((2, 3))) * (quarter if version == 1 else 1)
+    expected = in_numpy(whole @ weights[..., 0, 0].T, 2**-3, 8, 1)
+    np.testing.assert_allclose(deployed(tmp_path / "net.onnx", tmp_path, x)[..., 0, 0], expected, atol=2**-3)

@@ -38,7 +38,8 @@ def infer_positions(graph: ir.Graph) -> None:
         inputs = [intervals.get(value) or _stated(value) for value in node.inputs if value is not None]
         result, found = node.outputs[0], _forward(node, inputs)
         pinned = _stated(result)
-        intervals[result] = found if not pinned.is_tight else _Interval(pinned.low * (found.low < 0), pinned.high, True)
+        low, high = max(found.low, pinned.low), min(found.high, pinned.high)
+        intervals[result] = _Interval(min(low, high), max(low, high), found.is_tight or pinned.is_tight)
 
     # A value is enclosed if only pins follow it, with nothing between that would amplify its rounding.
     needs: dict[ir.Value, float] = {}

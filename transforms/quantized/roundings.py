@@ -44,10 +44,11 @@ def _rounded(edit: Edit, value: ir.Value, position: int, grid: Grid) -> ir.Value
     value = _fixed(edit, _relu(edit, value) if low == 0 and not _is_rectified(value) else value, position)
     if high == 127 and low in (-128, -127, 0):
         return value
-    # Lifted until `high` is 127, the values saturate there. Lowered until `low` is 0, ReLU clips them there.
-    lifted = _fixed(edit, _with_constant(edit, "Add", value, (127 - high) * step), position)
-    lowered = _fixed(edit, _relu(edit, _with_constant(edit, "Add", lifted, (high - 127 - low) * step)), position)
-    return _fixed(edit, _with_constant(edit, "Add", lowered, low * step), position) if low else lowered
+    # ReLU clips the distance below `high`, and then that above `low`. ReLU6 would need a scale that is not exact.
+    for top in (high, high - low):
+        below = _with_constant(edit, "Add", _with_constant(edit, "Mul", value, -1), top * step)
+        value = _fixed(edit, _relu(edit, below), position)
+    return _fixed(edit, _with_constant(edit, "Add", value, low * step), position) if low else value
 
 
 def _fits_int8(grid: Grid) -> bool:

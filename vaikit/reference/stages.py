@@ -16,7 +16,7 @@ import onnxruntime
 
 from vaikit.errors import ModelError
 from vaikit.ir.export import export_nodes
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, computed_inputs, dpu_op, real_constant
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, computed_inputs, dpu_op, position_of, real_constant
 from vaikit.ir.subgraphs import is_stepped
 from vaikit.reference.kernels import compute_float
 from vaikit.reference.loops import BodyRunner, endless_loop, run_control
@@ -90,8 +90,12 @@ def _own_stage(node: ir.Node) -> Stage:
         function = partial(_fix_point, node) if node.op_type == FIX_POINT else _python_function(node)
         return Stage(inputs, tuple(node.outputs), _one_by_one(lambda arrays: function(with_constants(arrays))))
 
+    pin = position_of(node.outputs[0])
+
     def run(stacks: Sequence[Stack], count: int) -> list[Stack]:
         result = compute_float(op, with_constants([as_batch(samples) for samples in stacks]))
+        if pin is not None:  # A quantized source may have been trained to saturate there.
+            result = result.clip(-128 * 2.0**-pin, 127 * 2.0**-pin)
         return [as_stack(result, count) if stacks else np.stack([result] * count)]
 
     return Stage(inputs, tuple(node.outputs), run, node)
