@@ -16,21 +16,22 @@ from tests import zoo
 from tests.shared_data import SHARED
 from vaikit import isa, vitis, xmodel
 
-# Millions of cycles: our goal, and 300 MHz over the frame rate that AMD publishes for a board.
+# Millions of cycles: 300 MHz over the frame rate that AMD publishes for a board.
 NETWORKS = {
-    "ResNet50": (2.95, 3.00),
-    "InceptionV3": (4.4, 4.44),
-    "VGG16": (16.3, 13.6),
-    "MobileNet": (0.60, 0.710),
-    "MobileNetV2": (0.62, 0.887),
-    "MobileNetV3Small": (0.38, 0.654),
-    "EfficientNetB0": (1.7, 3.44),
+    "ResNet50": 3.00,
+    "InceptionV3": 4.44,
+    "VGG16": 13.6,
+    "MobileNet": 0.710,
+    "MobileNetV2": 0.887,
+    "MobileNetV3Small": 0.654,
+    "EfficientNetB0": 3.44,
 }
 Goal = tuple[str, float, float]
 
 
 class Cost(NamedTuple):
     cycles: int
+    contended: int
     ddr_bytes: int
     bound: float
 
@@ -38,10 +39,14 @@ class Cost(NamedTuple):
 def cost_of(path: Path) -> Cost:
     file = xmodel.read_xmodel(path)
     programs = xmodel.dpu_subgraphs(file)
-    target = programs[0].target
-    timings = [isa.estimate(isa.decode_listing(program.code), target) for program in programs]
-    bound = sum(lower_bound(graph, target) for graph in vitis.dpu_graphs(file))
-    return Cost(sum(timing.cycles for timing in timings), sum(timing.ddr_bytes for timing in timings), bound)
+    target, listings = programs[0].target, [isa.decode_listing(program.code) for program in programs]
+    timings = [isa.estimate(listing, target) for listing in listings]
+    return Cost(
+        sum(timing.cycles for timing in timings),
+        sum(isa.estimate(listing, target, contended=True).cycles for listing in listings),
+        sum(timing.ddr_bytes for timing in timings),
+        sum(lower_bound(graph, target) for graph in vitis.dpu_graphs(file)),
+    )
 
 
 def compiled_cost(model: Path, arch: str, **options: object) -> Cost:
@@ -61,33 +66,36 @@ def header(*titles: str) -> None:
 
 
 def against_amd() -> list[Goal]:
-    header("Program", "AMD's cycles", "Ours", "Ratio", "Lower bound", "AMD's DDR MB", "Ours")
+    header("Program", "AMD's cycles", "Ours", "Ratio", "Contended ratio", "Lower bound", "AMD's DDR MB", "Ours")
     results = {}
     with (SHARED / "vendor" / "programs.tsv").open() as table:
         for program in csv.DictReader(table, delimiter="\t"):
             path = SHARED / "vendor" / f"{program['name']}.xmodel"
             amd, ours = results[path.stem] = cost_of(path), compiled_cost(path, program["fingerprint"])
-            cycles = (f"{amd.cycles:,}", f"{ours.cycles:,}", f"{ours.cycles / amd.cycles:.2f}", f"{ours.bound:,.0f}")
-            row(path.stem, *cycles, f"{amd.ddr_bytes / 1e6:.2f}", f"{ours.ddr_bytes / 1e6:.2f}")
-    ratios = {name: ours.cycles / amd.cycles for name, (amd, ours) in results.items()}
+            ratios = (f"{ours.cycles / amd.cycles:.2f}", f"{ours.contended / amd.contended:.2f}")
+            traffic = (f"{side.ddr_bytes / 1e6:.2f}" for side in (amd, ours))
+            row(path.stem, f"{amd.cycles:,}", f"{ours.cycles:,}", *ratios, f"{ours.bound:,.0f}", *traffic)
     networks = [name for name in results if not name.startswith("yolox") or name.endswith("b4096")]
-    traffic = [sum(results[name][side].ddr_bytes for name in networks) for side in (0, 1)]
-    return [
-        ("Geometric mean of the ratio", statistics.geometric_mean(ratios[name] for name in networks), 0.75),
-        ("Median ratio", statistics.median(ratios[name] for name in networks), 0.85),
-        ("Worst ratio at any size", max(ratios.values()), 1),
-        ("Total DDR traffic over AMD's", traffic[1] / traffic[0], 1),
-    ]
+    goals = []
+    for title, field, mean in (("Ratio", "cycles", 0.70), ("Contended ratio", "contended", 0.73)):
+        ratio = {name: getattr(ours, field) / getattr(amd, field) for name, (amd, ours) in results.items()}
+        goals += [
+            (f"{title}, geometric mean", statistics.geometric_mean(ratio[name] for name in networks), mean),
+            (f"{title}, median", statistics.median(ratio[name] for name in networks), 1),
+            (f"{title}, worst at any size", max(ratio.values()), 1),
+        ]
+    amd_bytes, our_bytes = (sum(results[name][side].ddr_bytes for name in networks) for side in (0, 1))
+    return [*goals, ("Total DDR traffic over AMD's", our_bytes / amd_bytes, 1)]
 
 
 def full_size() -> list[Goal]:
-    header("Network", "Our cycles, M", "Lower bound, M", "AMD's board figure, M")
+    header("Network", "Our cycles, M", "Contended, M", "Lower bound, M", "AMD's board figure, M")
     goals = []
-    for name, (goal, published) in NETWORKS.items():
+    for name, published in NETWORKS.items():
         options = {"calib": zoo.images(name, 2), "approximate": name == "EfficientNetB0"}
         ours = compiled_cost(zoo.application(name), "ZCU104", **options)
-        row(name, f"{ours.cycles / 1e6:.3f}", f"{ours.bound / 1e6:.3f}", published)
-        goals.append((f"{name}, M cycles", ours.cycles / 1e6, goal))
+        row(name, *(f"{cycles / 1e6:.3f}" for cycles in (ours.cycles, ours.contended, ours.bound)), published)
+        goals.append((f"{name}, over AMD's board figure", ours.cycles / 1e6 / published, 1))
     return goals
 
 

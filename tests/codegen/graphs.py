@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,14 +42,22 @@ class GraphBuilder:
         )
         return self.steps[-1].output
 
-    def conv(self, image, channels, kernel, op=None):
+    def conv(self, image, channels, kernel, op=None, group=None):
         """With no `op`, a stride of 1 that keeps the size. With no `channels`, depthwise."""
         pads = (*((size - 1) // 2 for size in kernel), *(size // 2 for size in kernel))
         op = op or (ops.Conv if channels else ops.DepthwiseConv)(pads=pads)
         terms = math.prod(kernel) * (image.shape[3] if channels else 1)
         cut = 6 + round(math.log2(terms) / 2)
         weights = self.constant((channels or 1, *kernel, image.shape[3]), cut + 4 - image.position)
-        return self.apply(op, image, weights, self.constant((channels or image.shape[3],), 6), position=4)
+        bias = self.constant((channels or image.shape[3],), 6)
+        if channels and group:
+            weights, bias = (self.with_extra_bits(each, group) for each in (weights, bias))
+        return self.apply(op, image, weights, bias, position=4)
+
+    def with_extra_bits(self, tensor, group):
+        """Gives each `group` output channels a position of their own."""
+        count = tensor.shape[0]
+        return replace(tensor, extra_bits=tuple(np.repeat(self.values.integers(0, 3, count), group)[:count].tolist()))
 
     def graph(self, *outputs):
         """Whatever nothing reads is an output too."""
@@ -134,6 +143,10 @@ class _RandomGraph(GraphBuilder):
         if self.fits(image, kernel, channels):
             op = kind(self.pair((1, 1, 1, 2), 8), self.pads(extent), self.activation(channels), dilations)
             self.conv(image, channels, kernel, op)
+
+    def conv(self, image, channels, kernel, op=None):
+        lanes = self.target.channel_parallel
+        return super().conv(image, channels, kernel, op, self.values.choice((0, 0, 0, 0, lanes, lanes, 3 * lanes // 2)))
 
     def pointwise(self, image):
         if self.fits(image, (1, 1), 1):

@@ -1,9 +1,12 @@
 """Shapes at the edges of the banks and of the instructions' fields, which random graphs seldom reach."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.codegen.graphs import B4096, TARGETS, GraphBuilder
 from tests.codegen.running import assert_exact
+from vaikit.arch import UnprovenForm
 from vaikit.codegen import generate, search
 from vaikit.codegen.planning.cascades import Strategy
 from vaikit.errors import MachineCodeError
@@ -49,6 +52,28 @@ def edge_graph(name):
 @pytest.mark.parametrize("name", [*CONVOLUTIONS, *OTHERS])
 def test_edges(name, target):
     assert_exact(edge_graph(name), target)
+
+
+@pytest.mark.parametrize("group", [16, 8, 1])
+@pytest.mark.parametrize(
+    "op", [ops.Conv((2, 2), (1, 1, 1, 1)), ops.ConvTranspose((3, 3))], ids=["forward", "transposed"]
+)
+def test_groups_of_output_channels_have_their_own_shifts(op, group):
+    build = GraphBuilder()
+    build.conv(build.conv(build.input(12, 12, 3), 40, (2, 2), op, group), 20, (1, 1), group=group)
+    assert_exact(build.graph(), B4096)
+
+
+@pytest.mark.parametrize("unlocked", [(), UnprovenForm], ids=["default", "unlocked"])
+@pytest.mark.parametrize("room", [1, 0.15])
+def test_a_concat_with_parts_from_ddr_and_from_the_banks(room, unlocked, monkeypatch):
+    monkeypatch.setattr(search, "STRATEGIES", [Strategy(room=room)])
+    build = GraphBuilder()
+    image = build.input(24, 60, 16)
+    deep = build.conv(build.conv(image, None, (3, 3)), None, (3, 3))
+    parts = build.conv(image, 16, (1, 1)), deep, build.apply(ops.Add(), image, image), build.conv(image, 7, (3, 3))
+    build.conv(build.apply(ops.Concat(), *parts), 16, (3, 3))
+    assert_exact(build.graph(), replace(B4096, unlocked=frozenset(unlocked)))
 
 
 def test_a_reader_waits_for_repeated_channels_to_pass_through_ddr(monkeypatch):

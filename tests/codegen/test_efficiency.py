@@ -1,10 +1,16 @@
 """What makes the code fast, judged by the cost model."""
 
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
 from tests.codegen.graphs import B4096, GraphBuilder
 from tests.codegen.running import assert_exact
-from vaikit.codegen import generate
+from vaikit.arch import CostModel
+from vaikit.codegen import generate, generator, search
 from vaikit.ir import ops
-from vaikit.ir.dpu_graph import WORKSPACE_REGION
+from vaikit.ir.dpu_graph import WORKSPACE_REGION, Tensor
 from vaikit.isa import Engine, decode_listing, estimate
 
 
@@ -97,3 +103,92 @@ def test_workspace_is_reused():
 def test_the_same_graph_gives_the_same_code():
     first, second = (generate(inverted_residuals(2).graph(), B4096) for _ in range(2))
     assert (first.code, first.constants) == (second.code, second.constants)
+
+
+def test_graphs_of_the_same_shapes_share_one_search(monkeypatch):
+    def graph(seed):
+        build = GraphBuilder(seed)
+        build.conv(build.conv(build.input(600, 1, 48), 200, (1, 1), group=16), None, (1, 1))
+        return build.graph()
+
+    known, alone = {}, generate(graph(1), B4096)
+    first = generate(graph(0), B4096, known=known)
+    monkeypatch.setattr(search, "STRATEGIES", [])
+    second = generate(graph(1), B4096, known=known)
+    assert (second.code, second.constants) == (alone.code, alone.constants)
+    assert second.constants != first.constants
+
+
+def test_write_bound_passes_are_shared_between_the_engines():
+    build = GraphBuilder()
+    image = build.conv(build.input(80, 80, 32), 32, (1, 1))
+    gate = build.apply(ops.Add(), build.conv(image, None, (1, 1)), build.conv(image, None, (1, 1)), position=3)
+    build.apply(ops.Mul(), image, gate)
+    assert timing(build).cycles < 3.3 * 80 * 80 * 2  # The misc engine alone would write each line four times.
+
+
+@pytest.mark.parametrize("position", [2, 4, 7])
+@pytest.mark.parametrize("other", [3, 4, 8])
+def test_an_idle_conv_engine_takes_products_with_constants_and_sums(other, position):
+    build = GraphBuilder()
+    image = build.input(32, 32, 32)
+    factors = build.constant((32,), 6).data
+    scaled = build.apply(ops.Mul(), image, Tensor("factors", image.shape, 6, np.broadcast_to(factors, image.shape)))
+    total = build.apply(
+        ops.Add("relu"), scaled, build.apply(ops.Mul(), image, image, position=other), position=position
+    )
+    build.apply(ops.Mul(), build.apply(ops.Mul(), total, image), image)
+    # Where the ELEW's own rounding would show, the sum has to stay with it.
+    passes = 4 if (other, position) == (8, 7) else 3
+    assert timing(build).busy[Engine.MISC] // (32 * 32 * 2) == passes
+
+
+def test_the_engines_keep_off_each_others_banks():
+    build = GraphBuilder()
+    image = build.input(64, 32, 32)
+    for _ in range(3):
+        image = build.conv(build.conv(image, 32, (3, 1)), None, (3, 1))
+    code = decode_listing(assert_exact(build.graph(), B4096).code)
+    assert estimate(code, B4096, contended=True).cycles < 1.05 * estimate(code, B4096).cycles
+
+
+def test_a_global_pool_starts_before_its_convolution_ends():
+    build = GraphBuilder()
+    build.apply(ops.AveragePool((13, 13)), build.conv(build.input(13, 13, 256), 512, (1, 1)), position=6)
+    cost = timing(build)
+    assert cost.cycles < cost.busy[Engine.CONV] + 0.8 * cost.busy[Engine.MISC]
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [
+        (ops.ConvTranspose((2, 2), (1, 1, 1, 1)), (4, 4)),
+        (ops.ConvTranspose((2, 2)), (3, 3)),
+        (ops.DepthwiseConvTranspose((4, 4), (2, 2, 2, 2)), (8, 8)),
+        (ops.Upsample((2, 3)), None),
+    ],
+)
+def test_thin_pixels_are_not_saved_one_by_one(op, kernel):
+    build = GraphBuilder()
+    image = build.input(32, 48, 3)
+    result = build.conv(image, None if op.is_depthwise else 3, kernel, op) if kernel else build.apply(op, image)
+    saves = decode_listing(assert_exact(build.graph(), B4096).code).columns["SAVE"]
+    bursts = np.where(saves["jump_write"] > saves["channel"], saves["length"], 1)
+    assert bursts.sum() <= 4 * result.shape[1]
+
+
+def test_a_short_sequence_is_not_folded_where_that_loses(monkeypatch):
+    build = GraphBuilder()
+    image = build.input(1, 128, 9)
+    for channels, width in ((64, 3), (128, 5)):
+        image = build.apply(ops.MaxPool((1, 2), (1, 2)), build.conv(image, channels, (1, width)))
+    chosen = timing(build).cycles
+    monkeypatch.setattr(generator, "_SMALL_GRAPH_TASKS", 0)
+    assert chosen < timing(build).cycles
+
+
+def test_the_schedule_follows_the_targets_costs():
+    graph = inverted_residuals(1).graph()
+    slow = replace(B4096, costs=CostModel(replace(B4096.costs.dpu, write_cycles=4)))
+    usual, tuned = (estimate(decode_listing(generate(graph, target).code), slow).cycles for target in (B4096, slow))
+    assert tuned < usual

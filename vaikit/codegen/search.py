@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from vaikit.codegen.operations import Kind
+from vaikit.codegen.operations import EngineOp, Kind
 from vaikit.codegen.planning.addresses import assign_addresses
 from vaikit.codegen.planning.candidates import CandidateTable
 from vaikit.codegen.planning.cascades import Cascade, CascadeChooser, Strategy, cheapest_path
@@ -16,7 +16,7 @@ from vaikit.codegen.scheduling.builder import TaskBuilder
 from vaikit.codegen.views import Buffer, ImageView
 from vaikit.errors import MachineCodeError
 from vaikit.isa import Engine
-from vaikit.records import Progress
+from vaikit.records import Progress, no_progress
 
 # The cascade chooser's estimate rests on guesses, and each strategy errs in another direction. They are heuristics,
 # tuned on the networks of docs/performance.md. Their order matters, since a large graph gets only the first few.
@@ -58,6 +58,11 @@ class Schedule(NamedTuple):
     order: TileOrder
     built: TaskBuilder
 
+    @property
+    def cycles(self) -> int:
+        """The last task waits for all the others."""
+        return self.built.tasks[-1].start + self.built.tasks[-1].cycles
+
     def costed_cascades(self) -> list[tuple[float, Cascade]]:
         """A cascade's time runs from the end of the one before it."""
         costed, end, clashes = [], 0, self.built.tasks.clashes()
@@ -70,9 +75,9 @@ class Schedule(NamedTuple):
 
 
 def best_schedule(
-    graph: OpGraph, ports: Sequence[Buffer], progress: Progress, known: KnownPlans | None = None
+    graph: OpGraph, ports: Sequence[Buffer], progress: Progress = no_progress, known: KnownPlans | None = None
 ) -> Schedule:
-    candidates, shapes = CandidateTable(graph), _shapes(graph)
+    candidates, shapes = CandidateTable(graph), (graph.target, shapes_of(graph.ops))
     known = {} if known is None else known
     if plan := known.get(shapes):
         cascades = [cascade._replace(candidate=candidates.like(cascade.candidate)) for cascade in plan.cascades]
@@ -87,14 +92,14 @@ def best_schedule(
     return best
 
 
-def _shapes(graph: OpGraph) -> Hashable:
+def shapes_of(ops: Sequence[EngineOp]) -> Hashable:
     """Returns all that a plan depends on: everything about the operations but their values and their arithmetic."""
     numbers: dict[object, int] = {}
 
     def shape(view: ImageView) -> Hashable:
         return numbers.setdefault(view.buffer, len(numbers)), view.buffer.shape, view.buffer.region, view[1:]
 
-    return graph.target, *(
+    return tuple(
         (
             op.kind,
             op.window,
@@ -103,7 +108,7 @@ def _shapes(graph: OpGraph) -> Hashable:
             tuple(map(shape, op.reads)),
             tuple(map(shape, op.writes)),
         )
-        for op in graph.ops
+        for op in ops
     )
 
 

@@ -9,6 +9,7 @@ from vaikit.arch import Target, UnprovenForm
 from vaikit.codegen.generator import machine_code
 from vaikit.codegen.lowering import lower
 from vaikit.codegen.planning.layouts import OpGraph
+from vaikit.codegen.search import best_schedule
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import INPUT_REGION, DpuGraph, MachineCode, Step, Tensor
 from vaikit.isa import Engine, decode, encode
@@ -32,7 +33,7 @@ def form_trial(form: UnprovenForm | None, target: Target) -> tuple[DpuGraph, Mac
     laid_out = OpGraph(lowered, target)
     if form in _WIDENED:
         _widen(laid_out, _WIDENED[form])
-    code = machine_code(graph.name, laid_out, ports)
+    code = machine_code(graph.name, best_schedule(laid_out, list(ports.values())), ports, target)
     return graph, _with_repeated_load(code) if form == UnprovenForm.REPEATED_LOAD else code
 
 
