@@ -75,7 +75,12 @@ class SampleReader:
             samples = self._side_by_side(source[: len(ports)], ports, is_whole_set)
             return _with_labels(samples, source[-1] if extra else None, is_whole_set)
         if _is_labelled(source, ports, is_whole_set):
-            return _with_labels(self._samples(source[0], ports, is_whole_set), source[1], is_whole_set)
+            inputs, labels = source[:2]
+            if _are_listed_targets(labels) and isinstance(
+                inputs, (tuple, list)
+            ):  # Detectors' loaders leave a batch unstacked.
+                return _with_labels(self._iterable(inputs, ports), labels, is_whole_set)
+            return _with_labels(self._samples(inputs, ports, is_whole_set), labels, is_whole_set)
         if _is_array(source) or _is_numbers(source, ports):
             return self._array(source, _only(ports), is_whole_set)
         if callable(source) and not isinstance(source, Iterable):
@@ -198,6 +203,10 @@ def _is_numbers(source: Any, ports: Sequence[Json]) -> bool:
     return len(ports) == 1 and isinstance(source, (int, float)) and depth <= len(sample_shape(ports[0]) or ())
 
 
+def _are_listed_targets(labels: Any) -> bool:
+    return isinstance(labels, (tuple, list)) and len(labels) > 0 and isinstance(labels[0], Mapping)
+
+
 def _is_labelled(source: Any, ports: Sequence[Json], is_whole_set: bool) -> bool:
     """Tells inputs that are followed by their targets, as training code has them, from a list of samples."""
     if not isinstance(source, (tuple, list)) or len(source) < 2 or isinstance(source[0], (int, float)):
@@ -209,7 +218,7 @@ def _is_labelled(source: Any, ports: Sequence[Json], is_whole_set: bool) -> bool
         return False
     if isinstance(source, tuple) and not is_whole_set:
         return True
-    if isinstance(second, (tuple, list)) and second and isinstance(second[0], Mapping):
+    if _are_listed_targets(second):
         return _is_array(first) or (isinstance(first, (tuple, list)) and all(map(_is_array, first)))
     return _is_array(second) and (not _is_array(first) or np.ndim(first) > np.ndim(second))
 
