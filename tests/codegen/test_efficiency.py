@@ -182,6 +182,7 @@ def test_a_short_sequence_is_not_folded_where_that_loses(monkeypatch):
     image = build.input(1, 128, 9)
     for channels, width in ((64, 3), (128, 5)):
         image = build.apply(ops.MaxPool((1, 2), (1, 2)), build.conv(image, channels, (1, width)))
+    build.apply(ops.AveragePool((1, 32)), image)
     chosen = timing(build).cycles
     monkeypatch.setattr(generator, "_SMALL_GRAPH_TASKS", 0)
     assert chosen < timing(build).cycles

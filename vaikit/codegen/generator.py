@@ -8,6 +8,7 @@ from vaikit.arch import Target
 from vaikit.codegen.checks import check_lowered, check_planned, check_scheduled
 from vaikit.codegen.geometry import compute_cycles
 from vaikit.codegen.lowering import lower
+from vaikit.codegen.operations import EngineOp, Kind
 from vaikit.codegen.planning.layouts import OpGraph
 from vaikit.codegen.scheduling.ddr import REGION_LIMIT
 from vaikit.codegen.scheduling.program import write_program
@@ -15,7 +16,7 @@ from vaikit.codegen.search import KnownPlans, Schedule, best_schedule, shapes_of
 from vaikit.codegen.views import Buffer
 from vaikit.errors import MachineCodeError
 from vaikit.ir.dpu_graph import CONSTANT_REGION, DpuGraph, MachineCode
-from vaikit.isa import Engine, encode
+from vaikit.isa import encode
 from vaikit.records import Progress, no_progress
 
 _SMALL_GRAPH_TASKS = 2000
@@ -38,19 +39,22 @@ def generate(
 ) -> MachineCode:
     """Returns a graph's machine code. Calls that share `known` search only once for graphs of the same shapes."""
     known = {} if known is None else known
-    ops, ports = lower(graph, target)
-    check_lowered(ops, target)
-    schedule = best_schedule(OpGraph(ops, target), list(ports.values()), progress, known)
+    tried = set()
+
+    def scheduled(ops: list[EngineOp], ports: dict[str, Buffer]) -> tuple[Schedule, dict[str, Buffer]]:
+        check_lowered(ops, target)
+        tried.add(shapes_of(ops))
+        return best_schedule(OpGraph(ops, target), list(ports.values()), progress, known), ports
+
+    best = scheduled(*lower(graph, target))
     # Folding and transposing fill the engines' rows, but can add trips through DDR that lowering only estimates.
-    # In a small graph those decide, so the plain shapes are scheduled too, if they could win.
-    if len(schedule.built.tasks) < _SMALL_GRAPH_TASKS:
-        plain, plain_ports = lower(graph, target, reshapes=False)
-        least = sum(compute_cycles(op, target) for op in plain if op.engine == Engine.CONV)
-        if least < schedule.cycles and shapes_of(plain) != shapes_of(ops):
-            check_lowered(plain, target)
-            other = best_schedule(OpGraph(plain, target), list(plain_ports.values()), no_progress, known)
-            schedule, ports = (other, plain_ports) if other.cycles < schedule.cycles else (schedule, ports)
-    return machine_code(graph.name, schedule, ports, target)
+    # In a small graph those decide, so it is scheduled without them too, where that could win.
+    for transposes in (True, False) if len(best[0].built.tasks) < _SMALL_GRAPH_TASKS else ():
+        ops, ports = lower(graph, target, folds=False, transposes=transposes)
+        least = max(sum(compute_cycles(op, target) for op in ops if op.kind == kind) for kind in (Kind.CONV, Kind.ELEW))
+        if least < best[0].cycles and shapes_of(ops) not in tried:
+            best = min(best, scheduled(ops, ports), key=lambda option: option[0].cycles)
+    return machine_code(graph.name, *best, target)
 
 
 def machine_code(name: str, schedule: Schedule, ports: dict[str, Buffer], target: Target) -> MachineCode:

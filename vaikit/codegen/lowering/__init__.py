@@ -14,14 +14,13 @@ from vaikit.codegen.views import Buffer
 from vaikit.ir.dpu_graph import DpuGraph
 
 
-def lower(graph: DpuGraph, target: Target, *, reshapes: bool = True) -> tuple[list[EngineOp], dict[str, Buffer]]:
-    """Returns the operations in running order, and the buffers of the graph's inputs and outputs by name.
-
-    Without `reshapes`, no image is folded or transposed.
-    """
+def lower(
+    graph: DpuGraph, target: Target, *, folds: bool = True, transposes: bool = True
+) -> tuple[list[EngineOp], dict[str, Buffer]]:
+    """Returns the operations in running order, and the buffers of the graph's inputs and outputs by name."""
     ops, ports = lower_operators(graph, target)
     ops = drop_unread_pixels(depth_first(ops))
-    ops = pack_thin_channels(fold_sequences(ops, target) if reshapes else ops, target)
-    ops = transpose_flat_maps(ops, target) if reshapes else ops
+    ops = pack_thin_channels(fold_sequences(ops, target) if folds else ops, target)
+    ops = transpose_flat_maps(ops, target) if transposes else ops
     ops = without_unread(split_oversized(ops, graph.steps, target))
     return move_sums_to_conv_engine(pipeline_global_pools(ops, target), target), ports
