@@ -59,6 +59,15 @@ def test_nan_is_refused_and_infinities_saturate(tmp_path):
     assert run({"x": np.tile([[1], [-1]], (8, 16))})["y"].integers[:2, 0].tolist() == [127, -128]
 
 
+@pytest.mark.parametrize("position", [-100, 0, 7, 120])
+def test_the_floats_on_either_side_of_every_tie_are_rounded_exactly(position):
+    ties = np.arange(-130.5, 130, dtype=np.float32) * np.float32(2.0**-position)
+    values = np.stack([np.nextafter(ties, np.float32(-np.inf)), ties, np.nextafter(ties, np.float32(np.inf))], 1)
+    expected = np.floor(values.astype(np.float64) * 2.0**position + 0.5).clip(-128, 127)
+    for part in (slice(None), slice(3, -5)):  # The second needs no clipping.
+        np.testing.assert_array_equal(quantize(values[part], position), expected[part])
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0), (2, 0, 1)])
 def test_views_larger_than_a_block_are_rounded_alike(order):
     values = (np.random.default_rng(0).integers(-600, 600, (3, 150, 301)) / 64).astype(np.float32).transpose(order)

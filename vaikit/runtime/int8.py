@@ -12,6 +12,8 @@ from .messages import printable
 
 # Rounding takes several passes, so it goes block by block, and each block stays in the CPU's cache.
 _BLOCK = 1 << 15
+_FRACTION_BITS = 24
+_ONE = 1 << _FRACTION_BITS
 
 
 class Fixed:
@@ -52,15 +54,20 @@ def quantize(values: np.ndarray, position: int, name: str | None = None) -> np.n
     source = values.transpose(axes)
     flat, result = source.reshape(-1), np.empty(source.size, np.int8)
     with np.errstate(over="ignore", invalid="ignore"):
+        if position > 100:  # The whole scale would not fit in float32.
+            flat, position = flat * np.float32(2.0 ** (position - 100)), 100
         for start in range(0, flat.size, _BLOCK):
-            # Halves are counted first: adding 0.5 straight away would carry the float just below 0.5 up to 1.
-            halves = flat[start : start + _BLOCK] * np.float32(2.0 ** (position + 1))
-            halves.clip(np.float32(-256), np.float32(254), halves)
+            # int32 with 24 fraction bits holds every float32 from 0.5 to 128 exactly, so truncating to it moves none
+            # across a tie. That spares `floor` and most of `clip`, which a board's NumPy does one value at a time.
+            scaled = flat[start : start + _BLOCK] * np.float32(2.0**position * _ONE)
+            greatest = scaled.max()
             if name is not None:
-                require_numbers(halves.max(), name)
-            whole = np.floor(halves, halves).astype(np.int16)
-            whole += 1
-            result[start : start + _BLOCK] = np.right_shift(whole, 1, whole)
+                require_numbers(greatest, name)
+            if not (greatest <= 127 * _ONE and scaled.min() >= -128 * _ONE):
+                scaled.clip(np.float32(-128 * _ONE), np.float32(127 * _ONE), scaled)
+            whole = scaled.astype(np.int32)
+            whole += _ONE // 2
+            result[start : start + _BLOCK] = np.right_shift(whole, _FRACTION_BITS, whole)
     return result.reshape(source.shape).transpose([axes.index(axis) for axis in range(values.ndim)])
 
 
