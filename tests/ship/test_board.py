@@ -62,6 +62,8 @@ def test_a_missing_package_is_named(board, mixed):
     assert "pip3 install onnxruntime" in board.run("deployed/run.py", "in.npz", status=1)
     board.without("vart")
     assert "vaikit run" in board.run("deployed/run.py", status=1)
+    shutil.rmtree(board.home / "deployed/_vaikit_runtime")
+    assert "Copy the whole deployment" in board.run("deployed/run.py", status=1)
 
 
 def test_images_are_prepared_as_for_calibration(board, classifier):

@@ -5,9 +5,10 @@ import pytest
 
 from tests.graph.building import parse
 from vaikit.deployment.crossings import cross_in_int8
+from vaikit.deployment.tables import lookup_nodes
 from vaikit.errors import DataError
 from vaikit.runtime import Fixed, quantize
-from vaikit.runtime.cpu import onnx_step
+from vaikit.runtime.cpu import numpy_step, onnx_step
 from vaikit.runtime.int8 import dense, real
 from vaikit.runtime.sessions import open_session
 
@@ -49,6 +50,29 @@ def test_values_are_moved_as_int8(tmp_path):
     model, _, _ = crossed(tmp_path, "t = Transpose(x) a = Neg(t) y = Transpose(a) z = Identity(x)", {"y": 4, "z": 4})
     order = [node.op_type for node in model.graph.node if node.op_type not in ("Add", "ReduceL1", "Identity")]
     assert order == ["Transpose", "DequantizeLinear", "Neg", "QuantizeLinear", "Transpose"]
+
+
+@pytest.mark.parametrize(
+    ("body", "is_table"),
+    [
+        ("s = Sigmoid(x) y = Mul(x, s) z = Clip(y, , half)", True),
+        ("y = Neg(x) z = Sqrt(x)", False),
+        ("y = Neg(x) z = Mul(x, row)", False),
+        ("y = Neg(x) z = Softmax(x)", False),
+    ],
+)
+def test_pointwise_functions_become_tables(body, is_table):
+    text = f"net (float[16,16] x) => (float[16,16] y, float[16,16] z) {{ {body} }}"
+    model, outputs = parse(text, half=np.float32(0.5), row=np.arange(16, dtype=np.float32)), {"y": 4, "z": 7}
+    assert lookup_nodes(model, {"x": 4}, {"y": 4}) is None
+    nodes = lookup_nodes(model, {"x": 4}, outputs)
+    assert bool(nodes) == is_table
+    if nodes:
+        source = Fixed(EVERY_INT8.integers.T, 4)
+        found = numpy_step({"numpy": nodes, "outputs": outputs})({"x": source})
+        expected = open_session(model.SerializeToString()).run(None, {"x": source.real()})
+        for (name, position), values in zip(outputs.items(), expected, strict=True):
+            np.testing.assert_array_equal(found[name].integers, quantize(values, position), strict=True)
 
 
 def test_nan_is_refused_and_infinities_saturate(tmp_path):

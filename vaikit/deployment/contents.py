@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from vaikit import errors, runtime
 from vaikit.deployment.crossings import cross_in_int8
+from vaikit.deployment.tables import lookup_nodes
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
 from vaikit.ir.interface import Port, interface_of
@@ -106,14 +107,17 @@ def write_steps(folder: Path, subgraphs: Sequence[Subgraph], on_dpu: Callable[[S
 def _write_onnx(folder: Path, subgraph: Subgraph) -> Json:
     model = cpu_model(subgraph)
     shapes = {value.name: static_shape(value) for node in subgraph.nodes for value in node.outputs}
-    entries: dict[str, Any] = {"file": f"{subgraph.name}.onnx", "numpy": _numpy_nodes(model.graph, shapes)}
-    if not entries["numpy"]:
-        # A value from outside a loop stays float in its body: it is then converted once, not on every iteration.
-        scope = subgraph.nodes[0].graph
-        from_dpu = [x for x in subgraph.inputs if (node := x.producer()) and is_on_dpu(node) and node.graph is scope]
-        to_dpu = [x for x in subgraph.outputs if not x.is_graph_output() and all(map(is_on_dpu, x.consumers()))]
-        entries |= {"int8_inputs": _positions(from_dpu), "int8_outputs": _positions(to_dpu)}
-        cross_in_int8(model.graph, entries["int8_inputs"], entries["int8_outputs"])
+    # A value from outside a loop stays float in its body: it is then converted once, not on every iteration.
+    scope = subgraph.nodes[0].graph
+    inputs = _positions([x for x in subgraph.inputs if (by := x.producer()) and is_on_dpu(by) and by.graph is scope])
+    outputs = _positions(
+        [x for x in subgraph.outputs if not x.is_graph_output() and all(map(is_on_dpu, x.consumers()))]
+    )
+    numpy = lookup_nodes(model, inputs, outputs) or _numpy_nodes(model.graph, shapes)
+    entries: dict[str, Any] = {"file": f"{subgraph.name}.onnx", "numpy": numpy}
+    if not numpy:
+        entries |= {"int8_inputs": inputs, "int8_outputs": outputs}
+        cross_in_int8(model.graph, inputs, outputs)
     (folder / entries["file"]).write_bytes(model.SerializeToString(deterministic=True))
     return entries
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from .data.arrays import read_arrays
 from .functions import call_function, run_source
-from .int8 import Fixed, StepFunction, Values, integers, real, require_numbers
+from .int8 import Fixed, StepFunction, Values, integers, look_up, real, require_numbers
 from .manifest import INT8_SUFFIX, Json
 from .sessions import open_session
 
@@ -35,6 +36,7 @@ NUMPY_OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     "Transpose": lambda values, perm=None: values.transpose(perm),
     "Concat": lambda *values, axis: np.concatenate(values, axis),
 }
+LOOKUP = "Lookup"
 _VIEWS = ("Identity", "Reshape", "Transpose")
 
 
@@ -42,14 +44,20 @@ def numpy_step(step: Json) -> StepFunction:
     def run(feeds: Values) -> Values:
         values = dict(feeds)
         for node in step["numpy"]:
-            operator, operands = NUMPY_OPERATORS[node["op"]], [values[name] for name in node["inputs"]]
-            if node["op"] in _VIEWS and isinstance(source := operands[0], Fixed):
-                values[node["output"]] = Fixed(operator(source.integers, **node["attributes"]), source.position)
-            else:
-                values[node["output"]] = operator(*map(real, operands), **node["attributes"])
+            values[node["output"]] = _compute(node, [values[name] for name in node["inputs"]])
         return {name: values[name] for name in step["outputs"]}
 
     return run
+
+
+def _compute(node: Json, operands: list[Any]) -> Any:
+    op, attributes, source = node["op"], node["attributes"], operands[0]
+    if op == LOOKUP:
+        indices = integers(source, attributes["from"], node["inputs"][0])
+        return Fixed(look_up(indices, bytes.fromhex(attributes["table"])), attributes["to"])
+    if op in _VIEWS and isinstance(source, Fixed):
+        return Fixed(NUMPY_OPERATORS[op](source.integers, **attributes), source.position)
+    return NUMPY_OPERATORS[op](*map(real, operands), **attributes)
 
 
 def onnx_step(step: Json, folder: Path) -> StepFunction:

@@ -76,6 +76,11 @@ def dequantize(values: np.ndarray, position: int) -> np.ndarray:
     return values * np.float32(2.0**-position)
 
 
+def look_up(indices: np.ndarray, table: bytes) -> np.ndarray:
+    """Returns the int8 that `table` has for each byte. Python's own look-up is far faster than NumPy's indexing."""
+    return np.frombuffer(bytearray(dense(indices).data).translate(table), np.int8).reshape(indices.shape)
+
+
 def require_numbers(summary: Any, name: str) -> None:
     """Refuses a tensor whose `summary`, such as its sum or its maximum, shows a NaN."""
     if summary != summary:

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 from .errors import DeploymentError
-from .manifest import Json, nested_steps
+from .manifest import SELFTEST, Json
 
 SEAL_LENGTH = 64
 """An xmodel that vaikit compiled ends with this many hexadecimal digits, the SHA-256 of all that comes before."""
@@ -28,24 +28,20 @@ def seal_of(data: bytes) -> bytes:
 
 def check_files(folder: Path, manifest: Json) -> bool:
     """Refuses a damaged xmodel, warns of other weights that have changed, and tells if the xmodel was replaced."""
-
-    def has_changed(name: str) -> bool:
-        try:
-            return file_digest(folder / name) != manifest["files"].get(name)
-        except OSError as error:
-            raise DeploymentError(
-                f"Cannot read {folder / name}: {error.strerror}. Copy the whole deployment folder."
-            ) from error
-
-    for variant in manifest["variants"]:
-        for step in nested_steps(variant["steps"]):
-            # A bound function's file is the user's to edit, and a step in NumPy does not read its file.
-            name = step["file"] if step["kind"] == "cpu" and not step["numpy"] else step.get("constants")
-            if name and has_changed(name):
-                warnings.warn(f"{folder / name} has changed since it was compiled. Copy it again.", stacklevel=4)
-    if not (manifest["xmodel"] and has_changed(manifest["xmodel"])):
+    for name, digest in manifest["files"].items():
+        # A bound function's file is the user's to edit, and a file that is missing is named by whatever needs it.
+        path = folder / name
+        is_weights = path.parent == folder and path.suffix in (".onnx", ".npz") and name != SELFTEST
+        if is_weights and path.is_file() and file_digest(path) != digest:
+            warnings.warn(f"{path} has changed since it was compiled. Copy it again.", stacklevel=4)
+    if not manifest["xmodel"]:
         return False
     path = folder / manifest["xmodel"]
+    try:
+        if file_digest(path) == manifest["files"].get(manifest["xmodel"]):
+            return False
+    except OSError as error:
+        raise DeploymentError(f"Cannot read {path}: {error.strerror}. Copy the whole deployment folder.") from error
     data = path.read_bytes()
     if not data.endswith(seal_of(data)):
         text = (

@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-_FOLDER = Path(__file__).resolve().parent
+_FOLDER = Path(__file__).parent.resolve()
 
 
 def _import_runtime() -> Any:
@@ -30,7 +30,8 @@ def _import_runtime() -> Any:
     name = f"_vaikit_runtime_{hashlib.sha256(os.fsencode(_FOLDER)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, _FOLDER / "_vaikit_runtime/__init__.py")
     if not (spec and spec.loader and os.path.isfile(str(spec.origin))):
-        raise ImportError(f"{_FOLDER / '_vaikit_runtime'} is missing. Copy the whole deployment folder.")
+        text = f"{_FOLDER / '_vaikit_runtime'} is missing. Copy the whole deployment folder."
+        raise SystemExit(f"Error: {text}") if __name__ == "__main__" else ImportError(text)
     if name not in sys.modules:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    folder = Path(__file__).resolve().parent
+    folder = Path(__file__).parent.resolve()
     sys.path.insert(0, str(folder / "lib"))
     from vaikit.probe.on_board.driver import main
 
