@@ -91,6 +91,36 @@ def test_a_decoder_projects_on_the_dpu_and_gives_the_float_tokens(tmp_path, beam
         np.testing.assert_array_equal(other.run(memory[0])["scores"], on_simulator["scores"])
 
 
+NESTED = """<ir_version: 8, opset_import: ["": 17]> nested (float[1,768] x) => (float[1,768] y) {
+  context = MatMul(x, w0)
+  y = Loop(two, yes, x) <body = outer (int64 i, bool c, float[1,768] a) => (bool c2, float[1,768] b) {
+    c2 = Identity(c)
+    h = Loop(two, yes, a) <body = inner (int64 j, bool d, float[1,768] s) => (bool d2, float[1,768] t) {
+      d2 = Identity(d)
+      u = MatMul(s, w1)
+      v = Add(u, context)
+      r = Relu(v)
+      t = MatMul(r, w2)
+    }>
+    is_first = Less(i, one)
+    b = If(is_first) <then_branch = p () => (float[1,768] z) { z = Tanh(h) },
+                      else_branch = q () => (float[1,768] n) { n = Neg(h) }>
+  }>
+}"""
+
+
+def test_a_nested_loop_reads_what_the_dpu_computed_outside_it(tmp_path):
+    random, model = np.random.default_rng(0), onnx.parser.parse_model(NESTED)
+    weights = {f"w{index}": random.standard_normal((768, 768), np.float32) / 28 for index in range(3)}
+    for name, array in {"one": 1, "two": 2, "yes": True, **weights}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    data = random.standard_normal((9, 768), np.float32)
+    deployment = vaikit.compile(saved(tmp_path, model), "KV260", output=tmp_path / "out", calib=data[1:])
+    assert json.loads((deployment.folder / "partition.json").read_text())["dpu_mac_share"] == 1
+    (expected,) = plain_session(model).run(None, {"x": data[:1]})
+    assert np.square(deployment.run(data[:1])["y"] - expected).sum() < np.square(expected).sum() / 100
+
+
 def test_small_layers_and_the_dpu_placement_leave_a_loop_to_onnxruntime(tmp_path):
     assert causes(inspected(saved(tmp_path, decoder(1))))["key"] == "Faster on the CPU"
     assert not nodes_on(inspected(saved(tmp_path, decoder(1)), placement="dpu"), "DPU")

@@ -27,7 +27,7 @@ def describe(
     times: RunTimes | None = None,
 ) -> tuple[PlacedSubgraph, ...]:
     """A loop's MACs include its body's, whose nodes give theirs for one iteration."""
-    run, inner_nodes = times or RunTimes(model, target), _between_dpu_layers(model.graph)
+    run, between = times or RunTimes(model, target), set[ir.Node]().union(*map(_between_dpu_layers, model.graphs()))
 
     def reasons(node: ir.Node, inside: ir.Node | None) -> list[Reason]:
         if is_on_dpu(node):
@@ -41,8 +41,7 @@ def describe(
         # In a loop, a weight layer that the DPU cannot take has reasons of its own. The rest follows from that.
         if inside and not is_reserved(node) and not (is_weight_layer(node) and not can_rewrite(node, target)):
             return [_inside_reason(inside)]
-        at_an_end = node.graph is model.graph and node not in inner_nodes
-        return cpu_reasons(node, target, at_an_end=at_an_end) or [Fallback.UNRECORDED.value]
+        return cpu_reasons(node, target, at_an_end=node not in between) or [Fallback.UNRECORDED.value]
 
     def placed(node: ir.Node, inside: ir.Node | None = None, parts: Sequence[Subgraph] = ()) -> PlacedNode:
         steps = tuple(map(placed_subgraph, parts))

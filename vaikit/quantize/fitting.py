@@ -32,6 +32,7 @@ from vaikit.reference import kernels
 from vaikit.reference.executors import (
     Feeds,
     FloatExecutor,
+    as_held,
     exact_stage,
     integers_of,
     placed_position,
@@ -83,7 +84,7 @@ def fit_constants(
     """Fits to all but the first `apart` samples, and returns the mean SQNR of the DPU's outputs on those, if any."""
     checked, exits = slice(apart or None), []
     floats = executor.start(samples)
-    held = dict(floats)
+    held = as_held(floats)
     layers = {layer.node: layer for layer in network.layers}
     last = max(index for index, stage in enumerate(executor.stages) if stage.dpu_node in layers)
     random = np.random.default_rng(0)

@@ -73,6 +73,14 @@ def reals_of(value: ir.Value, held: Stack) -> Stack:
     return dequantize(np.asarray(held), placed_position(value)) if _is_exact(value.producer()) else held
 
 
+def as_held(feeds: Mapping[ir.Value, Stack]) -> dict[ir.Value, Stack]:
+    """A body is fed real values, even for what it captures from a DPU node outside, which is held as whole numbers."""
+    return {
+        value: quantize(np.asarray(fed), placed_position(value)) if _is_exact(value.producer()) else fed
+        for value, fed in feeds.items()
+    }
+
+
 def run_quantized(stage: Stage, values: Mapping[ir.Value, Stack], count: int) -> list[Stack]:
     """Runs one stage of a quantized model. On the DPU, that must be an `exact_stage`."""
     convert = integers_of if _is_exact(stage.dpu_node) else reals_of
@@ -171,11 +179,7 @@ class QuantizedExecutor(FloatExecutor):
         self._exact = {stage: exact_stage(stage) for stage in self.stages if _is_exact(stage.dpu_node)}
 
     def start(self, samples: Sequence[Feeds]) -> dict[ir.Value, Stack]:
-        # A body is fed real values, even for what it captures from a DPU node outside, which is held as whole numbers.
-        return {
-            value: quantize(np.asarray(fed), placed_position(value)) if _is_exact(value.producer()) else fed
-            for value, fed in super().start(samples).items()
-        }
+        return as_held(super().start(samples))
 
     def results(self, values: Mapping[ir.Value, Stack], count: int) -> dict[str, Stack]:
         return super().results({value: reals_of(value, held) for value, held in values.items()}, count)
