@@ -156,3 +156,21 @@ def test_a_first_generation_py_func_can_be_bound(tmp_path):
         tf.compat.v1.py_func(gather_tree, tensors, tf.int32, name="ids")
     model, _ = read(write_graph(tmp_path / "graph.pb", graph), bindings={"ids": "gather_tree"})
     assert_close(run(model, VALUES, PARENTS), gather_tree(VALUES, PARENTS))
+
+
+def test_back_traces_and_searches_run_inside_loops(tmp_path):
+    def decode(logits):
+        def step(count, total):
+            scaled = logits * tf.cast(count, tf.float32)
+            paths, _ = tf.nn.ctc_beam_search_decoder(scaled, [6, 6], 3)
+            best = tf.math.top_k(scaled, 4).indices
+            traced = tf.numpy_function(gather_tree, [best, best % 4], tf.int32, name="back_trace")
+            return count + 1, total + tf.ensure_shape(traced, [6, 2, 4]) + tf.size(paths[0].values)
+
+        return tf.while_loop(lambda count, _: count < 4, step, (1, tf.zeros([6, 2, 4], tf.int32)))[1]
+
+    path, logits = save(tmp_path / "model", decode, tf.TensorSpec([6, 2, 5])), floats(6, 2, 5)
+    options = {"bind": {"PyFunc": "gather_tree"}, "allow_cpu_only": True}
+    deployment = vaikit.compile(path, "ZCU104", output=tmp_path / "out", **options)
+    assert "unchecked" not in str(deployment.report["notes"])
+    assert_close(deployment.run(logits).values(), decode(tf.constant(logits)))

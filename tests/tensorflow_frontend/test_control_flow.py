@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.tensorflow_frontend.running import assert_close, floats, freeze, operators, read, run, save, write_graph
+from tests.tensorflow_frontend.running import (
+    assert_close,
+    assert_traces,
+    floats,
+    freeze,
+    operators,
+    read,
+    run,
+    save,
+    write_graph,
+)
 from vaikit.transforms.simplify import simplify
 
 X = floats(4, 3)
@@ -135,3 +145,17 @@ def test_a_recurrent_layer_projects_all_its_inputs_before_the_loop(tmp_path):
     assert [node.op_type for node in model.graph].count("MatMul") == 1
     assert operators(model.graph).count("MatMul") == 2
     assert_close(run(model, X, np.int32(0)), recur(tf.constant(X), None))
+
+
+@pytest.mark.parametrize(("least", "most"), [(0.3, 30), (-np.inf, 30), (-0.5, 5), (9.0, 5)])
+def test_soft_suppression_inside_a_loop(least, most):
+    def suppress(sample):
+        inputs = {"boxes": sample[:, :4], "scores": sample[:, 4], "max_output_size": most, "iou_threshold": 0.3}
+        return list(
+            tf.raw_ops.NonMaxSuppressionV5(
+                **inputs, score_threshold=least, soft_nms_sigma=0.2, pad_to_max_output_size=True
+            )
+        )
+
+    types = [tf.int32, tf.float32, tf.int32]
+    assert_traces(lambda batch: tf.map_fn(suppress, batch, fn_output_signature=types), floats(2, 20, 5))

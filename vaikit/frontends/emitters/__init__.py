@@ -4,7 +4,7 @@ An emitter is a function `(graph, *inputs, **attributes)` with the signature of 
 here imports TensorFlow. Importing a module registers its emitters.
 """
 
-from vaikit.frontends.emitters import elementwise, images, movement, reductions, slicing  # noqa: F401
+from vaikit.frontends.emitters import elementwise, images, movement, reductions, resizing, slicing  # noqa: F401
 from vaikit.frontends.emitters.registry import EMITTERS, UnsupportedError, emit
 
 __all__ = ["EMITTERS", "UnsupportedError", "emit"]

@@ -1,4 +1,4 @@
-"""Convolutions, pools and resizing. ONNX wants their channels first."""
+"""Convolutions, pools and other operators on images. ONNX wants their channels first."""
 
 import functools
 from collections.abc import Sequence
@@ -7,16 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.emitters.registry import UnsupportedError, elements, emits, int64, setting
+from vaikit.frontends.emitters.registry import UnsupportedError, emits, int64, setting
 from vaikit.ir.builder import FLOAT, GraphBuilder, dims
 from vaikit.ir.nodes import constant_of
-
-# These are ONNX's attributes for TensorFlow's methods, where pixel centres lie at half-integers.
-INTERPOLATIONS: dict[str, dict[str, Any]] = {
-    "nearest": {"mode": "nearest", "nearest_mode": "round_prefer_ceil"},
-    "bilinear": {"mode": "linear"},
-    "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5, "exclude_outside": 1},
-}
 
 
 class ImageAxes:
@@ -207,20 +200,3 @@ def normalize_locally(graph: GraphBuilder, x: ir.Value, *, depth_radius: int, **
     axes, size = ImageAxes(graph), 2 * depth_radius + 1
     options = {"alpha": attributes["alpha"] * size, "beta": attributes["beta"], "bias": attributes["bias"]}
     return axes.from_onnx(graph.op("LRN", axes.to_onnx(x), size=size, **options))
-
-
-@emits("ResizeBilinear")
-def resize(graph: GraphBuilder, x: ir.Value, size: Any, *, method: str = "bilinear", **attributes: Any) -> ir.Value:
-    """The result is float. Pixel centres lie at half-integers, as in TensorFlow 2, unless an attribute says not."""
-    axes, options = ImageAxes(graph, **attributes), INTERPOLATIONS[method]
-    if attributes.get("align_corners"):
-        options = options | {"coordinate_transformation_mode": "align_corners"}
-    elif not attributes.get("half_pixel_centers", True):
-        rounding = {"nearest_mode": "floor"} if method == "nearest" else {}
-        options = options | {"coordinate_transformation_mode": "asymmetric"} | rounding
-    x = graph.cast(axes.to_onnx(x), FLOAT)
-    sizes = [*graph.sizes(x)[:2], *elements(graph, size, 2)]
-    return axes.from_onnx(graph.with_sizes(graph.op("Resize", x, None, None, graph.vector(sizes), **options), sizes))
-
-
-emits("ResizeNearestNeighbor")(functools.partial(resize, method="nearest"))

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from vaikit.errors import ModelError
+from vaikit.frontends.advice import binding_flag
 from vaikit.frontends.keras.frameworks import keras_of, tensorflow_for
 from vaikit.frontends.keras.network import KerasLayer
 from vaikit.frontends.keras.user_code import UserCode, is_this_pythons, load_bytecode
-from vaikit.ir.names import as_typed
 
 _TENSORFLOW_FUNCTION = re.compile(
     r"(compat\.v1\.)?((math|nn|linalg|signal|dtypes|quantization|__operators__)\.(?!.*__)[a-z]\w*"
@@ -34,7 +34,7 @@ _TENSORFLOW_NODE = re.compile(
 
 
 def binding_advice(layer: KerasLayer) -> str:
-    return f"Replace it with {as_typed('--bind', layer.label + '=file.py:function')}"
+    return f"Replace it with {binding_flag(layer.label)}"
 
 
 def named_function(setting: Any, generation: int, user_code: UserCode) -> Callable[..., Any]:
@@ -70,9 +70,10 @@ def _homes(name: str, module: str, generation: int) -> list[Any]:
     return []
 
 
-def tensorflow_function(name: str) -> Callable[..., Any]:
+def tensorflow_function(layer: KerasLayer) -> Callable[..., Any]:
+    name, advice = layer.symbol, binding_advice(layer)
     if not _TENSORFLOW_FUNCTION.fullmatch(name):
-        raise ModelError("it calls a TensorFlow function that is not plain arithmetic. Replace it with --bind")
+        raise ModelError(f"it calls a TensorFlow function that is not plain arithmetic. {advice}")
     tf = function = tensorflow_for(2)
     for part in name.split("."):
         function = getattr(function, part)
@@ -82,7 +83,7 @@ def tensorflow_function(name: str) -> Callable[..., Any]:
         window = kwargs.get("window_fn")
         if isinstance(window, str):
             if not re.fullmatch(r"[a-z_]+_window", window):
-                raise ModelError(f"its window function {window!r} is not one of tf.signal's. Replace it with --bind")
+                raise ModelError(f"its window function {window!r} is not one of tf.signal's. {advice}")
             kwargs["window_fn"] = getattr(tf.signal, window)
         if name == "__operators__.getitem":
             spec = kwargs["slice_spec"]
@@ -97,9 +98,9 @@ def _listed(item: Any) -> list[Any]:
     return item if isinstance(item, list) else [item]
 
 
-def tensorflow_node(op: str) -> Callable[..., Any]:
-    if not _TENSORFLOW_NODE.fullmatch(op):
-        raise ModelError(f"vaikit does not read TensorFlow's {op} node here. Replace it with --bind")
+def tensorflow_node(layer: KerasLayer) -> Callable[..., Any]:
+    if not _TENSORFLOW_NODE.fullmatch(op := layer.symbol):
+        raise ModelError(f"vaikit does not read TensorFlow's {op} node here. {binding_advice(layer)}")
     function = getattr(tensorflow_for(2).raw_ops, op)
     parameters = list(inspect.signature(function).parameters)
 

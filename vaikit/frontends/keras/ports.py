@@ -8,15 +8,17 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
+from vaikit.frontends.advice import shape_flag, start_flags
 from vaikit.frontends.keras.call import is_complex, mark_complex
 from vaikit.frontends.keras.config import input_shape
 from vaikit.frontends.keras.converter import Key, ModelConverter
 from vaikit.frontends.keras.network import KerasLayer, LayerGraph, TensorRef, leaves, refs
 from vaikit.frontends.options import resolve_shapes
+from vaikit.frontends.traversal import reachable
 from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
 from vaikit.ir.builder import dims
 from vaikit.ir.interface import Interface, Port, State, set_interface
-from vaikit.ir.names import as_typed, suggestion
+from vaikit.ir.names import suggestion
 
 
 def convert_model(name: str, network: LayerGraph, converter: ModelConverter) -> ir.Model:
@@ -93,19 +95,42 @@ class _Edges:
         cuts = [name for name in self.options.inputs if name not in declared and name in self.options.shapes]
         shapes = resolve_shapes({**declared, **dict.fromkeys(cuts)}, self.options)
         results = {}
+        if self.options.inputs or self.options.outputs:  # What is cut off may be unreadable, as text is.
+            needed = self._needed_layers(cuts)
+            own = [(name, ref) for name, ref in own if ref.layer in needed]
         for name, ref in [*own, *((name, TensorRef(name)) for name in cuts)]:
             shape = shapes[name]
             if shape is None:
-                flag = as_typed("--shape", f"{name}=...")
-                raise ModelError(f"The model does not record the shape of its input. Give it with {flag}")
+                raise ModelError(f"The model does not record the shape of its input. Give it with {shape_flag(name)}")
             if shape and (declared.get(name) or [None])[0] is None:
                 self.open_batches.append(name)
             shape = (None, *shape[1:]) if name in self.left_open else shape
-            config = self.layers[ref.layer].config if name in declared else {}
+            config = self.layers[ref.layer].config
+            if name not in declared:  # Layers that look words up give indices.
+                config = {"dtype": "int64" if config.get("output_mode") == "int" else "float32"}
+            if config.get("dtype") == "string":
+                raise self._takes_text(name, ref)
             if config.get("sparse") or config.get("ragged"):
                 raise ModelError(f"Input {name!r} is sparse or ragged. Build the model with a dense input.")
             results[ref.layer, ref.call] = self._add_input(name, shape, config.get("dtype") or "float32")
         return results
+
+    def _needed_layers(self, cuts: Collection[str]) -> set[str]:
+        def sources(ref: TensorRef) -> list[TensorRef]:
+            step = None if ref.layer in cuts else self.network.steps.get((ref.layer, ref.call))
+            return [] if step is None else refs([step.args, step.kwargs])
+
+        return {ref.layer for ref in reachable((ref for _, ref in self.wanted_outputs()), sources)}
+
+    def _takes_text(self, name: str, source: TensorRef) -> ModelError:
+        steps = self.network.steps.values()
+        readers = [step.layer for step in steps if source.layer in {ref.layer for ref in refs(step.args)}]
+        coder = next((layer for layer in readers if "output_mode" in layer.config), None)
+        length = coder and coder.config.get("output_sequence_length")
+        return ModelError(
+            f"Input {name!r} takes text, which vaikit does not. Start after the layer that turns it into numbers, "
+            f"with {start_flags(coder.name if coder else 'LAYER', f'1,{length}' if length else '...')}"
+        )
 
     def cut(self, layer: KerasLayer, result: Any) -> Any:
         if layer.name not in self.options.inputs:
@@ -116,11 +141,6 @@ class _Edges:
 
     def _add_input(self, name: str, shape: Sequence[int | None], dtype: str) -> ir.Value:
         dtype = "float32" if dtype == "bfloat16" else dtype
-        if dtype == "string":
-            raise ModelError(
-                f"Input {name!r} takes text, which vaikit does not. Start after the layer that turns it into numbers, "
-                "with --inputs LAYER --shape LAYER=..."
-            )
         kind = np.dtype(dtype).kind
         sizes = [f"{name}:{axis}" if size is None else size for axis, size in enumerate(shape)]
         value = ir.Value(

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from vaikit.errors import ModelError
+from vaikit.frontends.advice import binding_flag, start_flags
 from vaikit.frontends.keras import functions
 from vaikit.frontends.keras.assign import load_weights
 from vaikit.frontends.keras.call import TRAINING_SETTING
@@ -22,7 +23,6 @@ from vaikit.frontends.keras.frameworks import first_line, keras_of
 from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.options import ReadOptions
-from vaikit.ir.names import as_typed
 
 # These load files, or run other frameworks' code.
 _UNSAFE_LAYERS = re.compile(r"Lambda|TFSMLayer|Torch.*|[JF]l?axLayer|.*Lookup|TextVectorization|.*OpLambda|.*OpLayer")
@@ -36,15 +36,17 @@ def rebuild(layer: KerasLayer, user_code: UserCode) -> Callable[..., Any]:
     if layer.kind == "Lambda" and not layer.custom:
         return functions.lambda_function(layer, user_code)
     if layer.dialect is Dialect.TF_FUNCTION:
-        return functions.tensorflow_function(layer.symbol)
+        return functions.tensorflow_function(layer)
     if layer.dialect is Dialect.TF_NODE:
-        return functions.tensorflow_node(layer.symbol)
+        return functions.tensorflow_node(layer)
     found = user_code.find(layer.symbol)
     if found is None:
         found = _built_in_class(layer)
         _check_sizes(layer)
     config = _vetted(layer.stored["config"], layer.generation, user_code)
     config.pop("batch_input_shape", None)
+    if isinstance(config.get("name"), str):  # TensorFlow takes fewer names for a scope than Keras does.
+        config["name"] = re.sub(r"(?a)\W", "_", config["name"]).lstrip("_") or "layer"
     try:
         with _custom_objects(user_code):
             return found.from_config(config)
@@ -62,14 +64,14 @@ def _built_in_class(layer: KerasLayer) -> Any:
     name = layer.symbol
     if _UNSAFE_LAYERS.fullmatch(name):
         raise ModelError(
-            "such a layer can load other files or code, so vaikit does not build it. Start after it with --inputs, or "
-            f"replace it with {as_typed('--bind', layer.label + '=file.py:function')}"
+            "such a layer can load other files or code, so vaikit does not build it. Start after it with "
+            f"{start_flags(layer.label)}, or replace it with {binding_flag(layer.label)}"
         )
     if name.startswith("Vitis"):
         raise ModelError("it is a training form of Vitis AI's quantizer. Save the result of get_deploy_model instead")
     raise ModelError(
         f"it is a custom layer. Give the file that defines {name.rpartition('>')[2]} with --custom-layers FILE.py, or "
-        f"replace it with {as_typed('--bind', layer.label + '=file.py:function')}"
+        f"replace it with {binding_flag(layer.label)}"
     )
 
 

@@ -2,12 +2,15 @@
 
 import importlib
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
+from vaikit.frontends.agreement import COARSE_TOLERANCE, as_real, difference, draws_random_numbers
 from vaikit.frontends.bindings import load_function, python_node
 from vaikit.frontends.keras import functions, rebuild
 from vaikit.frontends.keras.assign import load_weights
@@ -19,7 +22,10 @@ from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.tensorflow import trace
 from vaikit.ir.builder import FLOAT, GraphBuilder, dims
 from vaikit.ir.nodes import constant_of, set_layers
+from vaikit.reference import FloatExecutor
 
+_PROBE_SIZES = (1, 2, 5, 16, 61, 300)
+_LARGEST_PROBE = 2**20
 _KERAS_MASK = "_keras_mask"
 
 
@@ -158,13 +164,41 @@ class _Tracing:
                 "Check --shape; names that it needs can be defined in --custom-layers FILE.py"
             ) from error
 
+    def _check_open_sizes(self, traced: ir.Model) -> None:
+        """Python code may take another path for a size that it knows than the one that was traced without it."""
+        if not any(None in shape[1:] for shape, _ in self.specs) or draws_random_numbers(traced):
+            return
+        executor, random = FloatExecutor(traced), np.random.default_rng(0)
+        for size in _PROBE_SIZES:
+            shapes = [[each or (size if axis else 2) for axis, each in enumerate(shape)] for shape, _ in self.specs]
+            if max(map(math.prod, shapes)) > _LARGEST_PROBE:
+                break
+            arrays = [
+                random.uniform(0.1, 1.9, shape).astype(spec[1]) for shape, spec in zip(shapes, self.specs, strict=True)
+            ]
+            try:
+                expected = [np.asarray(result) for result in self(*map(self.tf.constant, arrays))]
+                found = executor.run(
+                    {str(x.name): as_real(a) for x, a in zip(traced.graph.inputs, arrays, strict=True)}
+                )
+            except Exception:  # A size that fails gives no wrong number.
+                continue
+            for array, value in zip(expected, traced.graph.outputs, strict=False):
+                if text := difference(as_real(array), found[str(value.name)], COARSE_TOLERANCE):
+                    raise ModelError(
+                        f"it behaves otherwise once its input's size is known: on {shapes[0]}, the result {text}. "
+                        "Give the model's input its size with --shape"
+                    )
+
     def splice(self) -> Any:
         if not self.inputs:  # Such as tf.range of a known size.
             constants = [self.graph.constant(result.numpy()) for result in self()]
             return constants[0] if len(constants) == 1 else constants
         signature = self.build()
         has_mask = [getattr(result, _KERAS_MASK, None) is not None for result in self.results]
-        values = _splice(self.graph, trace(self, self.specs, self.graph.layer), self.inputs)
+        traced = trace(self, self.specs, self.graph.layer)
+        self._check_open_sizes(traced)
+        values = _splice(self.graph, traced, self.inputs)
         for value, tensor in zip(values, signature, strict=True):
             if tensor.shape.rank is not None:
                 sizes = [*tensor.shape.as_list(), *[2] * tensor.dtype.is_complex]

@@ -15,7 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from vaikit.errors import ModelError
-from vaikit.frontends.agreement import TOLERANCE, difference
+from vaikit.frontends.agreement import COARSE_TOLERANCE, TOLERANCE, difference
 from vaikit.frontends.onnx.reader import OnnxReader
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.pytorch.examples import Inputs, Signature, as_array, candidates
@@ -27,7 +27,6 @@ from vaikit.reference import FloatExecutor
 # The exporter writes this opset itself. Any other goes through a version converter.
 _OPSET = 18
 _SCOPES = "pkg.torch.onnx.name_scopes"
-_COARSE_TOLERANCE = 5e-2  # It holds for a file in half precision.
 
 Imported = tuple[ir.Model, list[Note]]
 
@@ -120,7 +119,7 @@ def _read_program(program: Any, options: ReadOptions) -> Imported:
     inputs |= {name: random.random(x.shape, np.float32) for name, x in inputs.items() if x.dtype.kind == "f"}
     is_coarse = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in program.state_dict.values())
     exported = _as_onnx(program, list(inputs), list(run(inputs)), "")
-    return _import(exported, options, inputs, run, _COARSE_TOLERANCE if is_coarse else TOLERANCE)
+    return _import(exported, options, inputs, run, COARSE_TOLERANCE if is_coarse else TOLERANCE)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.onnx_writer import describe
-from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor
+from vaikit.frontends.tensorflow.raw_graph import Tensor
 from vaikit.frontends.tensorflow.values import Value
 from vaikit.ir.names import suggestion
 from vaikit.ir.nodes import DOMAIN, PYTHON, constant_value
@@ -44,7 +44,6 @@ def find_bindings(nodes: Sequence[TfNode], given: Mapping[str, str]) -> dict[TfN
 
 def call_bound(conversion: Conversion, node: TfNode, inputs: Sequence[Value]) -> list[Tensor]:
     builder, spec = conversion.builder, conversion.bindings[node]
-    _require_top_level(builder)
     if op_def(node.op) and not all(is_number(dtype) and not dtype.is_complex for dtype in all_types(node.definition)):
         raise UnsupportedError("a bound function takes and gives only arrays of real numbers")
     tensors = [builder.tensor(value) for value in inputs]
@@ -70,7 +69,6 @@ def call_bound(conversion: Conversion, node: TfNode, inputs: Sequence[Value]) ->
 
 @lowers("CTCBeamSearchDecoder")
 def search_ctc_beams(conversion: Conversion, node: TfNode, logits: Value, lengths: Value) -> list[Tensor]:
-    _require_top_level(conversion.builder)
     count = node.attribute("top_paths").i
     settings = [np.array(node.attribute("beam_width").i), np.array(count), np.array(node.attribute("merge_repeated").b)]
     specs = [(tf.int64, shape) for shape in ([None, 2], [None], [2]) for _ in range(count)]
@@ -79,11 +77,6 @@ def search_ctc_beams(conversion: Conversion, node: TfNode, logits: Value, length
     return conversion.builder.node(
         PYTHON, [logits, lengths, *settings], specs, DOMAIN, function=function, source=source
     )
-
-
-def _require_top_level(builder: RawGraph) -> None:
-    if builder.scope is not builder.main:
-        raise UnsupportedError("it runs as Python, which cannot be inside a loop or a conditional; call it after that")
 
 
 def _sure_shape(output: ir.Value, inputs: Sequence[Tensor]) -> list[int | None] | None:

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from vaikit.errors import ModelError
-from vaikit.frontends.agreement import difference
+from vaikit.frontends.agreement import as_real, difference
 from vaikit.frontends.tensorflow.conversion import Converted
 from vaikit.frontends.tensorflow.probes import ReferenceRun
 from vaikit.frontends.tensorflow.reference import Arrays, NoAnswerError, TensorFlowReference
@@ -48,7 +48,7 @@ def check(
 
 
 def _run(executor: FloatExecutor, converted: Converted, feeds: Arrays, calls: int) -> list[np.ndarray]:
-    fed = {name: _as_fed(array) for name, array in feeds.items()}
+    fed = {name: as_real(array) for name, array in feeds.items()}
     for value in converted.model.graph.inputs[len(feeds) :]:
         assert value.dtype is not None
         fed[str(value.name)] = np.zeros(known_shape(value), value.dtype.numpy())
@@ -56,11 +56,6 @@ def _run(executor: FloatExecutor, converted: Converted, feeds: Arrays, calls: in
         results = executor.run(fed)
         fed |= {state.input: results[state.output] for state in converted.states}
     return [results[str(value.name)] for value in converted.model.graph.outputs]
-
-
-def _as_fed(array: np.ndarray) -> np.ndarray:
-    array = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
-    return array if array.dtype.kind in "iub" else array.astype(np.float32)
 
 
 def _wrong(what: str) -> ModelError:

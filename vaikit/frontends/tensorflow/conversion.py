@@ -9,6 +9,7 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from vaikit.errors import ModelError
+from vaikit.frontends.agreement import draws_random_numbers
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.failures import refusal, unconvertible
 from vaikit.frontends.tensorflow.inputs import TfInput
@@ -26,7 +27,6 @@ from vaikit.ir.names import UniqueNames
 from vaikit.ir.nodes import static_shape
 
 _HEAVY = {"Conv", "ConvTranspose", "MatMul", "Einsum", "MaxPool", "AveragePool"}
-_RANDOM = {"RandomNormalLike", "RandomUniformLike"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Converted:
 
     @property
     def is_random(self) -> bool:
-        return any(node.op_type in _RANDOM for node in self.model.graph.all_nodes())
+        return draws_random_numbers(self.model)
 
     @property
     def has_work_for_dpu(self) -> bool:

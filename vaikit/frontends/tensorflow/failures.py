@@ -5,14 +5,15 @@ from collections.abc import Iterable, Mapping
 import tensorflow as tf
 
 from vaikit.errors import ModelError
+from vaikit.frontends.advice import binding_flag
 from vaikit.frontends.emitters import EMITTERS
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.bound import PYTHON_CALLS
+from vaikit.frontends.tensorflow.fix_neuron import FIX_NEURON
 from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, HANDLERS
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import STRUCTURAL
-from vaikit.ir.names import as_typed
 
 
 def first_line(error: BaseException) -> str:
@@ -35,18 +36,20 @@ def is_known(op: str) -> bool:
 
 def missing_form(node: TfNode) -> str | None:
     """Says why the node cannot be converted, whatever its inputs."""
-    binding = as_typed("--bind", f"{title(node)}=file.py:function")
+    binding = binding_flag(title(node))
     if node.op in STRUCTURAL or node.op in GENERIC_HANDLERS or node.op == "Placeholder":
         return None
     if node.op in PYTHON_CALLS:
         return (
             f"it calls a Python function, and the file keeps only a token for that; give it with {binding}, or with "
-            f"{as_typed('--bind', title(node) + '=gather_tree')} if it is a beam search's back-trace"
+            f"{binding_flag(title(node), 'gather_tree')} if it is a beam search's back-trace"
         )
+    if node.op == FIX_NEURON:
+        return "it has no fixed position; give the quantize_eval_model.pb that vai_q_tensorflow writes"
     if graph_def.op_def(node.op) is None:
         return f"it is a custom operator; give a NumPy function for it with {binding}"
     if tf.string in graph_def.all_types(node.definition):
-        return "it works on text or encoded files; leave it out with --inputs or --outputs"
+        return "it works on text or encoded files; leave it out with --outputs, or with --inputs and --shape"
     if graph_def.is_complex(node.definition) and is_known(node.op) and node.op not in COMPLEX_HANDLERS:
         return "vaikit has no form of it for complex numbers; apply it to their real and imaginary parts"
     if not is_known(node.op):

@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.errors import ModelError
+from vaikit.frontends.advice import binding_flag, shape_flag
 from vaikit.frontends.options import Dims, ReadOptions, resolve_shapes
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.source import PrunedGraph
-from vaikit.ir.names import as_typed
 from vaikit.records import Note
 
 _USUAL_SAMPLE_RATE = 16000
@@ -96,9 +96,7 @@ def _recording(source: PrunedGraph, port: str, decoder: TfNode, bindings: dict[s
         raise ModelError(f"--bind {name}={given}: give that recording's sample rate in hertz, as in {name}=8000.")
     text = f"The graph decoded a WAV file. It now takes the samples as {name!r}: floats in -1..1, channels last."
     if given is None and 1 in (decoder.used or ()):
-        text += (
-            f" Their rate is taken to be {_USUAL_SAMPLE_RATE} Hz; {as_typed('--bind', name + '=RATE')} changes that."
-        )
+        text += f" Their rate is taken to be {_USUAL_SAMPLE_RATE} Hz; {binding_flag(name, 'RATE')} changes that."
     source.notes.append(Note(text))
     samples, channels = (decoder.attribute(f"desired_{what}").i for what in ("samples", "channels"))
     dims = (1, samples if samples > 0 else None, channels if channels > 0 else None)
@@ -132,5 +130,5 @@ def guessed_scalars(inputs: Sequence[TfInput], options: ReadOptions) -> list[str
 
 def unknown_ranks(inputs: Sequence[TfInput], options: ReadOptions) -> ModelError:
     names = guessed_scalars(inputs, options)
-    flags = " ".join(as_typed("--shape", f"{name}=...") for name in names)
+    flags = " ".join(shape_flag(name) for name in names)
     return ModelError(f"The graph does not record the rank of {', '.join(map(repr, names))}. Give every size: {flags}")

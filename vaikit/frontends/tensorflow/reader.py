@@ -10,7 +10,7 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from vaikit.errors import ModelError
-from vaikit.frontends.agreement import TOLERANCE
+from vaikit.frontends.agreement import COARSE_TOLERANCE, TOLERANCE
 from vaikit.frontends.formats import Format, detect_format
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def
@@ -39,8 +39,6 @@ from vaikit.records import Note
 
 # For one run in TensorFlow. The converted model, which runs on one thread, gets three times as long.
 TIME_LIMIT_SECONDS = 30.0
-# For models that round: to half precision, or to a grid.
-_COARSE_TOLERANCE = 5e-2
 
 
 @dataclass(frozen=True)
@@ -133,7 +131,7 @@ class _CheckedConverter:
             )
 
         computed = [node for node in self._program.live_nodes() if node.inputs]
-        return _COARSE_TOLERANCE if any(map(rounds, computed)) else TOLERANCE
+        return COARSE_TOLERANCE if any(map(rounds, computed)) else TOLERANCE
 
 
 def read_file(path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:

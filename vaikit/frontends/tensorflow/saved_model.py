@@ -14,7 +14,7 @@ from vaikit.frontends.tensorflow.nodes import Endpoint, TfNode
 from vaikit.frontends.tensorflow.program import VARIABLES, WRITES, build_program
 from vaikit.frontends.tensorflow.source import PrunedGraph, listing, select
 from vaikit.ir.limits import check_tensor_size, check_weight_bytes
-from vaikit.ir.names import natural_key
+from vaikit.ir.names import natural_key, suggestion
 from vaikit.records import Note
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -51,7 +51,10 @@ def _select_signature(meta: Any, options: ReadOptions) -> PrunedGraph:
     wanted = [name for name in options.outputs if name not in names]
     chosen = chosen or ([_DEFAULT_SIGNATURE] if _DEFAULT_SIGNATURE in names else names)
     if len(chosen) > 1:
-        raise ModelError(f"The SavedModel has several signatures: {', '.join(names)}. Choose one with --outputs NAME.")
+        nearest = suggestion(wanted[0], names) if wanted else ""
+        raise ModelError(
+            f"The SavedModel has several signatures: {', '.join(names)}.{nearest} Choose one with --outputs NAME."
+        )
     if not chosen and not wanted:
         raise ModelError(
             "The SavedModel has no signature, so it does not say what to compute. "
@@ -61,12 +64,12 @@ def _select_signature(meta: Any, options: ReadOptions) -> PrunedGraph:
     if chosen:
         signature = meta.signature_def[chosen[0]]
         inputs, outputs = _in_natural_order(signature.inputs), _in_natural_order(signature.outputs)
-    known = {node.name for node in meta.graph_def.node}
+    known = dict.fromkeys(node.name for node in meta.graph_def.node)
     for name in wanted:
         if name not in outputs and graph_def.node_name(name) not in known:
             raise ModelError(
                 f"--outputs names {name!r}, but the SavedModel's outputs are {', '.join(outputs) or 'not named'}, "
-                f"and its signatures are {', '.join(names) or 'none'}."
+                f"and its signatures are {', '.join(names) or 'none'}.{suggestion(name, [*outputs, *names, *known])}"
             )
     source = select(
         meta.graph_def, inputs, {name: outputs.get(name, name) for name in wanted or outputs}, options.inputs

@@ -12,6 +12,7 @@ import tensorflow as tf
 from vaikit.errors import ModelError
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def, switches
+from vaikit.frontends.tensorflow.fix_neuron import replace_fix_neurons
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef, node_name
 from vaikit.frontends.tensorflow.nodes import Linker, TfNode, structure_checked
 from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES
@@ -38,6 +39,7 @@ class PrunedGraph:
 
 def read_frozen(path: Path, options: ReadOptions) -> PrunedGraph:
     graph = graph_def.parse(path, tf.compat.v1.GraphDef())
+    notes = replace_fix_neurons(graph, options.bindings)
     graph_def.complete_attributes(graph)
     outputs = options.outputs or _find_outputs(graph)
     source = select(graph, {}, {name: name for name in outputs}, options.inputs)
@@ -47,6 +49,7 @@ def read_frozen(path: Path, options: ReadOptions) -> PrunedGraph:
             f"{path} is not frozen: it holds no values for its variables ({listing(unfrozen)}). "
             "Give the SavedModel, or freeze the graph with its checkpoint."
         )
+    source.notes += notes
     return source
 
 

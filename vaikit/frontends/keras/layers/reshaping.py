@@ -6,6 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.emitters import UnsupportedError, images
+from vaikit.frontends.emitters.resizing import INTERPOLATIONS
+from vaikit.frontends.emitters.resizing import resize as resize_image
 from vaikit.frontends.emitters.slicing import END
 from vaikit.frontends.keras.call import LayerCall, handles
 from vaikit.frontends.keras.layers.windows import data_format, spatial_rank
@@ -63,34 +65,52 @@ def cropping(call: LayerCall) -> ir.Value:
 
 @handles("CenterCrop")
 def center_crop(call: LayerCall) -> ir.Value:
-    x, axes = call.input, [-2, -1] if call.channels_first else [-3, -2]
+    graph, x, axes = call.graph, call.input, [-2, -1] if call.channels_first else [-3, -2]
     wanted = np.array([call.option("height"), call.option("width")])
     spare = np.array([dims(x)[axis] or 0 for axis in axes]) - wanted
-    if (spare < 0).any():
-        raise UnsupportedError("its input is smaller than the crop, or of unknown size")
-    return call.graph.op("Slice", x, spare // 2, spare // 2 + wanted, axes)
+    if (spare >= 0).all():
+        return graph.op("Slice", x, spare // 2, spare // 2 + wanted, axes)
+    # From an image that is too small, Keras cuts the largest box of the wanted proportions, and enlarges that. In
+    # any other image that box is at least the crop, so one formula serves all sizes.
+    return resize(call, _crop_to_proportions(call, x, wanted, at_most=True), wanted.tolist(), "bilinear")
+
+
+def _crop_to_proportions(call: LayerCall, x: ir.Value, wanted: np.ndarray, at_most: bool = False) -> ir.Value:
+    """Cuts out the largest central box that has the proportions of `wanted` and, if asked, no more than its size."""
+    graph, axes = call.graph, [rank(x) - back for back in ((2, 1) if call.channels_first else (3, 2))]
+    height, width = (graph.sizes(x)[axis] for axis in axes)
+    sizes, turned = graph.vector([height, width]), graph.vector([width, height])
+    box = graph.op("Max", graph.op("Min", sizes, graph.op("Div", graph.op("Mul", turned, wanted), wanted[::-1])), 1)
+    box = graph.op("Min", box, wanted) if at_most else box
+    start = graph.op("Div", graph.op("Sub", sizes, box), 2)
+    cropped = graph.op("Slice", x, start, graph.op("Add", start, box), axes)
+    if start.const_value is None:
+        cropped.shape = ir.Shape([None if axis in axes else size for axis, size in enumerate(dims(x))])
+    return cropped
 
 
 @handles("UpSampling1D", "UpSampling2D", "UpSampling3D")
 def upsampling(call: LayerCall) -> ir.Value:
     scales = np.array([1, 1, *call.sizes("size", spatial_rank(call))], np.float32)
-    method = call.choice("interpolation", tuple(images.INTERPOLATIONS), "nearest")
-    attributes = _REPEAT if method == "nearest" else images.INTERPOLATIONS[method]
+    method = call.choice("interpolation", tuple(INTERPOLATIONS), "nearest")
+    attributes = _REPEAT if method == "nearest" else INTERPOLATIONS[method]
     x = call.input
     axes = images.ImageAxes(call.graph, data_format(call, x))
     return axes.from_onnx(call.graph.op("Resize", axes.to_onnx(x), None, scales, **attributes))
 
 
 def resize(call: LayerCall, x: ir.Value, size: list[Any], method: str) -> ir.Value:
-    if method not in images.INTERPOLATIONS or rank(x) != 4:
+    if method not in INTERPOLATIONS or rank(x) != 4:
         raise UnsupportedError(f"it resizes a tensor of rank {rank(x)} by the method {method!r}")
-    return images.resize(call.graph, x, size, method=method, data_format="NCHW" if call.channels_first else "NHWC")
+    return resize_image(call.graph, x, size, method=method, data_format="NCHW" if call.channels_first else "NHWC")
 
 
 @handles("Resizing")
 def resizing(call: LayerCall) -> ir.Value:
-    for name in ("crop_to_aspect_ratio", "pad_to_aspect_ratio", "antialias"):
+    for name in ("pad_to_aspect_ratio", "antialias"):
         call.choice(name, (False,), False)
     call.ignore("fill_mode", "fill_value")
     size = [*call.sizes("height", 1), *call.sizes("width", 1)]
-    return resize(call, call.raw_input, size, call.option("interpolation"))
+    x = call.raw_input
+    x = _crop_to_proportions(call, x, np.array(size)) if call.option("crop_to_aspect_ratio", False) else x
+    return resize(call, x, size, call.option("interpolation"))

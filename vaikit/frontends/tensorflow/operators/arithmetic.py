@@ -23,10 +23,6 @@ def angle(y: Tensor, x: Tensor) -> Tensor:
     return tf.where(is_steep, half_turn / 2 - small_angle, tf.where(x < 0, small_angle + half_turn, small_angle))
 
 
-def _total(*terms: Tensor) -> Tensor:
-    return functools.reduce(tf.add, terms)
-
-
 def _log1p(x: Tensor) -> Tensor:
     return tf.where(tf.abs(x) < 1e-2, x * (1 - x * (1 / 2 - x * (1 / 3))), tf.math.log(1 + x))
 
@@ -40,7 +36,6 @@ def _zero_where_zero(test: Tensor, otherwise: Tensor) -> Tensor:
 
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
-    "AddN": _total,
     "Atan2": angle,
     "DivNoNan": lambda x, y: _zero_where_zero(y, x / y),
     "Erfc": lambda x: 1 - tf.math.erf(x),
@@ -64,6 +59,11 @@ def _turned(vectors: Tensor) -> Tensor:
 @lowers(*_FORMULAS)
 def formula(conversion: Conversion, node: TfNode, *operands: Value) -> Tensor:
     return _FORMULAS[node.op](*conversion.tensors(*operands))
+
+
+@lowers("AddN")
+def total(conversion: Conversion, node: TfNode, *terms: Value) -> Tensor:
+    return functools.reduce(tf.add, conversion.tensors(*terms))
 
 
 @lowers("ApproximateEqual")

@@ -142,11 +142,13 @@ def fake_quantize(conversion: Conversion, node: TfNode, x: Value, *limits: Value
     first, last = int(node.attribute("narrow_range").b), 2 ** node.attribute("num_bits").i - 1
     scale = (high - low) / np.float32(last - first)
     zero = np.floor(np.clip(first - low / scale, first, last) + 0.5).astype(np.float32)
-    if np.ndim(scale) == 0 and (first, zero, last) == (0, 128, 255) and np.log2(scale) % 1 == 0:
-        return conversion.builder.node(FIX_POINT, [x], [(tf.float32, x.shape)], DOMAIN, position=-int(np.log2(scale)))[
-            0
-        ]
     low, high = (first - zero) * scale, (last - zero) * scale
+    if np.ndim(scale) == 0 and first == 0 and 2 * zero == last + 1 <= 256 and np.log2(scale) % 1 == 0:
+        x = conversion.builder.onnx(FIX_POINT, [x], x.shape, domain=DOMAIN, position=-int(np.log2(scale)))
+        if last == 255:
+            return x
+        # Fewer bits only narrow the range. That is written as other quantizers write it, which a rewrite knows.
+        return tf.raw_ops.ClipByValue(t=tf.round(x / scale), clip_value_min=-zero, clip_value_max=zero - 1) * scale
     return tf.floor((tf.minimum(tf.maximum(x, low), high) - low) / scale + 0.5) * scale + low
 
 

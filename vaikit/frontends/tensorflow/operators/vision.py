@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.emitters.registry import setting
+from vaikit.frontends.tensorflow import control_flow
 from vaikit.frontends.tensorflow.lowering import Conversion, lowers
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
@@ -51,16 +51,47 @@ def suppress(
     conversion: Conversion, node: TfNode, boxes: Value, scores: Value, most: Value, *limits: Value
 ) -> list[Value]:
     limits = limits or (np.array(node.attribute("iou_threshold").f, np.float32),)
-    if len(limits) > 2 and setting(limits[2], "soft_nms_sigma") > 0:
-        raise UnsupportedError("vaikit has no soft suppression; set soft_nms_sigma to 0, or bind a function to it")
-    inputs = [boxes[None], scores[None, None], tf.cast(most, tf.int64)[None], *(limit[None] for limit in limits[:2])]
-    chosen = tf.cast(conversion.builder.onnx("NonMaxSuppression", inputs, [None, 3], tf.int64)[:, 2], tf.int32)
-    count, results = size_of(chosen, 0), [chosen, tf.gather(scores, chosen)][: 1 + (len(limits) > 2)]
+    if len(limits) > 2 and (sigma := setting(limits[2], "soft_nms_sigma")) > 0:
+        results = _suppress_softly(conversion, *conversion.tensors(boxes, scores, most, limits[1]), sigma)
+    else:
+        inputs = [boxes[None], scores[None, None], tf.cast(most, tf.int64)[None], *(each[None] for each in limits[:2])]
+        chosen = tf.cast(conversion.builder.onnx("NonMaxSuppression", inputs, [None, 3], tf.int64)[:, 2], tf.int32)
+        results = [chosen, tf.gather(scores, chosen)][: 1 + (len(limits) > 2)]
+    count = size_of(results[0], 0)
     if "pad_to_max_output_size" in node.definition.attr and node.attribute("pad_to_max_output_size").b:
         results = [tf.pad(result, [[0, most - count]]) for result in results]
         for result in results:
             result.set_shape([int(most) if isinstance(most, np.ndarray) else None])
     return [*results, count]
+
+
+def _suppress_softly(
+    conversion: Conversion, boxes: Tensor, scores: Tensor, most: Tensor, least: Tensor, sigma: float
+) -> list[Value]:
+    """Picks the best box again and again, and lowers the other scores by a Gaussian of their overlap with it."""
+    low, high = tf.minimum(boxes[:, :2], boxes[:, 2:]), tf.maximum(boxes[:, :2], boxes[:, 2:])
+    areas, places = tf.reduce_prod(high - low, 1), tf.range(size_of(scores, 0))
+
+    def ranks(current: Tensor) -> Tensor:
+        # Lowering a negative score raises it, and TensorFlow finds that out only once the box's turn has come.
+        lowest = tf.minimum(scores, current)
+        return tf.pad(tf.where(lowest > least, lowest, -np.inf), [[0, 1]], constant_values=-np.inf)
+
+    def goes_on(values: list[Value]) -> Tensor:
+        return (tf.shape(values[1])[0] < most) & (tf.reduce_max(ranks(values[0])) > -np.inf)
+
+    def pick(values: list[Value]) -> list[Value]:
+        current, chosen, kept = values
+        best = tf.argmax(ranks(current), 0, tf.int32)[None]
+        sides = tf.minimum(high, tf.gather(high, best)) - tf.maximum(low, tf.gather(low, best))
+        common = tf.reduce_prod(tf.maximum(sides, 0.0), 1)
+        overlap = tf.where(common > 0, common / (areas + tf.gather(areas, best) - common), 0.0)
+        is_out = tf.equal(places, best) | tf.equal(current, -np.inf)
+        lowered = tf.where(is_out, -np.inf, current * tf.exp(-0.5 / sigma * tf.square(overlap)))
+        return [lowered, tf.concat([chosen, best], 0), tf.concat([kept, tf.gather(current, best)], 0)]
+
+    first = [scores, tf.zeros([0], tf.int32), tf.zeros([0])]
+    return control_flow.loop(conversion.builder, first, goes_on, pick)[1:]
 
 
 def _places(first: Tensor, last: Tensor, count: Value, size: Value) -> tuple[Tensor, Tensor]:
