@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -111,6 +111,9 @@ def _read_yolo(path: Path | None, sample: Sample) -> TrueBoxes:
     return TrueBoxes(np.reshape(boxes, (-1, 4)), np.array(classes, int), np.zeros(len(classes), bool))
 
 
+_Pixels = Annotated[float, msgspec.Meta(gt=-1e9, lt=1e9)]
+
+
 class _CocoImage(msgspec.Struct):
     id: int | str
     file_name: str
@@ -119,7 +122,7 @@ class _CocoImage(msgspec.Struct):
 class _CocoAnnotation(msgspec.Struct):
     image_id: int | str
     category_id: int
-    bbox: tuple[float, float, float, float]
+    bbox: tuple[_Pixels, _Pixels, _Pixels, _Pixels]
     iscrowd: int | bool = 0
 
 

@@ -23,6 +23,7 @@ from vaikit.runtime.data.ports import LABEL_KEYS, to_numpy
 from vaikit.runtime.data.reader import Sample, paired
 
 _LABEL_HEADER = re.compile(r"(true_?)?(labels?|class(es)?|targets?|category|y|gt)(_?(id|idx|index|number))?")
+_NAME_HEADER = re.compile(r"file|image|img|picture|photo|path|clip|sample|^(name|id)$")
 _FORMS = "Give a class number on each line, in the data's order, or a file's name and its class number."
 
 
@@ -96,7 +97,7 @@ def _class_in(cell: str) -> int | None:
     """Spreadsheets and numpy.savetxt write whole numbers as 3.0, 3,00 and 3.0e+00. But 3,000 is ambiguous."""
     if re.fullmatch(r"[-+]?\d{1,9}([.,]0{1,2})?", cell):
         return int(re.split("[.,]", cell)[0])
-    is_scientific = re.fullmatch(r"-?\d\.\d+[eE][-+]\d\d", cell) and float(cell).is_integer()
+    is_scientific = re.fullmatch(r"-?\d(\.\d+)?[eE][-+]?\d\d?", cell) and float(cell).is_integer()
     return int(float(cell)) if is_scientific else None
 
 
@@ -124,11 +125,21 @@ def _read_table(path: Path) -> list[int] | dict[str, int]:
     if True not in has_class:
         raise DataError(f"{path} holds no class numbers{f': it ends in {rows[-1][1]}' if rows else ''}. {_FORMS}")
     start = has_class.index(True)
+    titles = [[re.sub(r"\W+", "_", cell.lower()) for cell in cells] for _, cells in rows[:start]]
+    # Whatever follows a row that heads a column of labels is data, even if it is no number.
+    start = next(
+        (
+            place + 1
+            for place, title in enumerate(titles)
+            if any(map(_LABEL_HEADER.fullmatch, title)) and len(title) == width
+        ),
+        start,
+    )
     for number, cells in rows[:start]:
         if any(kind_of(Path(cell)) for cell in cells[:2] if " " not in cell):
             raise DataError(f"Line {number} of {path} has no class number. {_FORMS}")
-    header = [re.sub(r"\W+", "_", cell.lower()) for cell in rows[start - 1][1]] if start else []
-    label_column, name_column = _columns(path, header if len(header) == width else [], rows[start][1])
+    header = titles[start - 1] if start else []
+    label_column, name_column = _columns(path, header if len(header) == width else [], rows[has_class.index(True)][1])
     listed, named = [], dict[str, int]()
     for number, cells in rows[start:]:
         cells += [""] * (width - len(cells))
@@ -150,6 +161,6 @@ def _columns(path: Path, header: Sequence[str], first: Sequence[str]) -> tuple[i
         raise DataError(f"{path} has several columns of numbers. Head that of the classes 'label'.")
     others = [index for index, cell in enumerate(first) if cell and index != labels[0]]
     names = [index for index in others if kind_of(Path(first[index]))]
-    # Names may lack their suffix, and may then be numbers. A spreadsheet's own row numbers have no heading.
-    names = names or [index for index in others if index not in numeric or header[index] not in ("", "index", "row")]
+    # Names may lack their suffix, and may then be numbers. Under a header, the heading must say that they are names.
+    names = names or [index for index in others if not header or _NAME_HEADER.search(header[index])]
     return labels[0], next(iter(names), None)

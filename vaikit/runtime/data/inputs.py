@@ -19,6 +19,10 @@ from .ports import any_size, as_batch, columns_of
 from .reader import Sample, SampleReader
 
 
+class DataWarning(UserWarning):
+    """Some of the data was passed over, or changed to fit the model."""
+
+
 def is_one_batch(paths: Sequence[str | os.PathLike[str]]) -> bool:
     """A single array file is taken whole, with its own batch and sizes."""
     return len(paths) == 1 and not os.path.isdir(paths[0]) and kind_of(Path(paths[0])) in ("array", None)
@@ -46,7 +50,7 @@ def read_samples(manifest: Json, paths: Sequence[str | os.PathLike[str]]) -> Ite
     for path in paths:
         yield from reader.read(path)
     for text in (*reader.warnings, *(reader.remarks if kind == "sound" else ()), *map(unknown_rate, reader.rates)):
-        warnings.warn(text, stacklevel=2)
+        warnings.warn(text, DataWarning, stacklevel=2)
 
 
 def unknown_rate(rate: int) -> str:
