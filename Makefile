@@ -8,7 +8,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 BOARD := .venv-board/.installed
 
-.PHONY: help install demo test test-pytorch test-zoo lint bench bench-accuracy docker lock
+.PHONY: help install demo test test-pytorch test-odd test-zoo lint bench bench-accuracy docker lock
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -36,6 +36,10 @@ test: $(VENV) $(BOARD)  ## Run the tests
 test-pytorch: $(VENV)  ## Install PyTorch, and run the tests that need it
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[torch]' torch==2.13.0
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/pytorch/test_*.py
+
+test-odd: $(VENV)  ## Hold 2,000 seeded graphs with odd attributes to onnxruntime and Keras
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.odd_graphs onnx 0 1500
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.odd_graphs keras 0 500
 
 test-zoo: $(VENV) $(BOARD)  ## Run the slow tests: full-size networks, installing, and many random graphs
 	$(BIN)/python -m pytest -m slow

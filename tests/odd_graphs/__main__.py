@@ -21,7 +21,7 @@ for seed in range(first, first + count):
                 f"seed {seed}: {type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {text}", flush=True
             )
     if outcome == "warned":
-        print(f"seed {seed}: int8 collapses, with a warning", flush=True)
+        print(f"seed {seed}: vaikit warns that int8 is not to be trusted", flush=True)
     outcomes[outcome] += 1
 print(dict(outcomes))
 sys.exit(bool(outcomes["failed"]))

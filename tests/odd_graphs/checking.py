@@ -19,11 +19,14 @@ def sqnr_db(expected, found):
     return np.inf if noise <= 1e-60 else 10 * np.log10(max(signal, 1e-60) / noise)
 
 
-def check_model(path, feeds, expected, folder, *, independent=None, may_refuse=False, arch="ZCU104", **options):
+def check_model(
+    path, feeds, expected, folder, *, independent=None, may_refuse=False, is_quantized=False, arch="ZCU104", **options
+):
     """Inspects, compiles and runs a model, and asserts that nothing differs silently or fails unexpectedly.
 
     `feeds` is a batch of at least 8 samples by input name, and `expected` lists the source's outputs for all of it.
     `independent` says whether the batch must run in pieces. The options are those that `inspect` and `compile` share.
+    A source that `is_quantized` is given no data.
     Returns "refused", "batch refused", "warned" or "agrees".
     """
     if hasattr(Options, "placement"):
@@ -34,9 +37,10 @@ def check_model(path, feeds, expected, folder, *, independent=None, may_refuse=F
         if may_refuse:
             return "refused"
         raise
+    calib = None if is_quantized else feeds
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        deployment = vaikit.compile(path, arch, output=folder / "out", calib=feeds, allow_cpu_only=True, **options)
+        deployment = vaikit.compile(path, arch, output=folder / "out", calib=calib, allow_cpu_only=True, **options)
     texts = [str(each.message) for each in caught]
     assert not any("fault in vaikit" in text for text in texts), texts
     try:
@@ -46,6 +50,9 @@ def check_model(path, feeds, expected, folder, *, independent=None, may_refuse=F
         return "batch refused"
     for ours, theirs in zip(floats.values(), expected, strict=True):
         assert ours.shape == theirs.shape, f"float gives {ours.shape} for {theirs.shape}"
+        if is_quantized:  # Sums in another order can fall on the other side of a rounding.
+            assert sqnr_db(theirs, ours) > 25, f"float agrees to {sqnr_db(theirs, ours):.1f} dB"
+            continue
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-3 * np.abs(theirs).max(initial=0) + 1e-30)
 
     # Compiling has already held the machine code to the reference executor.
@@ -55,7 +62,7 @@ def check_model(path, feeds, expected, folder, *, independent=None, may_refuse=F
     for (name, ours), theirs in zip(results.items(), expected, strict=True):
         assert ours.shape == theirs.shape, f"int8 gives {ours.shape} for {theirs.shape}"
         found = sqnr_db(theirs, ours)
-        if found < LEAST_SQNR_DB and any("COLLAPSED" in text for text in texts):
+        if any("SYNTHETIC" in text or (found < LEAST_SQNR_DB and "COLLAPSED" in text) for text in texts):
             outcome = "warned"
         else:
             least = max(LEAST_SQNR_DB, min(reported.get(name, 0), 30) - REPORT_SLACK_DB)

@@ -25,6 +25,7 @@ class OddGraph:
     expected: list
     options: dict
     independent: bool
+    is_quantized: bool
 
 
 class _Invalid(Exception):
@@ -35,9 +36,14 @@ def odd_graph(seed: int) -> OddGraph:
     return _Maker(seed).make()
 
 
+def _step(array):
+    return 2.0 ** math.ceil(math.log2(abs(array).max() / 127))
+
+
 class _Maker:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
+        self.is_quantized = seed % 8 == 3
         self.opset = self.pick([13, 17, 17, 19, 21, 23])
         self.nodes, self.constants, self.arrays, self.independent = [], {}, {}, True
 
@@ -61,7 +67,7 @@ class _Maker:
         self.arrays["x"] = x.astype(np.float32)
         steps = [self.convolve] * 4 + [self.pool, self.pad, self.join] * 2 + [self.deconvolve, self.cut, self.resize]
         steps += [self.activation, self.activation, self.arithmetic, self.reduce, self.rearrange, self.normalize]
-        self.images = ["x"]
+        self.images = [self.rounded("x")]
         self.attempt(self.convolve)
         for _ in range(self.between(1, 5)):
             self.attempt(self.mix if self.chance(0.04) else self.pick(steps))
@@ -76,7 +82,12 @@ class _Maker:
         batch = self.pick(["N", "N", "N", 1, 4]) if self.independent and not options else "N"
         model = self.model(self.nodes, {"x": (batch, *sizes)}, outputs)
         return OddGraph(
-            model, {"x": self.arrays["x"]}, [self.arrays[name] for name in outputs], options, self.independent
+            model,
+            {"x": self.arrays["x"]},
+            [self.arrays[name] for name in outputs],
+            options,
+            self.independent,
+            self.is_quantized,
         )
 
     def attempt(self, step):
@@ -88,10 +99,20 @@ class _Maker:
             is_sound = np.isfinite(array).all() and 1e-25 < array.std() < 1e25 and array.std() > abs(array).max() / 50
             if array.ndim != 4 or len(array) != SAMPLES or not is_sound:
                 raise _Invalid
-            self.images.append(y)
+            self.images.append(self.rounded(y))
         except _Invalid:
             del self.nodes[count:]
             self.independent = independent
+
+    def rounded(self, x):
+        """In a quantized graph, each layer's result is rounded as AMD's quantizers do."""
+        if not self.is_quantized:
+            return x
+        grid = _step(self.arrays[x]), np.int8(0)
+        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *grid), *grid)
+
+    def on_grid(self, array):
+        return array if not self.is_quantized or not array.any() else np.rint(array / _step(array)) * _step(array)
 
     def model(self, nodes, inputs, outputs):
         def port(name, shape):
@@ -111,7 +132,7 @@ class _Maker:
         if operand is None or isinstance(operand, str):
             return operand or ""
         array, name = np.asarray(operand), f"c{len(self.constants)}"
-        self.constants[name] = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        self.constants[name] = array.astype(np.float32) if array.dtype.kind == "f" else array
         return name
 
     def op(self, op_type, *operands, result=None, **attributes):
@@ -144,11 +165,13 @@ class _Maker:
         weights *= self.pick([1, 1, 1, 1 / self.level(x), 1 / self.level(x), 1e-12, 1e-5, 1e4, 1e9])
         if self.chance(0.2):
             weights[self.between(0, len(weights) - 1)] *= self.pick([0, 1e-6, 20])
-        return weights
+        return self.on_grid(weights)
 
     def bias(self, x, weights, count):
         level = self.level(x) * np.abs(weights).mean()
-        return self.pick([None, np.zeros(count), *(self.random.standard_normal(count) * level * k for k in (1, 1e-7))])
+        return self.pick(
+            [None, np.zeros(count), *(self.on_grid(self.random.standard_normal(count) * level * k) for k in (1, 1e-7))]
+        )
 
     def window(self, sizes, dilates):
         """Returns a window's attributes, and its pads as the specification defines them."""

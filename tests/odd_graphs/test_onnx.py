@@ -10,7 +10,7 @@ from tests.odd_graphs.onnx_graphs import odd_graph
 def check_seed(seed, folder):
     graph = odd_graph(seed)
     onnx.save(graph.model, folder / "odd.onnx")
-    arch = ("ZCU104", "DPUCZDX8G_ISA1_B512")[seed % 4 == 3]
+    arch = ("ZCU104", "DPUCZDX8G_ISA1_B512")[seed % 5 == 4]
     return check_model(
         folder / "odd.onnx",
         graph.feeds,
@@ -18,6 +18,7 @@ def check_seed(seed, folder):
         folder,
         independent=graph.independent,
         arch=arch,
+        is_quantized=graph.is_quantized,
         **graph.options,
     )
 

@@ -1,12 +1,15 @@
 """Reading the quantized xmodel of vai_q_pytorch, and the export that has the same form."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from tests.vitis.files import QuantizedFile, imported, rounded, saved, without_calibration
-from tests.vitis.graphs import EVERY_OPERATOR, needs_xir, random_inputs, xir
+from tests.vitis.graphs import EVERY_OPERATOR, constant, needs_xir, one_step, random_inputs, xir
 from vaikit import vitis
 from vaikit.errors import ModelError
+from vaikit.ir import ops
 from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import dpu_op, position_of
 from vaikit.ir.subgraphs import subgraphs
@@ -85,6 +88,14 @@ def test_the_export_comes_back_with_the_same_bytes(graph, tmp_path):
     feeds = {tensor.name: inputs[tensor.name] * 2.0**-tensor.position for tensor in graph.inputs}
     result = QuantizedExecutor(model).run(feeds)[export.port_names[graph.name][output.name]]
     np.testing.assert_array_equal(result * 2.0**output.position, execute(graph, inputs)[output.name])
+
+
+@pytest.mark.parametrize("op", [ops.Conv(activation="relu"), ops.ConvTranspose((2, 2))], ids=["forward", "transposed"])
+def test_a_position_for_each_group_of_channels_is_exported_as_several_convolutions(op, tmp_path):
+    weights = replace(constant((5, 3, 3, 12), 9, "weights"), extra_bits=(0, 0, 2, 2, 1))
+    graph = one_step("grouped", op, weights, replace(constant((5,), 6, "bias"), extra_bits=(1, 1, 1, 1, 0)))
+    test_the_export_comes_back_with_the_same_bytes(graph, tmp_path)
+    assert sum("conv2d" in each.type for each in vitis.export_quantized("net", [graph]).graph.ops) == 3
 
 
 @needs_xir

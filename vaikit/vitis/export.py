@@ -1,7 +1,8 @@
 """Writes quantized DPU graphs as the XIR that AMD's compiler takes: float operators, each followed by a `fix`."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,9 @@ class _XirWriter:
             self._round(self._add(tensor.name, "data", tensor.shape, shape=tensor.shape, data_type="FLOAT32"), tensor)
         for step in graph.steps:
             first = len(self.export.graph.ops)
-            for operation in operations(step):
-                self._round(self._compute(step, operation), operation.output)
+            for part in _with_one_position_each(step):
+                for operation in operations(part):
+                    self._round(self._compute(part, operation), operation.output)
             self.export.steps |= {op.name: step for op in self.export.graph.ops[first:]}
 
     def _compute(self, step: Step, operation: Operation) -> str:
@@ -105,6 +107,27 @@ class _XirWriter:
         self.export.graph.ops.append(
             xmodel.Op(name, op_type, output, arguments, attributes=infer_attributes(**attributes))
         )
+
+
+def _with_one_position_each(step: Step) -> list[Step]:
+    """XIR gives a tensor one position. A convolution whose output channels have several is cut where they change."""
+    if not any(tensor.extra_bits for tensor in step.inputs):
+        return [step]
+    image, *constants = step.inputs
+    extras = list(zip(*(tensor.extra_bits or [0] * tensor.shape[0] for tensor in constants), strict=True))
+    parts = []
+    for bits, run in itertools.groupby(range(len(extras)), extras.__getitem__):
+        channels, suffix = list(run), f"_part{len(parts)}"
+        own = [
+            Tensor(each.name + suffix, (len(channels), *each.shape[1:]), each.position + more, each.data[channels])
+            for each, more in zip(constants, bits, strict=True)
+            if each.data is not None
+        ]
+        output = Tensor(step.output.name + suffix, (*step.output.shape[:3], len(channels)), step.output.position)
+        parts.append(Step(step.name + suffix, step.op, (image, *own), output))
+    if len(parts) == 1:
+        return [replace(parts[0], output=step.output)]
+    return [*parts, Step(step.name, ops.Concat(), tuple(part.output for part in parts), step.output)]
 
 
 def _float_form(op: ops.DpuOp, operation: Operation) -> tuple[str | None, dict[str, Any]]:
