@@ -1,6 +1,6 @@
 """The boards with a published DPU image. A board's first row is its default image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vaikit.arch.target import Target
 
@@ -16,6 +16,7 @@ class Board:
     fingerprint: int
     cores: int
     clock_mhz: int
+    cpu_cores: int = 4
 
     @property
     def image_title(self) -> str:
@@ -29,7 +30,8 @@ class Board:
 
     @property
     def target(self) -> Target:
-        return Target.from_fingerprint(self.fingerprint, board=self.spec, cores=self.cores, clock_mhz=self.clock_mhz)
+        target = Target.from_fingerprint(self.fingerprint, board=self.spec, cores=self.cores, clock_mhz=self.clock_mhz)
+        return replace(target, costs=replace(target.costs, host=target.costs.host.on_cores(self.cpu_cores)))
 
 
 BOARDS = (
@@ -45,5 +47,5 @@ BOARDS = (
     Board("KV260", "smartcam", 0x101000016010406, cores=1, clock_mhz=300),
     Board("KR260", "pynq", 0x101000016010407, cores=1, clock_mhz=300),
     Board("Ultra96", "pynq", 0x101000016010404, cores=1, clock_mhz=200),
-    Board("ZUBoard", "pynq", 0x101000016010201, cores=1, clock_mhz=300),
+    Board("ZUBoard", "pynq", 0x101000016010201, cores=1, clock_mhz=300, cpu_cores=2),
 )

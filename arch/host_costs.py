@@ -1,6 +1,12 @@
 """This is the host's part of the cost model. docs/placement.md gives each rate's source and its uncertainty."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+# onnxruntime spreads these kinds of work over the cores. The others are bound by memory, or use one core.
+_SPREAD_OVER_CORES = (
+    *("conv_mac_ns", "matmul_mac_ns", "depthwise_mac_ns", "unfold_ns", "pool_tap_ns"),
+    *("curve_ns", "function_ns", "softmax_ns", "normalization_ns", "interpolation_ns", "gather_ns"),
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,10 @@ class HostCosts:
     """This is for values that are looked up or sorted one by one."""
     pool_tap_ns: float = 0.8
     fft_mac_ns: float = 20.0
+
+    def on_cores(self, cores: int) -> "HostCosts":
+        """Returns the rates of a board that has this many cores in place of four."""
+        return replace(self, **{rate: getattr(self, rate) * 4 / cores for rate in _SPREAD_OVER_CORES})
 
     def call_milliseconds(self, moved_bytes: int) -> float:
         """Returns the host's time for one call whose inputs and outputs have this many bytes in all."""

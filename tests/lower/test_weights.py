@@ -139,3 +139,17 @@ def test_activation_and_padding_end_up_in_the_convolution():
     (op,) = filter(None, map(dpu_op, outcome.model.graph))
     assert (op.pads, op.activation) == ((2, 0, 2, 1), "relu6")
     assert {"batch_norm", "fold_into_previous", "fold_padding"} <= outcome.fired
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+def test_only_the_last_step_of_an_open_sequence_is_projected(flattened):
+    net = Net()
+    x = net.input(2, "length", 8)
+    if flattened:
+        y = net.Add(net.Reshape(net.MatMul(net.Reshape(x, [-1, 8]), net.array(8, 5)), [2, -1, 5]), net.array(5))
+        y = net.Squeeze(net.Slice(y, [-1], [2**62], [1], [1]), [1])
+    else:
+        y = net.Gather(net.dense(x, 5), np.array(-1), axis=1)
+    outcome = rewritten(net, y, feeds={"x0": net.array(2, 7, 8)})
+    assert outcome.dpu_ops == ["Conv"]
+    assert "select_before_projecting" in outcome.fired

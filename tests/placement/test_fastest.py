@@ -11,6 +11,7 @@ import vaikit
 from tests.lower.building import B4096, Net
 from tests.placement.deploying import causes, inspected, nodes_on, saved
 from tests.shared_data import SHARED
+from vaikit.arch import resolve_target
 from vaikit.errors import ModelError
 from vaikit.ir.sessions import plain_session
 
@@ -49,6 +50,11 @@ def test_a_layer_that_would_not_repay_its_call_stays_on_the_cpu(with_small_head)
 def test_the_choice_follows_the_targets_costs(with_small_head):
     slow_cpu = replace(B4096, costs=replace(B4096.costs, host=replace(B4096.costs.host, weight_ns=1e4)))
     assert inspected(with_small_head, slow_cpu).placement.dpu_subgraphs == 2
+
+
+def test_a_board_with_two_cores_has_a_slower_cpu(with_small_head):
+    two, four = (inspected(with_small_head, resolve_target(board)).estimate for board in ("ZUBoard", "KV260"))
+    assert 1.3 < two.cpu_only_ms / four.cpu_only_ms < 2
 
 
 def resize_before_network(folder, channels):

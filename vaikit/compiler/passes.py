@@ -19,7 +19,7 @@ from vaikit.records import Rewrite
 from vaikit.transforms import approximations, curves, folding, limits, lowering, sinking, transposes
 from vaikit.transforms.building.preferences import layout_preferences
 from vaikit.transforms.driver import Rewriter, Rule
-from vaikit.transforms.patterns import idioms, pointwise, volumes
+from vaikit.transforms.patterns import idioms, last_step, pointwise, volumes
 from vaikit.transforms.quantized import roundings
 from vaikit.transforms.quantized.fix_points import absorb_fix_points
 from vaikit.transforms.simplify import simplify
@@ -108,7 +108,7 @@ def _lower_graph(
     rewriter = Rewriter(graph, target)
     rewriter.tables.peaks = request.peaks
     roundings.read_roundings(graph, rewriter, target)
-    rewriter.apply((*pointwise.RULES, *idioms.RULES, *volumes.RULES), backwards=True)
+    rewriter.apply((*pointwise.RULES, *idioms.RULES, *volumes.RULES, *last_step.RULES), backwards=True)
     if request.approximate:
         rewriter.apply(approximations.RULES)
     named = pointwise.find_curves(graph)

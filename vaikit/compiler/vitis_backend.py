@@ -53,7 +53,8 @@ def compile_with_vitis(
 
 def follow_cuts(model: ir.Model, compiled: Compiled) -> None:
     """Cuts the model's DPU subgraphs where AMD's compiler has cut them."""
-    for name, run in itertools.groupby(list(model.graph), subgraph_of):
+    runs = [(scope, name, list(run)) for scope in model.graphs() for name, run in itertools.groupby(scope, subgraph_of)]
+    for scope, name, run in runs:
         nodes = {node.name: node for node in run if is_on_dpu(node)}
         for graph in compiled.graphs:
             if compiled.cut_from.get(graph.name) == name:
@@ -61,5 +62,5 @@ def follow_cuts(model: ir.Model, compiled: Compiled) -> None:
                 for node in members:
                     set_subgraph(node, graph.name)
                 if nodes:
-                    model.graph.remove(members)
-                    model.graph.insert_before(next(iter(nodes.values())), members)
+                    scope.remove(members)
+                    scope.insert_before(next(iter(nodes.values())), members)

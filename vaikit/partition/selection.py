@@ -27,6 +27,7 @@ from vaikit.constraints.standard import (
 from vaikit.ir.nodes import FIX_POINT, bodies_of, known_shape
 from vaikit.transforms.building.views import is_view
 from vaikit.transforms.curves import PointwiseFunction, find_functions
+from vaikit.transforms.patterns.last_step import step_projection
 from vaikit.transforms.patterns.pointwise import Curve
 
 _WITHOUT_ROUNDING = ("Pad", "Resize", "Tile", "DepthToSpace", "SpaceToDepth", *WINDOW_POOLS)
@@ -69,7 +70,8 @@ def select(
 
 def has_weight_layers(graph: ir.Graph, target: Target) -> bool:
     """Tells whether the DPU could run a convolution or a product of this graph."""
-    return any(is_weight_layer(node) and not is_reserved(node) and can_rewrite(node, target) for node in graph)
+    layers = (node for node in graph if is_weight_layer(node) and not is_reserved(node))
+    return any(can_rewrite(node, target) for node in layers) or any(map(step_projection, graph))
 
 
 def side_inputs(graph: ir.Graph) -> set[ir.Value]:
