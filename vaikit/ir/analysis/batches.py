@@ -21,6 +21,7 @@ from vaikit.ir.analysis.axes import AXIS_MAPS, RECURRENT, AxisMap, NotFollowed, 
 from vaikit.ir.analysis.batch_indices import SampleNumbers, follow_numbers, numbered_range
 from vaikit.ir.analysis.batch_sizes import Multiple, compute_sizes, product
 from vaikit.ir.analysis.facts import LARGEST_SETTING, Dims, quotient, stated_fact
+from vaikit.ir.analysis.sample_loops import OuterValues, outputs_by_sample
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.nodes import bodies_of, layers_of, values_read
 from vaikit.records import Note
@@ -141,6 +142,8 @@ class _Follower:
             return [follow_numbers(x, states, lambda plain: self._follow(node, plain))]
         if name == "Range":
             return [numbered_range(x, states)]
+        if name == "Loop" and (rows := outputs_by_sample(node, self._outer_values())):
+            return [SampleAxis(0) if place in rows else node for place in range(len(node.outputs))]
         if name in ("If", "Loop", "Scan"):
             return self._conditional(node, first) if name == "If" else self._loop(x, states)
         if name in ("Shape", "Size"):
@@ -307,6 +310,24 @@ class _Follower:
         values = zip(*(body.outputs for body in bodies_of(node)), strict=True)
         states = zip(*(self._visit(body, []) for body in bodies_of(node)), strict=True)
         return [self._joined(node, *pair) for pair in zip(values, states, strict=True)]
+
+    def _outer_values(self) -> OuterValues:
+        def is_batch_size(value: ir.Value) -> bool:
+            state = self._states.get(value)
+            if state is None and not self._is_open:
+                return self.facts[value].elements == [self._size]
+            return isinstance(state, np.ndarray) and state.ravel().tolist() == [Multiple(())]
+
+        return OuterValues(
+            lambda value: self._states.get(value) is None,
+            is_batch_size,
+            lambda value: _same(self._states.get(value), SampleAxis(0)) or self._is_blank(value),
+        )
+
+    def _is_blank(self, value: ir.Value) -> bool:
+        """With a fixed batch, the tensor that a loop fills with its results starts as constant zeros."""
+        array = self.facts[value].constant
+        return not self._is_open and array is not None and array.shape[:1] == (self._size,) and not array.any()
 
     def _loop(self, x: Operands, states: list[_State]) -> list[_State]:
         """Iterates to a fixed point. The samples must have no say in how often the body runs."""
