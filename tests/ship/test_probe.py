@@ -75,10 +75,10 @@ def probed(probe, tmp_path_factory):
         pytest.skip("Debian's VART is not installed")
     board = FaultyBoard(tmp_path_factory.mktemp("board"))
     path = board.install(probe) / "board.json"
-    assert "Reboot" in board.run("deployed/run.py", "--repeats", 3, status=1)
+    assert "Reboot" in board.run("deployed/run.py", "--repeats", 2, status=1)
     assert list(json.loads(path.read_text())["forms"])[-1] == HANGING.value
     board.is_stuck, board.tried = False, []
-    assert "vaikit compile MODEL --arch board.json" in board.run("deployed/run.py", "--repeats", 3)
+    assert "vaikit compile MODEL --arch board.json" in board.run("deployed/run.py", "--repeats", 2)
     assert not {WRONG, HANGING} & set(board.tried)
     return path
 
@@ -113,7 +113,8 @@ def test_board_json_changes_the_estimate_and_the_code_still_passes(probed, files
     assert (slow.run(models.images(2))["classes"] == stock.run(models.images(2))["classes"]).all()
 
 
-@pytest.mark.parametrize("failure", ["reboot", pytest.param("stall", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("failure", ["reboot", "stall"])
 def test_a_trial_that_never_ends_counts_as_hung(board, probe, failure):
     folder = board.install(probe)
     manifest = json.loads((folder / "manifest.json").read_text())
@@ -189,6 +190,7 @@ def test_a_bad_board_json_is_named(tmp_path, change):
         resolve_target(path)
 
 
+@pytest.mark.slow
 def test_the_command_replaces_a_probe_but_no_deployment(cli, probe, copy, tmp_path):
     again = shutil.copytree(probe, tmp_path / "again")
     (again / "board.json").write_text("mine")

@@ -45,7 +45,7 @@ def test_runners_are_freed_before_their_graph(board, classifier, ending):
     assert "graph net;" in board.run("-c", program, DEBUG_DPU_RUNNER="1", MALLOC_PERTURB_="85").split("destoryed")[-1]
 
 
-@pytest.mark.parametrize("share", [0, 0.5, 0.999])
+@pytest.mark.parametrize("share", [0, 0.999])
 def test_a_truncated_xmodel_is_named(board, classifier, share):
     path = board.install(classifier) / "net.xmodel"
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])

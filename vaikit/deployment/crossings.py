@@ -18,7 +18,8 @@ _REORDERING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transp
 _MOVING = _REORDERING | {"Slice", "Split", "Gather"}
 
 # QuantizeLinear rounds a tie to even, and the DPU rounds it up. This share of a step is the least that float32 can
-# add to every tie in int8's range, and so tips each of them upwards.
+# add to every tie in int8's range, and so tips each of them upwards. So it does with a value that near below a tie,
+# which exact rounding would take two more passes to tell apart.
 _TIE_BREAK = 2.0**-17
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..int8 import dense
+from ..int8 import dense, look_up
 
 # A few rows at a time stay in the cache, and their copies need no fresh pages from the system.
 _BLOCK_BYTES = 1 << 16
@@ -43,9 +43,7 @@ def byte_function(table: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         offsets = floors - inputs * slope
         if np.ptp(offsets) < 256:
             return _line(np.uint16(slope % 2**16), np.uint16(offsets.max() % 2**16), top)
-    # `bytes.translate` is a byte table in C, and beats NumPy's indexing.
-    levels = table.tobytes()
-    return lambda pixels: np.frombuffer(pixels.tobytes().translate(levels), np.int8).reshape(pixels.shape)
+    return lambda pixels: look_up(pixels, table.tobytes())
 
 
 def _line(slope: np.uint16, offset: np.uint16, top: int) -> Callable[[np.ndarray], np.ndarray]:
