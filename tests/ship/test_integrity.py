@@ -63,6 +63,12 @@ def test_format_1_only_warns_of_an_xmodel_without_a_checksum(copy):
         assert vaikit.load(copy).run(models.images(1))["classes"].shape == (1, 5)
 
 
+@pytest.mark.filterwarnings("default")
+def test_the_command_shows_the_warning(cli, files, copy):
+    (copy / "cpu_0.onnx").write_bytes(b"")
+    assert "Warning: " in (printed := cli("run", copy, files / "images.npy").stderr) and "cpu_0.onnx" in printed
+
+
 def test_a_changed_cpu_subgraph_gives_a_warning(mixed, tmp_path):
     folder = shutil.copytree(mixed, tmp_path / "copy")
     steps = json.loads((folder / "manifest.json").read_text())["variants"][0]["steps"]

@@ -16,7 +16,7 @@ from .errors import DataError, DeploymentError, VaikitError
 from .int8 import Fixed, dequantize, quantize
 from .listing import describe_outputs
 from .manifest import FORMAT, MANIFEST, SELFTEST, Arrays, Json, read_manifest, selftest_key
-from .messages import RangeWarning, printable
+from .messages import DeploymentWarning, RangeWarning, printable
 from .runner import Runner, load, open_deployment
 
 # Programs on boards know the errors by these names.

@@ -15,6 +15,7 @@ import numpy as np
 
 from .errors import DeploymentError
 from .manifest import Arrays
+from .messages import DeploymentWarning
 from .pools import RunnerPool, RunnerPools
 from .system import contiguous_bytes, fingerprints_in, import_vart, query_board, vart_switch
 
@@ -107,6 +108,7 @@ def _check_fingerprint(xmodel: Path, built: int, board: Sequence[int]) -> None:
             warnings.warn(
                 f"{xmodel.name} was built for fingerprint {built:#x}, and runs on {fingerprint:#x} only because "
                 "XLNX_ENABLE_FINGERPRINT_CHECK=0. Check it with --selftest.",
+                DeploymentWarning,
                 stacklevel=1,
             )
         elif fingerprint != built:

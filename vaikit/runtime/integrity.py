@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .errors import DeploymentError
 from .manifest import SELFTEST, Json
+from .messages import DeploymentWarning
 
 SEAL_LENGTH = 64
 """An xmodel that vaikit compiled ends with this many hexadecimal digits, the SHA-256 of all that comes before."""
@@ -33,7 +34,8 @@ def check_files(folder: Path, manifest: Json) -> bool:
         path = folder / name
         is_weights = path.parent == folder and path.suffix in (".onnx", ".npz") and name != SELFTEST
         if is_weights and path.is_file() and file_digest(path) != digest:
-            warnings.warn(f"{path} has changed since it was compiled. Copy it again.", stacklevel=4)
+            text = f"{path} has changed since it was compiled. Copy it again."
+            warnings.warn(text, DeploymentWarning, stacklevel=4)
     if not manifest["xmodel"]:
         return False
     path = folder / manifest["xmodel"]
@@ -50,5 +52,6 @@ def check_files(folder: Path, manifest: Json) -> bool:
         )
         if manifest["format"] > 1:
             raise DeploymentError(text)
-        warnings.warn(text, stacklevel=4)  # The xmodels that were rebuilt for format 1 have no seal.
+        # The xmodels that were rebuilt for format 1 have no seal.
+        warnings.warn(text, DeploymentWarning, stacklevel=4)
     return True

@@ -9,6 +9,10 @@ from typing import Any
 from .errors import DeploymentError
 
 
+class DeploymentWarning(UserWarning):
+    """The deployment runs, but its files or its board are not those that it was compiled with."""
+
+
 class RangeWarning(UserWarning):
     """An input lies far from the range that the model was calibrated on."""
 

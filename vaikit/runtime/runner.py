@@ -24,7 +24,7 @@ from .frames.results import Result, Thresholds
 from .int8 import real
 from .integrity import check_files
 from .manifest import SELFTEST, Arrays, Json, read_manifest, selftest_key
-from .messages import RangeWarning
+from .messages import DeploymentWarning, RangeWarning
 from .steps import StepRunner
 
 
@@ -159,6 +159,7 @@ def open_deployment(folder: Path, manifest: Json, executor: Callable[[Path], Dpu
         warnings.warn(
             f"{folder / manifest['xmodel']} was replaced, and fails the self-test: it holds another network. "
             "Copy the whole folder that it came with.",
+            DeploymentWarning,
             stacklevel=3,
         )
     return runner
