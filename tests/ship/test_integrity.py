@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -63,8 +64,8 @@ def test_format_1_only_warns_of_an_xmodel_without_a_checksum(copy):
         assert vaikit.load(copy).run(models.images(1))["classes"].shape == (1, 5)
 
 
-@pytest.mark.filterwarnings("default")
 def test_the_command_shows_the_warning(cli, files, copy):
+    warnings.simplefilter("default")
     (copy / "cpu_0.onnx").write_bytes(b"")
     assert "Warning: " in (printed := cli("run", copy, files / "images.npy").stderr) and "cpu_0.onnx" in printed
 
