@@ -158,11 +158,16 @@ def test_the_timing_programs_give_the_constants_of_other_dpus(arch, costs):
     assert (found["clock_mhz"], DpuCosts(**found["dpu_costs"])) == (200, costs)
 
 
-def test_code_with_a_form_that_failed_is_refused(files, tmp_path, monkeypatch):
-    monkeypatch.setattr("vaikit.deployment.checks.forms_used", lambda *_: {WRONG: "instruction 3"})
-    target = dataclasses.replace(resolve_target("ZCU104"), failed=frozenset([WRONG]))
-    with pytest.raises(VaikitError, match="failed the probe"):
-        vaikit.compile(files / "net.onnx", target, calib=files / "images.npy", placement="dpu", output=tmp_path / "out")
+def test_code_with_a_form_that_failed_is_refused_with_a_remedy_that_works(tmp_path):
+    text = "net (float[1,16,64,64] x) => (float[1,16,8,8] y) { [wide] a = Conv<strides=[8,8]>(x, w) y = Conv(a, v) }"
+    weights = {"w": models.weights(16, 16, 8, 8, seed=1), "v": models.weights(16, 16, 1, 1, seed=2)}
+    model, noise = models.write(tmp_path / "net.onnx", text, **weights), models.weights(32, 16, 64, 64, seed=3)
+    target = dataclasses.replace(resolve_target("ZCU104"), failed=frozenset([UnprovenForm.WIDE_CONV_STRIDE]))
+    arguments = {"calib": noise, "placement": "dpu", "output": tmp_path / "out"}
+    with pytest.raises(VaikitError, match=r"failed the probe.*--cpu"):
+        vaikit.compile(model, target, **arguments)
+    assert not (tmp_path / "out").exists()
+    assert vaikit.compile(model, target, cpu=["wide"], **arguments).report["dpu_subgraphs"] == 1
 
 
 @pytest.mark.parametrize(

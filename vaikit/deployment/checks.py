@@ -49,7 +49,7 @@ def refuse_failed_forms(graph: xmodel.Graph, target: Target) -> None:
     for program in xmodel.dpu_subgraphs(graph) if target.failed else ():
         constants = [number for number, region in program.regions.items() if region.kind == xmodel.RegionKind.CONST]
         for form in forms_used(decode_listing(program.code), target, constants).keys() & target.failed:
-            remedy = "Keep the layers that need it on the CPU with --cpu, and please report this with board.json."
+            remedy = "`vaikit inspect` lists its layers: keep those that need the form on the CPU with --cpu."
             if form == UnprovenForm.COMPUTED_CONV_WEIGHTS:
                 remedy = "Compile the float model without --attention dpu."
             raise MachineCodeError(
