@@ -177,11 +177,11 @@ class DpuAttention:
         assert mean is not None
         columns = _shaped(editor, editor.transpose(centred, (1, 0)), (1, heads, values.shape[1], -1))
         sums = self._weighed(editor, weights, columns, float((self._result_peaks / values).max()))
-        share = editor.op("Reciprocal", editor.op("Max", total, _TINY))
+        divisor = editor.op("Max", total, _TINY) if self._is_masked else total
         mean = editor.reshape(mean, (1, heads, 1, -1))
         if self._is_masked:
-            mean = editor.op("Mul", mean, editor.op("Mul", total, share))
-        result = editor.op("Mul", editor.op("Add", editor.op("Mul", sums, share), mean), values[:, None] / LARGEST)
+            mean = editor.op("Mul", mean, editor.op("Div", total, divisor))
+        result = editor.op("Mul", editor.op("Add", editor.op("Div", sums, divisor), mean), values[:, None] / LARGEST)
         shape = known_shape(old := attention.weighing.outputs[0])
         by_head = [shape[self._order.index(axis)] for axis in range(rank(old))]
         editor.replace(old, editor.transpose(_shaped(editor, result, by_head), self._order))

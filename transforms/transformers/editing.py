@@ -83,6 +83,15 @@ def is_scaling(node: ir.Node) -> bool:
     return _GIVES in node.metadata_props and not is_op(node, "Concat")
 
 
+def is_scaled(value: ir.Value) -> bool:
+    producer = source_behind(value, _is_view).producer()
+    return producer is not None and is_scaling(producer)
+
+
+def _is_view(node: ir.Node) -> bool:
+    return is_op(node, *VIEWS, ops.Reshape, ops.SwapRowsAndColumns)
+
+
 def scaled_layer_of(node: ir.Node) -> str | None:
     return node.metadata_props.get(_SCALED)
 
@@ -93,7 +102,7 @@ def given_position(node: ir.Node) -> int | None:
 
 def giving(value: ir.Value, position: int = 0) -> ir.Value:
     """Notes that the DPU is to read this value, which a CPU node makes, at that position."""
-    maker(source_behind(value, lambda node: is_op(node, *VIEWS))).metadata_props[_GIVES] = str(position)
+    maker(source_behind(value, _is_view)).metadata_props[_GIVES] = str(position)
     return value
 
 
@@ -105,18 +114,14 @@ def taking(value: ir.Value, position: int = 0) -> ir.Value:
 
 def marked_positions(graph: ir.Graph) -> dict[ir.Value, int]:
     """Returns the positions that the marks give to the DPU's inputs and outputs in a partitioned graph."""
-
-    def is_view(node: ir.Node) -> bool:
-        return is_op(node, *VIEWS, ops.Reshape, ops.SwapRowsAndColumns)
-
     positions = {}
     for node in graph.all_nodes():
         if _TAKES in node.metadata_props:
-            made = source_behind(operand(node), is_view)
+            made = source_behind(operand(node), _is_view)
             if (producer := made.producer()) is not None and is_on_dpu(producer):
                 positions[made] = int(node.metadata_props[_TAKES])
         for value in computed_inputs(node) if is_on_dpu(node) else ():
-            producer = source_behind(value, lambda each: is_view(each) and not is_on_dpu(each)).producer()
+            producer = source_behind(value, lambda each: _is_view(each) and not is_on_dpu(each)).producer()
             if producer is not None and (position := given_position(producer)) is not None:
                 positions[value] = position
     return positions

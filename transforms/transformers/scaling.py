@@ -62,7 +62,8 @@ class ScaledLayers:
     def survey(self, seen: Seen) -> None:
         """Finds each input channel's mean and scale, from a few samples."""
         rows = self._as_rows(seen[self.watched[0]])
-        if self._by_token or not len(rows):
+        # A picture's few channels are alike, and the CPU is slow to scale so short a last axis.
+        if self._by_token or not len(rows) or rows.shape[1] < RUN_TIME_BLOCK:
             return
         self._rows += len(rows)
         self._sums += rows.sum(0, np.float64), np.square(rows, dtype=np.float64).sum(0)
@@ -117,6 +118,8 @@ class ScaledLayers:
     def _ranges(self, projection: Projection, weights: np.ndarray, peaks: np.ndarray) -> np.ndarray:
         level = math.sqrt(np.mean(self._powers or [_NORMAL_PEAK**-2])) or 1
         spreads = np.maximum(np.linalg.norm(weights.reshape(-1, len(peaks)), axis=0) * level, _TINY)
+        # Inputs may keep far from the weights' directions, as a smooth picture does from an edge filter's.
+        spreads *= min(float(np.median(peaks / spreads)) / _NORMAL_PEAK, 1) or 1
         least = _LEAST_SPREADS_BY_TOKEN if self._by_token else _LEAST_SPREADS
         if projection in self._finals:
             # A class or a word that calibration never met will score as high as those that it did.
@@ -181,7 +184,7 @@ def _affine(editor: Editor, x: ir.Value, gain: np.ndarray, offset: np.ndarray, r
             return x if known_shape(x) == shape else editor.reshape(x, shape)
         else:
             break
-    x = editor.affine(x, gain, offset)
+    x = editor.affine(x, gain[0] if (gain == gain[0]).all() else gain, offset)
     return x if known_shape(x) == shape else editor.reshape(x, shape)
 
 

@@ -31,7 +31,9 @@ from vaikit.report.figures import count
 from vaikit.transforms.transformers.editing import marked_positions
 
 # With no --min-sqnr, a transformer's layers are widened towards this, for at most this share of its time.
-_DEFAULT_DB, _DEFAULT_SHARE = 30, 0.12
+_DEFAULT_DB, _DEFAULT_SHARE = 30, 0.1
+# Attention on the DPU loses about this much itself, so more would gain little.
+_BESIDE_ATTENTION_DB = 26
 # Other data than the calibration set comes out a little worse.
 _MARGIN_DB = 0.5
 _MOST_ROUNDS = 6
@@ -53,7 +55,8 @@ def widen_transformer(variant: Variant, samples: Samples, target: Target, suffix
         return
     harms = measure_harms(probed, roundings, grids, spread_samples(samples, probed), progress)
     planner = Planner(times := RunTimes(probed, target), harms, grids)
-    plan = planner.plan(_noise(_DEFAULT_DB), may_move=False, most_ms=_DEFAULT_SHARE * times.estimate().total_ms)
+    wanted = _BESIDE_ATTENTION_DB if any(map(_is_attention, probed.graph)) else _DEFAULT_DB
+    plan = planner.plan(_noise(wanted), may_move=False, most_ms=_DEFAULT_SHARE * times.estimate().total_ms)
     _apply(variant, planner.widenings(plan), target, suffix)
 
 

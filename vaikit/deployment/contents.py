@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from vaikit import errors, runtime
 from vaikit.deployment.crossings import cross_in_int8
+from vaikit.deployment.softmax import softmax_nodes
 from vaikit.deployment.tables import lookup_nodes
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
@@ -18,6 +19,7 @@ from vaikit.ir.interface import Port, interface_of
 from vaikit.ir.nodes import bodies_of, constant_of, is_on_dpu, is_python, position_of, static_shape
 from vaikit.ir.subgraphs import Subgraph, cpu_model
 from vaikit.runtime import Arrays, Json
+from vaikit.transforms.transformers.editing import is_scaled
 
 REPORT = "report.html"
 PARTITION = "partition.json"
@@ -113,11 +115,11 @@ def _write_onnx(folder: Path, subgraph: Subgraph) -> Json:
     outputs = _positions(
         [x for x in subgraph.outputs if not x.is_graph_output() and all(map(is_on_dpu, x.consumers()))]
     )
-    numpy = lookup_nodes(model, inputs, outputs) or _numpy_nodes(model.graph, shapes)
+    numpy = softmax_nodes(subgraph, inputs) or lookup_nodes(model, inputs, outputs) or _numpy_nodes(model.graph, shapes)
     entries: dict[str, Any] = {"file": f"{subgraph.name}.onnx", "numpy": numpy}
     if not numpy:
         entries |= {"int8_inputs": inputs, "int8_outputs": outputs}
-        cross_in_int8(model.graph, inputs, outputs)
+        cross_in_int8(model.graph, inputs, outputs, [str(x.name) for x in subgraph.outputs if is_scaled(x)])
     (folder / entries["file"]).write_bytes(model.SerializeToString(deterministic=True))
     return entries
 

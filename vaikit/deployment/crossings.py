@@ -5,7 +5,7 @@ are moved as int8, which is a quarter of the bytes.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -23,10 +23,14 @@ _MOVING = _REORDERING | {"Slice", "Split", "Gather"}
 _TIE_BREAK = 2.0**-17
 
 
-def cross_in_int8(graph: onnx.GraphProto, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> None:
+def cross_in_int8(
+    graph: onnx.GraphProto, inputs: Mapping[str, int], outputs: Mapping[str, int], scaled: Collection[str] = ()
+) -> None:
     """Turns the inputs and outputs that are named, with their positions, into int8, under names with `INT8_SUFFIX`.
 
-    For each such output the graph gains a last output, a sum that is NaN if the int8 one hides a NaN.
+    For each such output the graph gains a last output, a sum that is NaN if the int8 one hides a NaN. The outputs in
+    `scaled` save those passes, and round ties to even. They are a transformer's, so they have been scaled by arbitrary
+    numbers, which leaves no ties to speak of, and a NaN stays in its residual stream.
     """
     positions = dict(inputs)  # These values exist as int8.
     for node in graph.node:
@@ -44,9 +48,16 @@ def cross_in_int8(graph: onnx.GraphProto, inputs: Mapping[str, int], outputs: Ma
     readers.update(outputs.keys())
     for name, position in outputs.items():
         if name in positions:
-            ordered.append(helper.make_node("Identity", [_constant(graph, np.float32(0))], [f"{name}:sum"]))
+            ordered.append(_no_nan(graph, name))
         else:
-            _quantize(graph, ordered, name, position, lambda each: readers[each] == 1 and each not in positions)
+            _quantize(
+                graph,
+                ordered,
+                name,
+                position,
+                lambda each: readers[each] == 1 and each not in positions,
+                name in scaled,
+            )
     for value in (*graph.input, *graph.output):
         if value.name in inputs or value.name in outputs:
             value.name += INT8_SUFFIX
@@ -62,7 +73,12 @@ def _dequantize(graph: onnx.GraphProto, name: str, position: int) -> onnx.NodePr
 
 
 def _quantize(
-    graph: onnx.GraphProto, nodes: list[onnx.NodeProto], name: str, position: int, is_private: Callable[[str], bool]
+    graph: onnx.GraphProto,
+    nodes: list[onnx.NodeProto],
+    name: str,
+    position: int,
+    is_private: Callable[[str], bool],
+    is_plain: bool,
 ) -> None:
     """Adds the nodes that make an output's int8 form and its sum, as early as values that nothing else reads allow."""
     producers = {output: node for node in nodes for output in node.output}
@@ -72,11 +88,22 @@ def _quantize(
             break
         source, place = node.input[0], nodes.index(node)
         _move_int8(node)
-    nodes[place:place] = [
-        helper.make_node("Add", [source, _constant(graph, np.float32(_TIE_BREAK * 2.0**-position))], [f"{name}:up"]),
-        helper.make_node("ReduceL1", [f"{name}:up"], [f"{name}:sum"], keepdims=0),
-        helper.make_node("QuantizeLinear", [f"{name}:up", *_scale_and_zero(graph, position)], [source + INT8_SUFFIX]),
-    ]
+    if is_plain:
+        added, rounded = [_no_nan(graph, name)], source
+    else:
+        tie_break, rounded = _constant(graph, np.float32(_TIE_BREAK * 2.0**-position)), f"{name}:up"
+        added = [
+            helper.make_node("Add", [source, tie_break], [rounded]),
+            helper.make_node("ReduceL1", [rounded], [f"{name}:sum"], keepdims=0),
+        ]
+    added.append(
+        helper.make_node("QuantizeLinear", [rounded, *_scale_and_zero(graph, position)], [source + INT8_SUFFIX])
+    )
+    nodes[place:place] = added
+
+
+def _no_nan(graph: onnx.GraphProto, name: str) -> onnx.NodeProto:
+    return helper.make_node("Identity", [_constant(graph, np.float32(0))], [f"{name}:sum"])
 
 
 def _move_int8(node: onnx.NodeProto) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from vaikit.runtime.cpu import LOOKUP, NUMPY_OPERATORS
+from vaikit.runtime.softmax import SOFTMAX_OPERATORS
 
 _MAX_ELEMENTS = 2**31
 
@@ -47,7 +48,7 @@ class TensorEntry(ShapedEntry):
 
 
 class NumpyNodeEntry(Struct):
-    op: Literal[LOOKUP, *NUMPY_OPERATORS]  # type: ignore[valid-type]
+    op: Literal[LOOKUP, *NUMPY_OPERATORS, *SOFTMAX_OPERATORS]  # type: ignore[valid-type]
     inputs: list[str]
     output: str
     attributes: dict[str, Any]

@@ -50,7 +50,7 @@ def joins_of_cpu_values(flow: Flow, on_dpu: Collection[ir.Node]) -> Fallbacks:
     read_on_cpu = {value for node in flow.nodes if node not in on_dpu for value in flow.inputs[node]}
     for node in flow.nodes:
         inputs = flow.inputs[node]
-        if node not in on_dpu or len(inputs) < 2 or _is_pinned(node):
+        if node not in on_dpu or len(inputs) < 2 or _is_pinned(node) or _is_heavy(node):
             continue
         made = [(producer := value.producer()) and (producer not in on_dpu or producer in chosen) for value in inputs]
         if any(made) and all(

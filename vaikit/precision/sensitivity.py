@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.nodes import extra_bits_of, known_shape, position_of, real_constant
+from vaikit.precision.widening import sole_entry
 from vaikit.quantize.comparison import Noise
 from vaikit.quantize.network import DpuLayer, DpuNetwork, finest_position_of, scales_of
 from vaikit.records import Progress
@@ -20,7 +21,9 @@ from vaikit.reference.stages import Stack, as_batch, stack
 from vaikit.runtime import quantize
 
 # This is about half a minute of one core.
-_PROBING_MACS = 1.2e12
+_PROBING_MACS = 6e11
+# Further samples only steady the result, so they get this share of that time.
+_REPEATING_SHARE = 0.1
 _MOST_SAMPLES = 4
 # Fitted weights leave about this share of the noise of weights that are rounded to nearest.
 _AFTER_FITTING = 0.6
@@ -32,10 +35,6 @@ class Rounding:
 
     values: tuple[ir.Value, ...]
     layers: tuple[DpuLayer, ...] = ()
-
-    @property
-    def kind(self) -> tuple[object, ...]:
-        return bool(self.layers), *(known_shape(value) for value in self.values)
 
 
 class Grids:
@@ -50,8 +49,11 @@ class Grids:
         twin = self._twins.get(value.name)
         return self._positions.get(value) if twin is None else position_of(twin)
 
+    def scales(self, value: ir.Value) -> np.ndarray:
+        return scales_of(self._twins.get(value.name, value))
+
     def rounded(self, value: ir.Value, array: np.ndarray) -> np.ndarray:
-        position, scales = self.position(value), scales_of(self._twins.get(value.name, value))
+        position, scales = self.position(value), self.scales(value)
         assert position is not None
         return quantize(array * scales, position) * (np.float32(2.0**-position) / scales)
 
@@ -91,62 +93,102 @@ def measure_harms(
     model: ir.Model, roundings: Sequence[Rounding], grids: Grids, samples: Sequence[Feeds], progress: Progress
 ) -> dict[Rounding, float]:
     """Returns each rounding's error over the signal, as a mean over the model's real-valued outputs."""
-    executor = FloatExecutor(model)
+    executor, network = FloatExecutor(model), DpuNetwork(model.graph)
+    probes = _probes(roundings, network)
     # A run starts at its rounding, so on average it covers half of the model.
-    runs = _PROBING_MACS / max(DpuNetwork(model.graph).macs / 2, 1)
-    count = int(np.clip(runs / max(len(roundings), 1), 1, _MOST_SAMPLES))
-    chosen = samples[:: math.ceil(len(samples) / count)]
-    probed = _affordable(roundings, runs)
-    errors: dict[Rounding, list[float]] = {each: [] for each in probed}
-    for done, (each, ratio) in enumerate(pair for feeds in chosen for pair in _probes(executor, probed, grids, feeds)):
-        errors[each].append(ratio)
-        progress("Measuring each layer's harm", done + 1, len(probed) * len(chosen))
+    runs = _PROBING_MACS / max(network.macs / 2, 1)
+    count = int(np.clip(_REPEATING_SHARE * runs / max(len(probes), 1), 1, _MOST_SAMPLES))
+    chosen, affordable = samples[:: math.ceil(len(samples) / count)], _affordable(probes, runs)
+    errors: dict[Rounding, list[float]] = {}
+    for done, found in enumerate(each for feeds in chosen for each in _run(executor, affordable, grids, feeds)):
+        for rounding, ratio in found.items():
+            errors.setdefault(rounding, []).append(ratio)
+        progress("Measuring each layer's harm", done + 1, len(affordable) * len(chosen))
     harms, latest = {}, dict[tuple[object, ...], float]()
-    for each in roundings:  # One that was passed over is taken to be like the last of its kind.
-        harms[each] = latest[each.kind] = float(np.mean(errors[each])) if errors.get(each) else latest.get(each.kind, 0)
+    for probe in probes:  # One that was passed over is taken to be like the last of its kind.
+        for role, each in enumerate(probe.roundings):
+            if each is not None:
+                kind = (role, *probe.kind)
+                harms[each] = latest[kind] = float(np.mean(errors.get(each) or latest.get(kind, 0)))
     return harms
 
 
-def _affordable(roundings: Sequence[Rounding], runs: float) -> list[Rounding]:
+@dataclass(frozen=True, eq=False)
+class _Probe:
+    """One run tries the roundings of some layers' result, weights and input, and shares the harm by their sizes."""
+
+    result: Rounding
+    weights: Rounding | None = None
+    entry: Rounding | None = None
+    layers: tuple[DpuLayer, ...] = ()
+
+    @property
+    def roundings(self) -> tuple[Rounding | None, ...]:
+        return self.result, self.weights, self.entry
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        inputs = (known_shape(layer.inputs[0]) for layer in self.layers)
+        return *inputs, *(known_shape(value) for value in self.result.values)
+
+
+def _probes(roundings: Sequence[Rounding], network: DpuNetwork) -> list[_Probe]:
+    weights = {value: each for each in roundings if each.layers for value in each.values}
+    plain = {each.values[0]: each for each in roundings if not each.layers}
+    probes, entries = [], set()
+    for result in plain.values():
+        layers = tuple(layer for value in result.values if (layer := network.maker.get(value)) and layer.is_convolution)
+        entry = plain.get(source) if layers and (source := sole_entry([each.node for each in layers])) else None
+        own = next((weights[value] for value in result.values if value in weights), None)
+        probes.append(_Probe(result, own, entry, layers))
+        entries.add(entry)
+    return [probe for probe in probes if probe.result not in entries]
+
+
+def _affordable(probes: Sequence[_Probe], runs: float) -> list[_Probe]:
     """Of many alike, the first two are the most apt to differ. The others are thinned out evenly."""
-    stride, alike = math.ceil(len(roundings) / runs), dict[tuple[object, ...], list[Rounding]]()
-    for each in roundings:
+    stride, alike = math.ceil(len(probes) / runs), dict[tuple[object, ...], list[_Probe]]()
+    for each in probes:
         alike.setdefault(each.kind, []).append(each)
-    # An odd stride does not fall into step with kinds that come twice in each block.
-    return [each for group in alike.values() for each in (*group[:2], *group[2 :: stride | 1])]
+    return [each for group in alike.values() for each in (*group[:2], *group[2::stride])]
 
 
-def _probes(
-    executor: FloatExecutor, roundings: Sequence[Rounding], grids: Grids, feeds: Feeds
-) -> Iterator[tuple[Rounding, float]]:
+def _run(
+    executor: FloatExecutor, probes: Sequence[_Probe], grids: Grids, feeds: Feeds
+) -> Iterator[dict[Rounding, float]]:
     exact, values = executor.run(feeds), executor.start([feeds])
     stage_of = {value: index for index, stage in enumerate(executor.stages, 1) for value in stage.outputs}
-    starting: dict[int, list[Rounding]] = {}
-    for each in roundings:
-        starting.setdefault(min(stage_of.get(value, 0) for value in each.values), []).append(each)
+    starting: dict[int, list[_Probe]] = {}
+    for probe in probes:
+        starting.setdefault(min(stage_of.get(value, 0) for value in probe.result.values), []).append(probe)
     for done, _ in enumerate(executor.steps(values, 1)):
-        for each in starting.get(done, ()):
-            changed = dict(values)
-            for index, made in enumerate(executor.steps(changed, 1, first=done)):
-                # The first step yields all values at hand, and each later one what a stage has just made.
-                for value in each.values:
-                    if value in made and (index or stage_of.get(value, 0) == done):
-                        changed[value] = _with_rounding(each, value, changed, grids)
+        for probe in starting.get(done, ()):
+            changed, sizes = dict(values), np.zeros(3)
+            for stage, _ in enumerate(executor.steps(changed, 1, first=done), done):
+                for value in (value for value in probe.result.values if stage_of.get(value, 0) == stage):
+                    errors = _errors(probe, value, changed, grids)
+                    changed[value] = stack([changed[value][0] + sum(errors)])
+                    sizes += [np.square(error * grids.scales(value)).sum() for error in errors]
             found = executor.results(changed, 1)
             ratios = [
                 _ratio(array, np.asarray(found[name][0])) for name, array in exact.items() if array.dtype.kind == "f"
             ]
-            yield each, float(np.mean(ratios or [0]))
+            shares = np.mean(ratios or [0]) * sizes / (sizes.sum() or 1)
+            yield {each: float(share) for each, share in zip(probe.roundings, shares, strict=True) if each}
 
 
-def _with_rounding(rounding: Rounding, value: ir.Value, values: Mapping[ir.Value, Stack], grids: Grids) -> Stack:
-    if not rounding.layers:
-        return stack([grids.rounded(value, values[value][0])])
-    layer = rounding.layers[rounding.values.index(value)]
-    weights = real_constant(layer.inputs[1]) + grids.weight_errors(layer)
-    return stack(
-        [kernels.compute_float(layer.op, [as_batch(values[layer.inputs[0]]), weights, real_constant(layer.inputs[2])])]
-    )
+def _errors(probe: _Probe, value: ir.Value, values: Mapping[ir.Value, Stack], grids: Grids) -> list[np.ndarray]:
+    """Returns what each of the probe's roundings adds to one of its results."""
+    exact = values[value][0]
+    errors = [grids.rounded(value, exact) - exact, np.zeros(1, np.float32), np.zeros(1, np.float32)]
+    for layer in (layer for layer in probe.layers if layer.output is value):
+        image, (weights, bias) = as_batch(values[layer.inputs[0]]), map(real_constant, layer.inputs[1:])
+        if probe.weights and value in probe.weights.values:
+            errors[1] = kernels.compute_float(layer.op, [image, weights + grids.weight_errors(layer), bias]) - exact
+        if probe.entry:
+            rounded = grids.rounded(probe.entry.values[0], image.reshape(known_shape(probe.entry.values[0])))
+            errors[2] = kernels.compute_float(layer.op, [rounded.reshape(image.shape), weights, bias]) - exact
+    return errors
 
 
 def _ratio(exact: np.ndarray, found: np.ndarray) -> float:

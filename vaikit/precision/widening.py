@@ -56,13 +56,17 @@ def entry_of(node: ir.Node) -> ir.Value | None:
     return None if (producer := value.producer()) is not None and is_on_dpu(producer) else value
 
 
+def sole_entry(nodes: Sequence[ir.Node]) -> ir.Value | None:
+    """Returns the value from the CPU that these convolutions read, if nothing else on the DPU reads it."""
+    entry = entry_of(nodes[0])
+    is_theirs = entry is not None and set(filter(is_on_dpu, readers_beyond(entry, _only_reorders))) == {*nodes}
+    return entry if is_theirs else None
+
+
 def can_widen(nodes: Sequence[ir.Node], widths: Widths, target: Target) -> bool:
     if not all(is_op(node, ops.Conv) for node in nodes):
         return False
-    entry = entry_of(nodes[0])
-    if widths.wide_input and (
-        entry is None or set(filter(is_on_dpu, readers_beyond(entry, _only_reorders))) != {*nodes}
-    ):
+    if widths.wide_input and sole_entry(nodes) is None:
         return False
     for node in nodes:
         window, op = window_of(node), dpu_op(node)

@@ -142,7 +142,7 @@ def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -
     inputs = list(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
     proto = export_nodes(nodes, inputs, outputs)
     try:
-        session = open_session(proto.SerializeToString())
+        session = open_session(proto.SerializeToString(), share_memory=True)
     except Exception as error:
         raise ModelError(f"onnxruntime cannot load the part of the model from {nodes[0].name!r} on: {error}") from error
     names = [value.name for value in proto.graph.input]

@@ -14,6 +14,7 @@ from .functions import call_function, run_source
 from .int8 import Fixed, StepFunction, Values, integers, look_up, real, require_numbers
 from .manifest import INT8_SUFFIX, Json
 from .sessions import open_session
+from .softmax import SOFTMAX_OPERATORS
 
 
 def _softmax(values: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -55,6 +56,8 @@ def _compute(node: Json, operands: list[Any]) -> Any:
     if op == LOOKUP:
         indices = integers(source, attributes["from"], node["inputs"][0])
         return Fixed(look_up(indices, bytes.fromhex(attributes["table"])), attributes["to"])
+    if op in SOFTMAX_OPERATORS:
+        return SOFTMAX_OPERATORS[op](*operands, **attributes)
     if op in _VIEWS and isinstance(source, Fixed):
         return Fixed(NUMPY_OPERATORS[op](source.integers, **attributes), source.position)
     return NUMPY_OPERATORS[op](*map(real, operands), **attributes)

@@ -1,0 +1,36 @@
+"""The CPU's step between an attention's two products becomes tables, if it is the plain softmax with no mask."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from vaikit.ir.nodes import real_constant
+from vaikit.ir.subgraphs import Subgraph
+from vaikit.runtime import Json, quantize
+from vaikit.runtime.softmax import REMAINDER_BITS
+from vaikit.transforms.transformers.editing import LARGEST, is_scaling
+
+# This is the softmax as the rewrite of attention leaves it.
+_SPELLING = ["Mul", "ReduceMax", "Sub", "Sub", "Exp", "ReduceSum"]
+
+
+def softmax_nodes(subgraph: Subgraph, inputs: Mapping[str, int]) -> list[Json] | None:
+    """`inputs` has the positions of the values that the DPU gives."""
+    nodes = subgraph.nodes
+    if [node.op_type for node in nodes] != _SPELLING or not is_scaling(nodes[4]) or len(inputs) != 1:
+        return None
+    (scores, position), weights, total = *inputs.items(), nodes[4].outputs[0].name, nodes[5].outputs[0].name
+    scales = nodes[0].inputs[1]
+    if scales is None or scales.const_value is None or [value.name for value in subgraph.outputs] != [weights, total]:
+        return None
+    exact = LARGEST * np.exp(-(real_constant(scales).reshape(-1, 1) * 2.0**-position) * np.arange(256))
+    rounded, gaps = quantize(exact, 0), f"{scores}/gaps"
+    tables = [
+        {"tables": [row.tobytes().hex() for row in each]}
+        for each in (rounded, quantize(exact - rounded, REMAINDER_BITS))
+    ]
+    return [
+        {"op": "BelowMaximum", "inputs": [scores], "output": gaps, "attributes": {}},
+        {"op": "LookupByHead", "inputs": [gaps], "output": weights, "attributes": tables[0]},
+        {"op": "SumBeforeRounding", "inputs": [weights, gaps], "output": total, "attributes": tables[1]},
+    ]
