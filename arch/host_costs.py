@@ -38,6 +38,8 @@ class HostCosts:
     """A product with few rows is bound by reading its weights from DDR, at this cost for each."""
     stream_ns: float = 1.3
     """Simple element-wise work and copies take this long for each value that they read or write."""
+    memory_ns: float = 1.3
+    """No operator is faster than this for each value, once its tensors outgrow the caches."""
 
     # Each of these is the time for one value.
     transpose_ns: float = 8.0

@@ -6,14 +6,14 @@ Each model is deployed with --placement cpu and fastest, and run with a DPU that
 the shared ones. Deployments that the folder already holds are used again.
 """
 
-import dataclasses
 import math
 import statistics
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ import numpy as np
 import vaikit
 from tests.shared_data import SHARED
 from vaikit import runtime
-from vaikit.arch import Target, resolve_target
+from vaikit.arch import resolve_target
 from vaikit.cost.estimate import estimate_run
 from vaikit.deployment.host import load_graph
 from vaikit.deployment.manifest import read_manifest
@@ -32,7 +32,7 @@ from vaikit.runtime.manifest import Arrays, Json, nested_steps
 
 BOARD = "ZCU104"
 FACTOR, LEAST_MS = 1.5, 1.0
-REPEATS = 60
+ROUNDS, REPEATS = 8, 8
 
 
 class FreeDpu:
@@ -57,56 +57,60 @@ class FreeDpu:
         return self._results[subgraph]
 
 
-def best_ns(function: Callable[[], object]) -> float:
-    """Short runs are repeated more, since caches and allocators take some to settle."""
-    times: list[int] = []
-    while len(times) < 5 or (sum(times) < 2e8 and len(times) < 200):
-        start = time.process_time_ns()
-        function()
-        times.append(time.process_time_ns() - start)
-    return min(times)
+def measure_rates(folder: Path, probes: Json) -> dict[str, float]:
+    """Measures this host as `vaikit probe` does a board."""
+    return time_operators(folder, probes, REPEATS) | time_conversions(REPEATS)
 
 
-def this_host() -> Target:
-    """Measures the rates as `vaikit probe` does on a board."""
-    with tempfile.TemporaryDirectory() as folder:
-        rates = time_operators(Path(folder), write_cpu_models(Path(folder)), REPEATS) | time_conversions(REPEATS)
-    print("This host, in ns:", ", ".join(f"{name} {rate:.3g}" for name, rate in rates.items()))
-    target = resolve_target(BOARD)
-    costs = dataclasses.replace(target.costs, host=dataclasses.replace(target.costs.host, **rates))
-    return dataclasses.replace(target, costs=costs)
-
-
-def measured_and_estimated_ms(folder: Path, host: Target) -> tuple[float, float]:
-    manifest = read_manifest(folder)
-    variant, random = manifest["variants"][-1], np.random.default_rng(0)
+def measure_ms(folder: Path) -> float:
+    """Returns the best of a few runs. Short ones are repeated more, since caches and allocators take some to settle."""
+    manifest, random = read_manifest(folder), np.random.default_rng(0)
     feeds = {
         port["name"]: random.random([size or 1 for size in port["shape"]]).astype(port["dtype"])
-        for port in variant["inputs"]
+        for port in manifest["variants"][-1]["inputs"]
     }
-    runner = runtime.Runner(folder, manifest, FreeDpu(manifest))
-    return best_ns(lambda: runner.run(feeds)) / 1e6, estimate_run(load_graph(folder, variant, "quantized"), host).cpu_ms
+    runner, times = runtime.Runner(folder, manifest, FreeDpu(manifest)), list[float]()
+    while len(times) < 3 or (sum(times) < 0.1 and len(times) < 50):
+        start = time.process_time()
+        runner.run(feeds)
+        times.append(time.process_time() - start)
+    return 1000 * min(times)
 
 
-def main(output: Path, models: list[Path]) -> None:
-    warnings.simplefilter("ignore")
-    host, ratios = this_host(), []
+def deployments(output: Path, models: list[Path]) -> Iterator[Path]:
     for model in models:
         for placement in ("cpu", "fastest"):
             folder = output / f"{model.name}_{placement}"
             try:
                 if not folder.exists():
                     vaikit.compile(model, BOARD, output=folder, placement=placement, allow_cpu_only=True)
-                measured, estimated = measured_and_estimated_ms(folder, host)
             except VaikitError as error:
-                print(f"{model.name:28} needs more flags: {str(error).splitlines()[0]:.60}")
+                print(f"{model.name} needs more flags: {str(error).splitlines()[0]:.60}")
                 break
-            note = "" if measured > LEAST_MS else "  (too short to count)"
-            print(f"{model.name:28} {placement:8} {measured:9.2f} ms, estimated {estimated / measured:.2f} times{note}")
-            if measured <= LEAST_MS:
+            if measure_ms(folder) < LEAST_MS:
                 break
-            ratios.append(estimated / measured)
-    errors = [max(ratio, 1 / ratio) for ratio in ratios]
+            yield folder
+
+
+def main(output: Path, models: list[Path]) -> None:
+    warnings.simplefilter("ignore")
+    folders = list(deployments(output, models))
+    # Other work on the host comes and goes, so the rates and the models take turns, and each keeps its best.
+    with tempfile.TemporaryDirectory() as scratch:
+        probes = write_cpu_models(Path(scratch))
+        rounds = [(measure_rates(Path(scratch), probes), list(map(measure_ms, folders))) for _ in range(ROUNDS)]
+    rates = {name: min(each[name] for each, _ in rounds) for name in rounds[0][0]}
+    print("This host, in ns:", ", ".join(f"{name} {rate:.3g}" for name, rate in rates.items()))
+    target = resolve_target(BOARD)
+    host = replace(target, costs=replace(target.costs, host=replace(target.costs.host, **rates)))
+
+    errors = []
+    for index, folder in enumerate(folders):
+        if (measured := min(times[index] for _, times in rounds)) > LEAST_MS:
+            model = load_graph(folder, read_manifest(folder)["variants"][-1], "quantized")
+            ratio = estimate_run(model, host).cpu_ms / measured
+            print(f"{folder.name:36} {measured:8.2f} ms, estimated {ratio:.2f} times")
+            errors.append(max(ratio, 1 / ratio))
     print(
         f"{sum(error <= FACTOR for error in errors)} of {len(errors)} are within a factor of {FACTOR}. "
         f"The median factor is {statistics.median(errors):.2f}, and the worst {max(errors):.2f}."

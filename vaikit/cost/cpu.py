@@ -18,6 +18,8 @@ from vaikit.ir.nodes import FIX_POINT, bodies_of, constant_of, dpu_op
 _RATE_FOR_EACH_VALUE = {
     "curve_ns": ("Sigmoid", "Tanh", "Erf", "Exp", "Log"),
     "function_ns": ("Pow", "Sin", "Cos", "Tan", "Atan", "Mod", "Softplus", "Elu", "Selu", "Celu", "LRN"),
+    "quantize_ns": ("QuantizeLinear",),
+    "dequantize_ns": ("DequantizeLinear",),
     "softmax_ns": ("Softmax", "LogSoftmax", "ReduceLogSumExp"),
     "normalization_ns": ("LayerNormalization", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization"),
     "reduction_ns": (
@@ -27,6 +29,7 @@ _RATE_FOR_EACH_VALUE = {
     "gather_ns": ("TopK", "CumSum", "NonZero", "NonMaxSuppression"),
     "transpose_ns": ("DepthToSpace", "SpaceToDepth", "Where", "ArgMax", "ArgMin", FIX_POINT),
 }
+_CACHED_VALUES = 1 << 19
 _RATE_OF = {op: rate for rate, op_types in _RATE_FOR_EACH_VALUE.items() for op in op_types}
 _SELECTIONS = ("Slice", "Gather", "GatherND", "GatherElements", "Split", "Concat", "Pad", "Tile", "Expand")
 _SCALINGS = ("BatchNormalization", "Add", "Mul")
@@ -37,7 +40,14 @@ _ANY_LAYOUT = (*ACTIVATIONS, *ARITHMETIC, *_RATE_FOR_EACH_VALUE["curve_ns"], "Pa
 def node_ms(node: ir.Node, target: Target) -> float:
     """Returns the time of one run of a standard or a DPU operator on the CPU. A loop's leaves out its body's nodes."""
     rates = target.costs.host
-    return 0.0 if _is_fused(node) or _is_cancelled(node) else (rates.node_ns + _work_ns(node, rates)) / 1e6
+    if _is_fused(node) or _is_cancelled(node):
+        return 0.0
+    work_ns, written = _work_ns(node, rates), sum(map(size_of, node.outputs))
+    if work_ns and written > _CACHED_VALUES and not bodies_of(node):
+        # A selection reads no more than it writes.
+        read = written if is_op(node, *_SELECTIONS) else sum(map(size_of, computed_operands(node)))
+        work_ns = max(work_ns, (read + written) * rates.memory_ns)
+    return (rates.node_ns + work_ns) / 1e6
 
 
 def _is_fused(node: ir.Node) -> bool:

@@ -15,7 +15,7 @@ from vaikit.ir.nodes import bodies_of, is_on_dpu, static_shape
 from vaikit.ir.subgraphs import Subgraph, all_subgraphs, subgraphs
 from vaikit.records import Estimate, SubgraphTime
 
-# Checking the inputs and gathering the outputs takes the runtime as long as starting this many subgraphs.
+# The runtime's own Python takes as long, in each run, as starting this many subgraphs.
 _STEPS_FOR_A_RUN = 8
 # Decoding and suppressing a detector's few candidates takes about as long as this many.
 _STEPS_FOR_DECODING = 40
@@ -29,7 +29,13 @@ def estimate_run(model: ir.Model, target: Target) -> Estimate:
 def cpu_only_ms(model: ir.Model, target: Target) -> float:
     """Returns the time of a model, at any stage, as one onnxruntime session."""
     nodes = sum(runs * node_ms(node, target) for node, runs in runs_of_nodes(model.graph).items())
-    return nodes + (1 + _STEPS_FOR_A_RUN) * target.costs.host.step_ns / 1e6
+    return nodes + target.costs.host.step_ns / 1e6 + _runtime_ms(model, target)
+
+
+def _runtime_ms(model: ir.Model, target: Target) -> float:
+    """The runtime reads each input twice, for its least and its greatest value, and copies each output."""
+    rates, values = target.costs.host, sum(map(size_of, (*model.graph.inputs, *model.graph.outputs)))
+    return (_STEPS_FOR_A_RUN * rates.step_ns + 2 * values * rates.stream_ns) / 1e6
 
 
 class RunTimes:
@@ -68,7 +74,7 @@ class RunTimes:
             dpu_ms=sum(time.own_ms for time in dpu),
             calls_ms=sum(time.calls_ms for time in dpu),
             conversions_ms=sum(time.conversions_ms for time in dpu),
-            operators_ms=sum(time.own_ms for time in cpu) + _STEPS_FOR_A_RUN * self.target.costs.host.step_ns / 1e6,
+            operators_ms=sum(time.own_ms for time in cpu) + _runtime_ms(self.model, self.target),
             cpu_only_ms=cpu_only_ms(self.model, self.target) if cpu_only is None else cpu_only,
             is_rough=bool(dpu) and not self._cycles,
             has_open_sizes=any(static_shape(node.outputs[0]) is None for node in self.runs),
@@ -115,7 +121,8 @@ def predict_ms(estimate: Estimate, model: ir.Model, target: Target, *, entry: bo
     parts, rates = subgraphs(model), target.costs.host
     on_dpu = [index for index, part in enumerate(parts) if part.device == "DPU"]
     skipped = [*(parts[: on_dpu[0]] if entry else ()), *(parts[on_dpu[-1] + 1 :] if decoder else ())]
-    total = estimate.total_ms - sum(estimate.subgraphs[part.name].own_ms for part in skipped)
+    total = estimate.total_ms - entry * decoder * _runtime_ms(model, target)
+    total -= sum(estimate.subgraphs[part.name].own_ms for part in skipped)
     if decoder:
         unconverted = sum(map(size_of, parts[on_dpu[-1]].outputs))
         total += (_STEPS_FOR_DECODING * rates.step_ns - unconverted * rates.dequantize_ns) / 1e6

@@ -39,6 +39,7 @@ def host_probes() -> list[HostProbe]:
         _one("unfold_ns", 9 * _VALUES, "Conv", _IMAGE, _weights(2, 32, 3, 3), **same),
         _one("weight_ns", 512 * 1024, "MatMul", (1, 512), _weights(512, 1024)),
         _one("stream_ns", 2 * _VALUES, "Mul", _IMAGE, np.float32(3)),
+        _one("memory_ns", 2 << 22, "Mul", (1 << 22,), np.float32(3)),
         _one("transpose_ns", _VALUES, "Transpose", _IMAGE, perm=[0, 2, 3, 1]),
         _one("reduction_ns", _VALUES, "ReduceMean", rows, axes=[1]),
         _one("curve_ns", _VALUES, "Sigmoid", _IMAGE),
