@@ -59,6 +59,11 @@ def run_quark(case: Case, setting: str, *, again: bool = False) -> tuple[np.ndar
         return stored["outputs"], float(stored["seconds"])
 
 
+def quantize_with_quark(setting: str, model: Path, data: Path, quantized: Path) -> None:
+    _install_quark()
+    _in_environment("write", setting, model, data, quantized)
+
+
 def _arrays(name: str) -> dict[str, np.ndarray]:
     if name.startswith("fashion"):
         inputs, labels = fashion("t10k")

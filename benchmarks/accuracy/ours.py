@@ -12,7 +12,7 @@ from vaikit.data import open_samples
 from vaikit.frontends import read_model
 from vaikit.ir.interface import interface_of
 from vaikit.partition import partition
-from vaikit.quantize import quantize
+from vaikit.quantize import effort_of, quantize
 from vaikit.quantize.runs import chunks
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 
@@ -23,7 +23,7 @@ def quantized(source: Path, calibration: np.ndarray, effort: str = "default") ->
     model, _ = read_model(source)
     rewrite(model, _B4096)
     partition(model, _B4096)
-    quantize(model, open_samples(calibration, interface_of(model)), effort=effort)
+    quantize(model, open_samples(calibration, interface_of(model)), effort=effort_of(effort, target=_B4096))
     return model
 
 

@@ -60,7 +60,7 @@ def quantized_sandwich(curve, approximate=False, **options):
         [Port(x.name, "float32", tuple(x.shape), True) for x in xs] for xs in (model.graph.inputs, model.graph.outputs)
     )
     set_interface(model, Interface(*map(tuple, ports)))
-    copy = quantized(model, data(32, 0), effort=effort_of("default", approximate=approximate))[0]
+    copy = quantized(model, data(32, 0), effort=effort_of("default", approximate=approximate, target=B4096))[0]
     return copy, decibels(outputs(FloatExecutor(model), data(16, 1)), outputs(QuantizedExecutor(copy), data(16, 1)))
 
 

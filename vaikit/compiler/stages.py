@@ -175,7 +175,9 @@ def quantize_variant(
 ) -> None:
     if variant.is_finished or not any(map(is_on_dpu, variant.model.graph.all_nodes())):
         return
-    effort = quantize.effort_of(options.effort, approximate=options.approximate)
+    # AMD's compiler takes one position for a whole tensor.
+    own_target = target if options.backend == "native" else None
+    effort = quantize.effort_of(options.effort, approximate=options.approximate, target=own_target)
     _compare_with_imported(variant, samples, progress)
     variant.rewritten = variant.model.clone()
     pin_positions(variant.model)

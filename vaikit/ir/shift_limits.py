@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# The quantizer chooses positions in this range: far beyond any real tensor's, but float32 holds every value's square.
-LOWEST, HIGHEST = -48, 48
-# A model may prescribe positions up to this far out, as AMD's quantizer does for dead layers.
+# Positions stay this near to zero, so that float32 holds every step. AMD's quantizer goes far out for dead layers.
 FARTHEST = 120
 # AMD's own programs shift a convolution's sums right, and its bias left, by at most this much.
 MAX_CUT = MAX_BIAS_SHIFT = 16

@@ -11,17 +11,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from vaikit.ir import formulas, ops
-from vaikit.ir.circuits import GATE_POSITION, Circuit, IntegerAffine, gate_shares
+from vaikit.ir.circuits import GATE_POSITION, Circuit, IntegerAffine, circuit_of, gate_shares
 from vaikit.ir.shift_limits import MAX_BIAS_SHIFT, MAX_CUT
+from vaikit.quantize.effort import Tolerance
 from vaikit.quantize.network import DpuLayer, finest_position_of, scales_of
 from vaikit.quantize.rounding import nearest, nearest_plane
-from vaikit.reference.exact import INT8_VALUES, circuit_table
+from vaikit.reference.exact import INT8_VALUES, circuit_table, look_up
 from vaikit.reference.executors import placed_position
+from vaikit.runtime import quantize
 
 # A gate's ramps start out nested around the point where it is half open, with these multiples of its slope there.
 _GATE_SLOPES = ((0.85,), (1.3, 0.57), (0.45, 0.8, 1.35))
 _MIXED_RAMPS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64)
 _ITERATIONS = 8
+# A dearer circuit must divide the noise by at least this much.
+_WORTHWHILE = 1.15
 # Inputs that calibration never showed keep this share of the weight, so that no circuit is wild beyond the data.
 _UNSEEN_SHARE = 0.01
 # A channel's own histogram and that of the whole layer count equally when it has this many values.
@@ -42,21 +46,41 @@ class _Task:
 
 
 def fit_circuit(
-    layer: DpuLayer, integers: np.ndarray | None, importance: np.ndarray | float, tolerance: float
+    layer: DpuLayer, integers: np.ndarray | None, importance: np.ndarray | float, tolerance: Tolerance
 ) -> Circuit:
     """`integers` are inputs that the layer meets, if any are known. `importance` weighs each channel's noise."""
     task = _task(layer, integers)
     weights = task.density * np.reshape(importance, (-1, 1))
     input_noise = (weights * np.square(np.gradient(task.wanted, axis=1))).sum() / 12
-    allowed = tolerance * (input_noise + weights.sum() / 12) - input_noise
-    tried = []
-    for circuit in _candidates(task):
+    rounding_noise = input_noise + weights.sum() / 12
+
+    def excess(circuit: Circuit) -> float:
         error = (weights * np.square(circuit_table(circuit, task.op, *task.positions) - task.wanted)).sum()
-        if error <= allowed:
-            return circuit
-        tried.append((error, circuit))
-    least = min(error for error, _ in tried)
-    return next(circuit for error, circuit in tried if error <= 1.2 * least)
+        return float((error + input_noise) / rounding_noise)
+
+    # Gated circuits stay in the banks. Mixed ones pass through memory, so they are tried only if those fall short.
+    best, least = None, math.inf
+    for circuit in _gated_circuits(task):
+        if (ratio := excess(circuit)) * _WORTHWHILE > least:
+            break
+        best, least = circuit, ratio
+        if ratio <= tolerance.gated:
+            break
+    for circuit in _mixed(task) if least > tolerance.most else ():
+        if (ratio := excess(circuit)) * _WORTHWHILE < least:
+            best, least = circuit, ratio
+        if least <= tolerance.most:
+            break
+    assert best is not None
+    return best
+
+
+def circuit_error(layer: DpuLayer, inputs: np.ndarray) -> np.ndarray:
+    """Returns how far a fitted circuit is from the best that int8 could do, on real inputs, in its output's scale."""
+    task = _task(layer, None)
+    errors = circuit_table(circuit_of(layer.output), task.op, *task.positions) - np.rint(task.wanted)
+    integers = quantize(inputs * scales_of(layer.inputs[0]), task.positions[0])
+    return look_up(errors * np.float32(2.0 ** -task.positions[1]), integers)
 
 
 def _task(layer: DpuLayer, integers: np.ndarray | None) -> _Task:
@@ -86,14 +110,13 @@ def _density(integers: np.ndarray | None, channels: int) -> np.ndarray:
     return (smoothed * (1 - _UNSEEN_SHARE) + _UNSEEN_SHARE / 256).astype(np.float32)
 
 
-def _candidates(task: _Task) -> Iterator[Circuit]:
-    """Yields circuits from the cheapest on. Gated ones stay in the banks, while mixed ones pass through memory."""
+def _gated_circuits(task: _Task) -> Iterator[Circuit]:
+    """Yields gated circuits from the cheapest on, if the function and the positions allow any."""
     source, output = task.positions
     can_multiply = not any(limit.violation((source, GATE_POSITION), output) for limit in ops.Mul().shift_limits(2))
     if task.op.is_gated and can_multiply:
         for slopes in _GATE_SLOPES:
             yield _gated(task, slopes)
-    yield from _mixed(task)
 
 
 def _gated(task: _Task, slopes: tuple[float, ...]) -> Circuit:

@@ -9,9 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
+from vaikit.ir.dpu_graph import reals_of_constant
 from vaikit.ir.interface import interface_of
 from vaikit.ir.names import as_typed
-from vaikit.ir.nodes import layers_of, real_constant
+from vaikit.ir.nodes import computed_inputs, extra_bits_of, layers_of, real_constant
+from vaikit.ir.steps import LOW_BITS, low_weights_of
+from vaikit.quantize.circuits import circuit_error
 from vaikit.quantize.network import DpuLayer, DpuNetwork, scales_of
 from vaikit.quantize.runs import chunks
 from vaikit.quantize.saturation import felt
@@ -24,6 +27,8 @@ from vaikit.runtime import quantize
 # Reported for no error at all, since JSON has no infinity.
 LARGEST_DB = 150.0
 COLLAPSE_DB = 10.0
+# Below this, float32 may have lost the squares.
+_UNDERFLOW = 1e-20
 
 
 @dataclass
@@ -38,11 +43,11 @@ class Noise:
         with np.errstate(invalid="ignore", over="ignore"):
             difference = found - exact
             signal, error = float(np.vdot(exact, exact).real), float(np.vdot(difference, difference).real)
-        if not math.isfinite(signal + error):
+        if not math.isfinite(signal + error) or signal < _UNDERFLOW:
             finite = np.isfinite(exact)
-            exact = exact[finite].astype(np.float64)
+            exact = exact[finite].astype(np.promote_types(exact.dtype, np.float64))
             difference = np.where(np.isfinite(difference[finite]), difference[finite], exact)
-            signal, error = float(exact @ exact), float(difference @ difference)
+            signal, error = float(np.vdot(exact, exact).real), float(np.vdot(difference, difference).real)
         self.signal += signal
         self.error += error
 
@@ -114,6 +119,9 @@ class LayerComparison:
         """Computes a value from float inputs with the quantized constants, in its equalized scale."""
         twin, node = self._rounded[value.name], value.producer()
         layer = self._network.maker.get(twin)
+        if layer is not None and node is not None and isinstance(layer.op, ops.Pointwise):
+            (source,) = computed_inputs(node)
+            return as_batch(floats[value]) * scales_of(twin) + circuit_error(layer, as_batch(floats[source]))
         if layer is None or node is None or not (layer.constants or isinstance(layer.op, ops.AveragePool)):
             return as_batch(floats[value]) * scales_of(twin)
         inputs = [
@@ -123,6 +131,9 @@ class LayerComparison:
         if isinstance(layer.op, ops.AveragePool):
             multiplier, shift = layer.op.factor
             return kernels.pool(layer.op, inputs[0]) * (multiplier / 2**shift)
+        if layer.is_convolution and (low := low_weights_of(layer.inputs[1])) is not None:
+            position, extra_bits = placed_position(layer.inputs[1]), extra_bits_of(layer.inputs[1])
+            inputs[1] = inputs[1] + reals_of_constant(low, position + LOW_BITS, extra_bits)
         result = kernels.compute_float(layer.op, inputs)
         # A scaled ReLU6 is clipped by saturation.
         return np.minimum(result, 6 * scales_of(twin)) if layer.op.fused_activation == "relu6" else result
@@ -207,6 +218,10 @@ def _remedy(layer: DpuLayer | None, tally: _Tally) -> str:
     )
     if tally.weights.error <= tally.own.error / 2:
         return f"Its output loses most in rounding. Bound or normalize it in training, or {keep_in_float}."
+    if isinstance(layer.op, ops.Pointwise):
+        return (
+            f"Its circuit only approximates it. Leave out --approximate, pass --exact-activations, or {keep_in_float}."
+        )
     if isinstance(layer.op, ops.AveragePool):
         return f"The DPU only approximates its divisor. Pool over a power of two of pixels, or {keep_in_float}."
     return f"Its weights lose most in rounding. Try --effort high or quantization-aware training, or {keep_in_float}."

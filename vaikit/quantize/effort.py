@@ -7,6 +7,22 @@ from vaikit.errors import VaikitError
 
 
 @dataclass(frozen=True)
+class Tolerance:
+    """A circuit may multiply by these factors the noise that rounding its input and its output would leave anyway."""
+
+    gated: float
+    """A gate gets another ramp until it is within this. Its error has one sign over many pixels and channels, so the
+    next layer adds that up faster than rounding noise."""
+    most: float
+    """Beyond this, the dearer, mixed circuits are tried."""
+
+
+USUAL_TOLERANCE = Tolerance(gated=1.3, most=2)
+# With this, a smoothed ReLU mostly gets by with one ramp.
+APPROXIMATE_TOLERANCE = Tolerance(gated=12, most=12)
+
+
+@dataclass(frozen=True)
 class Effort:
     samples: int
     """The weights are fitted to at most this many, and fewer where they would exceed `macs` or `held_values`."""
@@ -23,27 +39,23 @@ class Effort:
     """An attempt for each: the balance that `equalize` is given, or None for no equalization. The best is kept."""
     enough_db: float
     """No more attempts are made once the DPU's outputs are this good."""
-    tolerance: float = 2.0
-    """A circuit may multiply by this much the noise that rounding its input and its output would leave anyway."""
+    tolerance: Tolerance = USUAL_TOLERANCE
     is_prescaled: bool = False
     """The CPU scales each layer's input, by constants that came from the data. The weights then do not try to make up
     for earlier layers' errors: on a transformer's few rows and many taps, that fit adds more noise than it removes."""
-    group: int | None = None
-    """This many output channels share one instruction, and so one weight position. With None, a whole tensor does."""
+    target: Target | None = None
+    """With a target, each group of output channels has its own weight position, and sensitive layers get more bits."""
 
-
-# --approximate takes this tolerance, at which a smoothed ReLU mostly gets by with one ramp.
-APPROXIMATE_TOLERANCE = 12.0
 
 EFFORTS = {
     "default": Effort(
         samples=160,
-        macs=2.5e10,
+        macs=1e11,
         held_values=1.6e7,
         rows=8192,
-        layer_macs=1.5e8,
-        block=192,
-        weight_noises=(0.5, None),
+        layer_macs=1e9,
+        block=600,
+        weight_noises=(0.08, None),
         enough_db=12,
     ),
     "high": Effort(
@@ -53,18 +65,17 @@ EFFORTS = {
         rows=32768,
         layer_macs=1e10,
         block=1200,
-        weight_noises=(0.5, 0.12, 2, None),
+        weight_noises=(0.08, 0.02, 0.4, None),
         enough_db=60,
     ),
 }
 
 
 def effort_of(effort: str | Effort, *, approximate: bool = False, target: Target | None = None) -> Effort:
-    """A `target` allows a weight position for each of its groups of output channels, which AMD's compiler lacks."""
     if isinstance(effort, str):
         if effort not in EFFORTS:
             raise VaikitError(f"The effort {effort!r} is unknown. Choose one of: {', '.join(EFFORTS)}.")
         effort = EFFORTS[effort]
     if approximate:
         effort = replace(effort, tolerance=APPROXIMATE_TOLERANCE)
-    return effort if target is None else replace(effort, group=target.channel_parallel)
+    return effort if target is None else replace(effort, target=target)

@@ -26,6 +26,8 @@ _ORDER = 16
 _ITERATIONS = 32
 # Fitting makes up for most of a bias's rounding.
 _BIAS_NOISE = 0.3
+# A depthwise channel has few taps to make up for each other, so fitting leaves this many times more of their noise.
+_DEPTHWISE_NOISE = 6
 # A channel that is clipped less often than this counts as staying below 6.
 _CLIPPED_SHARE = 1e-4
 # A smoothed ReLU's gate rises about this steeply, and has mostly done so within this distance of zero.
@@ -182,7 +184,7 @@ def _grids(
         grids.append(_VectorGrid(outputs, unscaled, np.abs(real_constant(bias)), _BIAS_NOISE * made.cost))
     if layer.op.is_depthwise:
         taps = np.abs(real_constant(weights)).reshape(-1, len(outputs))
-        costs = weight_noise * len(taps) * made.cost * profile[image].power
+        costs = _DEPTHWISE_NOISE * weight_noise * len(taps) * made.cost * profile[image].power
         grids.append(_VectorGrid(outputs, numbers[image], taps.max(0), costs))
     else:
         grids.append(_MatrixGrid(layer, numbers, profile, weight_noise))

@@ -14,7 +14,7 @@ from vaikit.ir.shift_limits import MAX_BIAS_SHIFT, MAX_CUT
 from vaikit.ir.steps import LOW_BITS, has_wide_weights, set_low_weights
 from vaikit.quantize.circuits import fit_circuit
 from vaikit.quantize.comparison import Noise
-from vaikit.quantize.effort import APPROXIMATE_TOLERANCE, Effort
+from vaikit.quantize.effort import USUAL_TOLERANCE, Effort
 from vaikit.quantize.network import (
     DpuLayer,
     DpuNetwork,
@@ -61,12 +61,14 @@ _PIECE_VALUES = 1 << 19
 _DEPTHWISE_COST = 30
 # A bias has at most this many bits below the output's step.
 _BIAS_BITS = 4
+# The weights make up for half of their inputs' error when they have this many rows for each tap to learn it from.
+_ROWS_FOR_A_TAP = 4
 
 
 def round_plainly(layer: DpuLayer, intervals: Intervals) -> None:
     arrays = scaled_constants(layer) if layer.is_convolution else map(real_constant, layer.constants)
     if isinstance(layer.op, ops.Pointwise):
-        set_circuit(layer.output, fit_circuit(layer, None, 1, APPROXIMATE_TOLERANCE))
+        set_circuit(layer.output, fit_circuit(layer, None, 1, USUAL_TOLERANCE))
     for constant, array in zip(layer.constants, list(arrays), strict=True):
         position = intervals[constant][1]
         store_integers(constant, nearest(array * np.float32(2.0**position)), position)
@@ -185,6 +187,9 @@ def _fit_convolution(
     else:
         residual = (lacking.reshape(len(chosen), -1) @ real_weights.reshape(len(real_weights), -1).T)[None]
     del lacking
+    # On few rows, a fit to the inputs' errors mostly learns their noise. Their mean is known better, and is kept.
+    mean = residual.mean(1, keepdims=True)
+    residual = mean + (residual - mean) * np.float32(len(chosen) / (len(chosen) + _ROWS_FOR_A_TAP * weights.shape[1]))
 
     bias_positions = _bias_positions(layer, real_bias, sums_positions, plan)
     bias = (real_bias * _powers(sums_positions)).reshape(len(weights), 1, -1)

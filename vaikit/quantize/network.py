@@ -20,7 +20,7 @@ from vaikit.ir.nodes import (
     real_constant,
     set_position,
 )
-from vaikit.ir.shift_limits import FARTHEST, HIGHEST
+from vaikit.ir.shift_limits import FARTHEST
 
 _SCALES = "vaikit.channel_scales"
 
@@ -47,22 +47,23 @@ class DpuLayer:
         """The weights are int8 values already, which any change would spoil."""
         return position_of(self.inputs[1]) is not None or is_on_grid(real_constant(self.inputs[1]))
 
-    @cached_property
-    def tap_energy(self) -> np.ndarray:
-        """The squared weights are summed over the kernel, to outputs by inputs, or to channels if depthwise."""
+    def _tap_energy(self) -> tuple[np.ndarray, float]:
+        """Returns the squared weights summed over the kernel, in a unit in which float32 holds them, and that unit."""
         weights = real_constant(self.inputs[1])
-        energy = np.einsum("ohwi,ohwi->oi", weights, weights)
-        return energy[0] if self.op.is_depthwise else energy
+        unit = float(max(weights.max(), -weights.min())) or 1
+        squares = weights / np.float32(unit)
+        squares *= squares
+        return squares[:, 0, 0] if squares.shape[1:3] == (1, 1) else squares.sum((1, 2)), unit**2
 
     def forward(self, per_input: np.ndarray) -> np.ndarray:
         """Returns the variance that independent noise in the input channels gives each output channel."""
-        return self.tap_energy * per_input if self.op.is_depthwise else np.einsum("oi,i->o", self.tap_energy, per_input)
+        energy, unit = self._tap_energy()
+        return unit * (energy[0] * per_input if self.op.is_depthwise else np.einsum("oi,i->o", energy, per_input))
 
     def backward(self, per_output: np.ndarray) -> np.ndarray:
         """Applies the transpose of `forward`."""
-        return (
-            self.tap_energy * per_output if self.op.is_depthwise else np.einsum("oi,o->i", self.tap_energy, per_output)
-        )
+        energy, unit = self._tap_energy()
+        return unit * (energy[0] * per_output if self.op.is_depthwise else np.einsum("oi,o->i", energy, per_output))
 
 
 class DpuNetwork:
@@ -114,7 +115,7 @@ def only_reader(value: ir.Value) -> ir.Node | None:
 
 def finest_position(peak: float) -> int:
     """Returns the finest position at which a magnitude fits int8."""
-    return int(np.clip(np.floor(np.log2(127.5 / float(peak))), -FARTHEST, FARTHEST)) if peak > 0 else HIGHEST
+    return int(np.clip(np.floor(np.log2(127.5 / float(peak))), -FARTHEST, FARTHEST)) if peak > 0 else FARTHEST
 
 
 def finest_position_of(array: np.ndarray) -> int:

@@ -124,7 +124,7 @@ def _activation_position(value: ir.Value, network: DpuNetwork, calibration: Cali
     histogram = calibration.histograms[value]
     magnitudes, costs = histogram.magnitudes(statistics.peak), histogram.counts
     if value in network.maker:
-        magnitudes = magnitudes * np.float32(headroom(network.maker[value], calibration.samples))
+        magnitudes = magnitudes * np.float32(headroom(value, network.maker[value], calibration))
         if network.maker[value].op.fused_activation == "relu6":
             magnitudes = np.minimum(magnitudes, 6)
         gain = profile[value].gain / scales**2

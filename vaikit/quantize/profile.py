@@ -10,13 +10,15 @@ from vaikit.ir import ops
 from vaikit.ir.nodes import real_constant
 from vaikit.quantize.channels import channel_sources
 from vaikit.quantize.network import DpuLayer, DpuNetwork, channels_of
-from vaikit.quantize.statistics import Calibration
+from vaikit.quantize.statistics import Calibration, Histogram
 
 # A channel that calibration never woke may still wake on other data.
 _LEAST_ACTIVE = 0.02
 _LEAST_POWER = 1e-4
 _LEAST_SPREADS = 2
 _HEADROOM_OF_ONE_SAMPLE = 1.3
+_HEADROOM_OF_VOLATILITY = 4
+_MOST_HEADROOM = 2.5
 
 
 @dataclass
@@ -41,15 +43,17 @@ class Channels:
 Profile = dict[ir.Value, Channels]
 
 
-def headroom(maker: DpuLayer | None, samples: int) -> float:
-    """Returns how far unseen data is assumed to go past what this many samples showed.
+def headroom(value: ir.Value, maker: DpuLayer | None, calibration: Calibration) -> float:
+    """Returns how far unseen data is assumed to go past what calibration showed.
 
+    Late features that answer to one kind of object go far past it, and differ between the data's halves.
     An average has no rare large values to leave room, so a kind of input that calibration lacked clips much of it.
     """
     if maker and isinstance(maker.op, ops.Pointwise) and not maker.op.is_gated:
         return 1  # Most such functions are bounded.
     averaged = math.prod(maker.op.kernel) if maker and isinstance(maker.op, ops.AveragePool) else 1
-    return (1 + _HEADROOM_OF_ONE_SAMPLE / math.sqrt(samples)) * min(averaged**0.15, 2)
+    usual = (1 + _HEADROOM_OF_ONE_SAMPLE / math.sqrt(calibration.samples)) * min(averaged**0.15, 2)
+    return max(usual, min(1 + _HEADROOM_OF_VOLATILITY * calibration.statistics[value].volatility, _MOST_HEADROOM))
 
 
 def profile_network(network: DpuNetwork, calibration: Calibration) -> Profile:
@@ -58,16 +62,29 @@ def profile_network(network: DpuNetwork, calibration: Calibration) -> Profile:
         profile[value].gain += 1 / profile[value].power.sum()
     for layer in reversed(network.layers):
         made = profile[layer.output]
-        made.gain = np.maximum(made.gain, 1e-30 + 1e-9 * made.gain.max())
+        made.gain = np.maximum(made.gain, 1e-100 + 1e-9 * made.gain.max())
         for index, value in enumerate(layer.inputs):
             if value in profile:
                 profile[value].gain += _gain_through(layer, index, profile)
     return profile
 
 
+def _best_clips(histogram: Histogram, peak: np.ndarray) -> np.ndarray:
+    """Returns, for each channel, the range of int8 at which its rounding and its clipping cost least together."""
+    magnitudes = histogram.magnitudes(peak).astype(np.float64)
+    # Entry i of each is a sum over the bins from i up, which a range that ends at bin i would clip.
+    count, first, second = ((histogram.counts * magnitudes**power)[:, ::-1].cumsum(1)[:, ::-1] for power in range(3))
+    clipping = second - 2 * magnitudes * first + magnitudes**2 * count
+    rounding = count[:, 1:2] * np.square(magnitudes / 127) / 12
+    return np.take_along_axis(magnitudes, (clipping + rounding).argmin(1)[:, None], 1)[:, 0]
+
+
 def _channels(value: ir.Value, maker: DpuLayer | None, calibration: Calibration) -> Channels:
     statistics = calibration.statistics[value]
-    reach = statistics.peak.astype(np.float64) * headroom(maker, calibration.samples)
+    reach = statistics.peak.astype(np.float64)
+    if maker is not None and value in calibration.histograms:
+        reach = _best_clips(calibration.histograms[value], statistics.peak)
+    reach = reach * headroom(value, maker, calibration)
     if maker is not None and maker.is_convolution:
         source = calibration.statistics[maker.inputs[0]]
         spread = np.sqrt(maker.forward(np.maximum(source.power - source.mean**2, 0)))

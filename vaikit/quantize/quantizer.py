@@ -10,6 +10,7 @@ import onnx_ir as ir
 from vaikit.data.samples import Samples
 from vaikit.data.synthetic import synthetic_samples
 from vaikit.errors import DataError
+from vaikit.ir.steps import widen_weights
 from vaikit.quantize.comparison import LayerComparison, collapse_notes
 from vaikit.quantize.effort import Effort, effort_of
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
@@ -29,6 +30,7 @@ from vaikit.quantize.runs import (
     widen_ranges,
 )
 from vaikit.quantize.statistics import Calibration
+from vaikit.quantize.widths import worth_widening
 from vaikit.records import Accuracy, Note, Progress, no_progress
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 from vaikit.reference.executors import Feeds
@@ -134,6 +136,7 @@ def _fit(
     calibration.ignore_flat_tails(network)
     ties, profile, unquantized = Ties(network), profile_network(network, calibration), Snapshot(network)
     given = given_positions(network, ties)
+    group = effort.target.channel_parallel if effort.target else None
     best_sqnr, best = -math.inf, unquantized
     for weight_noise in effort.weight_noises:
         unquantized.restore()
@@ -142,12 +145,18 @@ def _fit(
             network, ties, given | dict.fromkeys(clipped, SATURATING_POSITION), calibration, profile
         )
         by_channel = {
-            layer.inputs[1]: weight_positions(layer, profile, effort.group)
+            layer.inputs[1]: weight_positions(layer, profile, group)
             for layer in network.layers
             if layer.is_convolution and not layer.has_exact_weights
         }
-        wanted |= {weights: int(positions.min()) for weights, positions in by_channel.items()}
-        plan = FittingPlan(settle_positions(network, ties, wanted), by_channel, effort.group, profile)
+        # The layers that the CPU scales for have had their widths planned together with those scales.
+        if effort.target and not effort.is_prescaled:
+            positions = {value: wanted[ties.leader(value)] for value in network.values}
+            for layer in worth_widening(network, profile, positions, by_channel, effort.target):
+                widen_weights(layer.node)
+                by_channel[layer.inputs[1]] = weight_positions(layer, profile, group)
+        wanted |= {weights: int(own.min()) for weights, own in by_channel.items()}
+        plan = FittingPlan(settle_positions(network, ties, wanted), by_channel, group, profile)
         sqnr = fit_constants(network, executor, held, _judges(held), plan, effort, progress)
         if sqnr > best_sqnr or best is unquantized:
             best_sqnr, best = sqnr, Snapshot(network)

@@ -41,5 +41,7 @@ def saturating_reader(value: ir.Value) -> Reader | None:
 
 def felt(value: ir.Value, array: np.ndarray) -> np.ndarray:
     """Returns a value's contents as the rest of the model feels them."""
+    if isinstance(op := dpu_op(only_reader(value)), ops.Pointwise):
+        return compute_float(op, [array])
     reader = saturating_reader(value)
     return reader(array.reshape(-1, channels_of(value))) if reader else array

@@ -20,7 +20,7 @@ _DRAWN_VALUES = 1 << 14
 _LEAST_DRAWN_PIXELS = 32
 # A function counts as flat while it changes by less than this share of its peak, which is under one step of int8.
 _FLAT_SHARE = 1 / 192
-_LARGEST_VALUE = 2.0**50
+_LARGEST_VALUE = 2.0**100
 
 
 class Statistics:
@@ -29,7 +29,9 @@ class Statistics:
     def __init__(self, channels: int) -> None:
         self.peak = np.zeros(channels, np.float32)
         self.low, self.high = np.zeros((2, channels), np.float32)
-        self.pixels = 0
+        self.half_peaks = np.zeros((2, channels), np.float32)
+        """These are the peaks of the even and of the odd samples."""
+        self.samples = self.pixels = 0
         self._sums = np.zeros((3, channels))
 
     @property
@@ -45,13 +47,38 @@ class Statistics:
         """This share of the values is not zero."""
         return self._sums[2] / self.pixels
 
-    def add(self, drawn: np.ndarray, pixels: int, low: np.ndarray, high: np.ndarray) -> None:
+    @property
+    def volatility(self) -> float:
+        """The peaks of the data's two halves differ by this much, as a share of their squares."""
+        if self.samples < 2 or not self.half_peaks.any():
+            return 0
+        first, second = self.half_peaks.astype(np.float64)
+        return float(np.square(first - second).sum() / np.square(np.maximum(first, second)).sum())
+
+    def add_extremes(self, samples: np.ndarray, is_unsigned: bool) -> np.ndarray:
+        """`samples` is (sample, pixel, channel). Returns their peaks."""
+        peaks = []
+        for first in range(min(2, len(samples))):
+            rows = samples[first::2].reshape(-1, samples.shape[2])
+            high = _column_extreme(np.maximum, rows)
+            low = np.zeros_like(high) if is_unsigned else _column_extreme(np.minimum, rows)
+            self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+            peaks.append(np.maximum(high, -low))
+            half = self.half_peaks[(self.samples + first) % 2]
+            np.maximum(half, peaks[-1], out=half)
+        self.samples += len(samples)
+        self.peak = self.half_peaks.max(0)
+        return np.max(peaks, 0)
+
+    def add(self, drawn: np.ndarray, pixels: int) -> None:
         """`drawn` is rows of channels, and stands for `pixels` of them."""
-        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
-        self.peak = np.maximum(-self.low, self.high)
         self.pixels += pixels
         ones = np.ones(len(drawn), np.float32)
-        self._sums += np.array([ones @ drawn, ones @ np.square(drawn), ones @ (drawn != 0)]) * (pixels / len(drawn))
+        # In units of the peak, float32 holds the squares of the tiniest and the largest values.
+        unit = float(self.peak.max()) or 1
+        units = drawn / np.float32(unit)
+        sums = np.array([ones @ units, ones @ np.square(units), ones @ (drawn != 0)])
+        self._sums += sums * np.array([[unit], [unit**2], [1]]) * (pixels / len(drawn))
 
 
 class Histogram:
@@ -121,9 +148,8 @@ class Calibration:
                 f"On this data {value.name!r} is {samples[0].shape}, not {known_shape(value)}. Check --shape."
             )
         rows = np.asarray(samples, np.float32).reshape(-1, channels_of(value))
-        high = _column_extreme(np.maximum, rows)
-        low = np.zeros_like(high) if value in self._unsigned else _column_extreme(np.minimum, rows)
-        peak = np.maximum(high, -low)
+        by_sample = rows.reshape(len(samples), -1, rows.shape[1])
+        peak = self.statistics[value].add_extremes(by_sample, value in self._unsigned)
         if not peak.max() < _LARGEST_VALUE:
             maker = value.producer()
             place = ", ".join(layers_of(maker)) if maker else value.name
@@ -133,7 +159,7 @@ class Calibration:
             )
         wanted = len(samples) * max(_LEAST_DRAWN_PIXELS, _DRAWN_VALUES // rows.shape[1])
         drawn = rows if len(rows) <= wanted else rows.take(self._random.integers(0, len(rows), wanted), 0)
-        self.statistics[value].add(drawn, len(rows), low, high)
+        self.statistics[value].add(drawn, len(rows))
         if value in self.histograms:
             self.histograms[value].add(drawn, len(rows) / len(drawn))
             if drawn is not rows:

@@ -148,7 +148,12 @@ def circuit_table(circuit: Circuit, op: ops.Pointwise, source: int, output: int)
     """Returns what a circuit between two positions makes of each int8 value, as (channel, value)."""
     shape = (1, 1, 256, len(circuit.ramps[0].bias))
     whole = Step("", op, (Tensor("", shape, source),), Tensor("", shape, output))
-    return chained(circuit.expand(whole))(np.broadcast_to(INT8_VALUES[:, None], shape))[0, 0].T
+    return chained(circuit.expand(whole))(np.broadcast_to(INT8_VALUES[:, None], shape))[0, 0].T.copy()
+
+
+def look_up(table: np.ndarray, integers: np.ndarray) -> np.ndarray:
+    """Applies a table of (channel, int8 value) to an NHWC array of whole numbers."""
+    return table.ravel().take(integers.astype(np.intp) + (128 + 256 * np.arange(len(table))))
 
 
 def chained(steps: Sequence[Step]) -> Callable[[np.ndarray], np.ndarray]:

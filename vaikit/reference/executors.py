@@ -13,7 +13,7 @@ from vaikit.ir.circuits import circuit_of
 from vaikit.ir.interface import State, interface_of
 from vaikit.ir.nodes import computed_inputs, dpu_op, is_on_dpu, known_shape, position_of, real_constant
 from vaikit.ir.steps import dpu_tensor, steps_of
-from vaikit.reference.exact import chained, circuit_table, prepare
+from vaikit.reference.exact import chained, circuit_table, look_up, prepare
 from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stages, stack
 from vaikit.runtime import dequantize, quantize
 
@@ -39,8 +39,7 @@ def _exact_kernel(node: ir.Node) -> Callable[[Sequence[np.ndarray | None]], np.n
         # One look-up is much quicker than the circuit's passes, which have made the table.
         (source,) = computed_inputs(node)
         table = circuit_table(circuit_of(output), op, placed_position(source), placed_position(output))
-        flat, zeros = table.ravel(), 128 + 256 * np.arange(len(table))
-        return lambda inputs: flat.take(np.asarray(inputs[0]).astype(np.intp) + zeros)
+        return lambda inputs: look_up(table, np.asarray(inputs[0]))
     steps = steps_of(node, cache(dpu_tensor))
     if len(steps) == 1:
         return prepare(steps[0])
