@@ -178,7 +178,7 @@ def _blame(subject: Subject, accuracy: Accuracy, comparison: ModelComparison, sa
             rules = ", ".join(dict.fromkeys(rewrite.rule for rewrite in inexact))
             return (
                 f" An approximation is to blame: most of that is lost before any rounding, by {rules} in "
-                f"{len(inexact)} places. Compile without --approximate."
+                f"{len(inexact)} places. Leave out any --approximate, or keep those layers in float with --cpu."
             )
     if not accuracy.layers:
         return ""
