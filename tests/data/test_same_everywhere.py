@@ -147,3 +147,12 @@ def test_whatever_follows_a_batch_is_no_sample(targets):
     loader = [[batch, targets()] for batch in PIXELS.reshape(3, 2, 8, 8, 1)]
     samples = open_samples(loader, Interface((Port("x", "float32", (1, 8, 8, 1), True),), ()))
     np.testing.assert_array_equal(np.concatenate([feeds["x"] for feeds in samples])[..., 0], PIXELS)
+
+
+def test_a_model_that_mixes_its_batch_gets_each_picture_alone(run, tmp_path):
+    text = "net (float[N,8,8,1] x) => (float[N,8,8,1] y) { peak = ReduceMax(x) y = Div(x, peak) }"
+    options = {"preprocess": "raw", "allow_cpu_only": True, "output": "out"}
+    deployment = vaikit.compile(models.write("m.onnx", text), "ZCU104", **options)
+    for index in range(2):
+        save(tmp_path / f"set/{index}.png", PIXELS[index] >> index)
+    np.testing.assert_array_equal(run(deployment, "set")[0].max((1, 2, 3)), [1, 1])

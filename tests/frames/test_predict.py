@@ -184,7 +184,7 @@ def test_run_prints_and_draws_results(cli, detector, pictures, tmp_path):
     assert "another folder" in cli("run", detector, pictures, "--draw", pictures, status=1).stderr
 
 
-def test_the_board_gives_the_same(board, detector, tmp_path):
+def test_the_board_gives_the_same(board, detector, pictures, tmp_path):
     board.install(detector)
     frames = np.stack([models.scene(seed)[0] for seed in range(3)])
     np.save(tmp_path / "frames.npy", frames)
@@ -196,6 +196,8 @@ from run import load
 numpy.save("boxes.npy", [result.boxes for result in load().stream(numpy.load("frames.npy"))])
 """
     board.run("-c", program)
+    said = board.run("deployed/run.py", pictures / "01.png", "--draw", "drawn")
+    assert str(opened(detector).predict(pictures / "01.png")) in said and (tmp_path / "drawn/01.drawn.png").exists()
     np.testing.assert_allclose(
         np.load(tmp_path / "boxes.npy"), [opened(detector).predict(frame).boxes for frame in frames], atol=1e-3
     )

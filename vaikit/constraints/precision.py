@@ -99,7 +99,8 @@ def _adds_far_offset(node: ir.Node) -> bool:
         return False
     if (gain := _gain(_step_before(node))) is not None:
         return bool((offset > _MAX_RATIO * gain).any())
-    return _is_grid(offset) and bool(offset.max() > _MAX_RATIO / 2)
+    # Even a small grid takes bits from the fractions of a cell, on which a box's overlap with the truth depends.
+    return _is_grid(offset) and bool(offset.max() > _MAX_RATIO / 4)
 
 
 def _is_grid(constant: np.ndarray) -> bool:

@@ -63,7 +63,7 @@ class ModelComparison:
 
     def _add_call(self, batch: Batch, exact: Arrays, found: Arrays) -> None:
         if not self.samples:
-            self.task = self.task or evident_detector(self._imported.model, batch.feeds, exact)
+            self.task = self.task or evident_detector(self._imported.model, batch.feeds, lambda _: exact)
             if self.task and self.task["kind"] in _SCORES:
                 self._score = _SCORES[self.task["kind"]](self.task)
         self.outputs.add(exact, found)

@@ -66,8 +66,7 @@ def evaluate(
 ) -> Evaluation:
     """Compares the outputs on every sample, and the layers on a draw of them."""
     floats, integers = FloatExecutor(subject.imported), QuantizedExecutor(subject.quantized)
-    feeds = next(iter(samples))
-    task = subject.task or evident_detector(subject.imported, feeds, floats.run(feeds))
+    task = subject.task or evident_detector(subject.imported, next(iter(samples)), floats.run)
     network = DpuNetwork(subject.quantized.graph)
     suspects = min(len(network.values), _MOST_SUSPECTS)
     reservoir = Reservoir(int(np.clip(_RANKING_MACS / (network.macs * suspects + 1), 2, _MOST_RANKING_SAMPLES)))

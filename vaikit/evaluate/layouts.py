@@ -3,6 +3,7 @@
 The answer is the `task` entry of the manifest, which `vaikit.runtime.frames.results` follows.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,11 @@ _NO_LAYOUT = dict.fromkeys(("boxes", "scores", "objectness", "classes", "strides
 def find_task(model: ir.Model, kind: str, feeds: Arrays, outputs: Arrays) -> dict[str, Any]:
     """Reads the layout from the `outputs` that the float model gives for `feeds`, or says why it has none."""
     layout, image = None, _image_of(model, feeds)
-    first = next(iter(feeds.values()))
+    first = next(iter(feeds.values()), np.zeros(()))
     outputs = {port.name: outputs[port.name] for port in interface_of(model).outputs}
-    sample = dict(one_sample(outputs, 0, len(first) if first.ndim == 4 or kind == "classify" else 1))
+    sample = dict(
+        one_sample(outputs, 0, len(first) if first.ndim == 4 or (first.ndim > 1 and kind == "classify") else 1)
+    )
     if kind == "classify":
         layout = _classifier(model, sample)
     elif image:
@@ -52,17 +55,21 @@ def find_task(model: ir.Model, kind: str, feeds: Arrays, outputs: Arrays) -> dic
     return {"kind": kind, **_NO_LAYOUT, **layout}
 
 
-def evident_detector(model: ir.Model, feeds: Arrays, outputs: Arrays) -> dict[str, Any] | None:
+def evident_detector(model: ir.Model, feeds: Arrays, run: Callable[[Arrays], Arrays]) -> dict[str, Any] | None:
     """Recognizes a detector without being told: many candidates, with probabilities and boxes all over the image."""
+    if not (image := _image_of(model, feeds)):
+        return None
+    outputs = run(feeds)
     try:
         task = find_task(model, "detect", feeds, outputs)
     except ModelError:
         return None
     if task["logits"] or task["normalized"] or task["classes"]:
         return None
-    boxes, image = columns(task["boxes"], outputs[task["boxes"]["output"]]), _image_of(model, feeds)
-    spans_image = image and all(0.7 < np.ptp(boxes[:, axis]) / image[axis] < 1.5 for axis in (0, 1))
-    return task if len(boxes) >= _FEWEST_CANDIDATES and (spans_image or task["strides"]) else None
+    boxes = columns(task["boxes"], outputs[task["boxes"]["output"]])
+    if len(boxes) < _FEWEST_CANDIDATES:
+        return None
+    return task if task["strides"] or all(0.7 < np.ptp(boxes[:, axis]) / image[axis] < 1.5 for axis in (0, 1)) else None
 
 
 def describe_task(task: Json) -> str:
@@ -109,7 +116,7 @@ def _classifier(model: ir.Model, outputs: Arrays) -> dict[str, Any] | None:
 def _segmenter(model: ir.Model, outputs: Arrays, image: tuple[int, int, bool]) -> dict[str, Any] | None:
     for name, array in outputs.items():
         shape = array.shape[1:] if array.ndim > 2 and array.shape[0] == 1 else array.shape
-        if len(shape) not in (2, 3) or sum(size > 1 for size in shape) < 2:
+        if not array.size or len(shape) not in (2, 3) or sum(size > 1 for size in shape) < 2:
             continue
         # The two axes of the map are those in the image's proportions. In a tie, the input's order decides.
         first, last = (abs(np.log(sizes[1] / sizes[0] * image[1] / image[0])) for sizes in (shape[-2:], shape[:2]))
@@ -117,7 +124,7 @@ def _segmenter(model: ir.Model, outputs: Arrays, image: tuple[int, int, bool]) -
         part = _part(name, 1 if len(shape) == 2 else shape[0 if transposed else 2], transposed)
         if array.dtype.kind == "f":
             return {"scores": part, "logits": not is_probability(model, name)}
-        if part["width"] == 1:
+        if part["width"] == 1 and array.dtype.kind in "biu":
             return {"classes": part}
     return None
 
@@ -126,7 +133,7 @@ def _detector(model: ir.Model, outputs: Arrays, image: tuple[int, int, bool]) ->
     # Feature maps and mask prototypes beside the candidates have more axes, and are passed over.
     has_batch = all(array.shape[:1] == (1,) for array in outputs.values()) and any(a.ndim > 2 for a in outputs.values())
     tables = {name: array[0] if has_batch else array for name, array in outputs.items()}
-    tables = {name: table for name, table in tables.items() if table.ndim in (1, 2)}
+    tables = {name: table for name, table in tables.items() if table.ndim in (1, 2) and table.dtype.kind in "fiu"}
     layout = _apart(tables) or next(filter(None, (_together(model, *each) for each in tables.items())), None)
     if layout is None:
         return None
@@ -161,11 +168,15 @@ def _apart(tables: Arrays) -> dict[str, Any] | None:
     others = {other: table for other, table in tables.items() if other != name and count in table.shape}
     lists = [other for other, table in others.items() if table.size == count]
     # Where both lists could be either, as when they are empty, the one of whole-number type holds the classes.
-    lists.sort(key=lambda other: (_are_whole(tables[other]), tables[other].dtype.kind != "f", -tables[other].sum()))
+    lists.sort(
+        key=lambda other: (_are_whole(tables[other]), tables[other].dtype.kind != "f", -float(tables[other].sum()))
+    )
     if len(lists) > 1 and _are_whole(tables[lists[-1]]):
         return {"boxes": boxes, "scores": _part(lists[0], 1), "classes": _part(lists[-1], 1)}
-    for other, table in sorted(others.items(), key=lambda item: -item[1].size):
-        scores = _part(other, table.size // max(count, 1), table.shape[0] != count)
+    for other, table in sorted(others.items(), key=lambda item: -item[1].size) if count else ():
+        if not table.size:
+            return None
+        scores = _part(other, table.size // count, table.shape[0] != count)
         return {"boxes": boxes, "scores": scores} | ({"objectness": _part(lists[0], 1)} if set(lists) - {other} else {})
     return None
 

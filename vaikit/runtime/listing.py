@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from .data.arrays import write_arrays
+from .data.folders import kind_of
 from .data.inputs import is_one_batch, read_inputs, read_samples, shapes_of, stacked
 from .data.reader import Sample
 from .errors import DataError
@@ -66,28 +67,41 @@ def run_files(
                 pieces.append(outputs)
             if progress:
                 progress(len(lines), len(lines) + 1)
-    outputs = {name: _joined(name, [piece[name] for piece in pieces]) for name in (pieces[0] if pieces else ())}
+    outputs = {port["name"]: _joined(port, pieces) for port in manifest["variants"][-1]["outputs"] if pieces}
     if output:
         write_arrays(output, outputs)
     return lines + describe_outputs(outputs)
 
 
 def _batches(manifest: Json, samples: Iterator[Sample]) -> Iterator[list[Sample]]:
-    """Groups samples of one shape. They are cut into batches only where that cannot change a result."""
+    """Groups samples of one shape. A model that may mix a batch's samples gets each picture or clip alone."""
     variant = manifest["variants"][-1]
+    compiled = (variant["inputs"][0]["shape"] or [1])[0] or 1
     is_free = manifest["independent_samples"] and all(port["batched"] for port in variant["outputs"])
-    size = _BATCH * ((variant["inputs"][0]["shape"] or [1])[0] or 1) if is_free and not variant["states"] else None
-    if manifest.get("task") and not is_free:  # Each picture is then a frame of its own, as in `predict`.
-        size = 1
-    for _, alike in itertools.groupby(samples, shapes_of):
+    size = None if variant["states"] or not is_free else _BATCH * compiled
+
+    def key(numbered: tuple[int, Sample]) -> object:
+        number, sample = numbered
+        if is_free or compiled > 1:
+            return shapes_of(sample)
+        # An array file's own batch stays whole, to be refused if it cannot be run so.
+        return sample.file if sample.file and kind_of(sample.file) == "array" else number
+
+    for _, group in itertools.groupby(enumerate(samples), key):
+        alike = (sample for _, sample in group)
         while batch := list(itertools.islice(alike, size)):
             yield batch
 
 
-def _joined(name: str, pieces: list[np.ndarray]) -> np.ndarray:
-    if len(pieces) > 1 and len({piece.shape[1:] for piece in pieces}) > 1:
-        raise DataError(f"Output {name!r} has another shape for each sample. Run the files one at a time.")
-    return pieces[0] if len(pieces) == 1 else np.concatenate([np.atleast_1d(piece) for piece in pieces])
+def _joined(port: Json, pieces: list[Arrays]) -> np.ndarray:
+    """An output with no batch axis gets one, so that its rows are still the files."""
+    arrays = [piece[port["name"]] for piece in pieces]
+    if len(arrays) == 1:
+        return arrays[0]
+    arrays = [array if port["batched"] or array.shape[:1] == (1,) else array[np.newaxis] for array in arrays]
+    if len({array.shape[1:] for array in arrays}) > 1:
+        raise DataError(f"Output {port['name']!r} has another shape for each sample. Run the files one at a time.")
+    return np.concatenate(arrays)
 
 
 class _Sketchbook:

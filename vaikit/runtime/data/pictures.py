@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import importlib.util
+import contextlib
+import importlib
 import os
 from typing import Any
 
@@ -12,7 +13,6 @@ from ..errors import DataError
 from ..messages import require
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_REMEDY = "Install it with `pip3 install pillow`; OpenCV will do as well."
 
 
 class UnreadableImage(DataError):
@@ -21,9 +21,13 @@ class UnreadableImage(DataError):
 
 def _library(opencv: bool = False) -> tuple[Any, bool]:
     """Returns Pillow's Image module or cv2, and whether it is the latter. Pillow comes first, as in calibration."""
-    if opencv or (not importlib.util.find_spec("PIL") and importlib.util.find_spec("cv2")):
-        return require("cv2", "Resizing with OpenCV", "Install it with `pip3 install opencv-python-headless`."), True
-    return require("PIL.Image", "Reading and resizing images", _REMEDY), False
+    if not opencv:
+        with contextlib.suppress(ImportError):
+            return importlib.import_module("PIL.Image"), False
+    purpose = "Resizing with OpenCV" if opencv else "Without Pillow, reading and resizing pictures"
+    return require(
+        "cv2", purpose, f"Install it with `pip3 install {'opencv-python-headless' if opencv else 'pillow'}`."
+    ), True
 
 
 def read_picture(path: str | os.PathLike[str], channels: int) -> np.ndarray:
@@ -47,9 +51,11 @@ def from_pillow(image: Any, channels: int, name: object) -> np.ndarray:
 
 
 def _read_with_opencv(cv2: Any, path: str | os.PathLike[str], channels: int) -> np.ndarray:
-    flags = cv2.IMREAD_UNCHANGED if channels == 4 else cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR
     try:
-        pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags)
+        content = np.fromfile(path, np.uint8)
+        pixels = cv2.imdecode(content, cv2.IMREAD_UNCHANGED) if channels == 4 else None
+        if pixels is None or pixels.shape[2:] != (4,):  # These flags follow EXIF, but drop an alpha channel.
+            pixels = cv2.imdecode(content, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
     except (OSError, cv2.error) as error:
         raise UnreadableImage(f"Cannot read the image {path}: {error}") from error
     if pixels is None:
