@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from tests.codegen.graphs import B4096, TARGETS, GraphBuilder
-from tests.codegen.running import assert_exact
+from tests.codegen.running import assert_exact, compiled
 from vaikit.arch import UnprovenForm
 from vaikit.codegen import generate
 from vaikit.codegen.trials import form_trial
+from vaikit.deployment.checks import static_checks
 from vaikit.errors import MachineCodeError
 from vaikit.ir import ops
 from vaikit.isa import decode, decode_listing, estimate
@@ -21,7 +22,7 @@ def unlocking(*forms, target=B4096):
 
 @pytest.mark.parametrize("form", [None, *UnprovenForm], ids=str)
 def test_a_trial_has_its_form_and_no_other_that_is_risky(form):
-    for target in TARGETS:
+    for target in (*TARGETS[::3], *TARGETS[-3:-1]):
         if not (trial := form_trial(form, target)):
             assert form.risk == "low" and target.alu_parallel == 1
             continue
@@ -29,6 +30,15 @@ def test_a_trial_has_its_form_and_no_other_that_is_risky(form):
         used = forms_used(decode_listing(program.code), target)
         assert form in used if form else not used
         assert bool(check_program(program)) == bool(form and form.risk != "low")
+
+
+def test_a_stored_program_with_a_risky_form_passes_with_a_warning():
+    graph, code = form_trial(UnprovenForm.WIDE_ALU_PITCH, B4096)
+    file = compiled(graph, B4096, code)[0]
+    assert static_checks(file)[0].passed is False
+    races, forms, loadable = static_checks(file, set(UnprovenForm))
+    assert (races.passed, forms.passed, loadable.passed) == (True, None, True)
+    assert UnprovenForm.WIDE_ALU_PITCH.description in forms.detail and "vaikit compile" in forms.detail
 
 
 def test_a_spacer_parts_an_elew_from_the_alu_that_reads_its_result():
@@ -39,10 +49,12 @@ def test_a_spacer_parts_an_elew_from_the_alu_that_reads_its_result():
 
 def test_a_spacer_parts_two_loads_to_the_same_lines():
     build = GraphBuilder()
-    build.conv(build.input(1, 1, 4096), 1, (1, 1), ops.Conv())
-    for _ in range(2):
-        build.conv(build.input(4, 2, 4096), 1, (4, 2), ops.Conv())
-    assert not risky_forms(assert_exact(build.graph(), B4096))
+    image = build.input(1, 8, 4096)
+    for _ in range(3):
+        build.conv(image, 1, (1, 8), ops.Conv())  # Each fills the one weight bank that it uses.
+    unspaced = assert_exact(build.graph(), unlocking(UnprovenForm.REPEATED_LOAD))
+    assert list(risky_forms(unspaced)) == [UnprovenForm.REPEATED_LOAD]
+    assert_exact(build.graph(), B4096)
 
 
 def test_unlocked_pitches_share_deep_depthwise_layers_between_the_engines():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from vaikit.codegen.geometry import compute_cycles
 from vaikit.codegen.operations import EngineOp, Kind
 from vaikit.codegen.planning.addresses import assign_addresses
 from vaikit.codegen.planning.candidates import CandidateTable
@@ -24,15 +25,16 @@ STRATEGIES = (
     Strategy(),
     Strategy(room=0.8, largest_kept=0.25, traffic_price=0.1, chunk=0.48),  # Free lines let loads run ahead.
     Strategy(room=1.25, chunk=0.25),  # The estimate of bank use counts spare blocks, which a plan can do without.
-    Strategy(shares_depthwise=False, chunk=0.48),
+    Strategy(shares_depthwise=False, chunk=0.48),  # Sharing costs weights, and can put both engines on one bank.
     Strategy(chunk=0.06),  # Small chunks start a layer early, where it waits for its weights.
-    Strategy(room=0.6, chunk=0.12),
-    Strategy(largest_kept=0.7, traffic_price=0.5, chunk=0.02),
-    Strategy(room=0.9, largest_kept=0.1, traffic_price=0.03),
+    Strategy(room=0.6, chunk=0.12),  # Narrow strips start and end sooner.
+    Strategy(largest_kept=0.7, traffic_price=0.5, chunk=0.02),  # Traffic is dear, as where weights fill the DDR.
+    Strategy(room=0.9, largest_kept=0.1, traffic_price=0.03),  # Traffic is cheap, as where it all hides.
 )
 # Strategies are tried until this many tasks have been scheduled, so a large graph gets fewer of them.
 _TASK_BUDGET = 30_000
 _FEWEST_STRATEGIES = 2
+_GOOD_ENOUGH = 1.02
 # Of two schedules that are nearly as fast, the one with less traffic suffers less from other users of the DDR.
 _TRAFFIC_PRICE = 0.08
 # Whether two engines can use a bank at once is unknown, so such cycles count in part as lost.
@@ -81,7 +83,7 @@ def best_schedule(
     known = {} if known is None else known
     if plan := known.get(shapes):
         cascades = [cascade._replace(candidate=candidates.like(cascade.candidate)) for cascade in plan.cascades]
-        best = _schedule(graph, candidates, ports, lambda _: cascades, list(plan.squeeze))
+        best = _schedule(graph, candidates, ports, lambda _: cascades, list(plan.squeeze), set())
     else:
         best = _search(graph, candidates, ports, progress)
     if not best:
@@ -116,6 +118,9 @@ def _search(graph: OpGraph, candidates: CandidateTable, ports: Sequence[Buffer],
     measured: list[tuple[float, Cascade]] = []
     best: tuple[float, Schedule] | None = None
     spent = 0
+    seen: set[Hashable] = set()
+    # No plan gives the conv engine less than this to do.
+    least = sum(compute_cycles(op, graph.target) for op in graph.ops if op.engine == Engine.CONV)
 
     def choosers() -> Iterator[Chooser]:
         for tried, strategy in enumerate(STRATEGIES):
@@ -126,28 +131,43 @@ def _search(graph: OpGraph, candidates: CandidateTable, ports: Sequence[Buffer],
             yield lambda _: mixed
 
     for choose in choosers():
-        if schedule := _schedule(graph, candidates, ports, choose, [1.0] * len(graph.ops)):
+        if schedule := _schedule(graph, candidates, ports, choose, [1.0] * len(graph.ops), seen):
             spent += len(schedule.built.tasks)
             costed = schedule.costed_cascades()
             measured += costed
             if (cost := sum(cost for cost, _ in costed)) < (best[0] if best else math.inf):
                 best = cost, schedule
+            if cost < _GOOD_ENOUGH * least:
+                break
     progress("Generating code", len(STRATEGIES), len(STRATEGIES))
     return best[1] if best else None
 
 
 def _schedule(
-    graph: OpGraph, candidates: CandidateTable, ports: Sequence[Buffer], choose: Chooser, squeeze: list[float]
+    graph: OpGraph,
+    candidates: CandidateTable,
+    ports: Sequence[Buffer],
+    choose: Chooser,
+    squeeze: list[float],
+    seen: set[Hashable],
 ) -> Schedule | None:
-    """The room that a cascade needs is only estimated, so those that turn out too large are planned again with less."""
+    """Plans and schedules the graph, unless that leads to a plan in `seen` or to none.
+
+    The room that a cascade needs is only estimated, so those that turn out too large are planned again with less.
+    """
     target = graph.target
     depths = [target.bank_depth] * target.image_groups
     depths[-1] -= {Kind.ALU, Kind.ELEW} <= {op.kind for op in graph.ops}  # Spacers between those two need a line.
     for _ in range(_ATTEMPTS):
         cascades = choose(squeeze)
-        order = TileOrder(graph, candidates.twins, cascades, choose_residency(cascades, squeeze, target))
+        residency = choose_residency(cascades, squeeze, target)
+        key = (tuple(cascade._replace(room=0) for cascade in cascades), frozenset(residency.items()))
+        if key in seen:
+            return None
+        order = TileOrder(graph, candidates.twins, cascades, residency)
         crowded = assign_addresses(list(order.live_ranges.values()), preferred_groups(order, target), depths)
         if not crowded:
+            seen.add(key)
             built = TaskBuilder(order.tiles, ports, target)
             built.tasks.schedule()
             return Schedule(Plan(cascades, squeeze), order, built)

@@ -134,16 +134,19 @@ def _gap(taken: Sequence[tuple[int, int]], lines: int, depth: int) -> int | None
 def _move_apart(slot: _Slot, bank_groups: Sequence[int], depths: list[int]) -> None:
     """Moves a slot to lines that have been idle for longer, if there are any."""
     lines = slot.live_range.block_lines
-    for clearance in _CLEARANCES:
-        if all(
-            stop <= slot.address or slot.address + lines <= start
-            for start, stop in slot.taken(slot.bank_group, clearance)
-        ):
+    idle = min(
+        (
+            distance
+            for distance, other in slot.neighbours
+            if other.bank_group == slot.bank_group
+            and -other.live_range.block_lines < other.address - slot.address < lines
+        ),
+        default=_CLEARANCES[0],
+    )
+    for clearance, bank_group in product((each for each in _CLEARANCES if each > idle), bank_groups):
+        if (address := _gap(slot.taken(bank_group, clearance), lines, depths[bank_group])) is not None:
+            slot.bank_group, slot.address = bank_group, address
             return
-        for bank_group in bank_groups:
-            if (address := _gap(slot.taken(bank_group, clearance), lines, depths[bank_group])) is not None:
-                slot.bank_group, slot.address = bank_group, address
-                return
 
 
 def _take_turns(live_range: LiveRange, slots: Sequence[_Slot]) -> None:

@@ -124,7 +124,8 @@ class CascadeChooser:
             # The other engines overlap the busiest, but for the time that the pipeline takes to fill and drain.
             filling = (sum(engines) - max(engines)) / (1 + strips * candidate.stripes)
             cost = max(engines) + filling + self._strategy.traffic_price * (load + save + forced)
-            yield cost, Cascade(candidate, strips, batch, share > 0, int(self._strategy.chunk * depth), room)
+            chunk = min(int(self._strategy.chunk * depth), work.weight_lines + depthwise.weight_lines)
+            yield cost, Cascade(candidate, strips, batch, share > 0, chunk, room)
 
 
 def cheapest_path(options: Sequence[tuple[float, Cascade]]) -> list[Cascade]:
