@@ -69,6 +69,12 @@ def test_a_first_layer_fills_the_lanes():
     assert timing(build).busy[Engine.CONV] < 1.1 * 64 * 64 * 2  # It is bound by writing two lines for each pixel.
 
 
+def test_a_thin_image_between_layers_fills_the_lanes():
+    build = GraphBuilder()
+    build.conv(build.conv(build.input(64, 64, 3), 3, (3, 3)), 16, (7, 7))
+    assert timing(build).cycles < 0.6 * 64 * 64 * 7 * 7 / 8
+
+
 def test_a_concat_copies_nothing():
     build = GraphBuilder()
     image = build.input(16, 16, 16)

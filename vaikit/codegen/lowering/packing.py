@@ -2,38 +2,43 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import compute_cycles, transfer_cycles, weight_lines
+from vaikit.codegen.geometry import compute_cycles, stripes, transfer_cycles, weight_cycles, weight_lines
 from vaikit.codegen.operations import EngineOp, KernelWindow, Kind, Parameters, producers_of, readers_of
 from vaikit.codegen.views import ceil_div
 from vaikit.constraints.hardware import MAX_CONV_KERNEL, MAX_CONV_STRIDE
 
 
 def pack_thin_channels(ops: Sequence[EngineOp], target: Target) -> list[EngineOp]:
-    """Packed pixels do not suit a neighbour in the banks, so only what passes through DDR anyway is packed."""
     producers = producers_of(ops)
     readers = readers_of(producers)
     packed = []
     for op in ops:
         candidates = [op]
         if op.kind == Kind.CONV and op.parameters and not op.computed_weights:
-            if not readers[op]:
-                candidates += _with_outputs_side_by_side(op, op.parameters, target)
-            if all(source.output.shape[:2] != op.inputs[0].shape[:2] for source in producers[op][0]):
-                candidates += [
-                    option for candidate in candidates for option in _with_columns_as_channels(candidate, target)
-                ]
-        packed.append(min(candidates, key=lambda candidate: _cost(candidate, target)) if candidates[1:] else op)
+            candidates += _with_outputs_side_by_side(op, op.parameters, target)
+            candidates += [option for each in candidates for option in _with_columns_as_channels(each, target)]
+        is_handed = any(source.output.shape[:2] == op.inputs[0].shape[:2] for source in producers[op][0])
+        cost = partial(_cost, plain=op, in_banks=(is_handed, bool(readers[op])), target=target)
+        packed.append(min(candidates, key=cost) if candidates[1:] else op)
     return packed
 
 
-def _cost(op: EngineOp, target: Target) -> int:
-    weights = weight_lines(op, target) * op.output.channels
-    transfers = transfer_cycles(op.inputs[0], target) + transfer_cycles(op.output, target)
-    return 2 * compute_cycles(op, target) + transfers + weights
+def _cost(op: EngineOp, plain: EngineOp, in_banks: tuple[bool, bool], target: Target) -> int:
+    """Computing counts double, since transfers mostly overlap it. `in_banks` is for the plain input and output."""
+    cycles = 2 * compute_cycles(op, target) + weight_cycles(op, target)
+    for view, own, could_stay in zip((op.inputs[0], op.output), (plain.inputs[0], plain.output), in_banks, strict=True):
+        if not could_stay:
+            cycles += transfer_cycles(view, target)
+        elif view != own:
+            # Packed pixels do not suit a neighbour in the banks. Of the trip through DDR, one stripe cannot hide.
+            trip = transfer_cycles(view, target) + transfer_cycles(own, target)
+            cycles += trip // 2 + 2 * trip // stripes(op, target)
+    return cycles
 
 
 def _with_outputs_side_by_side(op: EngineOp, parameters: Parameters, target: Target) -> Iterator[EngineOp]:
