@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from vaikit.constraints.checks import is_op, operand
+from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import (
@@ -117,16 +118,21 @@ def _inherit_layers(heir: ir.Node, removed: ir.Node) -> None:
 
 def _spread_positions(graph: ir.Graph) -> None:
     """Quantizers leave no mark around operators that only move values. They take their neighbours' positions."""
-    commuting = [node for node in graph if is_op(node, *_COMMUTING)]
+    commuting = [node for node in graph if is_op(node, *_COMMUTING, *VIEWS)]
     for node in commuting:
         _spread([position_of(value) for value in computed_inputs(node)], node.outputs[0])
     for node in reversed(commuting):
         for value in computed_inputs(node):
             users = value.consumers()
-            if not value.is_graph_output() and all(is_op(user, *_COMMUTING) for user in users):
+            if not value.is_graph_output() and all(is_op(user, *_COMMUTING, *VIEWS) for user in users):
                 _spread([position_of(user.outputs[0]) for user in users], value)
 
 
 def _spread(neighbours: list[int | None], value: ir.Value) -> None:
-    if position_of(value) is None and len(set(neighbours)) == 1 and neighbours[0] is not None:
+    if (
+        value.dtype == ir.DataType.FLOAT
+        and position_of(value) is None
+        and len(set(neighbours)) == 1
+        and neighbours[0] is not None
+    ):
         set_position(value, neighbours[0])

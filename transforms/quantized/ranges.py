@@ -58,7 +58,8 @@ def infer_positions(graph: ir.Graph) -> None:
         if stays and all(user.outputs[0] in enclosed and _has_tight_range(user) for user in users):
             enclosed.add(value)
         is_bounded = interval.is_tight and (value in enclosed or _only_moves_or_scales(value.producer()))
-        magnitude = min(needs[value], interval.magnitude)
+        # A tensor that is always zero suits any position, so it takes the one that its readers need.
+        magnitude = min(needs[value], interval.magnitude) or needs[value]
         if (is_bounded or needs[value] < math.inf) and 0 < magnitude < math.inf:
             # The slack keeps float rounding, and a pool's gain, from costing a whole bit.
             found_positions[value] = math.floor(math.log2(128 / magnitude) + 0.01)

@@ -31,9 +31,10 @@ def open_session(model: bytes, *, optimize: bool = True, share_memory: bool = Fa
         options.add_session_config_entry("session.use_env_allocators", "1")
     arguments = model, options, ["CPUExecutionProvider"]
     if optimize:
-        # The skipped pass moves a Resize to channels last, where a bicubic one fails once it runs. The other passes
+        # The first skipped pass moves a Resize to channels last, where a bicubic one fails once it runs. Other passes
         # refuse some valid graphs, such as a Transpose before a linear Resize, which then run unoptimized.
         skipped = ["TransposeOptimizer_CPUExecutionProvider"]
+        skipped.append("ClipQuantRewrite")  # It drops a Clip that binds, where a quantized tensor's range is tiny.
         with contextlib.suppress(Exception):
             return onnxruntime.InferenceSession(*arguments, enable_fallback=False, disabled_optimizers=skipped)
     else:
