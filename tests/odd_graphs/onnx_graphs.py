@@ -28,19 +28,19 @@ class OddGraph:
     is_quantized: bool
 
 
-class _Invalid(Exception):
+class InvalidNode(Exception):
     """The node cannot run, or gives nothing to compare."""
 
 
 def odd_graph(seed: int) -> OddGraph:
-    return _Maker(seed).make()
+    return GraphMaker(seed).make()
 
 
 def _step(array):
     return 2.0 ** math.ceil(math.log2(abs(array).max() / 127))
 
 
-class _Maker:
+class GraphMaker:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.is_quantized = seed % 8 == 3
@@ -98,9 +98,9 @@ class _Maker:
             # A tensor that is nearly constant beside its inputs is all rounding error, in any framework.
             is_sound = np.isfinite(array).all() and 1e-25 < array.std() < 1e25 and array.std() > abs(array).max() / 50
             if array.ndim != 4 or len(array) != SAMPLES or not is_sound:
-                raise _Invalid
+                raise InvalidNode
             self.images.append(self.rounded(y))
-        except _Invalid:
+        except InvalidNode:
             del self.nodes[count:]
             self.independent = independent
 
@@ -144,9 +144,9 @@ class _Maker:
             try:
                 (result,) = plain_session(self.model([node], dict.fromkeys(feeds), [name])).run(None, feeds)
             except Exception as error:
-                raise _Invalid from error
+                raise InvalidNode from error
         if not 0 < result.size <= _MOST_VALUES:
-            raise _Invalid
+            raise InvalidNode
         self.arrays[name] = result
         self.nodes.append(node)
         return name
@@ -190,7 +190,7 @@ class _Maker:
             before = (totals + (mode == "SAME_LOWER")) // 2
             window["auto_pad"], pads = mode, [*before.tolist(), *(totals - before).tolist()]
         if any(np.array(sizes) + pads[:2] + pads[2:] < extents):
-            raise _Invalid
+            raise InvalidNode
         return window, {name: value for name, value in window.items() if name != "auto_pad"} | {"pads": pads}
 
     def convolve(self, x, channels, *sizes):
@@ -229,7 +229,7 @@ class _Maker:
         kept = np.array([shape[axis - 1] for axis in axes]) + np.minimum(pads, 0).reshape(2, -1).sum(0)
         # The specification does not say what is repeated of an axis that is cropped away, or too short to reflect.
         if kept.min() < 0 or (mode != "constant" and any(np.tile(kept, 2) <= np.maximum(pads, 0))):
-            raise _Invalid
+            raise InvalidNode
         value = self.pick([None, None, 0.0, self.level(x)])
         if self.opset >= 19:
             return self.op("Pad", x, pads, value, [self.axis(axis) for axis in axes], mode=mode)
@@ -265,7 +265,7 @@ class _Maker:
         if kind == "PRelu":
             return self.op(kind, x, self.random.standard_normal((channels, 1, 1)))
         if kind in ("HardSigmoid", "Sigmoid") and not 0.3 < level < 10:
-            raise _Invalid
+            raise InvalidNode
         settings = (
             {"alpha": self.pick([0.1, 26 / 256, 0.0, 1.0, -0.5, 2.0])} if kind in ("LeakyRelu", "HardSigmoid") else {}
         )

@@ -77,6 +77,7 @@ SPLIT = {
     "leaky_after_sums": ((1, 4, 4, 4), lambda s, x: s.op("LeakyRelu<alpha=0.2>", conv(s, x, position=5)), 1),
     "prelu": ((1, 4, 4, 4), lambda s, x: s.op("PRelu", conv(s, x, position=6), random(4, 1, 1) / 3), 1),
     "clip": ((1, 4, 4, 4), lambda s, x: s.op("Clip", conv(s, x), np.float32(-5), np.float32(70)), 1),
+    "idle_clip": ((1, 4, 4, 4), lambda s, x: s.op("Clip", conv(s, x), np.float32(-1e9), np.float32(1e9)), 1),
     "hard_swish": ((1, 4, 4, 4), lambda s, x: s.op("HardSwish", conv(s, x)), 1),
     "wide_kernel": ((1, 2, 20, 20), lambda s, x: s.op("Conv", x, s.weights(11, 4, 2, 19, 19)), 2),
     "many_channels": ((1, 4400, 3, 3), lambda s, x: s.op("Conv", x, s.weights(13, 2, 4400, 3, 3)), 2),

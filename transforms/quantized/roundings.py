@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import is_op, operand
+from vaikit.constraints.checks import is_op, operand, readers_beyond
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.sampling import Drift, resampling
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, VIEWS, can_rewrite, clip_bounds
@@ -158,6 +158,22 @@ def _averaged_count(node: ir.Node | None) -> int | None:
     return math.prod(before) // max(math.prod(after), 1) if before is not None and after is not None else None
 
 
+@rule("Clip")
+def drop_bound_beyond_rounding(node: ir.Node, edit: Edit) -> ir.Value | None:
+    """A clip's bound is left out where the rounding after it saturates first."""
+    users = readers_beyond(node.outputs[0], lambda user: is_op(user, *VIEWS) and not user.outputs[0].is_graph_output())
+    if node.outputs[0].is_graph_output() or not users or not all(is_op(user, FIX_POINT) for user in users):
+        return None
+    step = 2.0 ** -min(user.attributes["position"].as_int() for user in users)
+    low, high = clip_bounds(node)
+    is_idle = (low is not None and low <= -128 * step, high is not None and high >= 127 * step)
+    # ReLU6 is free on the DPU, and needs both of its bounds.
+    if not any(is_idle) or (low, high) == (0, 6):
+        return None
+    bounds = [None if idle else bound for bound, idle in zip(node.inputs[1:], is_idle, strict=False)]
+    return edit.standard("Clip", [operand(node), *bounds], node.outputs[0].shape) if any(bounds) else operand(node)
+
+
 @rule(FIX_POINT)
 def split_leaky_layer(node: ir.Node, edit: Edit) -> ir.Value | None:
     """Where the file rounds only after a leaky ReLU or PReLU, the layer before it is computed once for each sign.
@@ -191,7 +207,7 @@ def split_leaky_layer(node: ir.Node, edit: Edit) -> ir.Value | None:
 
 
 _GRID_RULES = (keep_power_of_two_scale, keep_trained_rounding, halve_unsigned_scale, drop_foreign_scale)
-RULES = (*_GRID_RULES, drop_dpu_gain, split_leaky_layer)
+RULES = (*_GRID_RULES, drop_dpu_gain, drop_bound_beyond_rounding, split_leaky_layer)
 
 
 def read_roundings(graph: ir.Graph, rewriter: Rewriter, target: Target) -> None:
@@ -199,7 +215,9 @@ def read_roundings(graph: ir.Graph, rewriter: Rewriter, target: Target) -> None:
     rewriter.apply(_GRID_RULES)
     if not any(is_op(node, FIX_POINT) for node in graph):
         return
-    rewriter.apply((drop_dpu_gain, split_leaky_layer))
+    # The file's positions, and not the calibration data, say where these tensors saturate.
+    rewriter.tables.peaks = {}
+    rewriter.apply((drop_dpu_gain, drop_bound_beyond_rounding, split_leaky_layer))
     for node in graph:
         is_resize = is_op(node, "Resize") and not is_reserved(node) and can_rewrite(node, target)
         if is_resize and any(isinstance(pattern, Drift) for pattern in resampling(node).values()):

@@ -106,6 +106,7 @@ def check_shapes(graph: ir.Graph, facts: ShapeAnalysis, shapes_given: bool) -> N
             str(ir.Shape(static_only(facts[value].dims) or ())) for value in node.inputs if value is not None
         )
         remedy = "Check --shape" if shapes_given else "If the first axis is not a batch, give its size with --shape"
+        remedy = "Give a larger input, or use a smaller window" if cause else remedy
         raise ModelError(
             f"Node {layers_of(node)[0]!r} ({node.op_type}) cannot take inputs of shape {shapes}: "
             f"{cause or facts.misfits[node]}. {remedy}; otherwise export the model again."
