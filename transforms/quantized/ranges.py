@@ -119,7 +119,7 @@ def _forward(node: ir.Node, inputs: Sequence[_Interval]) -> _Interval:
     elif isinstance(op, ops.Add):
         low, high = sum(each.low for each in inputs), sum(each.high for each in inputs)
     elif isinstance(op, ops.Mul | ops.ChannelMul):
-        corners = np.outer(*([each.low, each.high] for each in inputs))
+        corners = np.outer([inputs[0].low, inputs[0].high], [inputs[1].low, inputs[1].high])
         low, high = corners.min(), corners.max()
     is_tight = all(each.is_tight for each in inputs) and _has_tight_range(node)
     if op.fused_activation == "relu6":

@@ -115,7 +115,7 @@ def _with_one_position_each(step: Step) -> list[Step]:
         return [step]
     image, *constants = step.inputs
     extras = list(zip(*(tensor.extra_bits or [0] * tensor.shape[0] for tensor in constants), strict=True))
-    parts = []
+    parts: list[Step] = []
     for bits, run in itertools.groupby(range(len(extras)), extras.__getitem__):
         channels, suffix = list(run), f"_part{len(parts)}"
         own = [

@@ -64,9 +64,9 @@ def _trunc(call: SourceNode) -> ir.Value:
         shifted = call.op("Add", whole, call.op("Mul", zero, scale))
         cut = _on_grid(call, shifted, step, np.zeros((), np.float32), _rounding(call, "FLOOR"), (-(2**bits), 2**bits))
         return call.op("Sub", call.op("Div", cut, ratio), call.op("Mul", zero, scale))
-    step, bounds = call.inputs[4], _bounds(_bits(call, -1), call.get("signed", 1), call.get("narrow", 0))
-    zero = call.op("Div", call.op("Mul", zero, scale), step)
-    return _on_grid(call, whole, step, zero, _rounding(call, "FLOOR"), bounds)
+    coarse, bounds = call.inputs[4], _bounds(_bits(call, -1), call.get("signed", 1), call.get("narrow", 0))
+    zero = call.op("Div", call.op("Mul", zero, scale), coarse)
+    return _on_grid(call, whole, coarse, zero, _rounding(call, "FLOOR"), bounds)
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -39,7 +39,7 @@ def spell_out_same_padding(call: SourceNode) -> None:
     after = call.op("Sub", total, before)
     known = call.builder.facts[call.op("Concat", before, after, axis=0)].constant
     # onnxruntime takes no pads on a pool that are as wide as its taps, whatever the dilation.
-    if known is not None and (call.op_type in _WEIGHTS or (known < np.tile(kernel, 2)).all()):
+    if known is not None and (call.op_type in _WEIGHTS or (known < np.tile(integers(kernel), 2)).all()):
         call.set(auto_pad="NOTSET", pads=known.tolist())
     elif not is_dilated:
         # Without the tail that no window reads, SAME has nothing negative to add.

@@ -19,15 +19,13 @@ import onnx_ir as ir
 
 from vaikit.ir.analysis.axes import AXIS_MAPS, RECURRENT, AxisMap, NotFollowed, Operands, SampleAxis
 from vaikit.ir.analysis.batch_indices import SampleNumbers, follow_numbers, numbered_range
-from vaikit.ir.analysis.batch_sizes import Multiple, compute_sizes, product
-from vaikit.ir.analysis.facts import LARGEST_SETTING, Dims, quotient, stated_fact
+from vaikit.ir.analysis.batch_layouts import BatchOperands, TakesOneSize, filled, reshaped, resized, sizes_of
+from vaikit.ir.analysis.batch_sizes import Multiple, compute_sizes
+from vaikit.ir.analysis.facts import LARGEST_SETTING, stated_fact
 from vaikit.ir.analysis.sample_loops import OuterValues, outputs_by_sample
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.nodes import bodies_of, layers_of, values_read
 from vaikit.records import Note
-
-# Exporters write a slice to the end of an axis with a bound of at least this.
-_END = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -124,18 +122,15 @@ class _Follower:
             if read and (mixed is None or bodies_of(node)):
                 try:
                     states = self._follow(node, [self._states.get(value) for value in node.inputs])
-                except (
-                    NotFollowed,
-                    ArithmeticError,
-                    LookupError,
-                    ValueError,
-                ):  # An unmapped axis or operator is a KeyError.
+                # An operator or an axis that has no map is a KeyError, and a malformed node can raise the others.
+                except (NotFollowed, ArithmeticError, LookupError, ValueError) as error:
+                    self.takes_one_size |= isinstance(error, TakesOneSize) and graph is self._graph
                     states = [mixed or node] * len(node.outputs)
             self._states.update(zip(node.outputs, states, strict=True))
         return [self._states.get(value) for value in graph.outputs]
 
     def _follow(self, node: ir.Node, states: list[_State]) -> Sequence[_State]:
-        x, first = Operands(node, self.facts), states[0]
+        x, first = BatchOperands(node, self.facts, states, self._size, self._is_open), states[0]
         name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         sizes = [state if isinstance(state, np.ndarray) else None for state in states]
         if any(isinstance(state, SampleNumbers) for state in states):
@@ -147,16 +142,16 @@ class _Follower:
         if name in ("If", "Loop", "Scan"):
             return self._conditional(node, first) if name == "If" else self._loop(x, states)
         if name in ("Shape", "Size"):
-            return [self._shape(x, first)]
+            return [sizes_of(x, first) if isinstance(first, SampleAxis) else None]
         if name in ("ConstantOfShape", "Expand", "Tile") and sizes[-1] is not None:
-            return [self._filled(x, states, sizes[-1].tolist())]
+            return [filled(x, sizes[-1].tolist())]
         if not any(isinstance(state, SampleAxis) for state in states) and not node.domain:
             results = compute_sizes(node, sizes, self.facts)
             return [array if any(isinstance(size, Multiple) for size in array.flat) else None for array in results]
         if name in ("Expand", "Flatten", "Reshape", "Resize", "Slice", "Tile"):
             if not isinstance(first, SampleAxis) or any(isinstance(state, SampleAxis) for state in states[1:]):
                 raise NotFollowed
-            return [self._reshaped(x, first) if name in ("Flatten", "Reshape") else self._resized(x, first)]
+            return [reshaped(x, first) if name in ("Flatten", "Reshape") else resized(x, first)]
         result = self._mapped(node, states, AXIS_MAPS[name](x))
         outputs = [result] * len(node.outputs)
         if name in RECURRENT and result.axis == 1:
@@ -194,100 +189,6 @@ class _Follower:
         )
         if (apart != apart[:, :1]).any():
             raise NotFollowed
-
-    def _setting(self, x: Operands, index: int) -> list:
-        state = self._states.get(x.node.inputs[index]) if x.has(index) else None
-        return state.tolist() if isinstance(state, np.ndarray) else x.elements(index)
-
-    def _shape(self, x: Operands, source: _State) -> np.ndarray | None:
-        if not isinstance(source, SampleAxis):
-            return None
-        sizes: list = list(self.facts[x.node.inputs[0]].dims or [None] * x.rank())
-        del sizes[source.axis]
-        if x.node.op_type == "Size":
-            return np.array(Multiple(product((*source.outer, *source.inner, *sizes))), object)
-        sizes.insert(source.axis, Multiple(product((*source.outer, *source.inner))))
-        kept = sizes[x.get("start", 0) : x.get("end")]
-        return np.array(kept, object) if any(isinstance(size, Multiple) for size in kept) else None
-
-    def _filled(self, x: Operands, states: Sequence[_State], sizes: list) -> SampleAxis:
-        """Follows an operator that repeats a value for each sample, such as an initial state or a class token."""
-        ((place, multiple),) = ((place, size) for place, size in enumerate(sizes) if isinstance(size, Multiple))
-        if x.node.op_type == "ConstantOfShape":
-            return SampleAxis(place, (), multiple.factors)
-        rank = max(x.rank(), len(sizes))
-        result = SampleAxis(place + rank - len(sizes), (), multiple.factors)
-        source, axis = states[0], result.axis - (rank - x.rank())
-        if isinstance(source, SampleAxis) and source.axis == axis and x.node.op_type == "Expand":
-            return dataclasses.replace(source, axis=result.axis)
-        if source is not None:
-            raise NotFollowed
-        size = (self.facts[x.node.inputs[0]].dims or ())[axis] if axis >= 0 else 1
-        if size != 1 and x.node.op_type == "Expand":
-            raise NotFollowed
-        return dataclasses.replace(result, inner=product((*result.inner, size)))
-
-    def _resized(self, x: Operands, source: SampleAxis) -> SampleAxis:
-        """Follows Expand, Resize, Slice and Tile, which must leave the samples' axis as it is."""
-        axis, name = source.axis, x.node.op_type
-        settings = [self._setting(x, index) for index in range(1, 5)]
-        whole: list = [Multiple(product((*source.outer, *source.inner)))]
-        if not self._is_open:
-            whole += [size for size in (self.facts[x.node.inputs[0]].dims or ())[axis:][:1] if isinstance(size, int)]
-        if name == "Expand":
-            return dataclasses.replace(source, axis=axis + max(len(settings[0]) - x.rank(), 0))
-        if name == "Tile":
-            return dataclasses.replace(source, outer=product((settings[0][axis], *source.outer)))
-        if name == "Resize":
-            region, scales, sizes = settings[:3]
-            is_cropped = x.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-            is_kept = sizes.pop(axis) in whole if sizes else scales[axis] == 1
-            is_kept &= not is_cropped or region[axis :: x.rank()] == [0, 1]
-        else:
-            starts, ends, axes, steps = settings
-            axes, is_kept = [each % x.rank() for each in x.axes(3) or range(len(starts))], True
-            if axis in axes:
-                start, end, step = (each.pop(axes.index(axis)) for each in (starts, ends, steps or [1] * len(axes)))
-                is_far = isinstance(end, int) and end >= min([_END, *whole[1:]])
-                is_kept = start == 0 and step == 1 and (is_far or end in whole)
-        if not is_kept or any(isinstance(size, Multiple) for sizes in settings for size in sizes):
-            raise NotFollowed
-        return source
-
-    def _reshaped(self, x: Operands, source: SampleAxis) -> SampleAxis:
-        """A reshape keeps the order of elements, so the sizes before and after the samples must keep their products."""
-        dims = self.facts[x.node.inputs[0]].dims or (None,) * x.rank()
-        before, after = (*dims[: source.axis], *source.outer), (*source.inner, *dims[source.axis + 1 :])
-        outer: Dims | None
-        inner: Dims | None
-        if x.node.op_type == "Flatten":
-            cut = len(dims[: x.get("axis", 1)])
-            outer, inner = (
-                (before, after[: len(after) - len(dims[cut:])]) if source.axis < cut else (before[cut:], after)
-            )
-            return SampleAxis(int(source.axis >= cut), product(outer), product(inner))
-        wanted = self._setting(x, 1)
-        result = self.facts[x.node.outputs[0]].dims or (None,) * len(wanted)
-        # These axes grow with the batch: one that is computed from its size or copied from it, or else the -1.
-        copied = None if x.get("allowzero") else (source.axis, 0)
-        places = [place for place, size in enumerate(wanted) if isinstance(size, Multiple) or (place, size) == copied]
-        places = places or [place for place, size in enumerate(wanted) if size == -1]
-        if self._is_open and not places and all(size is not None for size in wanted) and x.node.graph is self._graph:
-            self.takes_one_size = True
-        if self._is_open and len(places) != 1:
-            raise NotFollowed
-        for place in places if self._is_open else [*places, *range(len(wanted))]:
-            outer, inner = quotient(before, result[:place]), quotient(after, result[place + 1 :])
-            if outer is not None and inner is not None:
-                return SampleAxis(place, outer, inner)
-            # Where open sizes hide one of the two products, the other one and the axis's own size settle it.
-            size = wanted[place]
-            factors = size.factors if isinstance(size, Multiple) else quotient([result[place]], [self._size])
-            if outer == () and (factors is not None or (size == -1 and not isinstance(result[place], int))):
-                return SampleAxis(place, (), product([None]) if factors is None else factors)
-            if inner == () and factors is not None:
-                return SampleAxis(place, factors, ())
-        raise NotFollowed
 
     def _joined(self, node: ir.Node, values: Sequence[ir.Value | None], states: Sequence[_State]) -> _State:
         """Gives the state of a value that may be either of two."""
