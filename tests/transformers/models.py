@@ -1,12 +1,25 @@
 """These tiny transformers have the outliers that training leaves: a few huge channels, and one huge token."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
+from vaikit.arch import resolve_target
+from vaikit.frontends import ReadOptions, read_model
 from vaikit.ir.builder import GraphBuilder
+from vaikit.ir.sessions import plain_session
+from vaikit.transforms.simplify import simplify
+from vaikit.transforms.transformers.preparation import Preparation
 
 WIDTH, HEADS, TOKENS = 64, 2, 24
 HEAD = WIDTH // HEADS
+TARGET = resolve_target("KV260")
+SPELLINGS = {
+    "pre_norm": {},
+    "post_norm_gemm": {"post_norm": True, "gemm": True, "mask": "add"},
+    "rms_fused": {"rms": True, "fused": True, "mask": "where"},
+    "einsum": {"einsum": True},
+}
 
 
 def tokens(count, seed, length=TOKENS):
@@ -17,6 +30,18 @@ def tokens(count, seed, length=TOKENS):
 
 def sqnr(exact, found):
     return 10 * np.log10(np.square(exact).sum() / np.square(found - exact).sum())
+
+
+def in_float(path, x):
+    session = plain_session(onnx.load(path))
+    return np.concatenate([session.run(None, {"x": each[None]})[0] for each in x])
+
+
+def prepared(path, attention=False):
+    """Returns the model with its constants at their defaults, and the names of the rules that fired."""
+    model, _ = read_model(path, ReadOptions())
+    simplify(model)
+    return model, [each.rule for each in Preparation(model, TARGET, attention=attention, on_cpu={}).finish()]
 
 
 class Transformer(GraphBuilder):

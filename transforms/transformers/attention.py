@@ -16,14 +16,14 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.contraction import contraction_of
-from vaikit.constraints.fallbacks import is_reserved
+from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.ir import ops
 from vaikit.ir.builder import rank
 from vaikit.ir.nodes import constant_of, dpu_node, known_shape, static_shape
 from vaikit.ir.shift_limits import MAX_CUT
 from vaikit.transforms.building.views import view_of
-from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, giving, released, taking
+from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, giving, maker, released, taking
 from vaikit.transforms.transformers.matching import Attention, channel_affine, only_reader
 
 _HEADROOM = 1.3
@@ -160,17 +160,20 @@ class DpuAttention:
         queries, keys, values = (_HEADROOM * _floored(peaks) for peaks in self._peaks)
         attention, heads = self.attention, len(queries)
         editor.before(attention.scoring, (attention.scoring, *self._folded))
-        scores = self._scores(editor, queries, keys)
+        scores = scaled = self._scores(editor, queries, keys)
         old = (attention.scoring, *self._folded)[-1].outputs[0]
         editor.replace(old, _shaped(editor, scores, known_shape(old)))
 
         editor.before(attention.softmax, (attention.softmax, *attention.after))
-        scores = _shaped(editor, operand(attention.softmax), known_shape(scores))
+        scores = _shaped(editor, operand(attention.softmax), known_shape(scores)) if self._is_masked else scaled
         top = editor.op("ReduceMax", scores, axes=[-1])
         if self._is_masked:  # A row that is minus infinity throughout gets no weight, rather than NaN.
             top = editor.op("Max", top, np.finfo(np.float32).min)
-        weights = giving(editor.op("Exp", editor.op("Sub", scores, editor.op("Sub", top, math.log(LARGEST)))))
+        lowered = editor.op("Sub", scores, shift := editor.op("Sub", top, math.log(LARGEST)))
+        weights = giving(editor.op("Exp", lowered))
         total = editor.op("ReduceSum", weights, [-1])
+        for value in () if self._is_masked else (scaled, top, shift, lowered, weights, total):
+            set_fallback(maker(value), Fallback.SOFTMAX_TABLE)
 
         editor.before(attention.weighing)
         centred, mean = self._entering(editor, self._operands[2], LARGEST / values, centre=True)

@@ -56,7 +56,7 @@ def widen_transformer(variant: Variant, samples: Samples, target: Target, suffix
     harms = measure_harms(probed, roundings, grids, spread_samples(samples, probed), progress)
     planner = Planner(times := RunTimes(probed, target), harms, grids)
     wanted = _BESIDE_ATTENTION_DB if any(map(_is_attention, probed.graph)) else _DEFAULT_DB
-    plan = planner.plan(_noise(wanted), may_move=False, most_ms=_DEFAULT_SHARE * times.estimate().total_ms)
+    plan = planner.widest(_noise(wanted), _DEFAULT_SHARE * times.estimate().total_ms)
     _apply(variant, planner.widenings(plan), target, suffix)
 
 
@@ -128,6 +128,10 @@ class SqnrSearch:
         self._placed, self._feeds = placed, spread_samples(samples, placed.imported)
         if samples.synthetic:
             raise DataError("--min-sqnr measures accuracy, which needs real inputs. Give them with --calib.")
+        if all(value.dtype != ir.DataType.FLOAT for value in placed.imported.graph.outputs):
+            raise ModelError(
+                "--min-sqnr needs an output of real numbers. Name one, such as the scores, with --outputs."
+            )
 
     def run(self) -> Variant:
         """Returns the quantized variant that is estimated fastest, of those tried that are accurate enough."""
@@ -146,7 +150,8 @@ class SqnrSearch:
             looped = in_loops if leaves_loops else looped
             if not leaves_loops:
                 allowed = planner.noise(plan) * _noise(self._wanted + _MARGIN_DB * len(tried) - sqnr_db)
-                plan = planner.plan(allowed, may_move=True, may_widen=self._options.backend == "native")
+                may_empty = self._options.allow_cpu_only or bool(in_loops)
+                plan = planner.cheapest(allowed, may_widen=self._options.backend == "native", may_empty=may_empty)
                 if plan in tried:
                     break
                 tried.append(plan)
@@ -201,10 +206,6 @@ class SqnrSearch:
         streams = Stream(FloatExecutor(self._imported)), Stream(QuantizedExecutor(variant.model))
         for feeds in self._feeds:
             noise.add(*(stream.run([feeds]) for stream in streams))
-        if not noise.sqnr_db:
-            raise ModelError(
-                "--min-sqnr needs an output of real numbers. Name one, such as the scores, with --outputs."
-            )
         shown = variant.history.accuracy.output_sqnr_db if variant.history.accuracy else {}
         return min(itertools.chain(noise.sqnr_db.values(), shown.values()), default=math.inf)
 
@@ -217,7 +218,8 @@ def quantize_all(
     for index, (variant, samples) in enumerate(zip(variants, data, strict=True)):
         suffix = stages.suffix_of(index, len(variants))
         if options.min_sqnr is None:
-            widen_transformer(variant, samples, target, suffix, progress)
+            if options.backend == "native":
+                widen_transformer(variant, samples, target, suffix, progress)
             stages.quantize_variant(variant, samples, target, options, suffix, progress)
         elif variant.is_finished:
             raise ModelError("This model is quantized already. Give --min-sqnr the float model, or leave it out.")

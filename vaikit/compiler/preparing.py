@@ -1,5 +1,6 @@
 """A transformer is prepared for int8 before it is placed, with statistics from its float model where there is data."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,13 +10,15 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.compiler.passes import Request
 from vaikit.compiler.placing import PlacementTrial, find_placement
+from vaikit.constraints.checks import is_op
 from vaikit.constraints.fallbacks import Fallback
 from vaikit.cost.macs import macs_of
 from vaikit.data import Samples
+from vaikit.ir import ops
 from vaikit.ir.nodes import bodies_of
 from vaikit.partition import reserve_layers
 from vaikit.quantize.runs import Stream
-from vaikit.records import Rewrite
+from vaikit.records import Note, Rewrite
 from vaikit.reference import FloatExecutor
 from vaikit.reference.executors import Feeds
 from vaikit.transforms.transformers.preparation import Preparation, left_on_cpu
@@ -23,6 +26,12 @@ from vaikit.transforms.transformers.preparation import Preparation, left_on_cpu
 # Means settle on a few samples. Ranges are measured on as many as about ten seconds of one core allow.
 _SURVEYED_SAMPLES = 4
 _MEASURED_MACS, _FEWEST_SAMPLES, _MOST_SAMPLES = 4e11, 8, 256
+
+_NO_ATTENTION = Note(
+    "--attention dpu moved nothing. It takes a softmax between two products of fixed sizes, outside loops, whose "
+    "scores are only scaled by a number and masked.",
+    "warning",
+)
 
 
 def prepare_and_place(
@@ -41,14 +50,16 @@ def prepare_and_place(
     rewrites = (preparation := prepared({})).finish()
     trial = find_placement(preparation.model, target, request, alone_ms)
     on_cpu = left_on_cpu(trial.model)
-    if not rewrites or (samples is None and not on_cpu):
-        return trial, rewrites
-    del trial
-    preparation = prepared(on_cpu)
-    if samples is not None and preparation.watched:
-        _gather_statistics(preparation, samples)
-    rewrites = preparation.finish()
-    return find_placement(preparation.model, target, request, alone_ms), rewrites
+    if rewrites and (samples is not None or on_cpu):
+        del trial
+        preparation = prepared(on_cpu)
+        if samples is not None and preparation.watched:
+            _gather_statistics(preparation, samples)
+        rewrites = preparation.finish()
+        trial = find_placement(preparation.model, target, request, alone_ms)
+    if request.attention == "dpu" and not any(is_op(node, ops.BatchMatMul) for node in trial.model.graph):
+        trial = dataclasses.replace(trial, notes=(*trial.notes, _NO_ATTENTION))
+    return trial, rewrites
 
 
 def spread_samples(samples: Samples, model: ir.Model) -> list[Feeds]:

@@ -59,6 +59,12 @@ class Fallback(Enum):
         "With one int8 scale for a tensor, its few large channels and tokens would leave no bits for the rest.",
         "Nothing is needed.",
     )
+    SOFTMAX_TABLE = _benign(
+        "Softmax as a table",
+        "The DPU has no exponential, so the CPU looks it up for each int8 score.",
+        "This node is part of the softmax between an attention's two products.",
+        "Nothing is needed.",
+    )
     ACCURACY = Reason(
         "Kept in float for accuracy",
         "--min-sqnr moves to the CPU the layers that lose the most accuracy for the time that the DPU saves on them.",
@@ -134,6 +140,7 @@ _RESERVING = (
     Fallback.REQUESTED,
     Fallback.COMPLEX,
     Fallback.SCALING,
+    Fallback.SOFTMAX_TABLE,
     Fallback.ACCURACY,
     Fallback.SOURCE_ROUNDING,
     Fallback.SLOWER,
@@ -151,6 +158,10 @@ def set_fallback(node: ir.Node, why: Fallback | None) -> None:
 def fallback_of(node: ir.Node) -> Fallback | None:
     name = node.metadata_props.get(_KEY) or node.metadata_props.get(_OLDER_KEY)
     return None if name is None else Fallback[name.upper()]
+
+
+def is_in_softmax_table(node: ir.Node | None) -> bool:
+    return node is not None and fallback_of(node) is Fallback.SOFTMAX_TABLE
 
 
 def is_reserved(node: ir.Node) -> bool:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.arch.host_costs import HostCosts
 from vaikit.constraints.checks import computed_operands, is_op, operand, readers_beyond, source_behind
+from vaikit.constraints.fallbacks import is_in_softmax_table
 from vaikit.constraints.standard import ACTIVATIONS, ARITHMETIC, CONVOLUTIONS, PRODUCTS, VIEWS, WINDOW_POOLS
 from vaikit.cost.loops import iterations
 from vaikit.cost.macs import RECURRENT, macs_of, size_of, sizes_of
@@ -40,6 +41,8 @@ _ANY_LAYOUT = (*ACTIVATIONS, *ARITHMETIC, *_RATE_FOR_EACH_VALUE["curve_ns"], "Pa
 def node_ms(node: ir.Node, target: Target) -> float:
     """Returns the time of one run of a standard or a DPU operator on the CPU. A loop's leaves out its body's nodes."""
     rates = target.costs.host
+    if is_in_softmax_table(node):  # Its passes over bytes take about as long as the library's softmax over floats.
+        return (rates.node_ns + is_op(node, "Exp") * size_of(node.outputs[0]) * rates.softmax_ns) / 1e6
     if _is_fused(node) or _is_cancelled(node):
         return 0.0
     work_ns, written = _work_ns(node, rates), sum(map(size_of, node.outputs))

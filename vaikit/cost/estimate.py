@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import is_op
+from vaikit.constraints.fallbacks import is_in_softmax_table
 from vaikit.cost.cpu import node_ms
 from vaikit.cost.dpu import milliseconds, operator_cycles, transfer_cycles
 from vaikit.cost.loops import iterations, runs_of_nodes
@@ -93,7 +94,7 @@ class RunTimes:
         self.placed |= {node: own_ms * share / total for node, share in cycles.items()}
         moved = sum(map(size_of, (*part.inputs, *part.outputs))) // part.calls
         # What passes from one DPU subgraph to another stays int8.
-        entering = sum(size_of(value) for value in part.inputs if not _is_dpu_node(value.producer()))
+        entering = sum(size_of(value) for value in part.inputs if not _works_on_int8(value.producer()))
         leaving = sum(size_of(value) for value in part.outputs if _is_needed_in_float(value))
         conversions_ms = runs * (entering * rates.quantize_ns + leaving * rates.dequantize_ns) / 1e6
         on_cpu_ms = sum(self.on_cpu[node] for node in part.nodes)
@@ -129,9 +130,9 @@ def predict_ms(estimate: Estimate, model: ir.Model, target: Target, *, entry: bo
     return total
 
 
-def _is_dpu_node(node: ir.Node | None) -> bool:
-    return node is not None and is_on_dpu(node)
+def _works_on_int8(node: ir.Node | None) -> bool:
+    return node is not None and (is_on_dpu(node) or is_in_softmax_table(node))
 
 
 def _is_needed_in_float(value: ir.Value) -> bool:
-    return value.is_graph_output() or not all(map(is_on_dpu, value.consumers()))
+    return value.is_graph_output() or not all(map(_works_on_int8, value.consumers()))

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from vaikit.constraints.fallbacks import is_in_softmax_table
 from vaikit.ir.nodes import real_constant
 from vaikit.ir.subgraphs import Subgraph
 from vaikit.runtime import Json, quantize
 from vaikit.runtime.softmax import REMAINDER_BITS
-from vaikit.transforms.transformers.editing import LARGEST, is_scaling
+from vaikit.transforms.transformers.editing import LARGEST
 
 # This is the softmax as the rewrite of attention leaves it.
 _SPELLING = ["Mul", "ReduceMax", "Sub", "Sub", "Exp", "ReduceSum"]
@@ -17,7 +18,7 @@ _SPELLING = ["Mul", "ReduceMax", "Sub", "Sub", "Exp", "ReduceSum"]
 def softmax_nodes(subgraph: Subgraph, inputs: Mapping[str, int]) -> list[Json] | None:
     """`inputs` has the positions of the values that the DPU gives."""
     nodes = subgraph.nodes
-    if [node.op_type for node in nodes] != _SPELLING or not is_scaling(nodes[4]) or len(inputs) != 1:
+    if [node.op_type for node in nodes] != _SPELLING or not all(map(is_in_softmax_table, nodes)) or len(inputs) != 1:
         return None
     (scores, position), weights, total = *inputs.items(), nodes[4].outputs[0].name, nodes[5].outputs[0].name
     scales = nodes[0].inputs[1]

@@ -4,7 +4,7 @@ It is a greedy cover: each step takes the change that removes the most of the ex
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from vaikit.constraints.checks import operand
 from vaikit.cost.estimate import RunTimes
-from vaikit.cost.macs import size_of
+from vaikit.cost.macs import macs_of, size_of
 from vaikit.ir.nodes import computed_inputs, is_on_dpu
 from vaikit.ir.steps import LOW_BITS
 from vaikit.precision.sensitivity import Grids, Rounding
@@ -105,12 +105,30 @@ class Planner:
         results = sum(size_of(node.outputs[0]) for node in group)
         return dpu_ms + (widths.wide_input * size_of(operand(group[0])) * entering + results * leaving) / 1e6
 
-    def plan(self, allowed_noise: float, *, may_move: bool, may_widen: bool = True, most_ms: float = math.inf) -> Plan:
-        """Returns the cheapest plan found that leaves no more noise, or else the best within the time."""
+    def widest(self, allowed_noise: float, most_ms: float = math.inf) -> Plan:
+        """Returns a plan that only widens: until it leaves no more noise, or as far as the time allows."""
+        return self._greedy(allowed_noise, [self._widenings], most_ms)
+
+    def cheapest(self, allowed_noise: float, *, may_widen: bool, may_empty: bool) -> Plan:
+        """Returns the fastest plan found that leaves no more noise, or else the most accurate.
+
+        Unless it `may_empty` the DPU, a plan leaves some of the MACs there.
+        """
+        working = {node for node in self._times.model.graph if is_on_dpu(node) and macs_of(node)}
+
+        def moves(plan: Plan) -> Iterator[Plan]:
+            return (each for each in self._moves(plan) if may_empty or not working <= each.moved)
+
+        # One move can remove so much that the greedy search takes it before widenings that together cost less.
+        kinds = [[moves], [self._widenings], [self._widenings, moves]] if may_widen else [[moves]]
+        plans = [self._greedy(allowed_noise, each, math.inf) for each in kinds]
+        return min(plans, key=lambda plan: (max(self.noise(plan), allowed_noise), self.added_ms(plan)))
+
+    def _greedy(self, allowed_noise: float, kinds: Sequence[Callable[[Plan], Iterator[Plan]]], most_ms: float) -> Plan:
         plan, undoings = Plan(), []
         while (excess := (noise := self.noise(plan)) - allowed_noise) > 0:
             spent, best, best_worth = self.added_ms(plan), None, 0.0
-            for other in (*(self._widenings(plan) if may_widen else ()), *(self._moves(plan) if may_move else ())):
+            for other in (each for kind in kinds for each in kind(plan)):
                 cost = self.added_ms(other)
                 worth = min(noise - self.noise(other), excess) / max(cost - spent, 1e-4)
                 if cost <= most_ms and worth > best_worth:

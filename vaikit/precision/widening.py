@@ -19,8 +19,8 @@ from vaikit.ir.steps import widen_weights
 from vaikit.transforms.transformers.editing import LARGEST, Editor, giving, taking
 
 INPUT_BITS = 3
-# Beside a bias of more steps than this, int8 could not hold the copies' offsets.
-_LARGEST_KEPT_BIAS = 7
+# Beside a bias of more steps than this, int8 could not hold the copies' offsets, which are quarters of a step.
+_LARGEST_KEPT_BIAS = 31
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,9 @@ def can_widen(nodes: Sequence[ir.Node], widths: Widths, target: Target) -> bool:
 
 
 def lost_bits(node: ir.Node, position: int) -> int:
-    """A wide result adds a large bias on the CPU, so its sums need this much more range than the result did."""
+    """A wide result adds the most of a huge bias on the CPU, so its sums may need this much more range."""
     steps = float(np.abs(real_constant(operand(node, 2))).max()) * 2.0**position
-    return 0 if steps <= _LARGEST_KEPT_BIAS else math.ceil(math.log2(1 + steps / LARGEST))
+    return 0 if steps <= 2 * _LARGEST_KEPT_BIAS else math.ceil(math.log2(1 + steps / LARGEST))
 
 
 def widen(model: ir.Model, widenings: Sequence[Widening]) -> None:
@@ -113,11 +113,15 @@ def _rebuild(editor: Editor, node: ir.Node, image: ir.Value, widening: Widening,
         weights = np.concatenate([weights, weights / 2**INPUT_BITS], 3) * 2.0**-widening.input_position
     later_bias = None
     if widths.copies > 1:
-        if lost := lost_bits(node, position):
-            position, later_bias, bias = position - lost, bias, 0 * bias
+        position -= lost_bits(node, position)
         # The copies round at thresholds that are evenly spread over one step, so their mean has steps that much finer.
-        offsets = ((np.arange(widths.copies) + 0.5) / widths.copies - 0.5) * 2.0**-position
-        weights, bias = np.tile(weights, (widths.copies, 1, 1, 1)), (offsets[:, None] + bias).ravel()
+        step, offsets = 2.0**-position, np.arange(widths.copies)[:, None] / widths.copies
+        if bias.any():
+            kept = np.clip(np.rint(bias / step), -_LARGEST_KEPT_BIAS, _LARGEST_KEPT_BIAS) + offsets
+            later_bias = bias - kept.mean(0) * step
+        else:
+            kept = bias + offsets - offsets.mean()
+        weights, bias = np.tile(weights, (widths.copies, 1, 1, 1)), kept.ravel() * step
     twin = editor.add(dpu_node(op, [image, editor.constant(weights, "weights"), editor.constant(bias, "bias")]))
     twin.name, result = node.name, twin.outputs[0]
     if widths.wide_weights:
