@@ -23,7 +23,9 @@ def form_trial(form: UnprovenForm | None, target: Target) -> tuple[DpuGraph, Mac
 
     The result is None where the target cannot have the form at all.
     """
-    if form in (UnprovenForm.FAST_MAX_POOL, UnprovenForm.ELEW_BANK_JUMP) and target.alu_parallel == 1:
+    # These two need several rows in an instruction, and an ELEW that skips banks takes every other row of a stripe.
+    rows = min(target.alu_parallel, target.pixel_parallel // (2 if form == UnprovenForm.ELEW_BANK_JUMP else 1))
+    if form in (UnprovenForm.FAST_MAX_POOL, UnprovenForm.ELEW_BANK_JUMP) and rows == 1:
         return None
     target = replace(target, unlocked=frozenset([form] if form else []))
     network = _Network(target)
