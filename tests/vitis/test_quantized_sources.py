@@ -195,3 +195,13 @@ def test_brevitas_truncates_an_average(tmp_path, version):
     whole = np.floor(x.sum((2, 3))) * (quarter if version == 1 else 1)
     expected = in_numpy(whole @ weights[..., 0, 0].T, 2**-3, 8, 1)
     np.testing.assert_allclose(deployed(tmp_path / "net.onnx", tmp_path, x)[..., 0, 0], expected, atol=2**-3)
+
+
+@pytest.mark.parametrize("signed", [0, 1])
+def test_a_narrow_rounding_sends_its_many_halves_to_even(tmp_path, signed):
+    source, x = Source((1, 4, 8, 8)), np.rint(random(1, 4, 8, 8) * 8) / 2
+    mixed = source.op("Conv", qonnx(source, "x", np.float32(0.5), 5, 1), np.rint(random(4, 4, 1, 1) * 2) / 4)
+    source.save(qonnx(source, mixed, np.float32(1), 4, signed), tmp_path / "net.onnx")
+    (expected,) = run(read_model(tmp_path / "net.onnx")[0], x=x)
+    assert len(np.unique(expected)) > 6
+    np.testing.assert_array_equal(deployed(tmp_path / "net.onnx", tmp_path, x), expected)

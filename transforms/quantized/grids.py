@@ -7,7 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import is_op, operand
-from vaikit.ir.nodes import constant_of
+from vaikit.constraints.standard import VIEWS
+from vaikit.ir.nodes import FIX_POINT, constant_of
+
+_SELECTING = (*VIEWS, "MaxPool", "Relu", "Slice", "Split")
+_MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Mul")
 
 
 @dataclass(frozen=True)
@@ -87,3 +91,30 @@ def _zero_point(node: ir.Node) -> float:
         return 0
     zero = single(node.inputs[2])
     return math.nan if zero is None else zero
+
+
+def exact_position(value: ir.Value | None, depth: int = 16) -> float:
+    """Returns the coarsest position that is known to hold every value of a tensor exactly, or infinity."""
+    array, node = constant_of(value), value.producer() if value is not None else None
+    if array is not None:
+        return _exact_position_of(array)
+    if node is None or not depth:
+        return math.inf
+    if is_op(node, FIX_POINT):
+        return node.attributes["position"].as_int()
+    inputs = node.inputs[:1] if is_op(node, *_SELECTING, "AveragePool") else node.inputs
+    is_known = is_op(node, *_SELECTING, *_MULTIPLYING, "Add", "AveragePool", "Concat", "Sub")
+    given = [exact_position(each, depth - 1) for each in inputs if each is not None] if is_known else [math.inf]
+    if is_op(node, "AveragePool"):
+        share = 1 / math.prod(node.attributes["kernel_shape"].as_ints())
+        return given[0] + _exact_position_of(np.array(share))
+    return max([sum(given[:2]), *given[2:]]) if is_op(node, *_MULTIPLYING) and math.inf not in given else max(given)
+
+
+def _exact_position_of(array: np.ndarray) -> float:
+    """Numbers that need more than 8 bits are taken to be on no grid."""
+    peak = float(np.abs(array).max(initial=0))
+    if not 0 < peak < math.inf:
+        return math.inf if peak else -math.inf
+    first = -math.frexp(peak)[1]
+    return next((place for place in range(first, first + 9) if not (np.ldexp(array, place) % 1).any()), math.inf)

@@ -15,7 +15,7 @@ from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, VIEWS, can_rewri
 from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, static_shape
 from vaikit.ir.ops import HARD_SIGMOID_SLOPE, LEAKY_SLOPE
 from vaikit.transforms.driver import Edit, Rewriter, rule
-from vaikit.transforms.quantized.grids import Grid, grid_of, single
+from vaikit.transforms.quantized.grids import Grid, exact_position, grid_of, single
 
 _KEEPS_SIGN = (*VIEWS, "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Concat", FIX_POINT)
 _LINEAR = (*CONVOLUTIONS, *PRODUCTS, *VIEWS, "Add", "BatchNormalization", "Mul")
@@ -36,12 +36,29 @@ def _fixed(edit: Edit, value: ir.Value, position: int) -> ir.Value:
     return edit.nodes[-1].outputs[0]
 
 
+def _rounded_to_even(edit: Edit, value: ir.Value, position: int, extra_bits: int) -> ir.Value:
+    """Rounds halves to even, as ONNX does. With few extra bits they are common, and a narrow grid's step is large.
+
+    A rounding is the mean of two at twice the step, one for every other threshold. Lowering the second by less than
+    the value's own step sends its ties down.
+    """
+    exact, half = _fixed(edit, value, position + extra_bits), 2.0 ** -(position + 1)
+    offsets = (-half, half * (1 - 2.0**-extra_bits))
+    parts = [_fixed(edit, _with_constant(edit, "Add", exact, offset), position - 1) for offset in offsets]
+    return _with_constant(edit, "Mul", _fixed(edit, edit.standard("Add", parts, value.shape), position - 1), 0.5)
+
+
 def _rounded(edit: Edit, value: ir.Value, position: int, grid: Grid) -> ir.Value:
     """Rounds to the grid's whole numbers at a position, and clips them exactly where int8 alone would not."""
     step, low, high = 2.0**-position, grid.low, grid.high
-    # The DPU rounds halves up, so that is the floor of half a step more.
-    value = _with_constant(edit, "Add", value, -step / 2) if grid.floors else value
-    value = _fixed(edit, _relu(edit, value) if low == 0 and not _is_rectified(value) else value, position)
+    extra_bits = exact_position(value) - position if high < 64 else 0
+    if low == 0 and not _is_rectified(value):
+        value = _relu(edit, value)
+    if grid.floors:  # The DPU rounds halves up, which is the floor of half a step more.
+        value = _with_constant(edit, "Add", value, -step / 2)
+    elif extra_bits > 0 and max(-low, high + 1) * 2**extra_bits <= 128:
+        value = _rounded_to_even(edit, value, position, int(extra_bits))
+    value = _fixed(edit, value, position)
     if high == 127 and low in (-128, -127, 0):
         return value
     # ReLU clips the distance below `high`, and then that above `low`. ReLU6 would need a scale that is not exact.

@@ -81,7 +81,7 @@ def _is_successor(new: ir.Value, old: ir.Value) -> bool:
 
 def _is_below_batch(test: ir.Value | None, is_counter: Callable[[ir.Value | None], bool], outer: OuterValues) -> bool:
     """Tells whether the test is `counter < batch size`. TensorFlow joins two of those, for two counters."""
-    node = test and test.producer()
+    node = test.producer() if test is not None else None
     if node is None or node.op_type not in ("And", "Less"):
         return False
     left, right = node.inputs
