@@ -27,7 +27,7 @@ def grey(tmp_path_factory):
     text = "net (float[N,8,8,1] x) => (float[N,3] y) { f = Flatten(x) y = MatMul(f, w) }"
     weights = random(64, 3)
     model = models.write(folder / "m.onnx", text, w=(weights - weights.mean(0)) / 8)
-    return vaikit.compile(model, "ZCU104", calib=PIXELS / 255, preprocess="unit", output=folder / "out")
+    return vaikit.compile(model, "ZCU104", calib=PIXELS.repeat(2, 0) / 255, preprocess="unit", output=folder / "out")
 
 
 @pytest.fixture

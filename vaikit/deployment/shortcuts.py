@@ -85,11 +85,11 @@ def _standard_form(model: ir.Model, results: Sequence[ir.Value]) -> dict[ir.Valu
 def _entry(model: ir.Model, image: ImageInput) -> Json:
     """The input must reach the rest of the model through one DPU tensor alone, and pixel by pixel."""
     source = model.graph.inputs[0]
-    in_front, entries = {source}, []
+    in_front, entries = {source}, list[ir.Value]()
     for node in model.graph:
-        if read := [value for value in values_read(node) if value in in_front]:
+        if reached := [value for value in values_read(node) if value in in_front]:
             if is_on_dpu(node):
-                entries += read
+                entries += reached
             else:
                 in_front.update(node.outputs)
     if len(set(entries)) != 1 or in_front.intersection(model.graph.outputs):
