@@ -1,5 +1,6 @@
 """Seeded Keras models of a few layers, with odd settings, open sizes, extreme weights and samples that mix."""
 
+import functools
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,8 @@ class Steps:
         self.axes = len(shape) - 2
 
     def _layer(self, pattern, *args, **settings):
+        if self.draw.random() < 0.12 and (self.axes > 1 or "Pool" in pattern):
+            settings["data_format"] = "channels_first"
         return getattr(self.layers, pattern.format(self.axes))(*args, **settings)
 
     def _sizes(self, *choices):
@@ -89,6 +92,8 @@ class Steps:
     def upsampling(self):
         if self.axes == 1:
             return self.layers.UpSampling1D(self.pick([1, 2, 3]))
+        if self.axes == 3:
+            return self.layers.UpSampling3D(self._sizes(1, 2))
         method = self.pick(["nearest", "bilinear", "bicubic"])
         return self.layers.UpSampling2D(self._sizes(1, 2, 3), interpolation=method)
 
@@ -137,7 +142,10 @@ class Steps:
     def recurrent(self):
         settings = {"return_sequences": self.draw.random() < 0.6, "go_backwards": self.draw.random() < 0.3}
         layer = getattr(self.layers, self.pick(["LSTM", "GRU", "SimpleRNN"]))(3, **settings)
-        return self.layers.Bidirectional(layer) if self.draw.random() < 0.2 else layer
+        layer = self.layers.Bidirectional(layer) if self.draw.random() < 0.2 else layer
+        # After a ReLU, some steps are all zeros, and those are masked.
+        before = [self.layers.ReLU(), self.layers.Masking()] if self.draw.random() < 0.4 else []
+        return lambda x: functools.reduce(lambda y, step: step(y), [*before, layer], x)
 
     def per_frame(self):
         return self.layers.TimeDistributed(self.layers.Conv1D(2, 2, strides=self.pick([1, 3]), padding="same"))
@@ -156,6 +164,23 @@ class Steps:
         pairs = [(0, 0), *((self.draw.randrange(3), self.draw.randrange(3)) for _ in self.shape[1:])]
         mode = self.pick(["constant", "reflect", "symmetric"])
         return lambda x: self.ops.pad(x, pairs, mode=mode if self.keras3 else mode.upper())
+
+    def arithmetic(self):
+        ops, axis, number = self.ops, self._axis(), self.pick([-1.5, 0.25, 2.0])
+        clip, join = (ops.clip, ops.concatenate) if self.keras3 else (tf.clip_by_value, tf.concat)
+        steps = [
+            lambda x: clip(x, -abs(number), 1.0),
+            lambda x: number - x,
+            lambda x: x / (ops.abs(x) + 1),
+            lambda x: ops.where(x > number, x, x * x),
+            lambda x: join(ops.split(x, 2, axis)[::-1], axis),
+            lambda x: ops.stack([x, x * number], axis),
+            lambda x: ops.tile(x, [1, *[2] * (len(x.shape) - 1)]),
+            lambda x: ops.roll(x, 2, axis),
+            lambda x: ops.cumsum(x, axis),
+            lambda x: ops.matmul(x, np.full((x.shape[-1], 2), number, np.float32)),
+        ]
+        return self.pick(steps)
 
     def _reduction(self):
         name = self.pick(["mean", "max", "min", "sum"])
@@ -180,7 +205,7 @@ class Steps:
 
 
 NAMES = [name for name in vars(Steps) if not name.startswith("_")]
-NAMES += ["convolution", "convolution", "pool", "pool", "resizing"]
+NAMES += ["convolution", "convolution", "pool", "pool", "resizing", "arithmetic", "recurrent"]
 
 
 def odd_model(seed):
@@ -191,7 +216,7 @@ def odd_model(seed):
 
 
 def _draw_model(draw):
-    generation, axes = draw.choice([2, 3]), draw.choice([1, 2, 2, 2])
+    generation, axes = draw.choice([2, 3]), draw.choice([1, 1, 1, 2, 2, 2, 2, 2, 2, 3])
     keras, numbers = keras_of(generation), np.random.default_rng(draw.getrandbits(32))
     shape = (*(draw.choice([1, 2, 3, 4, 5, 7, 8, 9, 12]) for _ in range(axes)), draw.randint(1, 4))
     is_open = draw.random() < 0.6
@@ -226,7 +251,7 @@ def _draw_model(draw):
         return None
     mixes, fixes_shape = "_mixing" in applied, draw.random() < 0.35
     options = {"shape": {"x": (BATCH if mixes else draw.choice([1, 2]), *shape)}} if fixes_shape else {}
-    suffix = "h5" if generation == 2 else "keras"
+    suffix = draw.choice(["h5", "h5", "keras"] if generation == 2 else ["keras"])
     return OddModel(model, suffix, {"x": batch}, [expected], None if mixes else True, options)
 
 
