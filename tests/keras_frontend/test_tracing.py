@@ -105,7 +105,8 @@ TRACED = {
 def test_keras_own_layers_are_traced(case, generation, form, tmp_path):
     model = build(case, generation)
     imported = assert_matches(model, save(model, form, tmp_path), samples(case.shapes), 1e-3)
-    assert interface_of(imported).independent_samples
+    # MelSpectrogram sets its floor of decibels by the peak of the whole batch.
+    assert interface_of(imported).independent_samples == (case is not TRACED["spectrogram_layers"])
 
 
 @pytest.mark.parametrize(("generation", "form"), [(2, "h5"), (3, "keras")])

@@ -17,6 +17,12 @@ def halved_until_small(row):
     return tf.while_loop(lambda y: tf.reduce_max(y) > 0.1, lambda y: [y / 2], [row])[0]
 
 
+def suppressed(x):
+    return tf.image.combined_non_max_suppression(
+        tf.tile(x[:, None, None], [1, 4, 1, 1]), x[..., None], 2, 3
+    ).nmsed_boxes
+
+
 CASES = {
     "a_loop_in_each": (lambda x: tf.map_fn(halved_until_small, x), True),
     "by_index": (lambda x: by_index(x, lambda i: tf.sort(tf.gather(x, i))), True),
@@ -34,3 +40,17 @@ def test_it_is_known_whether_a_loop_mixes_samples(name, batch, tmp_path):
     function, independent = CASES[name]
     model, _ = read(save(tmp_path, function, tf.TensorSpec([batch, 4])))
     assert interface_of(model).independent_samples == independent
+
+
+@pytest.mark.parametrize(("recall", "independent"), [(tf.tanh, True), (tf.reduce_mean, False)])
+def test_a_loop_over_time_is_followed(recall, independent, tmp_path):
+    def function(x):
+        return tf.transpose(tf.scan(lambda total, step: step + recall(total), tf.transpose(x), x[:, 0]))
+
+    model, _ = read(save(tmp_path, function, tf.TensorSpec([None, 4])))
+    assert interface_of(model).independent_samples == independent
+
+
+def test_suppression_by_class_leaves_samples_independent(tmp_path):
+    model, notes = read(save(tmp_path, suppressed, tf.TensorSpec([None, 4])))
+    assert interface_of(model).independent_samples and not notes

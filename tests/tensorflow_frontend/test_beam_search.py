@@ -158,6 +158,25 @@ def test_a_first_generation_py_func_can_be_bound(tmp_path):
     assert_close(run(model, VALUES, PARENTS), gather_tree(VALUES, PARENTS))
 
 
+def test_a_loop_calls_both_the_dpu_and_a_back_trace(tmp_path):
+    table, projection = floats(64, 512), floats(512, 2048)
+
+    def decode(start):
+        def step(count, tokens, total):
+            scores = tf.gather(table, tokens) @ projection
+            history = tf.stack([tokens, tokens + 1])[:, None]
+            traced = tf.numpy_function(gather_tree, [history, history % 4], tf.int32)
+            return count + 1, tf.ensure_shape(traced, [2, 1, 4])[0, 0] * 3 % 64, total + scores
+
+        return tf.while_loop(lambda count, *_: count < 3, step, (0, start, tf.zeros([4, 2048])))[2]
+
+    path, start = save(tmp_path / "model", decode, tf.TensorSpec([4], tf.int32)), ints(0, 64, 4)
+    options = {"bind": {"PyFunc": "gather_tree"}, "calib": [start]}
+    deployment = vaikit.compile(path, "ZCU104", output=tmp_path / "out", **options)
+    assert (tmp_path / "out" / "model.xmodel").exists()
+    assert_close(deployment.run(start).values(), decode(tf.constant(start)), 0.03)
+
+
 def test_back_traces_and_searches_run_inside_loops(tmp_path):
     def decode(logits):
         def step(count, total):

@@ -54,6 +54,8 @@ def mark_complex(x: ir.Value) -> None:
 
 
 class LayerBuilder(GraphBuilder):
+    for_proof = False
+    """The graph is built for an unknown batch, only to show whether its samples mix."""
     may_hold_batch_size = False
     """A layer had the chance to write the batch size into a constant, so the graph may hold for that size alone."""
 

@@ -44,7 +44,7 @@ def convert_model(name: str, network: LayerGraph, converter: ModelConverter) -> 
 class _Edges:
     def __init__(self, network: LayerGraph, converter: ModelConverter, left_open: Collection[str] = ()) -> None:
         """Axis 0 of the inputs in `left_open` stays unknown."""
-        self.left_open = left_open
+        self.left_open, converter.graph.for_proof = left_open, bool(left_open)
         self.open_batches: list[str] = []
         """In Keras, these inputs take a batch of any size."""
         self.network, self.converter = network, converter

@@ -196,8 +196,9 @@ class _Tracing:
             return constants[0] if len(constants) == 1 else constants
         signature = self.build()
         has_mask = [getattr(result, _KERAS_MASK, None) is not None for result in self.results]
-        traced = trace(self, self.specs, self.graph.layer)
-        self._check_open_sizes(traced)
+        traced = trace(self, self.specs, self.graph.layer, self.graph.for_proof)
+        if not self.graph.for_proof:
+            self._check_open_sizes(traced)
         values = _splice(self.graph, traced, self.inputs)
         for value, tensor in zip(values, signature, strict=True):
             if tensor.shape.rank is not None:

@@ -1,7 +1,7 @@
 """Reads SavedModels and frozen GraphDefs. TensorFlow is imported only when one of these functions is called.
 
 A file becomes a pruned GraphDef (`source`), then a tree of loops and conditionals (`program`). The `interpreter` walks
-that tree and builds real-valued operators with the best known shapes, `emit` turns those into ONNX, and `check`
+that tree and builds real-valued operators with the best known shapes, `onnx_writer` turns those into ONNX, and `check`
 compares the result with TensorFlow's own.
 """
 
@@ -26,12 +26,18 @@ def read_tensorflow(path: Path, options: ReadOptions | None = None) -> tuple[ir.
         return read_file(Path(path), options or ReadOptions())
 
 
-def trace(function: Callable[..., Any], input_specs: Sequence[tuple[Sequence[int | None], Any]], name: str) -> ir.Model:
+def trace(
+    function: Callable[..., Any],
+    input_specs: Sequence[tuple[Sequence[int | None], Any]],
+    name: str,
+    for_proof: bool = False,
+) -> ir.Model:
     """Returns a function of TensorFlow tensors, one for each (shape, dtype), as checked ONNX of the layer `name`.
 
-    The outputs are the function's, flattened. Unknown dimensions stay unknown.
+    The outputs are the function's, flattened. Unknown dimensions stay unknown. A model `for_proof` is unchecked, and
+    serves only to show whether the samples of an unknown batch mix.
     """
     with quiet_tensorflow(f"Converting {name!r}"):
         from vaikit.frontends.tensorflow.reader import read_function
 
-        return read_function(function, input_specs, name)
+        return read_function(function, input_specs, name, for_proof)

@@ -53,7 +53,10 @@ def convert(
     inputs: Sequence[TfInput],
     bindings: dict[TfNode, str],
     layers: Mapping[TfNode, str],
+    *,
+    for_proof: bool = False,
 ) -> Converted:
+    """A conversion `for_proof` serves only to show whether the samples of an unknown batch mix."""
     builder = RawGraph()
     conversion = Conversion(builder, RawOperators(builder), bindings, dict(source.variables))
     nodes = {node.name: node for node in program.main.nodes}
@@ -61,6 +64,8 @@ def convert(
     for each in inputs:
         with builder.at(node=nodes.get(each.placeholder)):
             given[each.placeholder] = _add_input(builder, each)
+            if for_proof and builder.batch_size is None and each.shape[:1] == (None,):
+                builder.batch_size = tf.shape(builder.main.inputs[-1])[0]
     carried = {}
     for name in written_variables([program.main]):
         with builder.at(node=nodes.get(name)):

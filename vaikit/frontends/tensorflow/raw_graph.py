@@ -44,6 +44,8 @@ class RawGraph:
         self.main = self.scope = Scope()
         self.onnx_nodes: dict[Any, OnnxNode] = {}
         self.constants: dict[Any, np.ndarray] = {}
+        self.batch_size: Tensor | None = None
+        """This is set only where the graph is built to prove that samples do not mix, and will never run."""
         self._origins: list[tuple[Scope, TfNode]] = []
         self._node = TfNode("model", "")
         self._tensors: dict[int, tuple[np.ndarray, Tensor]] = {}
@@ -59,6 +61,10 @@ class RawGraph:
                 yield
         finally:
             self.scope, self._node = outer
+
+    def is_open_in_batch(self, shape: Shape) -> bool:
+        """Guesses whether the shape's one unknown size is the batch. If it is not, the proof merely fails."""
+        return self.batch_size is not None and shape.rank is not None and shape.as_list().count(None) == 1
 
     def origin(self, operation: Any) -> tuple[Scope, TfNode]:
         return self._origins[int(operation.name.partition("/")[0])]

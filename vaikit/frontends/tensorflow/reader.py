@@ -109,7 +109,9 @@ class _CheckedConverter:
             if leading[0].may_vary_in_batch:
                 # Conversion writes known sizes into constants, so it is done again for an unknown batch.
                 opened = [replace(each, shape=(None, *each.shape[1:])) if each in batched else each for each in inputs]
-                graph = convert(self._source, self._program, opened, self._bindings, self._layers).model.graph
+                graph = convert(
+                    self._source, self._program, opened, self._bindings, self._layers, for_proof=True
+                ).model.graph
         except ModelError:
             return replace(attempt, batched=names)
         return replace(attempt, batched=names, verdict=follow_batch(graph, names))
@@ -156,7 +158,7 @@ def read_file(path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
 
 
 def read_function(
-    function: Callable[..., Any], input_specs: Sequence[tuple[Sequence[int | None], Any]], name: str
+    function: Callable[..., Any], input_specs: Sequence[tuple[Sequence[int | None], Any]], name: str, for_proof: bool
 ) -> ir.Model:
     source = trace_function(function, input_specs, name)
     program = build_program(source.graph, list(source.outputs.values()), source.targets)
@@ -165,8 +167,10 @@ def read_function(
         for (port, placeholder), (shape, dtype) in zip(source.inputs.items(), input_specs, strict=True)
     ]
     nodes = program.live_nodes()
-    reader = _CheckedConverter(source, program, find_bindings(nodes, {}), dict.fromkeys(nodes, name))
-    converted = reader.attempt(inputs).converted
+    bindings, layers = find_bindings(nodes, {}), dict.fromkeys(nodes, name)
+    if for_proof:
+        return convert(source, program, inputs, bindings, layers, for_proof=True).model
+    converted = _CheckedConverter(source, program, bindings, layers).attempt(inputs).converted
     if converted.states:
         raise ModelError(f"{name!r} keeps a state in a variable. Pass the state in and out, or give a SavedModel.")
     return converted.model

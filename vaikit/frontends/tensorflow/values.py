@@ -69,13 +69,14 @@ def to_pairs(value: Complex) -> Tensor:
     return tf.stack([value.real, value.imag], axis=-1)
 
 
-def shaped(tensors: TensorList, element: Shape) -> TensorList:
+def shaped(builder: RawGraph, tensors: TensorList, element: Shape) -> TensorList:
     """Returns a blank list, filled with zeros of this shape. They are empty along unknown dimensions."""
     if not tensors.blank:
         return tensors
     if element.rank is None:
         raise UnsupportedError("the rank of the list's elements is unknown; give the TensorArray an element_shape")
-    sizes = [size_of(tensors.items, 0), *(size or 0 for size in element)]
+    unknown = builder.batch_size if builder.is_open_in_batch(element) else 0
+    sizes = [size_of(tensors.items, 0), *(unknown if size is None else size for size in element)]
     return TensorList(tf.fill(sizes, tf.zeros([], tensors.items.dtype)))
 
 
@@ -134,7 +135,7 @@ class CarriedType:
             value = as_complex(builder, value)
             return [value.real, value.imag]
         if self.kind != "blank":
-            value = shaped(value, self.shape[1:])
+            value = shaped(builder, value, self.shape[1:])
         return [value.items, element_sizes(value)] if self.kind == "ragged" else [value.items]
 
     def value(self, tensors: list[Tensor]) -> Value:

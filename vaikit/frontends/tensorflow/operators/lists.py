@@ -53,7 +53,7 @@ def _element_shape(conversion: Conversion, node: TfNode, sizes: Value) -> Shape:
 def _new(conversion: Conversion, node: TfNode, count: Value, sizes: Value = None) -> TensorList:
     blank = TensorList(tf.fill([count], tf.zeros([], node.dtype(_type_attribute(node)))), blank=True)
     element = _element_shape(conversion, node, sizes)
-    return shaped(blank, element) if element.is_fully_defined() else blank
+    return shaped(conversion.builder, blank, element) if element.is_fully_defined() else blank
 
 
 def _grown(x: Tensor, sizes: Sequence[Value], first_axis: int = 0) -> Tensor:
@@ -79,12 +79,14 @@ def _shortened(tensors: TensorList, count: Value) -> TensorList:
     return TensorList(tensors.items[:count], None if tensors.sizes is None else tensors.sizes[:count], tensors.blank)
 
 
-def _written(tensors: TensorList, indices: Tensor, elements: Tensor) -> TensorList:
+def _written(conversion: Conversion, tensors: TensorList, indices: Tensor, elements: Tensor) -> TensorList:
     element = elements.shape[1:]
     if element.rank is None:
         raise UnsupportedError("the rank of its element is unknown; give that a shape with tf.ensure_shape")
-    tensors, places = shaped(tensors, element), indices[:, None]
-    if tensors.sizes is None and element.is_fully_defined() and element == tensors.items.shape[1:]:
+    tensors, places = shaped(conversion.builder, tensors, element), indices[:, None]
+    # Elements that may differ in size are padded, which the proof that samples do not mix could not follow.
+    is_uniform = element.is_fully_defined() or conversion.builder.is_open_in_batch(element)
+    if tensors.sizes is None and is_uniform and element == tensors.items.shape[1:]:
         return TensorList(tf.tensor_scatter_nd_update(tensors.items, places, elements))
     sizes = tf.tensor_scatter_nd_update(element_sizes(tensors), places, element_sizes(TensorList(elements)))
     items = _grown(tensors.items, sizes_of(elements)[1:], 1)
@@ -119,7 +121,7 @@ def resize(conversion: Conversion, node: TfNode, tensors: TensorList, count: Val
 
 def _set(conversion: Conversion, tensors: TensorList, index: Value, element: Value, grows: bool) -> TensorList:
     tensors = _lengthened(tensors, index + 1) if grows else tensors
-    return _written(tensors, tf.expand_dims(index, 0), tf.expand_dims(_stored(conversion, element), 0))
+    return _written(conversion, tensors, tf.expand_dims(index, 0), tf.expand_dims(_stored(conversion, element), 0))
 
 
 @generic("TensorListSetItem")
@@ -134,7 +136,7 @@ def push(conversion: Conversion, node: TfNode, tensors: TensorList, element: Val
 
 @generic("TensorListGetItem")
 def get_item(conversion: Conversion, node: TfNode, tensors: TensorList, index: Value, sizes: Value = None) -> Value:
-    builder, tensors = conversion.builder, shaped(tensors, _element_shape(conversion, node, sizes))
+    builder, tensors = conversion.builder, shaped(conversion.builder, tensors, _element_shape(conversion, node, sizes))
     element = tf.gather(tensors.items, index)
     if tensors.sizes is not None:
         dims = element.shape.as_list()
@@ -154,14 +156,14 @@ def pop(conversion: Conversion, node: TfNode, tensors: TensorList, sizes: Value)
 @generic("TensorListStack")
 def stack(conversion: Conversion, node: TfNode, tensors: TensorList, sizes: Value) -> Value:
     element = _element_shape(conversion, node, sizes)
-    items = tf.identity(shaped(tensors, element).items)
+    items = tf.identity(shaped(conversion.builder, tensors, element).items)
     items.set_shape(tf.TensorShape([None]).concatenate(element))
     return _restored(node, items)
 
 
 @generic("TensorListGather")
 def gather(conversion: Conversion, node: TfNode, tensors: TensorList, indices: Value, sizes: Value = None) -> Value:
-    elements = tf.gather(shaped(tensors, _element_shape(conversion, node, sizes)).items, indices)
+    elements = tf.gather(shaped(conversion.builder, tensors, _element_shape(conversion, node, sizes)).items, indices)
     if tensors.sizes is not None:
         largest = tf.reduce_max(tf.pad(tf.gather(tensors.sizes, indices), [[0, 1], [0, 0]]), 0)
         elements = tf.slice(elements, [0] * elements.shape.rank, tf.concat([[-1], largest], 0))
@@ -171,7 +173,9 @@ def gather(conversion: Conversion, node: TfNode, tensors: TensorList, indices: V
 @generic("TensorListScatterIntoExistingList")
 def scatter_into(conversion: Conversion, node: TfNode, tensors: TensorList, elements: Value, indices: Value) -> Value:
     last = indices.max(initial=-1) if isinstance(indices, np.ndarray) else tf.reduce_max(indices)
-    return _written(_lengthened(tensors, last + 1), conversion.builder.tensor(indices), _stored(conversion, elements))
+    return _written(
+        conversion, _lengthened(tensors, last + 1), conversion.builder.tensor(indices), _stored(conversion, elements)
+    )
 
 
 @generic("TensorListScatter", "TensorListScatterV2")
@@ -186,7 +190,7 @@ def scatter(
 def concat(
     conversion: Conversion, node: TfNode, tensors: TensorList, sizes: Value = None, *leading: Value
 ) -> list[Value]:
-    tensors = shaped(tensors, _element_shape(conversion, node, sizes))
+    tensors = shaped(conversion.builder, tensors, _element_shape(conversion, node, sizes))
     count, longest, *rest = sizes_of(tensors.items)
     rows, lengths = tf.reshape(tensors.items, [count * longest, *rest]), element_sizes(tensors)[:, 0]
     if tensors.sizes is not None:
@@ -231,7 +235,7 @@ def array_scatter(
         return TensorList(_stored(conversion, x))
     if grows:
         return scatter_into(conversion, node, flow, x, indices)
-    return _written(flow, conversion.builder.tensor(indices), _stored(conversion, x))
+    return _written(conversion, flow, conversion.builder.tensor(indices), _stored(conversion, x))
 
 
 @generic("TensorArrayConcatV3")

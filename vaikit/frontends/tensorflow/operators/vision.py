@@ -134,6 +134,11 @@ def suppress_by_class(
     each, total = setting(limits[0], "max_output_size_per_class"), setting(limits[1], "max_total_size")
     if node.attribute("pad_per_class").b:
         total = min(total, each * classes)
+    if conversion.builder.batch_size is not None:
+        # The proof that samples do not mix cannot follow the indices below. It needs only what depends on what.
+        own = tf.reduce_sum(boxes, [1, 2, 3]) + tf.reduce_sum(scores, [1, 2])
+        rows = tf.tile(own[:, None], [1, total])
+        return [tf.stack([rows] * 4, 2), rows, rows, tf.cast(own, tf.int32)]
     boxes = tf.reshape(
         tf.transpose(tf.broadcast_to(boxes, [batch, anchors, classes, 4]), [0, 2, 1, 3]), [-1, anchors, 4]
     )
