@@ -22,7 +22,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("generation", [2, 3])
+@pytest.mark.parametrize("generation", [pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("name", LAYERS)
 def test_one_graph_gives_keras_result_at_every_size(name, generation):
     model = build(Case(OPEN, LAYERS[name]), generation)

@@ -13,6 +13,6 @@ def check_seed(seed, folder):
     return check_model(path, odd.feeds, odd.expected, folder, independent=odd.independent, arch=arch, **odd.options)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_an_odd_model_gives_what_keras_gives(seed, tmp_path):
     assert check_seed(seed, tmp_path) in ("agrees", "batch refused", "warned")

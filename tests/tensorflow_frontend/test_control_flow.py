@@ -147,7 +147,10 @@ def test_a_recurrent_layer_projects_all_its_inputs_before_the_loop(tmp_path):
     assert_close(run(model, X, np.int32(0)), recur(tf.constant(X), None))
 
 
-@pytest.mark.parametrize(("least", "most"), [(0.3, 30), (-np.inf, 30), (-0.5, 5), (9.0, 5)])
+@pytest.mark.parametrize(
+    ("least", "most"),
+    [(0.3, 30), (-np.inf, 30), *(pytest.param(least, 5, marks=pytest.mark.slow) for least in (-0.5, 9.0))],
+)
 def test_soft_suppression_inside_a_loop(least, most):
     def suppress(sample):
         inputs = {"boxes": sample[:, :4], "scores": sample[:, 4], "max_output_size": most, "iou_threshold": 0.3}

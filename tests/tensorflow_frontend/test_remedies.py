@@ -23,9 +23,9 @@ def twice(step):
 @pytest.mark.parametrize(
     ("function", "factor"),
     [
-        (tripled, 3),
+        pytest.param(tripled, 3, marks=pytest.mark.slow),
         (twice(tripled), 9),
-        (twice(tf.math.digamma), 9),
+        pytest.param(twice(tf.math.digamma), 9, marks=pytest.mark.slow),
         (lambda x: tf.cond(tf.reduce_max(x) > -9, lambda: tripled(x), lambda: x), 3),
     ],
 )
