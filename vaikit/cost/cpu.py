@@ -21,7 +21,7 @@ _RATE_FOR_EACH_VALUE = {
     "function_ns": ("Pow", "Sin", "Cos", "Tan", "Atan", "Mod", "Softplus", "Elu", "Selu", "Celu", "LRN"),
     "quantize_ns": ("QuantizeLinear",),
     "dequantize_ns": ("DequantizeLinear",),
-    "softmax_ns": ("Softmax", "LogSoftmax", "ReduceLogSumExp"),
+    "softmax_ns": ("ReduceLogSumExp",),
     "normalization_ns": ("LayerNormalization", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization"),
     "reduction_ns": (
         *("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2"),
@@ -31,6 +31,7 @@ _RATE_FOR_EACH_VALUE = {
     "transpose_ns": ("DepthToSpace", "SpaceToDepth", "Where", "ArgMax", "ArgMin", FIX_POINT),
 }
 _CACHED_VALUES = 1 << 19
+_VALUES_TO_START_A_ROW = 32
 _RATE_OF = {op: rate for rate, op_types in _RATE_FOR_EACH_VALUE.items() for op in op_types}
 _SELECTIONS = ("Slice", "Gather", "GatherND", "GatherElements", "Split", "Concat", "Pad", "Tile", "Expand")
 _SCALINGS = ("BatchNormalization", "Add", "Mul")
@@ -116,6 +117,11 @@ def _work_ns(node: ir.Node, rates: HostCosts) -> float:
         return 0
     if is_op(node, *_SELECTIONS, ops.Movement):
         return written * _copying_ns(node, rates)
+    if is_op(node, "Softmax", "LogSoftmax") and (sizes := sizes_of(node.inputs[0])):
+        # Each row starts its own kernel, and any axis but the last is first transposed to there, and then back.
+        axis = node.attributes.get_int("axis", -1) % len(sizes)
+        moving_ns = 2 * rates.transpose_ns * (math.prod(sizes[axis + 1 :]) > 1)
+        return written * (rates.softmax_ns * (1 + _VALUES_TO_START_A_ROW / max(sizes[axis], 1)) + moving_ns)
     if is_op(node, *_RATE_OF) and not _is_square(node):
         return max(*read, written) * getattr(rates, _RATE_OF[node.op_type])
     return (sum(read) + written) * rates.stream_ns
