@@ -27,6 +27,7 @@ from vaikit.quantize.network import (
 from vaikit.quantize.profile import Profile
 from vaikit.quantize.rounding import nearest, round_weights
 from vaikit.quantize.saturation import felt
+from vaikit.quantize.twins import offsets_of
 from vaikit.records import Progress
 from vaikit.reference import kernels
 from vaikit.reference.executors import (
@@ -168,10 +169,11 @@ def _fit_convolution(
     """Rounds weights and bias so that `integers` give what `floats` gave. All is in units of the integer sums."""
     image, weight_value, bias_value = layer.inputs
     real_weights, real_bias = scaled_constants(layer)
+    real_bias += offsets_of(layer.output) * np.float32(2.0 ** -placed_position(layer.output))
     weight_positions = _weight_positions(layer, plan)
     sums_positions = placed_position(image) + weight_positions
     real_weights *= _powers(weight_positions).reshape((-1,) if layer.op.is_depthwise else (-1, 1, 1, 1))
-    weights = np.ascontiguousarray(_grouped(layer, real_weights).mT)
+    weights = _grouped(layer, real_weights).mT  # For a Dense layer, which may be huge, this copies nothing.
 
     grid = (len(floats), *known_shape(layer.output)[1:3])
     work = real_weights.size * (_DEPTHWISE_COST if layer.op.is_depthwise else 1)
@@ -198,7 +200,9 @@ def _fit_convolution(
     residual += bias - stored * step
     low_bits = LOW_BITS if has_wide_weights(layer.node) and not layer.has_exact_weights else 0
     if not layer.has_exact_weights:
-        weights = round_weights(weights, _grouped(layer, seen), residual, effort.block, low_bits)
+        round_weights(weights, _grouped(layer, seen), residual, effort.block, low_bits)
+    else:
+        weights = nearest(weights)
     stored = nearest(stored + _drift(residual) / step)
 
     outputs, height, width, channels = real_weights.shape
@@ -211,7 +215,7 @@ def _fit_convolution(
     if low_bits:
         set_low_weights(weight_value, unflattened((weights - nearest(weights)) * 2**low_bits))
     for value, integers, positions in (
-        (weight_value, unflattened(nearest(weights)), weight_positions),
+        (weight_value, unflattened(nearest(weights) if low_bits else weights), weight_positions),
         (bias_value, stored.reshape(-1), bias_positions),
     ):
         store_integers(value, integers, positions.min())

@@ -16,6 +16,8 @@ from vaikit.quantize.statistics import Calibration, Histogram
 _LEAST_ACTIVE = 0.02
 _LEAST_POWER = 1e-4
 _LEAST_SPREADS = 2
+# A saturated output still matters on the rare inputs that wake it.
+_LEAST_FELT, _NO_SLOPE = 0.02, 1e-6
 _HEADROOM_OF_ONE_SAMPLE = 1.3
 _HEADROOM_OF_VOLATILITY = 4
 _MOST_HEADROOM = 2.5
@@ -59,7 +61,7 @@ def headroom(value: ir.Value, maker: DpuLayer | None, calibration: Calibration) 
 def profile_network(network: DpuNetwork, calibration: Calibration) -> Profile:
     profile = {value: _channels(value, network.maker.get(value), calibration) for value in network.values}
     for value in filter(network.leaves_dpu, network.maker):
-        profile[value].gain += 1 / profile[value].power.sum()
+        profile[value].gain += _felt_shares(value, calibration) / profile[value].power.sum()
     for layer in reversed(network.layers):
         made = profile[layer.output]
         made.gain = np.maximum(made.gain, 1e-100 + 1e-9 * made.gain.max())
@@ -67,6 +69,15 @@ def profile_network(network: DpuNetwork, calibration: Calibration) -> Profile:
             if value in profile:
                 profile[value].gain += _gain_through(layer, index, profile)
     return profile
+
+
+def _felt_shares(value: ir.Value, calibration: Calibration) -> np.ndarray | float:
+    """Behind a sigmoid, a box's channels are always on the slope, while a class's are nearly always saturated."""
+    slopes = calibration.after_reader[value].slopes if value in calibration.after_reader else 0.0
+    if np.max(slopes) < _NO_SLOPE:
+        return 1.0
+    shares = np.maximum(slopes / np.max(slopes), _LEAST_FELT)
+    return shares / shares.mean()
 
 
 def _best_clips(histogram: Histogram, peak: np.ndarray) -> np.ndarray:

@@ -117,9 +117,12 @@ class ErrorAfterReader:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.errors = np.zeros(len(self.POSITIONS))
+        self.slopes: np.ndarray | float = 0.0
+        """This sums each channel's squared slope. It stays 0 for a softmax, which ignores a shift of all channels."""
 
     def add(self, rows: np.ndarray) -> None:
         exact = self._reader(rows)
+        self.slopes += np.square(self._reader(rows + np.float32(0.25)) - exact).sum(0, dtype=np.float64)
         for index, position in enumerate(self.POSITIONS):
             rounded = np.clip(np.rint(rows * 2.0**position), -128, 127) * 2.0**-position
             self.errors[index] += np.square(self._reader(rounded) - exact).sum()

@@ -55,7 +55,7 @@ def worth_widening(
     chosen = []
     for layer, noise in noises.items():
         image = layer.inputs[0]
-        if not isinstance(layer.op, ops.Conv) or not _fits_twice(layer, target):
+        if not isinstance(layer.op, ops.Conv) or not fits_twice(layer, target):
             continue
         # The low bits multiply a copy of the input whose step is 2**LOW_BITS times as large.
         left = noise / 4**LOW_BITS + weight_noise(layer, np.square(steps(image) * 2**LOW_BITS) / 12)
@@ -65,7 +65,7 @@ def worth_widening(
     return chosen
 
 
-def _fits_twice(layer: DpuLayer, target: Target) -> bool:
+def fits_twice(layer: DpuLayer, target: Target) -> bool:
     _, rows, columns, channels = known_shape(layer.inputs[1])
     lines = math.ceil(2 * channels / _FEWEST_LANES)
     return lines <= MAX_CHANNEL_GROUPS and rows * columns * lines <= target.bank_depth
