@@ -1,6 +1,7 @@
 """Calibration's memory and the reference executor's speed, as ratios: `python -m benchmarks.accuracy.resources`."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -44,6 +45,18 @@ def memory() -> None:
     print(f"Peak memory with 2,000 images is {many / few:.2f} times that with 200.")
 
 
+def large_layer() -> None:
+    """The whole compile of one Dense layer of 200 MB, with default flags."""
+    text = "dense (float[1, 12500] x) => (float[1, 4000] y) { y = Gemm(x, weights, bias) }"
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        onnx.save(parse(text, weights=random(12500, 4000) / 100, bias=random(4000)), model := folder / "dense.onnx")
+        np.save(data := folder / "data.npy", random(32, 12500))
+        command = ["-m", "vaikit", "compile", model, "--arch", "ZCU104", "--calib", data, "-o", folder / "out"]
+        peak = measure("compile a Dense layer of 200 MB", *command).gigabytes
+    print(f"Peak memory is {peak / 0.2:.1f} times the weights.")
+
+
 def speed() -> None:
     """Each side has the threads that OMP_NUM_THREADS gives NumPy, or else all."""
     source, images = zoo.application("ResNet50"), zoo.images("ResNet50", 4)
@@ -59,6 +72,8 @@ def speed() -> None:
     print(f"ResNet50: reference {ours:.3f} s, onnxruntime in float {theirs:.3f} s: {ours / theirs:.2f} times")
 
 
+JOBS = {"memory": memory, "large-layer": large_layer, "speed": speed}
+
 if __name__ == "__main__":
-    memory()
-    speed()
+    for job in sys.argv[1:] or JOBS:
+        JOBS[job]()

@@ -2,9 +2,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from tests.graph.building import Net, parse, run
+from tests.graph.building import Net, parse, random, run
 from tests.quant.models import classifier, conv, finished, images, outputs, quantized
 from vaikit.errors import DataError, ModelError
+from vaikit.ir.storage import load_model, save_model
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 
 
@@ -40,3 +41,14 @@ def test_an_endless_loop_is_stopped():
     executor = FloatExecutor(ir.from_proto(parse(text)), seconds=0.2)
     with pytest.raises(ModelError, match="'decoder' was still running"):
         executor.run({"go": True, "x": 1})
+
+
+def test_large_weights_are_stored_and_run_without_copies(tmp_path, monkeypatch):
+    for module in ("vaikit.ir.storage", "vaikit.reference.stages"):
+        monkeypatch.setattr(f"{module}.LARGE_BYTES", 100)
+    net, matrix = Net(), random(4, 300)
+    model = finished(net, net.cpu("MatMul", conv(net, net.input(), 4, 3), net.constant(matrix)))
+    exported = run(model, x=images(1))[0]
+    save_model(model, tmp_path / "model.onnx")
+    for each in (model, load_model(tmp_path / "model.onnx")):
+        np.testing.assert_allclose(outputs(FloatExecutor(each), images(1)), exported, atol=1e-5)

@@ -48,8 +48,8 @@ def weight_product(node: ir.Node, edit: Edit) -> ir.Value | None:
     weights = np.einsum(weights, [*range(weights.ndim)], _axes(weight_sizes, grouped + columns + summed))
     matrix = np.broadcast_to(weights, [*weights.shape[: weights.ndim - len(summed)], *(sizes[k] for k in summed)])
     matrix = block_diagonal(matrix.reshape(-1, 1, 1, size_of(summed)), size_of(grouped))[:, 0, 0]
-    if node.op_type == "Gemm":
-        matrix = matrix * node.attributes.get_float("alpha", 1.0)
+    if (alpha := node.attributes.get_float("alpha", 1.0)) != 1:
+        matrix = matrix * alpha
 
     squeezed = reshaped(edit, data, [sizes[letter] for letter in in_data])
     arranged = transpose(edit, squeezed, [in_data.index(letter) for letter in rows + grouped + summed])

@@ -18,6 +18,7 @@ from vaikit.deployment.manifest import write_manifest
 from vaikit.deployment.shortcuts import write_shortcuts
 from vaikit.errors import MachineCodeError
 from vaikit.ir.interface import interface_of
+from vaikit.ir.memory import release_garbage
 from vaikit.ir.storage import save_model
 from vaikit.ir.subgraphs import Subgraph, all_subgraphs, subgraphs
 from vaikit.quantize import calibrated_ranges
@@ -153,6 +154,7 @@ def _write_steps(
 
 
 def _write_graphs(folder: Path, variant: Variant, suffix: str) -> Json:
+    release_garbage(variant.model)
     names: dict[str, str | None] = {}
     for kind, model in (("float", variant.imported), ("rewritten", variant.rewritten), ("quantized", variant.model)):
         name = f"{contents.HOST}/{kind}{suffix}.onnx"

@@ -17,6 +17,7 @@ from vaikit.cost.cpu import node_ms
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.loops import runs_of_nodes
 from vaikit.cost.macs import macs_of
+from vaikit.ir.memory import release_garbage
 from vaikit.ir.nodes import bodies_of, is_on_dpu
 from vaikit.ir.verifier import verify_graph, verify_partitioned
 from vaikit.partition import partition
@@ -138,6 +139,7 @@ def times_as_written(trial: PlacementTrial, target: Target) -> dict[str, float]:
 def _trial(
     simplified: ir.Model, target: Target, request: Request, demoted: dict[str, Fallback], *, widen: bool = False
 ) -> PlacementTrial:
+    release_garbage(simplified)
     model = simplified.clone()
     for node in model.graph.all_nodes():
         why = demoted.get(node.name or "")

@@ -16,6 +16,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends import Format, detect_format, read_model
 from vaikit.frontends.bindings import python_node
 from vaikit.ir.circuits import has_circuit
+from vaikit.ir.memory import release_garbage
 from vaikit.ir.nodes import is_python
 from vaikit.records import Note, Progress
 
@@ -63,6 +64,7 @@ def _read_variants(source: Any, options: Options) -> list[Variant]:
     variants = []
     for reading in options.variants():
         model, notes = read_model(source, reading)
+        release_garbage(model)
         if has_history(model):
             return [Variant(model, None, history_of(model, source), is_finished=True)]
         variants.append(_imported(model, notes))

@@ -25,6 +25,7 @@ from vaikit.errors import ModelError
 from vaikit.evaluate import Subject, approximation_sqnr, describe_task, judge, task_layout
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.interface import interface_of
+from vaikit.ir.memory import release_garbage
 from vaikit.ir.nodes import FIX_POINT, computed_inputs, is_on_dpu, layers_of, position_of, set_subgraph, subgraph_of
 from vaikit.ir.subgraphs import all_subgraphs, cpu_model
 from vaikit.ir.verifier import verify_graph, verify_quantized
@@ -178,6 +179,9 @@ def quantize_variant(
     # AMD's compiler takes one position for a whole tensor.
     own_target = target if options.backend == "native" else None
     effort = quantize.effort_of(options.effort, approximate=options.approximate, target=own_target)
+    if own_target and not samples.synthetic and not any(map(is_scaling, variant.model.graph.all_nodes())):
+        quantize.add_twin_channels(variant.model, samples, own_target)
+    release_garbage(variant.model)
     _compare_with_imported(variant, samples, progress)
     variant.rewritten = variant.model.clone()
     pin_positions(variant.model)
@@ -194,6 +198,7 @@ def quantize_variant(
         variant.model, samples, effort=effort, progress=progress, judge=functools.partial(judge, subject)
     )
     verify_quantized(variant.model.graph)
+    release_garbage(variant.model)
     variant.history.accuracy = accuracy
     variant.history.notes += tuple(notes)
     _dump(options.dump, f"4_quantized{suffix}", variant.model)

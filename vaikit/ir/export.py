@@ -57,11 +57,13 @@ class _Writer:
         self._node_names = UniqueNames()
         self._stored: dict[ir.Value, str] = {}
         self._rounded: dict[ir.Value, str] = {}
+        self._fed: set[ir.Value] = set()
         self._stem = ""
 
     def write_main(
         self, nodes: Iterable[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], name: str
     ) -> None:
+        self._fed = set(inputs)
         self._write_nodes(nodes, inputs, name)
         for value in outputs:
             if value.const_value is not None and value.producer() is None:
@@ -160,7 +162,7 @@ class _Writer:
     def _read(self, value: ir.Value | None) -> str:
         if value is None:
             return ""
-        if value.const_value is None or value.producer() is not None:
+        if value.const_value is None or value.producer() is not None or value in self._fed:
             return self._name(value)
         if value not in self._stored:
             data = value.const_value if position_of(value) is None else real_constant(value)

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from vaikit.errors import ModelError
 from vaikit.ir.interface import Port, interface_of
+from vaikit.ir.memory import LARGE_BYTES
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import DEVICE_KEY, DOMAIN, IR_VERSION, constant_of, position_of, subgraph_of
 from vaikit.ir.verifier import verify_graph
@@ -23,12 +24,41 @@ _IR_VERSION_WITH_NODE_METADATA = 10
 def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
     """The same model always gives the same bytes."""
     make_names_unique(model.graph)
-    proto = ir.serde.serialize_model(model)
+    # Protobuf would make three copies of a large weight. It merges repeated messages, so such bytes are appended.
+    large = {
+        value: tensor
+        for value in model.graph.initializers.values()
+        if isinstance(tensor := value.const_value, ir.Tensor) and tensor.nbytes > LARGE_BYTES
+    }
+    try:
+        for value, tensor in large.items():
+            value.const_value = ir.Tensor(np.empty(0, tensor.dtype.numpy()), name=value.name)
+        proto = ir.serde.serialize_model(model)
+    finally:
+        for value, tensor in large.items():
+            value.const_value = tensor
+    for stand_in in [each for each in proto.graph.initializer if model.graph.initializers[each.name] in large]:
+        proto.graph.initializer.remove(stand_in)
     proto.ir_version = _IR_VERSION_WITH_NODE_METADATA
     if DOMAIN not in model.opset_imports:
         proto.opset_import.add(domain=DOMAIN, version=1)
     proto.metadata_props.add(key=_FORMAT_KEY, value=str(FORMAT_VERSION))
-    Path(path).write_bytes(proto.SerializeToString(deterministic=True))
+    with Path(path).open("wb") as file:
+        file.write(proto.SerializeToString(deterministic=True))
+        for value, tensor in large.items():
+            head = onnx.TensorProto(name=value.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+            raw_data = _field_head(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
+            start = head.SerializeToString(deterministic=True) + raw_data
+            for number in (onnx.GraphProto.INITIALIZER_FIELD_NUMBER, onnx.ModelProto.GRAPH_FIELD_NUMBER):
+                start = _field_head(number, len(start) + tensor.nbytes) + start
+            file.write(start)
+            file.write(np.ascontiguousarray(tensor.numpy()).data)
+
+
+def _field_head(number: int, size: int) -> bytes:
+    """Returns the tag and the length, seven bits to a byte, with which protobuf starts a field of `size` bytes."""
+    shifts = range(0, size.bit_length(), 7)
+    return bytes([number << 3 | 2, *(size >> shift & 127 | 128 * (shift != shifts[-1]) for shift in shifts)])
 
 
 def load_model(path: str | os.PathLike[str]) -> ir.Model:

@@ -60,7 +60,7 @@ def scale_numbers(network: DpuNetwork) -> dict[ir.Value, np.ndarray]:
     pairs = []
     for layer in network.layers:
         if layer.is_convolution:
-            fixed += [layer.inputs[0], layer.output] if layer.has_exact_weights else []
+            fixed += [layer.inputs[0], layer.output] if layer.keeps_scales else []
             continue
         for index, value in enumerate(layer.inputs):
             sources = channel_sources(layer, index)

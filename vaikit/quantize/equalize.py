@@ -177,7 +177,7 @@ def _grids(
         fourth_power = np.minimum(profile[layer.inputs[0]].power ** 2, _GATE_REACH**4)
         slopes = np.full(len(outputs), _GATE_SLOPE)
         grids.append(_VectorGrid(unscaled, numbers[layer.inputs[0]], slopes, made.cost * fourth_power))
-    if not layer.is_convolution or layer.has_exact_weights:
+    if not layer.is_convolution or layer.keeps_scales:
         return grids
     image, weights, bias = layer.inputs
     if real_constant(bias).any():

@@ -1,6 +1,7 @@
 """The part of a partitioned model that is to be quantized."""
 
 import base64
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,6 +23,7 @@ from vaikit.ir.nodes import (
 )
 from vaikit.ir.shift_limits import FARTHEST
 
+_MOST_EQUALIZED_WEIGHTS = 1 << 23
 _SCALES = "vaikit.channel_scales"
 
 
@@ -46,6 +48,11 @@ class DpuLayer:
     def has_exact_weights(self) -> bool:
         """The weights are int8 values already, which any change would spoil."""
         return position_of(self.inputs[1]) is not None or is_on_grid(real_constant(self.inputs[1]))
+
+    @property
+    def keeps_scales(self) -> bool:
+        """Equalization leaves a convolution alone if its weights are exact, or too many to hold three times over."""
+        return math.prod(known_shape(self.inputs[1])) > _MOST_EQUALIZED_WEIGHTS or self.has_exact_weights
 
     def _tap_energy(self) -> tuple[np.ndarray, float]:
         """Returns the squared weights summed over the kernel, in a unit in which float32 holds them, and that unit."""

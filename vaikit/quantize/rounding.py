@@ -16,20 +16,18 @@ _LEAST_VARIANCE = 0.05
 
 
 def nearest(values: np.ndarray) -> np.ndarray:
-    return np.clip(np.rint(values), -128, 127)
+    rounded = np.rint(values)
+    return np.clip(rounded, -128, 127, out=rounded)
 
 
-def round_weights(
-    weights: np.ndarray, inputs: np.ndarray, residual: np.ndarray, block: int, low_bits: int = 0
-) -> np.ndarray:
-    """Rounds `weights` (groups, taps, outputs) so as to cancel `residual` (groups, rows, outputs) on `inputs`.
+def round_weights(weights: np.ndarray, inputs: np.ndarray, residual: np.ndarray, block: int, low_bits: int = 0) -> None:
+    """Rounds `weights` (groups, taps, outputs), in place, to cancel `residual` (groups, rows, outputs) on `inputs`.
 
     `residual` is what the outputs lack with the weights as they are, and is left as what they lack after rounding.
     Correlations are used within blocks of at most `block` taps; a later block sees the error of earlier ones.
     The results are whole numbers, or have `low_bits` bits after the point.
     """
     rows, taps = inputs.shape[1:]
-    rounded = np.empty_like(weights)
     blocks = -(-taps // block)
     for index in range(blocks):
         part = slice(index * taps // blocks, (index + 1) * taps // blocks)
@@ -41,9 +39,9 @@ def round_weights(
         damping = _LEAST_DAMPING + seen.shape[2] / rows
         diagonal += damping * (variance + variance.mean(1, keepdims=True)) / 2 + _LEAST_VARIANCE * rows
         shift = np.linalg.inv(moments).astype(np.float32) @ (seen.mT @ residual)
-        rounded[:, part] = nearest_plane(weights[:, part] + shift, moments, low_bits)
-        residual -= seen @ (rounded[:, part] - weights[:, part])
-    return rounded
+        rounded = nearest_plane(weights[:, part] + shift, moments, low_bits)
+        residual -= seen @ (rounded - weights[:, part])
+        weights[:, part] = rounded
 
 
 def nearest_plane(targets: np.ndarray, moments: np.ndarray, low_bits: int = 0) -> np.ndarray:

@@ -46,48 +46,49 @@ class _Convolution:
         self.op = op
         self.six = 6 * 2.0**step.output.position
         cut = image.position + weights.position - step.output.position + np.array(weights.extra_bits or 0)
-        by_row = np.exp2(-cut).astype(np.float32).reshape(-1, 1, 1, 1)
-        self.parts = [np.multiply(part, by_row, out=part) for part in _exact_parts(op, weights.data)]
+        by_row = np.exp2(-cut).reshape(-1, 1, 1, 1)
+        self.parts = [
+            (part, weights.data[..., part] * by_row.astype(dtype)) for part, dtype in _exact_parts(op, weights.data)
+        ]
         self.bias = bias.data * np.exp2(step.output.position - bias.position - np.array(bias.extra_bits or 0))
         # The sums are whole multiples of 2**-cut, so the finer bits of the offset cannot change the floor.
         offset = np.floor((self.bias + 0.5) * 2.0**cut)
         self.offset = (offset * 2.0**-cut).astype(np.float32)
         # Adding the offset then rounds only beyond 2**(24 - cut), where the output has long been saturated.
         self.fits_float32 = (
-            len(self.parts) == 1
+            [part.dtype for _, part in self.parts] == [np.float32]
             and 0 <= cut.min() <= cut.max() <= 16
             and op.activation != "leaky_relu"
             and abs(offset).max() <= _EXACT_LIMIT
         )
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        sums = kernels.convolve(self.op, inputs[0], self.parts[0])
+        terms = (
+            kernels.convolve(self.op, inputs[0][..., part].astype(weights.dtype, copy=False), weights)
+            for part, weights in self.parts
+        )
+        sums = next(terms)
         if self.fits_float32:
             sums += self.offset
             high = min(127, np.floor(self.six + 0.5)) if self.op.activation == "relu6" else 127
             return _floor_and_clip(sums, -128 if self.op.activation == "none" else 0, high)
         total = sums + self.bias
-        for part in self.parts[1:]:
-            total += kernels.convolve(self.op, inputs[0], part)
+        for term in terms:
+            total += term
         kernels.activate(total, self.op.activation, self.six)
         total += 0.5
         return _floor_and_clip(total)
 
 
-def _exact_parts(op: ops.Convolution, weights: np.ndarray) -> list[np.ndarray]:
-    """Splits the weights into terms so light that no int8 image can take a sum past 2**24."""
+def _exact_parts(op: ops.Convolution, weights: np.ndarray) -> list[tuple[slice, type]]:
+    """Returns runs of input channels, each with a type in which no int8 image can make its sums inexact."""
     axes = (0, 1, 2) if op.is_depthwise else (1, 2, 3)
-    values = weights.astype(np.float32)
-    if 128 * np.abs(values).sum(axes, dtype=np.float64).max() <= _EXACT_LIMIT:
-        return [values]
-    # Each channel's taps are dealt out in runs whose magnitudes add up to less than the limit.
-    magnitudes = np.abs(weights.astype(np.int32))
-    if op.is_depthwise:
-        running = magnitudes.reshape(-1, weights.shape[3]).cumsum(0)
-    else:
-        running = magnitudes.reshape(len(weights), -1).cumsum(1)
-    run = running.reshape(weights.shape) // (_EXACT_LIMIT // 128 - 128)
-    return [np.where(run == index, values, 0) for index in range(run.max() + 1)]
+    # As unsigned bytes, the magnitude of -128 is right too.
+    heaviest = 128 * int(np.abs(weights).view(np.uint8).sum(axes, dtype=np.int64).max())
+    channels = _EXACT_LIMIT // (128 * 128 * weights.shape[1] * weights.shape[2])
+    if heaviest <= _EXACT_LIMIT or op.is_depthwise or not channels:
+        return [(slice(None), np.float32 if heaviest <= _EXACT_LIMIT else np.float64)]
+    return [(slice(start, start + channels), np.float32) for start in range(0, weights.shape[3], channels)]
 
 
 def _add(op: ops.Add, step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:

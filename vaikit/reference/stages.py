@@ -16,6 +16,7 @@ import onnxruntime
 
 from vaikit.errors import ModelError
 from vaikit.ir.export import export_nodes
+from vaikit.ir.memory import LARGE_BYTES
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, computed_inputs, dpu_op, position_of, real_constant
 from vaikit.ir.subgraphs import is_stepped
 from vaikit.reference.kernels import compute_float
@@ -137,10 +138,16 @@ def _python_function(node: ir.Node) -> Callable[[list[np.ndarray]], list[np.ndar
     return call
 
 
+def _is_large_constant(value: ir.Value) -> bool:
+    return value.const_value is not None and value.producer() is None and value.const_value.nbytes > LARGE_BYTES
+
+
 def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -> Stage:
     made = {value for node in nodes for value in node.outputs}
     inputs = list(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
-    proto = export_nodes(nodes, inputs, outputs)
+    # onnxruntime would hold several copies of a large constant, but reads an input where it lies.
+    large = list(dict.fromkeys(x for node in nodes for x in filter(None, node.inputs) if _is_large_constant(x)))
+    proto = export_nodes(nodes, [*inputs, *large], outputs)
     try:
         session = open_session(proto.SerializeToString(), share_memory=True)
     except Exception as error:
@@ -154,7 +161,7 @@ def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -
         if loops:
             timer.start()
         try:
-            return session.run(None, dict(zip(names, arrays, strict=True)), control)
+            return session.run(None, dict(zip(names, [*arrays, *map(real_constant, large)], strict=True)), control)
         except Exception as error:
             if control.terminate:
                 raise endless_loop(loops, seconds) from error

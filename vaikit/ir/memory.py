@@ -1,0 +1,20 @@
+"""Graphs are reference cycles, so a dropped one keeps its weights until Python's collector happens to run."""
+
+import gc
+
+import onnx_ir as ir
+
+# Copies of weights smaller than this are not worth any trouble.
+LARGE_BYTES = 1 << 25
+
+
+def release_garbage(model: ir.Model) -> None:
+    """Frees the copies that a stage has left behind, if the model that it has made is large."""
+    constants = {
+        x.const_value
+        for node in model.graph.all_nodes()
+        for x in filter(None, node.inputs)
+        if x.const_value is not None
+    }
+    if sum(constant.nbytes for constant in constants) > LARGE_BYTES:
+        gc.collect()
