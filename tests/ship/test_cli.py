@@ -21,6 +21,7 @@ from tests.report.models import transformer
 from tests.ship import models
 from vaikit import isa, xmodel
 from vaikit.cli import flags
+from vaikit.evaluate import TASKS
 from vaikit.quantize import EFFORTS
 from vaikit.runtime import PREPROCESSING
 
@@ -284,7 +285,7 @@ def test_the_flags_choices_are_the_stages_own():
         for param in flags.calibration_flags(lambda: None).__click_params__
         if hasattr(param.type, "choices")
     }
-    assert choices == {"preprocess": set(PREPROCESSING), "effort": set(EFFORTS)}
+    assert choices == {"preprocess": set(PREPROCESSING), "effort": set(EFFORTS), "task": set(TASKS)}
 
 
 @pytest.mark.parametrize(("variables", "coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])

@@ -58,7 +58,8 @@ def test_the_lock_file_meets_every_bound():
         *(text for each in project["optional-dependencies"].values() for text in each),
     ):
         wanted = Requirement(text)
-        assert wanted.name == "vaikit" or locked[canonicalize_name(wanted.name)] in wanted.specifier, text
+        # Which build of PyTorch is right depends on the machine, so the Makefile pins it.
+        assert wanted.name in ("vaikit", "torch") or locked[canonicalize_name(wanted.name)] in wanted.specifier, text
 
 
 @pytest.mark.slow

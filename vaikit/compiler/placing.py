@@ -88,8 +88,8 @@ def _best_trial(simplified: ir.Model, target: Target, request: Request, alone_ms
     narrowed = () if kept else _narrowed(simplified, target, request, widest, for_speed=False)
     kept = kept or next((each for each in narrowed if each.meets(request)), usual)
     text = (
-        "This model is estimated to run faster on the board's CPU alone, since its work for the DPU does not repay "
-        "the calls. It uses the DPU all the same. To compare the two on a board, also build it with --placement cpu."
+        "This model is estimated to run faster on the board's CPU alone. It uses the DPU all the same: "
+        "to compare, also build it with --placement cpu."
     )
     is_slower = kept.dpu_subgraphs and kept.total_ms >= alone_ms
     return dataclasses.replace(kept, notes=(Note(text),) if is_slower else ())

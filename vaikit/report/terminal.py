@@ -26,6 +26,7 @@ from vaikit.runtime import printable
 
 _MOST_CAUSES, _MOST_NOTES, _MOST_LAYERS, _MOST_SUBGRAPHS = 3, 2, 5, 6
 _LONGEST_NAME = 40
+_PARTS_OF_A_RUN = {"dpu": "DPU", "calls": "calls", "conversions": "conversions", "cpu": "CPU"}
 
 
 def print_summary(
@@ -140,9 +141,11 @@ def _summary_rows(report: Report, with_reasons: bool, in_full: bool) -> Iterable
     if len(report.subgraphs) <= _MOST_SUBGRAPHS:
         yield "Subgraphs", _chain(report.subgraphs)
     verdict = verdict_of(report)
-    yield "Verdict", Text.assemble((f"{verdict.headline}. ", "bold"), verdict.times)
-    parts = [f"{part.title} {duration(part.ms)}" for part in time_shares(report.estimate) if part.ms]
-    yield "Estimate", " ".join((f"{', '.join(parts) or 'no time'}.", *verdict.caveats))
+    yield "Verdict", Text(verdict.headline, "bold")
+    parts = ", ".join(
+        f"{_PARTS_OF_A_RUN[part.kind]} {duration(part.ms)}" for part in time_shares(report.estimate) if part.ms
+    )
+    yield "Estimate", Group(*map(Text, filter(None, (verdict.times, parts, printable(" ".join(verdict.caveats))))))
     if causes := cpu_causes(report.subgraphs):
         yield "On the CPU", _causes(causes, with_reasons, None if in_full else _MOST_CAUSES)
     if gains := _gains(report):
@@ -188,7 +191,8 @@ def _chain(subgraphs: Sequence[PlacedSubgraph]) -> Text:
 def _causes(causes: Sequence[Cause], with_reasons: bool, most: int | None) -> Group:
     lines, short = [], short_names((layer for cause in causes for layer in cause.layers), _LONGEST_NAME)
     for cause in causes[:most]:
-        names = some([printable(short[layer]) for layer in cause.layers], 1 if most else 3)
+        layers = [printable(short[layer]) for layer in cause.layers]
+        names = layers[0] + f" +{len(layers) - 1:,}" * (len(layers) > 1) if most else some(layers)
         lines.append(Text.assemble((printable(cause.reason.cause), "bold"), f": {names} ({duration(cause.ms)})"))
         if with_reasons and not (most and cause.reason.is_benign):
             lines.append(Text(f"  {printable(cause.reason)}"))
