@@ -55,5 +55,5 @@ def test_the_tutorial_works_as_written(tmp_path):
         ).stdout
         for kind, code in blocks
     )
-    assert "2 DPU subgraphs" in output and "Could gain" in output
+    assert "in 1 DPU subgraph" in output and "The DPU does not pay" in output
     assert float(output.split()[-1]) > 0.95

@@ -187,7 +187,8 @@ class SqnrSearch:
             again = stages.place_variant(
                 Variant(self._imported, self._imported, History()), self._target, request, self._samples
             )
-            variant.model, variant.cpu_ms, variant.history.rewrites = again.model, again.cpu_ms, again.history.rewrites
+            variant.model = again.model
+            variant.history.cpu_times, variant.history.rewrites = again.history.cpu_times, again.history.rewrites
             variant.request = None  # What other flags would gain can no longer be told without data.
             stages.add_suffix(variant.model, self._suffix)
             for node in variant.model.graph.all_nodes():

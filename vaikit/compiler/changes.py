@@ -38,12 +38,17 @@ _ALTERNATIVES: tuple[tuple[tuple[str, ...], dict[str, Any], str, str], ...] = (
 )
 
 
-def time_on_cpu_alone(variant: Variant, target: Target) -> float | None:
-    """A stored model may have been placed for another target, or may have no float model beside it."""
-    if variant.cpu_only_ms is not None or variant.imported is None:
-        return variant.cpu_only_ms
+def times_on_cpu(variant: Variant, target: Target) -> tuple[float | None, dict[str, float]]:
+    """Returns the CPU's time for the whole model as it was written, and for each DPU node, as far as they are known.
+
+    A stored model may have been placed for another board, or may have no float model beside it.
+    """
+    if (known := variant.history.cpu_times) and known.rates == target.costs.host:
+        return known.alone_ms, known.node_ms
+    if variant.imported is None:
+        return None, {}
     simplify(model := variant.imported.clone())
-    return cpu_only_ms(model, target)
+    return cpu_only_ms(model, target), {}
 
 
 def possible_changes(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.compiler.changes import possible_changes, time_on_cpu_alone
+from vaikit.compiler.changes import possible_changes, times_on_cpu
 from vaikit.compiler.stages import EXACT_REWRITE_DB, described
 from vaikit.compiler.variant import History, Variant
 from vaikit.cost.estimate import RunTimes, predict_ms
@@ -35,8 +35,9 @@ def placement_report(
     """Describes the longest variant. Its estimate is rough unless the `costs` of machine code are given."""
     variant = variants[-1]
     interface, history = interface_of(variant.model), variant.history
-    times = RunTimes(variant.model, target, {name: cost.cycles for name, cost in (costs or {}).items()}, variant.cpu_ms)
-    subgraphs, estimate = described(variant, target, times), times.estimate(time_on_cpu_alone(variant, target))
+    alone_ms, node_ms = times_on_cpu(variant, target)
+    times = RunTimes(variant.model, target, {name: cost.cycles for name, cost in (costs or {}).items()}, node_ms)
+    subgraphs, estimate = described(variant, target, times), times.estimate(alone_ms)
     changes, with_approximate = possible_changes(variant, target, subgraphs, estimate)
     notes = [*(note for each in variants for note in each.history.notes), *source_notes]
     if len(variants) > 1:

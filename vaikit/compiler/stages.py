@@ -16,7 +16,7 @@ from vaikit.compiler.options import Options
 from vaikit.compiler.passes import Request
 from vaikit.compiler.placing import times_as_written
 from vaikit.compiler.preparing import prepare_and_place
-from vaikit.compiler.variant import Variant
+from vaikit.compiler.variant import CpuTimes, Variant
 from vaikit.constraints import cpu_reasons
 from vaikit.constraints.checks import is_op
 from vaikit.cost.estimate import RunTimes, cpu_only_ms
@@ -109,15 +109,9 @@ def place_variant(variant: Variant, target: Target, request: Request, samples: S
         placement=request.placement,
         rewrites=(*rewrites, *prepared, *trial.lowered.rewrites),
         notes=(*variant.history.notes, *trial.notes),
+        cpu_times=CpuTimes(target.costs.host, alone_ms, times_as_written(trial, target)),
     )
-    return Variant(
-        trial.model,
-        variant.imported,
-        history,
-        request=request,
-        cpu_only_ms=alone_ms,
-        cpu_ms=times_as_written(trial, target),
-    )
+    return Variant(trial.model, variant.imported, history, request=request)
 
 
 def _check_finished(model: ir.Model, target: Target) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import onnx_ir as ir
 
+from vaikit.arch.host_costs import HostCosts
 from vaikit.compiler.passes import Request
 from vaikit.deployment.manifest import preprocessing_problem
 from vaikit.deployment.schema import TaskEntry
@@ -18,6 +19,17 @@ from vaikit.quantize import calibrated_ranges
 from vaikit.records import Accuracy, Note, Rewrite
 
 _HISTORY = "vaikit.history"
+
+
+@dataclass(frozen=True)
+class CpuTimes:
+    """These times need the model as it was written, which a quantized file no longer holds."""
+
+    rates: HostCosts
+    alone_ms: float
+    """The whole model takes this long on a CPU with those rates."""
+    node_ms: dict[str, float]
+    """The DPU's nodes of these names would take this long there."""
 
 
 @dataclass
@@ -36,6 +48,7 @@ class History:
     preprocessing: dict[str, Any] | None = None
     sample_rate: int | None = None
     task: dict[str, Any] | None = None
+    cpu_times: CpuTimes | None = None
 
 
 @dataclass
@@ -50,9 +63,6 @@ class Variant:
     """The model came partitioned and quantized."""
     request: Request | None = None
     """The model was placed by this compile, with these flags."""
-    cpu_only_ms: float | None = None
-    cpu_ms: dict[str, float] = field(default_factory=dict)
-    """The DPU's nodes of these names would take this long on the CPU, in the form that the model gave them."""
     xmodel_names: dict[tuple[str, str], str] = field(default_factory=dict)
     """An earlier deployment gave these names to (subgraph, value), and a new xmodel must keep them to fit into it."""
 
