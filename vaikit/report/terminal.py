@@ -167,6 +167,7 @@ def _summary_rows(report: Report, with_reasons: bool, in_full: bool) -> Iterable
 
 def _gains(report: Report) -> list[str]:
     gains = {flags_of(change): [f"saves {saving(change)}"] for change in report.estimate.changes}
+    gains.pop("--placement cpu", None)  # The verdict has said so.
     if report.with_approximate:
         gains.setdefault("--approximate", []).insert(0, _placement(report.with_approximate))
     return [f"with {flags}: {'; '.join(effects)}" for flags, effects in gains.items()]
