@@ -53,7 +53,7 @@ def _has_safe_ties(mapping: str, size: Size, wanted: Size) -> bool:
         return False
     picked, (before, after, ends) = _tensorflow_pixels(mapping, size, wanted), _MAPPINGS[mapping]
     places = np.arange(wanted) + before
-    picks = [places * (size - ends) / max(wanted - ends, 1)]
+    picks: list[np.ndarray] = [places * (size - ends) / max(wanted - ends, 1)]
     if not ends:
         picks.append(places.astype(np.float32) / np.float32(wanted / size))
     return all(np.array_equal(np.floor(each + after).clip(0, size - 1), picked) for each in picks)

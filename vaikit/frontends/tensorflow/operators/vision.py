@@ -52,7 +52,7 @@ def suppress(
 ) -> list[Value]:
     limits = limits or (np.array(node.attribute("iou_threshold").f, np.float32),)
     if len(limits) > 2 and (sigma := setting(limits[2], "soft_nms_sigma")) > 0:
-        results = _suppress_softly(conversion, *conversion.tensors(boxes, scores, most, limits[1]), sigma)
+        results = _suppress_softly(conversion, sigma, *conversion.tensors(boxes, scores, most, limits[1]))
     else:
         inputs = [boxes[None], scores[None, None], tf.cast(most, tf.int64)[None], *(each[None] for each in limits[:2])]
         chosen = tf.cast(conversion.builder.onnx("NonMaxSuppression", inputs, [None, 3], tf.int64)[:, 2], tf.int32)
@@ -66,7 +66,7 @@ def suppress(
 
 
 def _suppress_softly(
-    conversion: Conversion, boxes: Tensor, scores: Tensor, most: Tensor, least: Tensor, sigma: float
+    conversion: Conversion, sigma: float, boxes: Tensor, scores: Tensor, most: Tensor, least: Tensor
 ) -> list[Value]:
     """Picks the best box again and again, and lowers the other scores by a Gaussian of their overlap with it."""
     low, high = tf.minimum(boxes[:, :2], boxes[:, 2:]), tf.maximum(boxes[:, :2], boxes[:, 2:])
