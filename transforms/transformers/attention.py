@@ -39,8 +39,8 @@ _TINY = np.float32(1e-20)
 
 
 @dataclass(frozen=True)
-class Operand:
-    """An operand of a product is one of its inputs, with the order that gives (*heads, token, channel)."""
+class HeadTensor:
+    """A head tensor is one of a product's inputs, with the order that gives (*heads, token, channel)."""
 
     product: ir.Node
     side: int
@@ -59,7 +59,7 @@ class Operand:
         return seen[self.value].transpose(self.order).reshape(self.sizes)
 
 
-def operands_of(attention: Attention) -> tuple[Operand, Operand, Operand, tuple[int, ...]] | None:
+def operands_of(attention: Attention) -> tuple[HeadTensor, HeadTensor, HeadTensor, tuple[int, ...]] | None:
     """Returns the queries, the keys, the values, and the order that makes the result from (*heads, token, channel)."""
     products = (attention.scoring, attention.weighing)
     if not all(static_shape(value) for node in products for value in (*node.inputs, *node.outputs)):
@@ -73,9 +73,9 @@ def operands_of(attention: Attention) -> tuple[Operand, Operand, Operand, tuple[
     if any(is_op(node, "Transpose") for node in (*attention.steps, *attention.after)):
         return None
 
-    def arranged(product: ir.Node, terms: Sequence[str], side: int, letters: str) -> Operand | None:
+    def arranged(product: ir.Node, terms: Sequence[str], side: int, letters: str) -> HeadTensor | None:
         is_whole = sorted(terms[side]) == sorted(letters)
-        return Operand(product, side, tuple(map(terms[side].index, letters))) if is_whole else None
+        return HeadTensor(product, side, tuple(map(terms[side].index, letters))) if is_whole else None
 
     *heads, query, key = scoring.output
     summed = "".join(set(scoring.operands[0]) - set(scoring.output))
@@ -210,7 +210,7 @@ class DpuAttention:
         return taking(editor.op("Mul", sums, (score_of_one * shrinking / later)[:, None, None]), -cut)
 
     def _entering(
-        self, editor: Editor, each: Operand, gains: np.ndarray, *, centre: bool
+        self, editor: Editor, each: HeadTensor, gains: np.ndarray, *, centre: bool
     ) -> tuple[ir.Value, ir.Value | None]:
         """Returns an operand, scaled for the DPU, as (token, head and channel), and the mean that was taken off.
 

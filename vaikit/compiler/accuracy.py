@@ -1,6 +1,7 @@
 """Accuracy is bought with time: a little for every transformer, and as much as --min-sqnr asks for in any model."""
 
 import dataclasses
+import gc
 import itertools
 import math
 from collections.abc import Collection, Sequence
@@ -19,7 +20,7 @@ from vaikit.errors import DataError, ModelError
 from vaikit.ir import ops
 from vaikit.ir.nodes import bodies_of, dpu_op, is_on_dpu, known_shape, layers_of, remove_dead_nodes, values_read
 from vaikit.partition import partition
-from vaikit.precision.planning import Plan, Planner
+from vaikit.precision.planning import Planner, PrecisionPlan
 from vaikit.precision.sensitivity import Grids, measure_harms, roundings_of
 from vaikit.precision.widening import Widening, can_widen, widen
 from vaikit.quantize.comparison import OutputNoise
@@ -142,7 +143,7 @@ class SqnrSearch:
         harms = measure_harms(model, roundings_of(DpuNetwork(model.graph), grids), grids, self._feeds, self._progress)
         planner = Planner(times := RunTimes(model, self._target), harms, grids)
         in_loops = [node for body in model.graph.subgraphs() for node in body if is_on_dpu(node)]
-        sqnr_db, best_db, plan, tried, looped = start_db, start_db, Plan(), [Plan()], list[ir.Node]()
+        sqnr_db, best_db, plan, tried, looped = start_db, start_db, PrecisionPlan(), [PrecisionPlan()], list[ir.Node]()
         passing: list[tuple[float, Variant, str]] = []
         for _ in range(_MOST_ROUNDS):
             # Layers in loops are not probed. They are to blame where the others cannot explain the error.
@@ -227,4 +228,7 @@ def quantize_all(
         else:
             variant = SqnrSearch(variant, samples, target, options, suffix, progress).run()
         quantized.append(variant)
+        if marked_positions(variant.model.graph):
+            # Graphs are cyclic, so the trials' weights and sessions would stay in memory through code generation.
+            gc.collect()
     return quantized

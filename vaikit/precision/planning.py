@@ -4,9 +4,9 @@ It is a greedy cover: each step takes the change that removes the most of the ex
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 
 import onnx_ir as ir
 
@@ -28,9 +28,25 @@ Group = tuple[ir.Node, ...]
 
 
 @dataclass(frozen=True)
-class Plan:
+class PrecisionPlan:
     widths: Mapping[Group, Widths] = field(default_factory=dict)
     moved: frozenset[ir.Node] = frozenset()
+
+
+@dataclass(frozen=True)
+class _Ends:
+    """These are the nodes on the DPU that make and read a value, and what it costs to carry it across."""
+
+    maker: ir.Node | None
+    readers: frozenset[ir.Node]
+    is_read_on_cpu: bool
+    entering_ms: float
+    leaving_ms: float
+
+    def crossing_ms(self, moved: frozenset[ir.Node]) -> float:
+        if self.maker is None or self.maker in moved:
+            return 0 if self.readers <= moved else self.entering_ms
+        return self.leaving_ms if self.is_read_on_cpu or not self.readers.isdisjoint(moved) else 0
 
 
 class Planner:
@@ -39,6 +55,8 @@ class Planner:
         self._can_widen = cache(lambda group, widths: can_widen(group, widths, times.target))
         # The search prices the same few changes again and again.
         self._widening_ms, self._lost_bits = cache(self._price_widening), cache(self._count_lost_bits)
+        self._moving_ms, self._ends = lru_cache(16)(self._price_moves), cache(self._find_ends)
+        self._values_of = cache(lambda node: (*computed_inputs(node), *node.outputs))
         self._groups: dict[Rounding, Group] = {}
         """Widening this group of convolutions lessens that rounding."""
         groups = [_makers(each) for each in harms if not each.layers and all(map(_is_made_on_dpu, each.values))]
@@ -55,10 +73,10 @@ class Planner:
         readers = () if rounding.layers else (node for value in rounding.values for node in value.consumers())
         return frozenset(filter(is_on_dpu, (*_makers(rounding), *readers)))
 
-    def noise(self, plan: Plan) -> float:
+    def noise(self, plan: PrecisionPlan) -> float:
         return sum(harm * self._share_left(each, plan) for each, harm in self._harms.items())
 
-    def _share_left(self, rounding: Rounding, plan: Plan) -> float:
+    def _share_left(self, rounding: Rounding, plan: PrecisionPlan) -> float:
         if self._rounders[rounding] <= plan.moved:
             return 0
         group = self._groups.get(rounding, ())
@@ -78,23 +96,25 @@ class Planner:
     def _position(self, value: ir.Value) -> int:
         return self._grids.position(value) or 0
 
-    def added_ms(self, plan: Plan) -> float:
-        moving = math.fsum(self._times.on_cpu[node] - self._times.placed[node] for node in plan.moved)
-        touched = {value for node in plan.moved for value in (*computed_inputs(node), *node.outputs)}
-        crossings = math.fsum(self._crossing_ms(each, plan.moved) - self._crossing_ms(each, ()) for each in touched)
-        return moving + crossings + math.fsum(self._widening_ms(*each) for each in plan.widths.items())
+    def added_ms(self, plan: PrecisionPlan) -> float:
+        return self._moving_ms(plan.moved) + math.fsum(self._widening_ms(*each) for each in plan.widths.items())
 
-    def _crossing_ms(self, value: ir.Value, moved: Collection[ir.Node]) -> float:
+    def _price_moves(self, moved: frozenset[ir.Node]) -> float:
+        times = [self._times.on_cpu[node] - self._times.placed[node] for node in moved]
+        for value in {value for node in moved for value in self._values_of(node)}:
+            ends = self._ends(value)
+            times.append(ends.crossing_ms(moved) - ends.crossing_ms(frozenset()))
+        return math.fsum(times)
+
+    def _find_ends(self, value: ir.Value) -> _Ends:
         """A subgraph has a value that enters and one that leaves, so each is charged half of a call."""
-        rates = self._times.target.costs.host
-        sides = [
-            node is not None and is_on_dpu(node) and node not in moved
-            for node in (value.producer(), *value.consumers())
-        ]
-        if len({*sides, *[False] * value.is_graph_output()}) < 2:
-            return 0
-        rate = rates.dequantize_ns if sides[0] else rates.quantize_ns
-        return (size_of(value) * (rate + rates.call_ms_per_mb) + rates.step_ns / 2) / 1e6 + rates.call_ms / 2
+        rates, readers = self._times.target.costs.host, frozenset(filter(is_on_dpu, value.consumers()))
+        entering_ms, leaving_ms = (
+            (size_of(value) * (rate + rates.call_ms_per_mb) + rates.step_ns / 2) / 1e6 + rates.call_ms / 2
+            for rate in (rates.quantize_ns, rates.dequantize_ns)
+        )
+        leaves = value.is_graph_output() or len(readers) < len(value.consumers())
+        return _Ends(value.producer() if _is_made_on_dpu(value) else None, readers, leaves, entering_ms, leaving_ms)
 
     def _price_widening(self, group: Group, widths: Widths) -> float:
         rates = self._times.target.costs.host
@@ -105,18 +125,18 @@ class Planner:
         results = sum(size_of(node.outputs[0]) for node in group)
         return dpu_ms + (widths.wide_input * size_of(operand(group[0])) * entering + results * leaving) / 1e6
 
-    def widest(self, allowed_noise: float, most_ms: float = math.inf) -> Plan:
+    def widest(self, allowed_noise: float, most_ms: float = math.inf) -> PrecisionPlan:
         """Returns a plan that only widens: until it leaves no more noise, or as far as the time allows."""
         return self._greedy(allowed_noise, [self._widenings], most_ms)
 
-    def cheapest(self, allowed_noise: float, *, may_widen: bool, may_empty: bool) -> Plan:
+    def cheapest(self, allowed_noise: float, *, may_widen: bool, may_empty: bool) -> PrecisionPlan:
         """Returns the fastest plan found that leaves no more noise, or else the most accurate.
 
         Unless it `may_empty` the DPU, a plan leaves some of the MACs there.
         """
         working = {node for node in self._times.model.graph if is_on_dpu(node) and macs_of(node)}
 
-        def moves(plan: Plan) -> Iterator[Plan]:
+        def moves(plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
             return (each for each in self._moves(plan) if may_empty or not working <= each.moved)
 
         # One move can remove so much that the greedy search takes it before widenings that together cost less.
@@ -124,8 +144,10 @@ class Planner:
         plans = [self._greedy(allowed_noise, each, math.inf) for each in kinds]
         return min(plans, key=lambda plan: (max(self.noise(plan), allowed_noise), self.added_ms(plan)))
 
-    def _greedy(self, allowed_noise: float, kinds: Sequence[Callable[[Plan], Iterator[Plan]]], most_ms: float) -> Plan:
-        plan, undoings = Plan(), []
+    def _greedy(
+        self, allowed_noise: float, kinds: Sequence[Callable[[PrecisionPlan], Iterator[PrecisionPlan]]], most_ms: float
+    ) -> PrecisionPlan:
+        plan, steps = PrecisionPlan(), []
         while (excess := (noise := self.noise(plan)) - allowed_noise) > 0:
             spent, best, best_worth = self.added_ms(plan), None, 0.0
             for other in (each for kind in kinds for each in kind(plan)):
@@ -135,25 +157,16 @@ class Planner:
                     best, best_worth = other, worth
             if best is None:
                 break
-            undoings.append((plan, best))
+            steps.append((plan, best))
             plan = best
         # An early, cheap step may have become needless beside a later, larger one.
-        for before, after in reversed(undoings):
-            changed = {
-                group: before.widths.get(group, Widths())
-                for group in after.widths
-                if after.widths[group] != before.widths.get(group)
-            }
-            widths = {group: changed.get(group, each) for group, each in plan.widths.items()}
-            other = Plan(
-                {group: each for group, each in widths.items() if each != Widths()},
-                plan.moved - (after.moved - before.moved),
-            )
+        for before, after in reversed(steps):
+            other = _undone(plan, before, after)
             if self.noise(other) <= allowed_noise and self.added_ms(other) < self.added_ms(plan):
                 plan = other
         return plan
 
-    def _widenings(self, plan: Plan) -> Iterator[Plan]:
+    def _widenings(self, plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
         for group in dict.fromkeys(self._groups.values()):
             now = plan.widths.get(group, Widths())
             options = [replace(now, wide_input=True), replace(now, wide_weights=True)]
@@ -162,13 +175,13 @@ class Planner:
                 if widths != now and plan.moved.isdisjoint(group) and self._can_widen(group, widths):
                     yield replace(plan, widths={**plan.widths, group: widths})
 
-    def _moves(self, plan: Plan) -> Iterator[Plan]:
+    def _moves(self, plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
         for nodes in dict.fromkeys(self._rounders.values()):
             if not nodes <= plan.moved:
                 kept = {group: widths for group, widths in plan.widths.items() if nodes.isdisjoint(group)}
-                yield Plan(kept, plan.moved | nodes)
+                yield PrecisionPlan(kept, plan.moved | nodes)
 
-    def widenings(self, plan: Plan) -> list[Widening]:
+    def widenings(self, plan: PrecisionPlan) -> list[Widening]:
         return [
             Widening(
                 group,
@@ -178,6 +191,15 @@ class Planner:
             )
             for group, widths in plan.widths.items()
         ]
+
+
+def _undone(plan: PrecisionPlan, before: PrecisionPlan, after: PrecisionPlan) -> PrecisionPlan:
+    """Returns the plan without the step that led from `before` to `after`."""
+    changed = [group for group, widths in after.widths.items() if widths != before.widths.get(group)]
+    widths = {group: before.widths.get(group) if group in changed else each for group, each in plan.widths.items()}
+    return PrecisionPlan(
+        {group: each for group, each in widths.items() if each}, plan.moved - (after.moved - before.moved)
+    )
 
 
 def _makers(rounding: Rounding) -> Group:

@@ -14,6 +14,7 @@ from vaikit.ir.nodes import extra_bits_of, known_shape, position_of, real_consta
 from vaikit.precision.widening import sole_entry
 from vaikit.quantize.comparison import Noise
 from vaikit.quantize.network import DpuLayer, DpuNetwork, finest_position_of, scales_of
+from vaikit.quantize.rounding import nearest
 from vaikit.records import Progress
 from vaikit.reference import FloatExecutor, kernels
 from vaikit.reference.executors import Feeds
@@ -58,19 +59,15 @@ class Grids:
         return quantize(array * scales, position) * (np.float32(2.0**-position) / scales)
 
     def weight_errors(self, layer: DpuLayer) -> np.ndarray:
-        weights, twin = (
-            real_constant(layer.inputs[1]),
-            self._makers.get(self._twins.get(layer.output.name, layer.output)),
-        )
+        weights = real_constant(layer.inputs[1])
+        twin = self._makers.get(self._twins.get(layer.output.name, layer.output))
         by_output = (-1,) if layer.op.is_depthwise else (-1, 1, 1, 1)
         if twin is None:
             steps = np.float32(2.0 ** -finest_position_of(weights))
         else:
             positions = np.add(position_of(twin.inputs[1]) or 0, extra_bits_of(twin.inputs[1]) or 0)
             steps = (np.exp2(-positions) / scales_of(twin.output)).reshape(by_output) * scales_of(twin.inputs[0])
-        return ((np.clip(np.rint(weights / steps), -128, 127) * steps - weights) * _AFTER_FITTING**0.5).astype(
-            np.float32
-        )
+        return ((nearest(weights / steps) * steps - weights) * _AFTER_FITTING**0.5).astype(np.float32)
 
 
 def roundings_of(network: DpuNetwork, grids: Grids) -> list[Rounding]:

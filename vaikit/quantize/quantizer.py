@@ -1,6 +1,7 @@
 """The steps of quantization, in order."""
 
 import dataclasses
+import gc
 import math
 from collections.abc import Callable, Sequence
 
@@ -87,8 +88,11 @@ def quantize(
     iterations = draw_iterations(model, samples) if bodies else {}
     if network.layers:
         _fit(network, executor, calibration, held, budget, progress)
-    for body, feeds in iterations.items():
-        quantize_body(model, body, feeds, effort=effort)
+    del executor
+    for body in list(iterations):
+        _free_executors(budget)
+        quantize_body(model, body, iterations.pop(body), effort=effort)
+    _free_executors(budget)
 
     if samples.synthetic:
         ranges = {}
@@ -98,10 +102,18 @@ def quantize(
     accuracy = Accuracy(
         calibration.samples, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges
     )
+    del comparison
+    _free_executors(budget)
     if judge:
         accuracy, verdict = judge(samples, accuracy, held, _judges(held) or len(held))
         return accuracy, notes + verdict
     return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)
+
+
+def _free_executors(effort: Effort) -> None:
+    """An executor is cyclic garbage. A transformer's holds copies of large weights, and several would fill memory."""
+    if effort.is_prescaled:
+        gc.collect()
 
 
 def quantize_body(

@@ -143,7 +143,9 @@ class FloatExecutor:
         read = (*(value for stage in self.stages for value in stage.inputs), *self.graph.outputs)
         captured = [value for value in read if value.graph is not self.graph]
         inputs = [value for value in (*self.graph.inputs, *captured) if not value.is_initializer()]
-        return {value: stack([self._input(value, feeds) for feeds in samples]) for value in inputs}
+        arrays = {value: [self._input(value, feeds) for feeds in samples] for value in inputs}
+        # All iterations of a run share what the body captures, which stacking would copy for each.
+        return {value: stack(each) if value.graph is self.graph else each for value, each in arrays.items()}
 
     def results(self, values: Mapping[ir.Value, Stack], count: int) -> dict[str, Stack]:
         return {
