@@ -55,7 +55,7 @@ EFFORTS = {
         rows=8192,
         layer_macs=1e9,
         block=600,
-        weight_noises=(0.08, None),
+        weight_noises=(0.05, None),
         enough_db=12,
     ),
     "high": Effort(
@@ -65,7 +65,7 @@ EFFORTS = {
         rows=32768,
         layer_macs=1e10,
         block=1200,
-        weight_noises=(0.08, 0.02, 0.4, None),
+        weight_noises=(0.05, 0.015, 0.25, None),
         enough_db=60,
     ),
 }

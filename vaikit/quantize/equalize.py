@@ -27,7 +27,7 @@ _ITERATIONS = 32
 # Fitting makes up for most of a bias's rounding.
 _BIAS_NOISE = 0.3
 # A depthwise channel has few taps to make up for each other, so fitting leaves this many times more of their noise.
-_DEPTHWISE_NOISE = 6
+_DEPTHWISE_NOISE = 10
 # A channel that is clipped less often than this counts as staying below 6.
 _CLIPPED_SHARE = 1e-4
 # A smoothed ReLU's gate rises about this steeply, and has mostly done so within this distance of zero.

@@ -18,8 +18,9 @@ _BINS = 8 * 20
 # Beyond this many values from each sample, pixels are drawn at random. Peaks are always exact.
 _DRAWN_VALUES = 1 << 14
 _LEAST_DRAWN_PIXELS = 32
-# A function counts as flat while it changes by less than this share of its peak, which is under one step of int8.
-_FLAT_SHARE = 1 / 192
+# A function counts as flat while it changes by less than this share of its peak, which is under one step of int8. A
+# smoothed ReLU may change more: few values lie in its tail, and room for that would coarsen its output too.
+_FLAT_SHARE, _GATED_FLAT_SHARE = 1 / 192, 1 / 32
 _LARGEST_VALUE = 2.0**100
 
 
@@ -177,11 +178,12 @@ class Calibration:
             if not isinstance(layer.op, ops.Pointwise) or only_reader(source) is not layer.node:
                 continue
             seen = self.statistics[source]
-            needed = np.zeros_like(seen.peak)
+            needed = np.maximum(seen.high, 0) * layer.op.is_gated
+            tolerance = self.statistics[layer.output].peak * (_GATED_FLAT_SHARE if layer.op.is_gated else _FLAT_SHARE)
             for end in (seen.low, seen.high):
                 inputs = end[:, None] * np.linspace(1, 0, 65, dtype=np.float32)
                 results = formulas.evaluate(layer.op.formula, inputs)
-                is_flat = np.abs(results - results[:, :1]) <= self.statistics[layer.output].peak[:, None] * _FLAT_SHARE
+                is_flat = np.abs(results - results[:, :1]) <= tolerance[:, None]
                 last_flat = np.maximum(np.logical_and.accumulate(is_flat, 1).sum(1) - 1, 0)
                 needed = np.maximum(needed, np.abs(inputs[np.arange(len(end)), last_flat]))
             seen.peak = np.where(needed > 0, needed, seen.peak)

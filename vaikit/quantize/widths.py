@@ -17,8 +17,9 @@ from vaikit.quantize.profile import Profile
 
 # Fitting leaves about this share of the noise that rounding each weight to the nearest would make.
 _LEFT_BY_FITTING = 0.3
-# A layer is widened if that removes this share of all noise, and this many times the share that it adds to the time.
-_LEAST_SHARE, _LEAST_RETURN = 0.1, 4
+# A layer is widened if that removes this share of all noise, or in a deep model an average layer's, and this many
+# times the share that it adds to the time.
+_LEAST_SHARE, _LEAST_RETURN = 0.1, 5
 # A stored model may be compiled for any DPU, so a widened layer must fit the one with the fewest lanes.
 _FEWEST_LANES = 8
 
@@ -60,7 +61,7 @@ def worth_widening(
         # The low bits multiply a copy of the input whose step is 2**LOW_BITS times as large.
         left = noise / 4**LOW_BITS + weight_noise(layer, np.square(steps(image) * 2**LOW_BITS) / 12)
         added = milliseconds(operator_cycles(layer.node, target) + 4 * transfer_cycles(image, target), target)
-        if noise - left > total * max(_LEAST_SHARE, _LEAST_RETURN * added / time):
+        if noise - left > total * max(min(_LEAST_SHARE, 1 / len(noises)), _LEAST_RETURN * added / time):
             chosen.append(layer)
     return chosen
 
