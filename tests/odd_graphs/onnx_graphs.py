@@ -145,7 +145,7 @@ class GraphMaker:
                 (result,) = plain_session(self.model([node], dict.fromkeys(feeds), [name])).run(None, feeds)
             except Exception as error:
                 raise InvalidNode from error
-        if not 0 < result.size <= _MOST_VALUES:
+        if not 0 < result.size <= max(_MOST_VALUES, self.arrays["x"].size):
             raise InvalidNode
         self.arrays[name] = result
         self.nodes.append(node)
