@@ -45,18 +45,18 @@ _ATTEMPTS = 60
 Chooser = Callable[[Sequence[float]], list[Cascade]]
 
 
-class Plan(NamedTuple):
+class TilingPlan(NamedTuple):
     cascades: list[Cascade]
     squeeze: list[float]
     """Each operation was planned with this share of its usual room."""
 
 
-KnownPlans = dict[Hashable, Plan]
+KnownPlans = dict[Hashable, TilingPlan]
 """These are the best plans so far, by the shapes of their graphs."""
 
 
 class Schedule(NamedTuple):
-    plan: Plan
+    plan: TilingPlan
     order: TileOrder
     built: TaskBuilder
 
@@ -170,7 +170,7 @@ def _schedule(
             seen.add(key)
             built = TaskBuilder(order.tiles, ports, target)
             built.tasks.schedule()
-            return Schedule(Plan(cascades, squeeze), order, built)
+            return Schedule(TilingPlan(cascades, squeeze), order, built)
         for index in crowded:
             for op in range(cascades[index].candidate.first, cascades[index].candidate.stop):
                 squeeze[op] *= _SQUEEZE

@@ -36,7 +36,7 @@ class BankLayout:
         return self.blocks * self.block_lines
 
 
-class Operand(NamedTuple):
+class BankOperand(NamedTuple):
     """An operand is a view's place in a layout, which can hold further channels on either side of it."""
 
     layout: BankLayout
@@ -56,7 +56,7 @@ class OpGraph:
         """Loads and saves may move just some channels of a layout."""
         self._layouts: dict[tuple[ImageView, int], BankLayout] = {}
         self.inputs = {op: [self.operand(view, op.window.strides[0]) for view in op.inputs] for op in ops}
-        self.output: dict[EngineOp, Operand] = {}
+        self.output: dict[EngineOp, BankOperand] = {}
         self.concats: dict[EngineOp, Reading] = {}
         """These operations write into the wider pixels that their reader takes, as the parts of a concat do."""
         for op in reversed(ops):
@@ -77,15 +77,15 @@ class OpGraph:
             or not all(self.hands_over(op, reading) for reading in self.readers[op])
         )
 
-    def operand(self, view: ImageView, rows_per_bank: int = 1) -> Operand:
+    def operand(self, view: ImageView, rows_per_bank: int = 1) -> BankOperand:
         if (view, rows_per_bank) not in self._layouts:
             blocks = ceil_div(view.rows, self.target.pixel_parallel * rows_per_bank)
             self._layouts[view, rows_per_bank] = BankLayout(
                 blocks, view.columns, groups(view, self.target), rows_per_bank
             )
-        return Operand(self._layouts[view, rows_per_bank])
+        return BankOperand(self._layouts[view, rows_per_bank])
 
-    def _within_concat(self, op: EngineOp) -> Operand | None:
+    def _within_concat(self, op: EngineOp) -> BankOperand | None:
         """Returns the place of the output in its reader's layout, if it is some whole lines of that reader's pixels.
 
         In AMD's code only a CONV or an ELEW writes part of a pixel, and no save reads part of one. So the operation
@@ -109,7 +109,7 @@ class OpGraph:
         if not (is_inside and is_aligned and can_stack_rows(op, layout.rows_per_bank, self.target)):
             return None
         self.concats[op] = readings[0]
-        return Operand(layout, first // lanes)
+        return BankOperand(layout, first // lanes)
 
     def _rows_per_bank(self, op: EngineOp) -> int:
         """Returns the row stride of the first reader for which the operation can stack its output rows, or else 1."""

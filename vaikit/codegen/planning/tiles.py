@@ -19,7 +19,7 @@ from vaikit.codegen.geometry import (
 )
 from vaikit.codegen.operations import EngineOp
 from vaikit.codegen.planning.cascades import Cascade
-from vaikit.codegen.planning.layouts import BankLayout, Operand, OpGraph
+from vaikit.codegen.planning.layouts import BankLayout, BankOperand, OpGraph
 from vaikit.codegen.planning.residency import Residency
 from vaikit.codegen.planning.sharing import twin_shares
 from vaikit.codegen.views import ImageView, ceil_div
@@ -107,7 +107,7 @@ class TileOrder:
     def _ops(self, cascade: Cascade) -> Sequence[EngineOp]:
         return self._graph.ops[cascade.candidate.first : cascade.candidate.stop]
 
-    def _concat_parts(self) -> tuple[dict[EngineOp, Operand], dict[EngineOp, ImageView]]:
+    def _concat_parts(self) -> tuple[dict[EngineOp, BankOperand], dict[EngineOp, ImageView]]:
         """Returns where each operation writes, and the concats that have to be loaded before their last parts are made.
 
         A load can fill only whole pixels. A part is therefore written into its reader's layout only if it stays in the
@@ -192,7 +192,7 @@ class TileOrder:
         saved = {op: share for op, share in shares.items() if self._is_saved(op, index)}
         done = dict.fromkeys(computed, 0)
 
-        def held(operand: Operand) -> TileOperand:
+        def held(operand: BankOperand) -> TileOperand:
             return TileOperand(strips[operand.layout], operand.first_group)
 
         operands = {op: (tuple(map(held, graph.inputs[op])), held(self._output[op])) for op in computed}
