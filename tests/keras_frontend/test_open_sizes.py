@@ -57,3 +57,15 @@ def test_a_batch_size_that_is_used_as_a_number_is_not_run_in_pieces(tmp_path):
 def test_a_batch_size_that_only_shapes_a_tensor_leaves_samples_independent():
     model = build(Case((4, 3), lambda layers, x: tf.reshape(x, [tf.shape(x)[0], 2, 6])), 2)
     assert interface_of(read_model(model)[0]).independent_samples
+
+
+@pytest.mark.parametrize("shape", [OPEN, (5, 7, 3)])
+def test_bicubic_weights_are_those_of_tensorflows_table(shape):
+    def both(layers, x):
+        return [layers.UpSampling2D(3, interpolation="bicubic")(x), layers.Resizing(3, 11, "bicubic")(x)]
+
+    model, inputs = build(Case(shape, both), 3), samples([(5, 7, 3)])
+    imported, _ = read_model(model)
+    assert interface_of(imported).independent_samples
+    for found, expected in zip(run(imported, inputs), predict(model, inputs), strict=True):
+        assert_close(found, expected, tolerance=2e-6)

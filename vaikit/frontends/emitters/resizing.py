@@ -18,6 +18,8 @@ INTERPOLATIONS: dict[str, dict[str, Any]] = {
 }
 # Nearest takes pixel floor((i + before) * (size - ends) / (wanted - ends) + after). These are before, after and ends.
 _MAPPINGS = {"half_pixel": (0.5, 0.0, 0), "asymmetric": (0.0, 0.0, 0), "align_corners": (0.0, 0.5, 1)}
+# TensorFlow looks bicubic weights up in a table, with this many steps from one pixel to the next.
+_TABLE_STEPS = 1024
 
 
 @emits("ResizeBilinear")
@@ -33,6 +35,9 @@ def resize(graph: GraphBuilder, x: ir.Value, size: Any, *, method: str = "biline
     ):
         for axis in (2, 3):
             x = graph.op("Gather", x, _nearest_pixels(graph, mapping, given[axis], sizes[axis]), axis=axis)
+    elif method == "bicubic" and not all(map(_lies_on_table, given[2:], sizes[2:])):
+        for axis in (2, 3):
+            x = _bicubic_along(graph, x, axis, given[axis], sizes[axis])
     else:
         options = INTERPOLATIONS[method] | {"coordinate_transformation_mode": mapping}
         options |= {"nearest_mode": "floor"} if (method, mapping) == ("nearest", "asymmetric") else {}
@@ -74,3 +79,31 @@ def _nearest_pixels(graph: GraphBuilder, mapping: str, size: Size, wanted: Size)
     scale = graph.op("Div", graph.cast(span, FLOAT), graph.cast(steps, FLOAT))
     places = graph.op("Mul", graph.op("Add", graph.cast(graph.positions(wanted), FLOAT), before), scale)
     return graph.op("Min", graph.cast(graph.op("Add", places, after), INT64), graph.op("Sub", size, 1))
+
+
+def _lies_on_table(size: Size, wanted: Size) -> bool:
+    """Tells whether every place is a whole step of TensorFlow's table, so that Resize computes the same weights."""
+    return isinstance(size, int) and isinstance(wanted, int) and size * _TABLE_STEPS % (2 * wanted) == 0
+
+
+def _bicubic_along(graph: GraphBuilder, x: ir.Value, axis: int, size: Size, wanted: Size) -> ir.Value:
+    """Sums four neighbours under Keys's kernel, at places that are rounded to the table's steps."""
+    op = graph.op
+    length, count = (graph.cast(graph.value(each), FLOAT) for each in (size, wanted))
+    centres = op("Unsqueeze", op("Add", graph.cast(graph.positions(wanted), FLOAT), 0.5), [1])
+    places = op("Sub", op("Mul", centres, op("Div", length, count)), 0.5)
+    pixels = op("Add", op("Floor", places), [-1.0, 0.0, 1.0, 2.0])
+    gaps = op(
+        "Abs", op("Div", op("Round", op("Mul", op("Sub", places, pixels), float(_TABLE_STEPS))), float(_TABLE_STEPS))
+    )
+    near, far = (
+        functools.reduce(lambda total, term: op("Add", op("Mul", total, gaps), term), terms[1:], graph.value(terms[0]))
+        for terms in ((1.5, -2.5, 0.0, 1.0), (-0.5, 2.5, -4.0, 2.0))
+    )
+    # Neighbours outside the image do not count, and the others make up for them.
+    inside = op("Min", op("Max", pixels, 0.0), op("Sub", length, 1.0))
+    weights = op("Where", op("Equal", inside, pixels), op("Where", op("Less", gaps, 1.0), near, far), 0.0)
+    weights = op("Div", weights, op("ReduceSum", weights, [1]))
+    neighbours = op("Gather", x, graph.cast(inside, INT64), axis=axis)
+    terms = op("Mul", neighbours, op("Unsqueeze", weights, [2]) if axis == 2 else weights)
+    return op("ReduceSum", terms, [axis + 1], keepdims=0)

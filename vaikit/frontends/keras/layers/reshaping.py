@@ -96,6 +96,9 @@ def upsampling(call: LayerCall) -> ir.Value:
     attributes = _REPEAT if method == "nearest" else INTERPOLATIONS[method]
     x = call.input
     axes = images.ImageAxes(call.graph, data_format(call, x))
+    if method == "bicubic":
+        pairs = zip(axes.spatial(call.graph.sizes(x)), call.sizes("size", 2), strict=True)
+        return resize(call, x, [call.graph.product(pair) for pair in pairs], method)
     return axes.from_onnx(call.graph.op("Resize", axes.to_onnx(x), None, scales, **attributes))
 
 
