@@ -21,6 +21,7 @@ from vaikit.ir.analysis.axes import AXIS_MAPS, RECURRENT, AxisMap, NotFollowed, 
 from vaikit.ir.analysis.batch_indices import SampleNumbers, follow_numbers, numbered_range
 from vaikit.ir.analysis.batch_layouts import BatchOperands, TakesOneSize, filled, reshaped, resized, sizes_of
 from vaikit.ir.analysis.batch_sizes import Multiple, compute_sizes
+from vaikit.ir.analysis.early_exits import EarlyExit
 from vaikit.ir.analysis.facts import LARGEST_SETTING, stated_fact
 from vaikit.ir.analysis.sample_loops import OuterValues, outputs_by_sample
 from vaikit.ir.analysis.shapes import ShapeAnalysis
@@ -220,10 +221,13 @@ class _Follower:
             return isinstance(state, np.ndarray) and state.ravel().tolist() == [Multiple(())]
 
         return OuterValues(
-            lambda value: self._states.get(value) is None,
+            self._is_shared,
             is_batch_size,
             lambda value: _same(self._states.get(value), SampleAxis(0)) or self._is_blank(value),
         )
+
+    def _is_shared(self, value: ir.Value) -> bool:
+        return self._states.get(value) is None
 
     def _is_blank(self, value: ir.Value) -> bool:
         """With a fixed batch, the tensor that a loop fills with its results starts as constant zeros."""
@@ -231,7 +235,7 @@ class _Follower:
         return not self._is_open and array is not None and array.shape[:1] == (self._size,) and not array.any()
 
     def _loop(self, x: Operands, states: list[_State]) -> list[_State]:
-        """Iterates to a fixed point. The samples must have no say in how often the body runs."""
+        """Iterates to a fixed point. The samples may end the loop only as `EarlyExit` allows."""
         node, (body,) = x.node, bodies_of(x.node)
         # A Loop's body takes the counter and the condition first, and gives the condition first. A Scan's has neither.
         first, skipped = (2, 1) if node.op_type == "Loop" else (0, 0)
@@ -252,7 +256,9 @@ class _Follower:
                 break
             carried = joined
         if any(state is not None for state in (*states[:first], *results[:skipped])):
-            raise NotFollowed
+            exits = EarlyExit(node, self.facts, self._is_shared, lambda v: isinstance(self._states.get(v), SampleAxis))
+            settled = exits.settled_outputs()
+            return [carried[place] if place in settled else node for place in range(len(node.outputs))]
         for index, state in enumerate(results[skipped + len(carried) :], skipped + len(carried)):
             axis = x.get("scan_output_axes", [0] * len(results))[index - skipped - len(joined)]
             axis = axis if axis >= 0 else axis + len(self.facts[body.outputs[index]].dims or ()) + 1
