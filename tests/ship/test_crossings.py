@@ -46,9 +46,19 @@ def test_ties_and_saturation_are_the_dpus(tmp_path, body, outputs):
         np.testing.assert_array_equal(real(value), real(want), strict=True)
 
 
+def test_onnxruntime_rounds_the_floats_beside_every_tie_exactly(tmp_path):
+    model = parse("net (float[N] x) => (float[N] y) { y = Neg(x) }")
+    cross_in_int8(model.graph, {}, {"y": 4})
+    ties = np.arange(-130.5, 130, dtype=np.float32) / 16
+    values = np.concatenate([np.nextafter(ties, np.float32(-99)), ties, np.nextafter(ties, np.float32(99))])
+    found, _ = open_session(model.SerializeToString()).run(None, {"x": -values})
+    np.testing.assert_array_equal(found, np.floor(values.astype(float) * 16 + 0.5).clip(-128, 127))
+
+
 def test_values_are_moved_as_int8(tmp_path):
     model, _, _ = crossed(tmp_path, "t = Transpose(x) a = Neg(t) y = Transpose(a) z = Identity(x)", {"y": 4, "z": 4})
-    order = [node.op_type for node in model.graph.node if node.op_type not in ("Add", "ReduceL1", "Identity")]
+    rounding = ("Mul", "Floor", "Add", "ReduceL1", "Identity")
+    order = [node.op_type for node in model.graph.node if node.op_type not in rounding]
     assert order == ["Transpose", "DequantizeLinear", "Neg", "QuantizeLinear", "Transpose"]
 
 

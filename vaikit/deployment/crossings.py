@@ -17,11 +17,6 @@ from vaikit.runtime.manifest import INT8_SUFFIX
 _REORDERING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 _MOVING = _REORDERING | {"Slice", "Split", "Gather"}
 
-# QuantizeLinear rounds a tie to even, and the DPU rounds it up. This share of a step is the least that float32 can
-# add to every tie in int8's range, and so tips each of them upwards. So it does with a value that near below a tie,
-# which exact rounding would take two more passes to tell apart.
-_TIE_BREAK = 2.0**-17
-
 
 def cross_in_int8(
     graph: onnx.GraphProto, inputs: Mapping[str, int], outputs: Mapping[str, int], scaled: Collection[str] = ()
@@ -91,14 +86,17 @@ def _quantize(
     if is_plain:
         added, rounded = [_no_nan(graph, name)], source
     else:
-        tie_break, rounded = _constant(graph, np.float32(_TIE_BREAK * 2.0**-position)), f"{name}:up"
+        # QuantizeLinear rounds a tie to even, and the DPU rounds it up. So each value first moves to the middle of its
+        # half step, where there is no tie. Merely adding a little would also tip the values just below a tie.
+        halves, whole, rounded = (f"{name}:{stage}" for stage in ("halves", "whole", "middle"))
         added = [
-            helper.make_node("Add", [source, tie_break], [rounded]),
+            helper.make_node("Mul", [source, _constant(graph, np.float32(2.0 ** (position + 1)))], [halves]),
+            helper.make_node("Floor", [halves], [whole]),
+            helper.make_node("Add", [whole, _constant(graph, np.float32(0.5))], [rounded]),
             helper.make_node("ReduceL1", [rounded], [f"{name}:sum"], keepdims=0),
         ]
-    added.append(
-        helper.make_node("QuantizeLinear", [rounded, *_scale_and_zero(graph, position)], [source + INT8_SUFFIX])
-    )
+    scale_and_zero = _scale_and_zero(graph, position if is_plain else -1)
+    added.append(helper.make_node("QuantizeLinear", [rounded, *scale_and_zero], [source + INT8_SUFFIX]))
     nodes[place:place] = added
 
 
