@@ -37,6 +37,8 @@ def read(tmp_path):
         ",file,width,label\n0,é.JPEG,2,0\n1,10.JPEG,2,65\n2,a b.JPEG,2,7",
         "label,note\n6.5E+01,checked\n7E+00,checked\n0,",
         ",label\n0,65\n1,7\n2,0",
+        "file,label\ne\u0301.JPEG,0\na\xa0b.JPEG,7\n10.JPEG,65",
+        "file,label\n10.JPEG,65\nTeë Rédô-Soçgôtü,1\né.JPEG,0\na b.JPEG,7",
         "train/10.JPEG 1\nval/10.JPEG 65\nval/a b.JPEG 7\nval/é.JPEG 0",
     ],
 )
@@ -44,6 +46,10 @@ def read(tmp_path):
 def test_labels_as_people_keep_them(read, text, encoding):
     assert read(text, encoding) == [65, 7, 0]
     assert read(text, encoding, limit=2) == [65, 7]
+
+
+def test_a_table_from_windows(read):
+    assert read("file;label\r\né.JPEG;0\r\na b.JPEG;7\r\n10.JPEG;65", "cp1252") == [65, 7, 0]
 
 
 def test_a_file_that_is_not_named_has_no_label(read):

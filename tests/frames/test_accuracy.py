@@ -48,7 +48,7 @@ def test_average_precision_is_cocos():
 def coco_file(path, categories=(3, 7)):
     images = [{"id": 100 - seed, "file_name": f"val/{seed:02}.png"} for seed in range(8)]
     annotations = [
-        {"image_id": 100 - seed, "category_id": category, "bbox": [*box[:2], box[2] - box[0], box[3] - box[1]]}
+        {"image_id": str(100 - seed), "category_id": category, "bbox": [*box[:2], box[2] - box[0], box[3] - box[1]]}
         for seed, (_, boxes) in enumerate(SCENES)
         for category, box in zip((3, 7), boxes.tolist(), strict=True)
     ]
@@ -83,6 +83,13 @@ def test_wrong_yolo_labels_are_refused(detector, pictures, tmp_path, line, cause
     (tmp_path / "00.txt").write_text(line)
     with pytest.raises(DataError, match=cause):
         vaikit.load(detector).evaluate(pictures, labels=tmp_path)
+
+
+def test_key_points_behind_a_box_are_no_polygon(detector, pictures, tmp_path):
+    for number, file in enumerate(sorted((pictures.parent / "labels").iterdir())):
+        points = " 0.1 0.9 2 0 0 0" if number % 2 else " 0.1 0.9 1"
+        (tmp_path / file.name).write_text(file.read_text().replace("\n", points + "\n"))
+    assert vaikit.load(detector).evaluate(pictures, labels=tmp_path)["metrics"]["mAP50"]["float"] == 1
 
 
 def test_labels_of_other_pictures_or_classes_are_refused(detector, pictures, tmp_path):

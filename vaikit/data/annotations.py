@@ -98,6 +98,10 @@ def _read_yolo(path: Path | None, sample: Sample) -> TrueBoxes:
             values = np.full(1, np.nan)
         if not values.size:
             continue
+        # A pose's box is followed by x, y and a visibility for each key point. A polygon has pairs, and no 2.
+        visibility = set(values[7::3]) if values.size % 3 == 2 else set()
+        if visibility and visibility <= {0, 1, 2} and (2 in visibility or values.size % 2 == 0):
+            values = values[:5]
         if values.size < 5 or values.size % 2 == 0 or values[0] % 1 or not (abs(values[1:] - 0.5) <= 0.6).all():
             raise DataError(
                 f"Line {number} of {path} is {line[:60]!r}. Give a class number, and then the box's centre x, "
@@ -140,12 +144,12 @@ def _read_coco(path: Path, classes: int | None) -> list[tuple[str, TrueBoxes]]:
     try:
         coco = msgspec.convert(json.loads(read_text(path)), _CocoFile, strict=False)
         numbers = _class_numbers(coco, classes, path)
-        of_image: dict[int | str, list[_CocoAnnotation]] = {image.id: [] for image in coco.images}
+        of_image: dict[str, list[_CocoAnnotation]] = {str(image.id): [] for image in coco.images}
         for annotation in coco.annotations:
-            of_image.get(annotation.image_id, []).append(annotation)
+            of_image.get(str(annotation.image_id), []).append(annotation)
         entries = []
         for image in coco.images:
-            found = of_image[image.id]
+            found = of_image[str(image.id)]
             boxes = np.reshape([each.bbox for each in found], (-1, 4))
             boxes[:, 2:] += boxes[:, :2]
             ids, crowds = [numbers[each.category_id] for each in found], [each.iscrowd for each in found]

@@ -7,6 +7,7 @@ import itertools
 import operator
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -24,12 +25,14 @@ from vaikit.runtime.data.reader import Sample, paired
 
 _LABEL_HEADER = re.compile(r"(true_?)?(labels?|class(es)?|targets?|category|y|gt)(_?(id|idx|index|number))?")
 _NAME_HEADER = re.compile(r"file|image|img|picture|photo|path|clip|sample|^(name|id)$")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
 _FORMS = "Give a class number on each line, in the data's order, or a file's name and its class number."
 
 
 def read_text(path: Path) -> str:
     try:
-        return str(charset_normalizer.from_path(path).best() or "")
+        # Among all code pages, a short file of UTF-8 is often taken for another.
+        return str(charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best() or "")
     except OSError as error:
         raise DataError(f"Cannot read the labels {path}: {error.strerror}.") from error
 
@@ -55,17 +58,17 @@ def by_file_name(entries: Iterable[tuple[str, Any]], samples: Samples, source: A
     """Finds a sample's label by its file's name, with or without its suffix and any of the folders above it."""
     by_name = defaultdict(list)
     for name, label in entries:
-        parts = tuple(str(name).replace("\\", "/").split("/"))
+        parts = _path_parts(str(name))
         by_name[parts[-1].lower()].append((parts, label))
 
     def label_of(sample: Sample) -> Any:
         if (file := sample.file) is None:
             raise DataError("The labels go by file name, but the data is no folder of files. Give them in order.")
-        own = file.absolute().parts[::-1]
+        own = _path_parts(str(file.absolute()))[::-1]
         ranked = defaultdict(list)
-        for parts, label in by_name.get(file.name.lower()) or by_name.get(file.stem.lower()) or ():
+        for parts, label in by_name.get(own[0].lower()) or by_name.get(Path(own[0]).stem.lower()) or ():
             shared = itertools.takewhile(bool, map(operator.eq, parts[::-1][1:], own[1:]))
-            ranked[sum(shared), parts[-1] == file.name].append(label)
+            ranked[sum(shared), parts[-1] == own[0]].append(label)
         best = ranked[max(ranked)] if ranked else [None]
         if len(best) > 1:
             raise DataError(f"Several labels fit {file}. Name each file with its sub-folder.")
@@ -76,6 +79,11 @@ def by_file_name(entries: Iterable[tuple[str, Any]], samples: Samples, source: A
         origin = source if isinstance(source, str | os.PathLike) else "the labels"
         raise DataError(f"None of the data's files, such as {files[0]}, is named in {origin}. Check that they belong.")
     return label_of
+
+
+def _path_parts(path: str) -> list[str]:
+    """Splits a path of any system. macOS keeps accents as separate characters, and web pages have hard spaces."""
+    return unicodedata.normalize("NFKC", path).replace("\\", "/").split("/")
 
 
 def _read_labels(source: Any) -> Any:
