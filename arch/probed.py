@@ -31,10 +31,15 @@ class BoardFile(msgspec.Struct):
     host_costs: dict[str, Any] = {}
 
 
+def has_findings(document: dict[str, Any]) -> bool:
+    """Recognizes a board.json even without its mark, so that a form that failed is never forgotten."""
+    return document.get("producer") == PRODUCER or bool(document.keys() & {"forms", "dpu_costs", "host_costs"})
+
+
 def with_findings(target: Target, document: dict[str, Any]) -> Target:
     """Returns the target with the cores, clock, costs and forms that a board.json gives."""
     try:
-        found = msgspec.convert(document, BoardFile)
+        found = msgspec.convert(document, BoardFile, strict=False)
         costs = CostModel(_costs(DpuCosts, found.dpu_costs), _costs(HostCosts, found.host_costs))
     except msgspec.ValidationError as error:
         raise TargetError(f"The probe's findings cannot be read: {error}. {_REMEDY}") from None
@@ -51,12 +56,12 @@ def with_findings(target: Target, document: dict[str, Any]) -> Target:
 
 
 def _costs(kind: type[Costs], given: dict[str, Any]) -> Costs:
-    costs = msgspec.convert(given, kind)
+    costs = msgspec.convert(given, kind, strict=False)
     known = dataclasses.asdict(costs)
-    for name, value in given.items():
+    for name in given:
         if name not in known:
             raise TargetError(f"The cost model has no constant {name!r}. It has: {', '.join(known)}. {_REMEDY}")
         least = 1 if name == "fetch_depth" else 0.01 if name == "ddr_bytes_per_cycle" else 0
-        if not least <= value < (_MOST_CYCLES if kind is DpuCosts else math.inf):
-            raise TargetError(f"{name} cannot be {value}. {_REMEDY}")
+        if not least <= known[name] < (_MOST_CYCLES if kind is DpuCosts else math.inf):
+            raise TargetError(f"{name} cannot be {known[name]}. {_REMEDY}")
     return costs

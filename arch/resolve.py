@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vaikit.arch.names import target_from_name, unknown_name_error
-from vaikit.arch.probed import PRODUCER, with_findings
+from vaikit.arch.probed import has_findings, with_findings
 from vaikit.arch.target import Target
 from vaikit.errors import TargetError
 
@@ -68,7 +68,7 @@ def _from_text(text: str) -> Target:
     if isinstance(document.get("kernels"), list):
         return _from_query([kernel for kernel in document["kernels"] if isinstance(kernel, dict)])
     target = _from_arch_json(document)
-    return with_findings(target, document) if document.get("producer") == PRODUCER else target
+    return with_findings(target, document) if has_findings(document) else target
 
 
 def _with_lower_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -195,6 +195,13 @@ def test_a_bad_board_json_is_named(tmp_path, change):
         resolve_target(path)
 
 
+def test_an_edited_board_json_keeps_its_findings(tmp_path):
+    document = {"format": 1, "fingerprint": "0x101000056010407", "cores": "2", "forms": {"token_masks": "hung"}}
+    (tmp_path / "board.json").write_text(json.dumps(document | {"dpu_costs": {"compute_startup": 57.0}}))
+    target = resolve_target(tmp_path / "board.json")
+    assert (target.cores, target.failed, target.costs.dpu.compute_startup) == (2, {UnprovenForm.TOKEN_MASKS}, 57)
+
+
 @pytest.mark.slow
 def test_the_command_replaces_a_probe_but_no_deployment(cli, probe, copy, tmp_path):
     again = shutil.copytree(probe, tmp_path / "again")
