@@ -80,7 +80,7 @@ def yolox(path, decoded=False):
     return model(path, "float[1,126,7] y", body, w=w, b=b, parts=[2, 2, 3], **constants)
 
 
-def yolov8(path, ending="y = Concat<axis=1>(boxes, scores)", outputs="float[1,6,126] y"):
+def yolov8(path, ending="y = Concat<axis=1>(boxes, scores)", outputs="float[1,6,126] y", **more):
     """Each edge's distance is the mean of a softmax over four bins."""
     w, b = head([([0.1, 0, -0.1], logit) for logit in (0, 0, -6, -6) * 4] + CLASSES_ALONE)
     body, constants, grid, strides = _levels(18)
@@ -102,8 +102,69 @@ def yolov8(path, ending="y = Concat<axis=1>(boxes, scores)", outputs="float[1,6,
         scores = Sigmoid(logits)
     """
     constants |= {"parts": [16, 2], "by_edge": [1, 4, 4, -1], "edges": [1, 4, -1], "halves": [2, 2]}
-    constants |= {"ramp": np.arange(4, dtype="f").reshape(1, 4, 1, 1), "two": np.float32(2)}
+    constants |= {"ramp": np.arange(4, dtype="f").reshape(1, 4, 1, 1), "two": np.float32(2)} | more
     return model(path, outputs, body + ending, w=w, b=b, anchors=grid + np.float32(0.5), strides=strides, **constants)
+
+
+def stock_yolox(path, decoded=False):
+    """It takes BGR in 0..255 through a Focus stem, has 80 classes, and joins each level's parts before the levels."""
+    stem = np.zeros((3, 12, 1, 1), "f")
+    for channel in range(12):
+        stem[2 - channel % 3, channel] = 1 / 4 / 255
+    body, constants = "", {"stem": stem, "ends": [2**31] * 2, "axes": [2, 3], "steps": [2, 2], "flat": [1, 85, -1]}
+    for name, starts in zip("abcd", ([0, 0], [1, 0], [0, 1], [1, 1]), strict=True):
+        body += f"{name} = Slice(image, from_{name}, ends, axes, steps)\n"
+        constants[f"from_{name}"] = starts
+    body += "focus = Concat<axis=1>(a, b, c, d)  rgb = Conv(focus, stem)\n"
+    body += PYRAMID.replace("image", "rgb").replace("[8,8]", "[4,4]")
+    # Cells with no object have large boxes, as a trained head's do.
+    sizes = [([-2.5, -2.5, 0], 2.5)] * 2
+    rows = {"box": [([0.02, 0, 0], 0.5)] * 2 + sizes, "object": OBJECTNESS, "class": CLASSES + [([0, 0, 0.1], -6)] * 78}
+    for name, each in rows.items():
+        constants[f"w_{name}"], constants[f"b_{name}"] = head(each)
+    for s in STRIDES:
+        body += "".join(f"{name}{s} = Conv(p{s}, w_{name}, b_{name})\n" for name in rows)
+        body += f"""o{s} = Sigmoid(object{s})  c{s} = Sigmoid(class{s})
+            j{s} = Concat<axis=1>(box{s}, o{s}, c{s})  r{s} = Reshape(j{s}, flat)\n"""
+    body += f"all = Concat<axis=2>(r8, r16, r32)  {'t' if decoded else 'y'} = Transpose<perm=[0,2,1]>(all)\n"
+    if decoded:
+        *_, grid, strides = _levels(85)
+        body += """xy, wh, scores = Split<axis=2>(t, parts)  cell = Add(xy, grid)  centre = Mul(cell, strides)
+            e = Exp(wh)  size = Mul(e, strides)  y = Concat<axis=2>(centre, size, scores)"""
+        constants |= {"parts": [2, 2, 81], "grid": grid.T.copy(), "strides": strides[:, None]}
+    text = f"net (float[1,3,{HEIGHT},{WIDTH}] image) => (float[1,126,85] y) {{ {body} }}"
+    return write(path, text, **{name: np.asarray(value) for name, value in constants.items()})
+
+
+def yolov8_with(path, extra):
+    """It has `extra` more columns behind its scores, which happen to lie in 0..1."""
+    ending = "more = Mul(first, tenths)  y = Concat<axis=1>(boxes, scores, more)"
+    ending = "first, second = Split<axis=1>(scores)  " + ending
+    return yolov8(path, ending, f"float[1,{6 + extra},126] y", tenths=np.full((extra, 1), 0.1, "f"))
+
+
+def yolov10(path, extra=0, best=30):
+    """It gives corners, a score and a class for its `best` candidates, or for all; and then `extra` columns."""
+    ending = """
+        ends = Concat<axis=1>(low, high)  corners = Mul(ends, strides)  score = ReduceMax<axes=[1]>(scores)
+        number = ArgMax<axis=1>(scores)  kind = Cast<to=1>(number)
+    """
+    ending += "more = Sub(score, ones)  table = Concat<axis=1>(corners, score, kind, more)" if extra else ""
+    ending += "" if extra else "table = Concat<axis=1>(corners, score, kind)"
+    if best:
+        ending += """ line = Reshape(score, vector)  top, order = TopK(line, best)
+            rows = Gather<axis=2>(table, order)"""
+    ending += f" y = Transpose<perm=[0,2,1]>({'rows' if best else 'table'})"
+    constants = {"vector": [-1], "best": [best], "ones": np.ones((extra or 1, 1), "f")}
+    return yolov8(path, ending, f"float[1,{best or 126},{6 + extra}] y", **constants)
+
+
+def bare_head(path, rows, anchors=1, sigmoid=True):
+    """Its convolutions' results are only laid out in rows, perhaps after a sigmoid."""
+    w, b = head(rows * anchors)
+    body, constants, *_ = _levels(len(rows))
+    body += f"s = {'Sigmoid' if sigmoid else 'Identity'}(all)  y = Transpose<perm=[0,2,1]>(s)"
+    return model(path, f"float[1,{126 * anchors},{len(rows)}] y", body, w=w, b=b, **constants)
 
 
 def segmenter(path):

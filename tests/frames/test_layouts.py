@@ -43,6 +43,29 @@ def test_a_model_that_suppresses_for_itself(outputs):
     assert result.classes.tolist() == [0, 7] and result.scores.tolist() == SCORES[::-1].tolist()
 
 
+def test_a_list_of_zeros_says_nothing_of_the_boxes_scale():
+    outputs = {"y": np.zeros((1, 300, 6), "f")}
+    assert not find_task(model_giving(outputs), "detect", FEEDS, outputs)["normalized"]
+
+
+def test_listed_boxes_may_be_centres_and_sizes():
+    outputs = {"boxes": np.float32([[0.5, 0.5, 0.125, 0.25]] * 2), "labels": CLASSES, "scores": SCORES}
+    result = result_of(find_task(model_giving(outputs), "detect", FEEDS, outputs), outputs, FIT, Thresholds())
+    assert result.boxes[0].tolist() == [84, 48, 108, 80]
+
+
+@pytest.mark.parametrize("background", [0, 2])
+def test_no_object_is_no_class(background):
+    logits = np.tile(np.eye(3, dtype="f")[background] * 9, (50, 1))
+    logits[7] = 0, 9, 0
+    outputs = {"boxes": np.tile(BOXES[0], (1, 50, 1)), "scores": logits[None]}
+    with pytest.raises(ModelError, match="with the softmax"):
+        find_task(model_giving(outputs), "detect", FEEDS, outputs)
+    outputs["scores"] = (np.exp(logits) / np.exp(logits).sum(1, keepdims=True))[None]
+    result = result_of(find_task(model_giving(outputs), "detect", FEEDS, outputs), outputs, FIT, Thresholds())
+    assert result.classes.tolist() == [1 if background else 0]
+
+
 def test_mask_coefficients_behind_the_scores_are_no_classes():
     random = np.random.default_rng(0)
     rows = [random.uniform(0, 64, (4, 126)), random.random((3, 126)), random.normal(size=(32, 126))]

@@ -1,5 +1,8 @@
+import gc
 import json
+import sys
 import threading
+import weakref
 from functools import partial
 
 import numpy as np
@@ -138,6 +141,54 @@ def test_a_stream_keeps_order_from_a_reused_buffer_and_reads_only_a_little_ahead
         assert len(taken) <= count + runner.cores + 1
     with pytest.raises(DataError, match="None"):
         next(results)
+
+
+def test_a_stream_that_ends_early_leaves_no_thread_and_no_runner(detector):
+    def camera():
+        yield from [models.scene(0)[0]] * 4
+        raise OSError("unplugged")
+
+    before, runner, found = set(threading.enumerate()), opened(detector), []
+    with pytest.raises(OSError, match="unplugged"):
+        found.extend(map(len, runner.stream(camera())))
+    assert found == [2] * 4
+    gc.disable()
+    try:
+        runner = opened(detector)
+        for _ in runner.stream(camera()):
+            break
+        assert set(threading.enumerate()) <= before
+        alive, runner = weakref.ref(runner), None
+        assert alive() is None  # On a board it holds contiguous memory, which the next deployment needs.
+    finally:
+        gc.enable()
+
+
+def test_one_frame_is_no_stream(detector, pictures):
+    for given in (models.scene(0)[0], str(pictures / "00.png")):
+        with pytest.raises(DataError, match="`predict`"):
+            list(opened(detector).stream(given))
+
+
+@pytest.mark.parametrize("zoom", [1, 2])
+def test_frames_of_any_channels_and_strides(detector, zoom):
+    runner, frame = opened(detector), models.scene(0, zoom)[0]
+    rgba = np.dstack([frame, np.zeros_like(frame[..., 0])])
+    for given in (rgba, rgba[..., :3], np.asfortranarray(frame), frame.repeat(2, 1)[:, ::2]):
+        assert_same(runner.predict(given), runner.predict(frame))
+    grey = frame[..., 0]
+    assert_same(runner.predict(grey, score=0), runner.predict(np.dstack([grey] * 3), score=0))
+
+
+def test_opencv_alone_reads_and_resizes(detector, tmp_path, monkeypatch):
+    pytest.importorskip("cv2")
+    (frame, boxes), runner = models.scene(5, zoom=3), opened(detector)
+    Image.fromarray(frame).save(tmp_path / "frame.png")
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
+    for given in (tmp_path / "frame.png", frame[..., ::-1].copy()[..., ::-1]):
+        result = runner.predict(given)
+        assert sorted(result.classes) == [0, 1]
+        np.testing.assert_allclose(result.boxes, boxes[result.classes], atol=2.4)
 
 
 def test_with_one_core_the_next_frame_is_ready_while_the_dpu_works(detector):

@@ -134,8 +134,8 @@ calibration_flags = _all_of(
     click.option("--calib-limit", type=click.IntRange(1), metavar="N", help="Calibrate on at most N samples."),
     click.option(
         "--preprocess",
-        type=click.Choice(["raw", "unit", "tf", "caffe", "torch"]),
-        help="How image files become inputs: 0..255, 0..1, -1..1, or as Caffe or torchvision do. The board does alike.",
+        type=click.Choice(["raw", "unit", "tf", "caffe", "torch", "yolox"]),
+        help="How image files become inputs: 0..255, 0..1, -1..1, or as Caffe, torchvision or YOLOX do.",
     ),
     click.option("--mean", callback=_numbers, metavar="R,G,B", help="Subtract this, in place of --preprocess's own."),
     click.option("--std", callback=_numbers, metavar="R,G,B", help="Divide by this, in place of --preprocess's own."),

@@ -218,7 +218,7 @@ def _compare_with_imported(variant: Variant, samples: Samples, progress: Progres
                 "ranges that they clip to. Export it with power-of-two scales, or as QONNX, whose ranges are kept."
             )
             history.notes += (Note(text, "warning"),)
-    elif sqnr := approximation_sqnr(imported, variant.model, itertools.islice(samples, 1)):
+    elif sqnr := approximation_sqnr(imported, variant.model, itertools.islice(samples, 1), with_selected=False):
         name = min(sqnr, key=sqnr.__getitem__)
         history.rewrite_sqnr_db = sqnr[name]
         if sqnr[name] < EXACT_REWRITE_DB:

@@ -140,6 +140,7 @@ class PreprocessingEntry(Struct):
     order: Literal["rgb", "bgr"]
     resize: Literal["stretch", "crop", "letterbox"]
     crop_share: Annotated[float, Meta(gt=0, le=1)]
+    top_left: bool = False
 
 
 class PartEntry(Struct):
@@ -160,6 +161,7 @@ class TaskEntry(Struct):
     strides: list[Annotated[int, Meta(ge=1)]] | None
     normalized: bool
     logits: bool
+    repeats: bool = False
 
 
 class ShortcutsEntry(Struct):

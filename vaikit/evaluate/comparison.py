@@ -10,7 +10,8 @@ from vaikit.data.samples import Batch
 from vaikit.errors import DataError
 from vaikit.evaluate.classification import Scoreboard
 from vaikit.evaluate.detection import DetectionScore
-from vaikit.evaluate.layouts import evident_detector, is_probability
+from vaikit.evaluate.heads import is_probability
+from vaikit.evaluate.layouts import evident_detector
 from vaikit.evaluate.outputs import OutputComparison
 from vaikit.evaluate.segmentation import SegmentationScore
 from vaikit.ir.interface import interface_of

@@ -31,6 +31,7 @@ _RANKING_MACS = 3e11
 _MOST_RANKING_SAMPLES = 64
 _MOST_SUSPECTS = 64
 _APPROXIMATION_SAMPLES = 8
+_LAYOUT_SAMPLES = 32
 # A compile measures its task on as many calibration samples as this much work allows.
 _TASK_MACS = 4e10
 _TASK_SAMPLES = 8, 64
@@ -51,8 +52,13 @@ class Subject:
 
 
 def task_layout(imported: ir.Model, kind: str, samples: Iterable[Feeds]) -> dict[str, Any]:
-    feeds = dict(next(iter(samples)))
-    return find_task(imported, kind, feeds, FloatExecutor(imported).run(feeds))
+    """Reads the layout from the first sample for which the model gives anything: a detector may find nothing."""
+    executor = FloatExecutor(imported)
+    for feeds in itertools.islice(samples, _LAYOUT_SAMPLES):
+        outputs = executor.run(feeds)
+        if kind != "detect" or all(array.any() for array in outputs.values() if array.dtype.kind == "f"):
+            break
+    return find_task(imported, kind, dict(feeds), outputs)
 
 
 def evaluate(
@@ -126,12 +132,17 @@ def judge(
     return accuracy, _verdict(subject, accuracy, comparison, samples)
 
 
-def approximation_sqnr(exact: ir.Model, approximate: ir.Model, samples: Iterable[Feeds]) -> dict[str, float]:
-    """Measures how close two float models' outputs are, in dB, on the first few samples."""
+def approximation_sqnr(
+    exact: ir.Model, approximate: ir.Model, samples: Iterable[Feeds], *, with_selected: bool = True
+) -> dict[str, float]:
+    """Measures how close two float models' outputs are, in dB, on the first few samples.
+
+    Selected outputs, such as a detector's best 300, may be left out, since float rounding alone reorders their ties.
+    """
     outputs, streams = OutputComparison(exact), [Stream(FloatExecutor(model)) for model in (exact, approximate)]
     for feeds in itertools.islice(samples, _APPROXIMATION_SAMPLES):
         outputs.add(*({name: stack[0] for name, stack in stream.run([feeds]).items()} for stream in streams))
-    return outputs.sqnr_db
+    return outputs.sqnr_db if with_selected else dict(outputs.worst(with_parts=False).values())
 
 
 def _labelled(samples: Samples, labels: Any, task: Json | None) -> Samples:

@@ -40,7 +40,7 @@ def selected_outputs(model: ir.Model) -> dict[str, bool]:
     return {value.name or "": kinds[value] == _RANKED for value in chosen}
 
 
-def _makers(value: ir.Value, numbers: dict[ir.Value, int]) -> np.ndarray | None:
+def makers_of(value: ir.Value, numbers: dict[ir.Value, int]) -> np.ndarray | None:
     """Numbers each element by the value that computed it, looking through concatenations and changes of shape."""
     node, shape = value.producer(), static_shape(value)
     if shape is None:
@@ -48,7 +48,7 @@ def _makers(value: ir.Value, numbers: dict[ir.Value, int]) -> np.ndarray | None:
     if node is None or node.op_type not in ("Concat", "Transpose", *_RESHAPES):
         return np.broadcast_to(np.int16(numbers.setdefault(value, len(numbers))), shape)
     sources = node.inputs if node.op_type == "Concat" else node.inputs[:1]
-    inputs = [each for source in sources if source and (each := _makers(source, numbers)) is not None]
+    inputs = [each for source in sources if source and (each := makers_of(source, numbers)) is not None]
     if len(inputs) < len(sources):
         return None
     if node.op_type == "Concat":
@@ -62,7 +62,7 @@ def _makers(value: ir.Value, numbers: dict[ir.Value, int]) -> np.ndarray | None:
 
 def parts_of(output: ir.Value) -> dict[str, tuple[slice, ...]]:
     """Cuts an output where it was concatenated, along the shortest such axis: a detector's columns, not its levels."""
-    makers = _makers(output, numbers := dict[ir.Value, int]())
+    makers = makers_of(output, numbers := dict[ir.Value, int]())
     if makers is None or len(numbers) < 2:
         return {}
     for axis in sorted(range(makers.ndim), key=lambda axis: makers.shape[axis]):

@@ -66,15 +66,15 @@ class Runner(StepRunner):
 
         A detector takes the thresholds `score`, `iou` and `max_detections`. `opencv` resizes faster than Pillow does.
         """
-        return self._predictor.predict(frame, Thresholds(**thresholds), opencv)
+        return self._predictor.predict(self, frame, Thresholds(**thresholds), opencv)
 
     def stream(self, frames: Iterable[Any], *, opencv: bool = False, **thresholds: Any) -> Iterator[Result]:
         """Yields what `predict` gives for each frame, in order, while the CPU and the DPU work at the same time."""
-        return self._predictor.stream(frames, Thresholds(**thresholds), opencv)
+        return self._predictor.stream(self, frames, Thresholds(**thresholds), opencv)
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self, self.run, self._dpu is not None)
+        return Predictor(self.folder, self.manifest, self._dpu is not None)
 
     def prepare(self) -> None:
         super().prepare()

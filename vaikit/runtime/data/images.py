@@ -15,7 +15,7 @@ from .pictures import MODES, read_picture, resized
 
 # A pixel of 0..255 becomes (pixel * scale - mean) / std, with the channels in `order`. `resize` is "stretch"; "crop",
 # which keeps the aspect ratio and takes the centre `crop_share` of the shorter side; or "letterbox", which keeps the
-# whole picture and its aspect ratio, between grey bars.
+# whole picture and its aspect ratio, between grey bars or, with `top_left`, in that corner.
 _RAW = {"scale": 1.0, "mean": [0.0], "std": [1.0], "order": "rgb", "resize": "stretch", "crop_share": 1.0}
 PREPROCESSING: dict[str, dict[str, Any]] = {
     "raw": _RAW,
@@ -23,6 +23,7 @@ PREPROCESSING: dict[str, dict[str, Any]] = {
     "tf": {**_RAW, "mean": [127.5], "std": [127.5]},
     "caffe": {**_RAW, "mean": [103.939, 116.779, 123.68], "order": "bgr"},
     "torch": {**_RAW, "scale": 1 / 255, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
+    "yolox": {**_RAW, "order": "bgr", "resize": "letterbox", "top_left": True},
 }
 IMAGE_SUFFIXES = {
     *(".jpeg", ".jpg", ".jpe", ".jfif", ".jif", ".pjpeg", ".mpo", ".jp2", ".png", ".webp", ".avif"),
@@ -90,7 +91,8 @@ class ImageInput:
             step = min(size[0] / width, size[1] / height) * self._settings["crop_share"]
             left, top = max(0, size[0] - width * step) / 2, max(0, size[1] - height * step) / 2
         zoom = width / (size[0] - 2 * left), height / (size[1] - 2 * top)
-        offset = (wanted[0] - width) // 2 - left * zoom[0], (wanted[1] - height) // 2 - top * zoom[1]
+        bars = (0, 0) if self._settings.get("top_left") else ((wanted[0] - width) // 2, (wanted[1] - height) // 2)
+        offset = bars[0] - left * zoom[0], bars[1] - top * zoom[1]
         return resized(pixels, height, width, (top, left), opencv), FrameFit(size, wanted, zoom, offset)
 
     def prepare(self, pixels: np.ndarray, opencv: bool = False) -> tuple[np.ndarray, FrameFit]:
@@ -106,7 +108,7 @@ class ImageInput:
 def letterbox(fit: FrameFit, shape: Sequence[int], colour: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Makes an input with bars of `colour`, and returns it with the view of `shape` that is left for the picture."""
     (width, height), (rows, columns) = fit.input_size, shape[:2]
-    top, left = (height - rows) // 2, (width - columns) // 2
+    left, top = (max(0, int(side)) for side in fit.offset)  # A crop's offset is negative.
     result, line = np.empty((height, width, len(colour)), colour.dtype), np.tile(colour, (width, 1))
     result[:top] = result[top + rows :] = line
     result[:, :left], result[:, left + columns :] = line[:left], line[left + columns :]

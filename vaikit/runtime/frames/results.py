@@ -138,11 +138,12 @@ def detect(task: Json, outputs: Mapping[str, Any], fit: FrameFit, thresholds: Th
         return NUMPY_OPERATORS["Sigmoid"](values) if task["logits"] and key in ("scores", "objectness") else values
 
     scores = read("scores") * read("objectness") if task["objectness"] else read("scores")
-    if task["classes"]:  # The model has chosen and suppressed for itself. It may fill its list with zeros.
+    if task["classes"]:  # The model has chosen for itself. It may fill its list with zeros.
         rows = np.flatnonzero((scores[:, 0] >= thresholds.score) & (scores[:, 0] > 0))
-        rows = rows[np.argsort(-scores[rows, 0], kind="stable")][: thresholds.max_detections]
-        boxes = _corners(task, rows, read("boxes")[rows], fit)
-        return Detections(_in_frame(boxes, fit), scores[rows, 0], read("classes")[rows, 0].astype(np.intp))
+        rows = rows[np.argsort(-scores[rows, 0], kind="stable")]
+        corners, classes = _corners(task, rows, read("boxes")[rows], fit), read("classes")[rows, 0].astype(np.intp)
+        kept = suppress(corners, classes, thresholds.iou if task.get("repeats") else np.inf, thresholds.max_detections)
+        return Detections(_in_frame(corners[kept], fit), scores[rows[kept], 0], classes[kept])
     return select(task, np.arange(len(scores)), read("boxes"), scores, fit, thresholds)
 
 
