@@ -127,6 +127,8 @@ def _places(mode: str, size: int, count: int, scale: np.float32) -> np.ndarray |
 
 
 def _nearest(places: np.ndarray, mode: str) -> np.ndarray:
+    halves = np.floor(places) + 0.5
+    places = np.where(np.abs(places - halves) <= 1e-6, halves, places)  # onnxruntime takes these for ties too.
     if mode in ("floor", "round_prefer_ceil"):
         return np.floor(places + (mode != "floor") * 0.5)
     return np.ceil(places - (mode != "ceil") * 0.5)
