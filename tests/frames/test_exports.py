@@ -19,11 +19,12 @@ READ = {
     "v10": (models.yolov10, {"cpu": ["m"]}),
     "v10 with key points": (partial(models.yolov10, extra=51), {"cpu": ["m"]}),
 }
+SLOW = ("x decoded", "v10")
 BOX = [([0.5, 0, 0], 0.2)] * 4
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("name", READ)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in READ])
 def test_the_boxes_are_right(build, name):
     make, options = READ[name]
     folder = build(make, **options)

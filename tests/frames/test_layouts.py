@@ -72,6 +72,9 @@ def test_mask_coefficients_behind_the_scores_are_no_classes():
     outputs = {"y": np.vstack(rows).astype("f")[None], "prototypes": np.zeros((1, 32, 16, 24), "f")}
     task = find_task(model_giving(outputs), "detect", FEEDS, outputs)
     assert (task["scores"]["start"], task["scores"]["stop"], task["objectness"]) == (4, 7, None)
+    outputs["y"] = outputs["y"].repeat(4, 2)
+    with pytest.raises(ModelError, match=r"prototypes.*--task detect"):
+        find_task(model_giving(outputs), "segment", FEEDS, outputs)
 
 
 @pytest.mark.parametrize("layout", ["chw", "hwc", "classes", "one logit"])

@@ -3,6 +3,7 @@
 The answer is the `task` entry of the manifest, which `vaikit.runtime.frames.results` follows.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -111,10 +112,26 @@ def _segmenter(model: ir.Model, outputs: Arrays, image: InputImage) -> dict[str,
             continue
         # The two axes of the map are those in the image's proportions. In a tie, the input's order decides.
         first, last = (abs(np.log(sizes[1] / sizes[0] * shape_ratio)) for sizes in (shape[-2:], shape[:2]))
+        if min(first, last) > np.log(2):  # It is no map, but a table such as a detector's.
+            continue
         transposed = len(shape) == 3 and bool((first, not image.channels_first) < (last, image.channels_first))
         part = part_of(name, 1 if len(shape) == 2 else shape[0 if transposed else 2], transposed)
+        if part["width"] > 1 and part["width"] == _mask_coefficients(model, outputs, image):
+            raise ModelError(
+                f"--task segment gives a class for each pixel, but {name!r} holds the prototypes of each object's own "
+                "mask. Use --task detect for the boxes; `run` gives the prototypes and their coefficients."
+            )
         if array.dtype.kind == "f":
             return {"scores": part, "logits": not is_probability(model, name)}
         if part["width"] == 1 and array.dtype.kind in "biu":
             return {"classes": part}
     return None
+
+
+def _mask_coefficients(model: ir.Model, outputs: Arrays, image: InputImage) -> int:
+    """Counts the columns behind the scores, if the model is a detector too."""
+    with contextlib.suppress(ModelError):
+        if layout := detector_layout(model, outputs, image):
+            last = layout.get("classes") or layout["scores"]
+            return last["width"] - last["stop"]
+    return 0
