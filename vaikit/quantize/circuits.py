@@ -231,5 +231,5 @@ def _affine(weights: np.ndarray, bias: np.ndarray, cut: int | None = None) -> In
     """Rounds real weights (tap, channel) and a bias, in steps of the output, as finely as the shifters allow."""
     cut = int(np.clip(finest_position_of(weights), 0, MAX_CUT)) if cut is None else cut
     bias_shift = int(np.clip(cut - finest_position_of(bias), -1, MAX_BIAS_SHIFT))
-    integers = (nearest(array).astype(int).tolist() for array in (weights * 2.0**cut, bias * 2.0 ** (cut - bias_shift)))
-    return IntegerAffine(*integers, cut, bias_shift)
+    integers = nearest(weights * 2.0**cut).astype(int).tolist()
+    return IntegerAffine(integers, nearest(bias * 2.0 ** (cut - bias_shift)).astype(int).tolist(), cut, bias_shift)

@@ -63,7 +63,7 @@ _DEPTHWISE_COST = 30
 # A bias has at most this many bits below the output's step.
 _BIAS_BITS = 4
 # The weights make up for half of their inputs' error when they have this many rows for each tap to learn it from.
-_ROWS_FOR_A_TAP = 4
+_ROWS_FOR_A_TAP = 1.5
 
 
 def round_plainly(layer: DpuLayer, intervals: Intervals) -> None:
@@ -191,7 +191,7 @@ def _fit_convolution(
     del lacking
     # On few rows, a fit to the inputs' errors mostly learns their noise. Their mean is known better, and is kept.
     mean = residual.mean(1, keepdims=True)
-    residual = mean + (residual - mean) * np.float32(len(chosen) / (len(chosen) + _ROWS_FOR_A_TAP * weights.shape[1]))
+    residual = mean + (residual - mean) * np.float32(1 / (1 + (_ROWS_FOR_A_TAP * weights.shape[1] / len(chosen)) ** 2))
 
     bias_positions = _bias_positions(layer, real_bias, sums_positions, plan)
     bias = (real_bias * _powers(sums_positions)).reshape(len(weights), 1, -1)

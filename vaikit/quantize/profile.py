@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import known_shape, real_constant
+from vaikit.ir.nodes import real_constant
 from vaikit.quantize.channels import channel_sources
 from vaikit.quantize.network import DpuLayer, DpuNetwork, channels_of
 from vaikit.quantize.statistics import Calibration, Histogram
@@ -19,8 +19,7 @@ _LEAST_SPREADS = 2
 # A saturated output still matters on the rare inputs that wake it.
 _LEAST_FELT, _NO_SLOPE = 0.02, 1e-6
 _HEADROOM_OF_ONE_SAMPLE = 1.3
-_PIXELS_OF_A_VIEW, _MOST_VIEWS = 100, 6
-_HEADROOM_OF_VOLATILITY = 3
+_HEADROOM_OF_VOLATILITY = 4
 _MOST_HEADROOM = 2.5
 
 
@@ -55,9 +54,7 @@ def headroom(value: ir.Value, maker: DpuLayer | None, calibration: Calibration) 
     if maker and isinstance(maker.op, ops.Pointwise) and not maker.op.is_gated:
         return 1  # Most such functions are bounded.
     averaged = math.prod(maker.op.kernel) if maker and isinstance(maker.op, ops.AveragePool) else 1
-    # A large map holds many independent views in each sample.
-    views = calibration.samples * np.clip(math.prod(known_shape(value)[1:-1]) / _PIXELS_OF_A_VIEW, 1, _MOST_VIEWS)
-    usual = (1 + _HEADROOM_OF_ONE_SAMPLE / math.sqrt(views)) * min(averaged**0.15, 2)
+    usual = (1 + _HEADROOM_OF_ONE_SAMPLE / math.sqrt(calibration.samples)) * min(averaged**0.15, 2)
     return max(usual, min(1 + _HEADROOM_OF_VOLATILITY * calibration.statistics[value].volatility, _MOST_HEADROOM))
 
 

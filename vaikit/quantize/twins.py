@@ -132,7 +132,7 @@ def _harms(
     exits = list(filter(network.leaves_dpu, network.maker))
 
     def run(feeds: Feeds, rounded: set[ir.Value]) -> dict[ir.Value, np.ndarray]:
-        values, results = executor.start([feeds]), {}
+        values, results = executor.start([feeds]), dict[ir.Value, np.ndarray]()
         for made in executor.steps(values, 1):
             for value in rounded.intersection(made).difference(exits):
                 step = (profile[value].reach / 127).astype(np.float32)

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +24,7 @@ def run_control(node: ir.Node, arrays: Sequence[np.ndarray], run_body: BodyRunne
         results = {**feeds, **run_body(body, feeds)}
         return [results[value.name or ""] for value in body.outputs]
 
-    operands = [value and scope.get(value.name or "", constant_of(value)) for value in node.inputs]
+    operands: list[Any] = [value and scope.get(value.name or "", constant_of(value)) for value in node.inputs]
     if node.op_type == "If":
         return call(node.attributes["then_branch" if operands[0] else "else_branch"].as_graph(), ())
     (body,), (trip_count, condition, *carried) = bodies_of(node), operands
