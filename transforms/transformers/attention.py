@@ -26,7 +26,7 @@ from vaikit.transforms.building.views import view_of
 from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, giving, maker, released, taking
 from vaikit.transforms.transformers.matching import Attention, channel_affine, only_reader
 
-_HEADROOM = 1.3
+_HEADROOM, _VALUE_HEADROOM = 1.2, 1.4
 # A score this far below its row's maximum has no weight in int8, so it may saturate.
 _LEAST_SCORE_RANGE = 8
 _MEASURED_QUERIES = 128
@@ -157,7 +157,8 @@ class DpuAttention:
         np.maximum(self._result_peaks, np.abs(weighed).max(1), out=self._result_peaks)
 
     def rewrite(self, editor: Editor) -> None:
-        queries, keys, values = (_HEADROOM * _floored(peaks) for peaks in self._peaks)
+        queries, keys = (_HEADROOM * _floored(peaks) for peaks in self._peaks[:2])
+        values = _VALUE_HEADROOM * _floored(self._peaks[2])
         attention, heads = self.attention, len(queries)
         editor.before(attention.scoring, (attention.scoring, *self._folded))
         scores = scaled = self._scores(editor, queries, keys)
@@ -233,7 +234,7 @@ class DpuAttention:
     def _weighed(self, editor: Editor, weights: ir.Value, columns: ir.Value, peak: float) -> ir.Value:
         """Returns the product, joined from its ranges. `peak` is in results of one key at full weight and value."""
         expected = math.log2(max(known_shape(weights)[3] / 16, 2))
-        measured = math.ceil(math.log2(max(2 * peak, 2))) if peak else round(expected)
+        measured = math.ceil(math.log2(max(_VALUE_HEADROOM * peak, 2))) if peak else round(expected)
         count = 1 + max(1, math.ceil(round(expected) / _BITS_BETWEEN_CUTS))
         cuts = np.linspace(_FINEST_CUT, min(_FINEST_CUT + measured, MAX_CUT), count).round().astype(int).tolist()
         total, bound = None, np.float32(0)

@@ -22,12 +22,14 @@ from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, given_
 from vaikit.transforms.transformers.matching import Projection, channel_affine, is_normalized
 from vaikit.transforms.transformers.rotations import RUN_TIME_BLOCK, hadamard, rotate, rotated
 
-_HEADROOM = 1.2
+_HEADROOM = 1.25
+# An input's peak is the largest of all its channels', which other data seldom passes.
+_INPUT_HEADROOM = 1.05
 _NORMAL_PEAK = 4
 # A channel that calibration found quiet may be one that detects something rare, and clipping it can cost 20 dB. So
 # its range is at least this many times the spread that inputs of any direction would give it.
 _LEAST_SPREADS = 6
-_LEAST_SPREADS_BY_TOKEN = 4.5
+_LEAST_SPREADS_BY_TOKEN = 5.5
 # An input channel with weights this much larger or smaller than the median is worth a pass of the CPU to scale.
 _UNEVEN = 8
 _TINY = np.float32(1e-20)
@@ -97,7 +99,7 @@ class ScaledLayers:
         return projection.own_bias + (0 if self._is_convolution else self._mean @ projection.weights)
 
     def rewrite(self, editor: Editor) -> None:
-        step = (self._input_peak or 1) * (1 if self._by_token else _HEADROOM) / LARGEST
+        step = (self._input_peak or 1) * (1 if self._by_token else _INPUT_HEADROOM) / LARGEST
         editor.before(self.projections[0].node)
         x, tokens = self._scaled_input(editor, step)
         for each, peaks in zip(self.projections, self._peaks, strict=True):
@@ -118,8 +120,8 @@ class ScaledLayers:
     def _ranges(self, projection: Projection, weights: np.ndarray, peaks: np.ndarray) -> np.ndarray:
         level = math.sqrt(np.mean(self._powers or [_NORMAL_PEAK**-2])) or 1
         spreads = np.maximum(np.linalg.norm(weights.reshape(-1, len(peaks)), axis=0) * level, _TINY)
-        # Inputs may keep far from the weights' directions, as a smooth picture does from an edge filter's.
-        spreads *= min(float(np.median(peaks / spreads)) / _NORMAL_PEAK, 1) or 1
+        if self._is_convolution:  # A smooth picture or spectrum keeps far from the directions of most filters.
+            spreads *= min(_HEADROOM * float(np.median(peaks / spreads)) / _NORMAL_PEAK, 1) or 1
         least = _LEAST_SPREADS_BY_TOKEN if self._by_token else _LEAST_SPREADS
         if projection in self._finals:
             # A class or a word that calibration never met will score as high as those that it did.

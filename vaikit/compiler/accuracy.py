@@ -1,7 +1,6 @@
 """Accuracy is bought with time: a little for every transformer, and as much as --min-sqnr asks for in any model."""
 
 import dataclasses
-import gc
 import itertools
 import math
 from collections.abc import Collection, Sequence
@@ -32,9 +31,9 @@ from vaikit.report.figures import count
 from vaikit.transforms.transformers.editing import marked_positions
 
 # With no --min-sqnr, a transformer's layers are widened towards this, for at most this share of its time.
-_DEFAULT_DB, _DEFAULT_SHARE = 30, 0.1
+_DEFAULT_DB, _DEFAULT_SHARE = 30, 0.15
 # Attention on the DPU loses about this much itself, so more would gain little.
-_BESIDE_ATTENTION_DB = 26
+_BESIDE_ATTENTION_DB = 24
 # Other data than the calibration set comes out a little worse.
 _MARGIN_DB = 0.5
 _MOST_ROUNDS = 6
@@ -228,7 +227,4 @@ def quantize_all(
         else:
             variant = SqnrSearch(variant, samples, target, options, suffix, progress).run()
         quantized.append(variant)
-        if marked_positions(variant.model.graph):
-            # Graphs are cyclic, so the trials' weights and sessions would stay in memory through code generation.
-            gc.collect()
     return quantized

@@ -1,7 +1,6 @@
 """The steps of quantization, in order."""
 
 import dataclasses
-import gc
 import math
 from collections.abc import Callable, Sequence
 
@@ -12,6 +11,7 @@ from vaikit.data.samples import Samples
 from vaikit.data.synthetic import synthetic_samples
 from vaikit.errors import DataError
 from vaikit.ir.steps import widen_weights
+from vaikit.ir.memory import release_garbage
 from vaikit.quantize.comparison import LayerComparison, collapse_notes
 from vaikit.quantize.effort import Effort, effort_of
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
@@ -88,11 +88,11 @@ def quantize(
     iterations = draw_iterations(model, samples) if bodies else {}
     if network.layers:
         _fit(network, executor, calibration, held, budget, progress)
-    del executor
+    del executor  # Each executor holds copies of the weights.
     for body in list(iterations):
-        _free_executors(budget)
+        release_garbage(model)
         quantize_body(model, body, iterations.pop(body), effort=effort)
-    _free_executors(budget)
+    release_garbage(model)
 
     if samples.synthetic:
         ranges = {}
@@ -103,17 +103,11 @@ def quantize(
         calibration.samples, samples.synthetic, comparison.outputs.sqnr_db, comparison.ranking(), ranges
     )
     del comparison
-    _free_executors(budget)
+    release_garbage(model)
     if judge:
         accuracy, verdict = judge(samples, accuracy, held, _judges(held) or len(held))
         return accuracy, notes + verdict
     return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)
-
-
-def _free_executors(effort: Effort) -> None:
-    """An executor is cyclic garbage. A transformer's holds copies of large weights, and several would fill memory."""
-    if effort.is_prescaled:
-        gc.collect()
 
 
 def quantize_body(
