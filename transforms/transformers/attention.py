@@ -77,12 +77,12 @@ def operands_of(attention: Attention) -> tuple[HeadTensor, HeadTensor, HeadTenso
         is_whole = sorted(terms[side]) == sorted(letters)
         return HeadTensor(product, side, tuple(map(terms[side].index, letters))) if is_whole else None
 
-    *heads, query, key = scoring.output
+    *heads, query, key = list(scoring.output)
     summed = "".join(set(scoring.operands[0]) - set(scoring.output))
     side = int(query in scoring.operands[1])
     queries = arranged(products[0], scoring.operands, side, "".join((*heads, query, summed)))
     keys = arranged(products[0], scoring.operands, 1 - side, "".join((*heads, key, summed)))
-    *heads, query, key = weighing.operands[0]
+    *heads, query, key = list(weighing.operands[0])
     channel = "".join(set(weighing.output) - set(weighing.operands[0]))
     values, result = (
         arranged(products[1], weighing.operands, 1, "".join((*heads, key, channel))),
@@ -201,7 +201,7 @@ class DpuAttention:
         cut = int(np.clip(np.round(np.log2(wanted).mean()), 0, MAX_CUT))
         shrinking = np.maximum(wanted / 2**cut, 1)
         filled /= np.sqrt(shrinking)[:, None]
-        sides = []
+        sides: list[ir.Value] = []
         for each, ranges in zip(self._operands, (queries, keys), strict=False):
             rows, _ = self._entering(editor, each, filled / ranges, centre=bool(sides))
             heads, tokens, channels = each.sizes
@@ -219,7 +219,7 @@ class DpuAttention:
         """
         x, (heads, tokens, channels) = each.value, each.sizes
         while (factor := _factor(x.producer())) is not None:
-            x, gains = computed_operands(x.producer())[0], gains * factor
+            x, gains = computed_operands(maker(x))[0], gains * factor
         *batch, token, channel = each.order
         view = view_of(x := editor.transpose(x, (token, *batch, channel)))
         if view.layout.is_plain and known_shape(view.source)[-1:] == (heads * channels,):

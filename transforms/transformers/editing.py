@@ -33,7 +33,12 @@ class Editor(GraphBuilder):
         graph = model.graph
         nodes = list(graph.all_nodes())
         inputs = (value for scope in (graph, *graph.subgraphs()) for value in scope.inputs)
-        named = (*nodes, *inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs))
+        named: tuple[ir.Node | ir.Value, ...] = (
+            *nodes,
+            *inputs,
+            *graph.initializers.values(),
+            *(value for node in nodes for value in node.outputs),
+        )
         super().__init__(item.name or "" for item in named)
         self.main = graph
         self._anchor: ir.Node | None = None

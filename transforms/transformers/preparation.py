@@ -78,20 +78,24 @@ class Preparation:
             self._layers.append(ScaledLayers(group, is_rotated=source in rotated, finals=finals))
 
     @property
+    def _parts(self) -> list[ScaledLayers | DpuAttention]:
+        return [*self._layers, *self._attentions]
+
+    @property
     def watched(self) -> list[ir.Value]:
         """These are the values that `survey` and `measure` must be shown. One in a loop has all iterations stacked."""
-        return list(dict.fromkeys(value for part in (*self._layers, *self._attentions) for value in part.watched))
+        return list(dict.fromkeys(value for part in self._parts for value in part.watched))
 
     def survey(self, seen: Seen) -> None:
         for layers in self._layers:
             layers.survey(seen)
 
     def measure(self, seen: Seen) -> None:
-        for part in (*self._layers, *self._attentions):
+        for part in self._parts:
             part.measure(seen)
 
     def finish(self) -> list[Rewrite]:
-        if not (self._layers or self._attentions):
+        if not self._parts:
             return self.rewrites
         editor, graph = Editor(self.model), self.model.graph
         for each in self._attentions:

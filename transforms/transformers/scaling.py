@@ -76,7 +76,7 @@ class ScaledLayers:
             np.square(np.moveaxis(each.weights, -2, 0)).reshape(len(mean), -1).mean(1) for each in self.projections
         )
         # The product of the two roundings' noise is least where inputs and weights have the same profile.
-        self._scale = ((_floored(weights) / _floored(power)) ** 0.25).astype(np.float32)
+        self._scale = ((_floored(np.asarray(weights)) / _floored(power)) ** 0.25).astype(np.float32)
 
     def measure(self, seen: Seen) -> None:
         """Finds the ranges, from all samples."""

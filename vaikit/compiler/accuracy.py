@@ -75,8 +75,8 @@ def _before_decisions(model: ir.Model) -> ir.Model:
     for value in reached:
         if value.dtype == ir.DataType.FLOAT and value not in decided:
             ends += [value] if value.producer() else []
-        elif (node := value.producer()) is not None:
-            reached += [each for each in values_read(node) if each not in reached]
+        elif (producer := value.producer()) is not None:
+            reached += [each for each in values_read(producer) if each not in reached]
     graph.outputs.clear()
     graph.outputs.extend(ends)
     remove_dead_nodes(graph)

@@ -62,7 +62,7 @@ def prepare_and_place(
     return trial, rewrites
 
 
-def spread_samples(samples: Samples, model: ir.Model) -> list[Feeds]:
+def spread_samples(samples: Samples, model: ir.Model) -> Sequence[Feeds]:
     """Returns as many samples as it is affordable to run the model on, from all parts of the data."""
     macs = sum(macs_of(node) for node in model.graph)
     count = int(np.clip(_MEASURED_MACS / max(macs, 1), _FEWEST_SAMPLES, _MOST_SAMPLES))

@@ -61,7 +61,7 @@ class Planner:
         """Widening this group of convolutions lessens that rounding."""
         groups = [_makers(each) for each in harms if not each.layers and all(map(_is_made_on_dpu, each.values))]
         groups = [group for group in groups if can_widen(group, Widths(), times.target)]
-        by_node = {node: group for group in groups for node in group}
+        by_node: dict[ir.Node | None, Group] = {node: group for group in groups for node in group}
         by_entry = {entry_of(group[0]): group for group in groups}
         for each in harms:
             if group := by_node.get(each.values[0].producer()) or by_entry.get(each.values[0]):

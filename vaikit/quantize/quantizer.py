@@ -10,8 +10,8 @@ import onnx_ir as ir
 from vaikit.data.samples import Samples
 from vaikit.data.synthetic import synthetic_samples
 from vaikit.errors import DataError
-from vaikit.ir.steps import widen_weights
 from vaikit.ir.memory import release_garbage
+from vaikit.ir.steps import widen_weights
 from vaikit.quantize.comparison import LayerComparison, collapse_notes
 from vaikit.quantize.effort import Effort, effort_of
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
