@@ -4,7 +4,8 @@
 
 The exported model takes 30 seconds of audio and gives tokens: it holds the STFT, the encoder, and a greedy decoder as
 an ONNX Loop with a key-value cache. Exporting needs `pip install "vaikit[torch]" transformers`. The deployment does
-not: this file is copied into it, and there `python3 whisper.py speech.wav` needs only what run.py needs.
+not. Copy this file, vocabulary.json and the folder `deployment` from the output folder to the board, where
+`python3 whisper.py speech.wav` needs soundfile and what run.py needs, and soxr for a rate other than 16 kHz.
 """
 
 from __future__ import annotations
@@ -202,9 +203,10 @@ def build(arguments: argparse.Namespace) -> Any:
         flags = ["--arch", arguments.arch, "--attention", arguments.attention, "--calib", calibration, "-o", deployment]
         if subprocess.run([sys.executable, "-m", "vaikit", "compile", exported / "whisper.onnx", *flags]).returncode:
             sys.exit(1)
-    # These two lie in the deployment so that it can be copied to the board as one folder.
-    shutil.copy(exported / VOCABULARY, deployment)
-    shutil.copy(__file__, deployment)
+    # These two lie beside the deployment, since vaikit does not replace a folder that holds other files than its own.
+    shutil.copy(exported / VOCABULARY, arguments.output)
+    if arguments.output.resolve() != Path(__file__).resolve().parent:
+        shutil.copy(__file__, arguments.output)
     return vaikit.load(deployment, arguments.on)
 
 
@@ -251,12 +253,13 @@ def main() -> None:
     arguments = parser.parse_args()
     recordings = [(path, read_windows(path)) for path in arguments.recordings]
     if is_deployed:
+        sys.path.insert(0, str(here / "deployment"))
         from run import load
 
         model = load()
     else:
         model = build(arguments)
-    vocabulary = json.loads((Path(model.folder) / VOCABULARY).read_bytes())
+    vocabulary = json.loads((Path(model.folder).parent / VOCABULARY).read_bytes())
     for path, windows in recordings:
         texts = (text_of(model.run({"audio": window[None]})["tokens"], vocabulary) for window in windows)
         print(f"{path}: {' '.join(texts)}", flush=True)
