@@ -23,9 +23,9 @@ class HostCosts:
     """Each value that leaves the DPU takes this long to convert."""
 
     step_ns: float = 100_000
-    """Starting a CPU subgraph from Python takes this long."""
+    """The runtime takes this long to start each subgraph."""
     node_ns: float = 8_000
-    """onnxruntime takes this long to start each node."""
+    """onnxruntime takes this long to start each node, as a mean over common operators."""
     iteration_ns: float = 25_000
     """onnxruntime takes this long to start each iteration of a loop."""
 
@@ -43,6 +43,8 @@ class HostCosts:
 
     # Each of these is the time for one value.
     transpose_ns: float = 8.0
+    shuffle_ns: float = 40.0
+    """A transpose that moves several axes copies value by value."""
     reduction_ns: float = 1.5
     curve_ns: float = 3.0
     """Sigmoid, tanh, erf, exp and log have vector kernels."""

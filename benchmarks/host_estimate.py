@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 python -m benchmarks.host_estimate build/host_estimate [MODEL...]
 
-Each model is deployed with --placement cpu and fastest, and run with a DPU that costs nothing. The default models are
+Each model is deployed with --placement fastest and cpu, and run with a DPU that costs nothing. The default models are
 the shared ones. Deployments that the folder already holds are used again.
 """
 
@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,25 @@ from vaikit.runtime.manifest import Arrays, Json, nested_steps
 
 BOARD = "ZCU104"
 FACTOR, LEAST_MS = 1.5, 1.0
-ROUNDS, REPEATS = 8, 8
+ROUNDS, REPEATS = 20, 4
+
+# A bound function's own time is not estimated, so those that stand in here do next to nothing.
+FUNCTIONS = """import numpy
+canvas = numpy.zeros((1, 64, 496, 432), "float32")
+def scatter(*_): return canvas
+def same(x, *_): return x
+def squeeze(x): return x[..., 0]
+def last(x): return x[:, -1]
+"""
+BINDINGS = {
+    "beam_py_func.pb": {"PyFunc": "gather_tree"},
+    "beam_numpy_function": {"PyFunc": "gather_tree"},
+    "beam_py_function": {"EagerPyFunc": "gather_tree"},
+    "speech_attention_rnn.h5": {"squeeze_last_dim": "{}:squeeze", "lambda": "{}:last"},
+    "pointpillars_int.xmodel": {"PPScatterV2": "{}:scatter"},
+    "mnist_custom_op.quantized.h5": {"custom_layer": "{}:same"},
+}
+SHAPES = {"speech_attention_rnn.h5": (1, 16000)}
 
 
 class FreeDpu:
@@ -58,58 +77,83 @@ class FreeDpu:
 
 
 def measure_rates(folder: Path, probes: Json) -> dict[str, float]:
-    """Measures this host as `vaikit probe` does a board."""
-    return time_operators(folder, probes, REPEATS) | time_conversions(REPEATS)
+    """Measures this host as `vaikit probe` does a board, but in CPU time."""
+    return time_operators(folder, probes, REPEATS, time.process_time) | time_conversions(REPEATS, time.process_time)
 
 
-def measure_ms(folder: Path) -> float:
-    """Returns the best of a few runs. Short ones are repeated more, since caches and allocators take some to settle."""
-    manifest, random = read_manifest(folder), np.random.default_rng(0)
-    feeds = {
-        port["name"]: random.random([size or 1 for size in port["shape"]]).astype(port["dtype"])
-        for port in manifest["variants"][-1]["inputs"]
-    }
-    runner, times = runtime.Runner(folder, manifest, FreeDpu(manifest)), list[float]()
-    while len(times) < 3 or (sum(times) < 0.1 and len(times) < 50):
-        start = time.process_time()
-        runner.run(feeds)
-        times.append(time.process_time() - start)
-    return 1000 * min(times)
+class Subject:
+    """A Subject is a deployment that is open, with inputs to time it on."""
+
+    def __init__(self, folder: Path, recorded: Arrays) -> None:
+        self.folder, manifest = folder, read_manifest(folder)
+        self.variant, random = manifest["variants"][-1], np.random.default_rng(0)
+        self.runner = runtime.Runner(folder, manifest, FreeDpu(manifest))
+        self.feeds = recorded or {
+            port["name"]: random.random([size or 1 for size in port["shape"]]).astype(port["dtype"])
+            for port in self.variant["inputs"]
+        }
+
+    def measure_ms(self) -> float:
+        """Returns the best of a few runs, as the probes do. A run that far outlasts the caches is made once."""
+        times: list[float] = []
+        while len(times) <= REPEATS and sum(times) < 0.02:
+            start = time.process_time()
+            self.runner.run(self.feeds)
+            times.append(time.process_time() - start)
+        return 1000 * min(times)
 
 
-def deployments(output: Path, models: list[Path]) -> Iterator[Path]:
+def recorded_inputs(model: Path) -> Arrays:
+    """Returns the inputs that lie beside a model, if any do. They fix its open sizes and its loops' lengths."""
+    if not (path := model.with_suffix(".npz")).exists():
+        return {}
+    return {key.removeprefix("in_"): array for key, array in runtime.read_arrays(path).items() if key.startswith("in_")}
+
+
+def subjects(output: Path, models: list[Path]) -> Iterator[Subject]:
+    output.mkdir(parents=True, exist_ok=True)
+    (code := output / "functions.py").write_text(FUNCTIONS)
     for model in models:
-        for placement in ("cpu", "fastest"):
-            folder = output / f"{model.name}_{placement}"
-            try:
-                if not folder.exists():
-                    vaikit.compile(model, BOARD, output=folder, placement=placement, allow_cpu_only=True)
-            except VaikitError as error:
-                print(f"{model.name} needs more flags: {str(error).splitlines()[0]:.60}")
+        recorded = recorded_inputs(model)
+        flags: dict[str, Any] = {
+            "shape": {name: array.shape for name, array in recorded.items() if array.ndim} or SHAPES.get(model.name),
+            "bind": {node: name.format(code) for node, name in BINDINGS.get(model.name, {}).items()},
+            "trust": model.is_relative_to(SHARED),
+            "allow_cpu_only": True,
+        }
+        for placement in ("fastest", "cpu"):
+            if not (folder := output / f"{model.name}_{placement}").exists():
+                try:
+                    vaikit.compile(model, BOARD, output=folder, placement=placement, **flags)
+                except VaikitError as error:
+                    print(f"{model.name} is refused: {str(error).splitlines()[0]:.90}")
+                    break
+            subject = Subject(folder, recorded)
+            subject.measure_ms()  # The first run opens the sessions.
+            if subject.measure_ms() > LEAST_MS / 2:
+                yield subject
+            if not subject.runner.dpu_steps():  # The other placement would be the same.
                 break
-            if measure_ms(folder) < LEAST_MS:
-                break
-            yield folder
 
 
 def main(output: Path, models: list[Path]) -> None:
     warnings.simplefilter("ignore")
-    folders = list(deployments(output, models))
-    # Other work on the host comes and goes, so the rates and the models take turns, and each keeps its best.
+    timed = list(subjects(output, models))
+    # Other work slows a core by up to a half even in CPU time, from one moment to the next. So the probes and the
+    # models take turns in many short rounds, and both are averaged: a best would favour whichever is shorter.
     with tempfile.TemporaryDirectory() as scratch:
         probes = write_cpu_models(Path(scratch))
-        rounds = [(measure_rates(Path(scratch), probes), list(map(measure_ms, folders))) for _ in range(ROUNDS)]
-    rates = {name: min(each[name] for each, _ in rounds) for name in rounds[0][0]}
+        rounds = [(measure_rates(Path(scratch), probes), [each.measure_ms() for each in timed]) for _ in range(ROUNDS)]
+    rates = {name: statistics.mean(each[name] for each, _ in rounds) for name in rounds[0][0]}
     print("This host, in ns:", ", ".join(f"{name} {rate:.3g}" for name, rate in rates.items()))
     target = resolve_target(BOARD)
     host = replace(target, costs=replace(target.costs, host=replace(target.costs.host, **rates)))
 
     errors = []
-    for index, folder in enumerate(folders):
-        if (measured := min(times[index] for _, times in rounds)) > LEAST_MS:
-            model = load_graph(folder, read_manifest(folder)["variants"][-1], "quantized")
-            ratio = estimate_run(model, host).cpu_ms / measured
-            print(f"{folder.name:36} {measured:8.2f} ms, estimated {ratio:.2f} times")
+    for index, subject in enumerate(timed):
+        if (measured := statistics.mean(times[index] for _, times in rounds)) > LEAST_MS:
+            ratio = estimate_run(load_graph(subject.folder, subject.variant, "quantized"), host).cpu_ms / measured
+            print(f"{subject.folder.name:40} {measured:8.2f} ms, estimated {ratio:.2f} times")
             errors.append(max(ratio, 1 / ratio))
     print(
         f"{sum(error <= FACTOR for error in errors)} of {len(errors)} are within a factor of {FACTOR}. "
@@ -118,9 +162,6 @@ def main(output: Path, models: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    shared = [
-        *sorted(SHARED.glob("models/public/*")),
-        *sorted(SHARED.glob("vendor/*_int.*")),
-        *SHARED.glob("vendor/gan*.h5"),
-    ]
+    patterns = ("models/public/*", "models/cases/*", "vendor/*_int.*", "vendor/*.quantized.h5")
+    shared = [path for each in patterns for path in sorted(SHARED.glob(each)) if path.suffix not in (".npz", ".json")]
     main(Path(sys.argv[1]), [*map(Path, sys.argv[2:])] or shared)

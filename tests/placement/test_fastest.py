@@ -27,8 +27,8 @@ def backbone(net, channels=32):
 def with_small_head(tmp_path):
     """A softmax keeps the tiny last layer apart from the others."""
     net = Net()
-    features = net.Softmax(net.Flatten(net.GlobalAveragePool(backbone(net))))
-    return saved(tmp_path, net.model(net.MatMul(features, net.weights(32, 4), name="head")))
+    features = net.Softmax(net.Flatten(net.GlobalAveragePool(backbone(net, 48))))
+    return saved(tmp_path, net.model(net.MatMul(features, net.weights(48, 4), name="head")))
 
 
 @pytest.fixture

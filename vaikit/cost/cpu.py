@@ -13,25 +13,24 @@ from vaikit.constraints.standard import ACTIVATIONS, ARITHMETIC, CONVOLUTIONS, P
 from vaikit.cost.loops import iterations
 from vaikit.cost.macs import RECURRENT, macs_of, size_of, sizes_of
 from vaikit.ir import ops
-from vaikit.ir.nodes import FIX_POINT, bodies_of, constant_of, dpu_op
+from vaikit.ir.nodes import FIX_POINT, bodies_of, constant_of, dpu_op, static_shape
 
 # These operators take one rate for each value of their largest tensor.
 _RATE_FOR_EACH_VALUE = {
     "curve_ns": ("Sigmoid", "Tanh", "Erf", "Exp", "Log"),
     "function_ns": ("Pow", "Sin", "Cos", "Tan", "Atan", "Mod", "Softplus", "Elu", "Selu", "Celu", "LRN"),
-    "quantize_ns": ("QuantizeLinear",),
-    "dequantize_ns": ("DequantizeLinear",),
     "softmax_ns": ("ReduceLogSumExp",),
     "normalization_ns": ("LayerNormalization", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization"),
     "reduction_ns": (
         *("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2"),
         *("ReduceSumSquare", "GlobalAveragePool", "GlobalMaxPool"),
     ),
-    "gather_ns": ("TopK", "CumSum", "NonZero", "NonMaxSuppression"),
+    "gather_ns": ("CumSum", "NonZero", "NonMaxSuppression"),
     "transpose_ns": ("DepthToSpace", "SpaceToDepth", "Where", "ArgMax", "ArgMin", FIX_POINT),
 }
 _CACHED_VALUES = 1 << 19
 _VALUES_TO_START_A_ROW = 32
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _RATE_OF = {op: rate for rate, op_types in _RATE_FOR_EACH_VALUE.items() for op in op_types}
 _SELECTIONS = ("Slice", "Gather", "GatherND", "GatherElements", "Split", "Concat", "Pad", "Tile", "Expand")
 _SCALINGS = ("BatchNormalization", "Add", "Mul")
@@ -50,8 +49,12 @@ def node_ms(node: ir.Node, target: Target) -> float:
     if work_ns and written > _CACHED_VALUES and not bodies_of(node):
         # A selection reads no more than it writes.
         read = written if is_op(node, *_SELECTIONS) else sum(map(size_of, computed_operands(node)))
-        work_ns = max(work_ns, (read + written) * rates.memory_ns)
-    return (rates.node_ns + work_ns) / 1e6
+        # One side of a conversion is bytes.
+        moved = 1.25 * written if is_op(node, *_CONVERSIONS) else read + written
+        work_ns = max(work_ns, moved * rates.memory_ns)
+    # The memory for a result of open size cannot be planned, and is found anew in each run.
+    starting_ns = rates.node_ns * (2 if static_shape(node.outputs[0]) is None else 1)
+    return (starting_ns + work_ns) / 1e6
 
 
 def _is_fused(node: ir.Node) -> bool:
@@ -88,8 +91,8 @@ def _order(transpose: ir.Node) -> list[int]:
 
 def _work_ns(node: ir.Node, rates: HostCosts) -> float:
     read, written = [size_of(value) for value in node.inputs if value], sum(map(size_of, node.outputs))
-    if bodies_of(node):
-        return (iterations(node) or 1) * rates.iteration_ns
+    if bodies_of(node):  # Entering a loop is much like starting a session.
+        return is_op(node, "Loop", "Scan") * rates.step_ns + (iterations(node) or 1) * rates.iteration_ns
     if is_op(node, *CONVOLUTIONS, ops.Convolution):
         return _convolution_ns(node, rates)
     if is_op(node, *PRODUCTS, ops.BatchMatMul):
@@ -112,16 +115,20 @@ def _work_ns(node: ir.Node, rates: HostCosts) -> float:
         is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
         return written * (2 * rates.stream_ns if is_nearest else rates.interpolation_ns)
     if is_op(node, "Transpose", ops.SwapRowsAndColumns):
-        return written * _transposing_ns(node, rates)
+        order = _order(node) if is_op(node, "Transpose") else [0, 2, 1, 3]
+        return written * _transposing_ns(sizes_of(node.inputs[0]), order, rates)
     if is_op(node, *VIEWS, "Shape", "Size", ops.Reshape):
         return 0
     if is_op(node, *_SELECTIONS, ops.Movement):
         return written * _copying_ns(node, rates)
     if is_op(node, "Softmax", "LogSoftmax") and (sizes := sizes_of(node.inputs[0])):
-        # Each row starts its own kernel, and any axis but the last is first transposed to there, and then back.
-        axis = node.attributes.get_int("axis", -1) % len(sizes)
-        moving_ns = 2 * rates.transpose_ns * (math.prod(sizes[axis + 1 :]) > 1)
+        # Each row starts its own kernel, and any axis but the last is first swapped with that, and then back.
+        axis, order = node.attributes.get_int("axis", -1) % len(sizes), list(range(len(sizes)))
+        order[axis], order[-1] = order[-1], order[axis]
+        moving_ns = 2 * _transposing_ns(sizes, order, rates)
         return written * (rates.softmax_ns * (1 + _VALUES_TO_START_A_ROW / max(sizes[axis], 1)) + moving_ns)
+    if is_op(node, "TopK"):  # Most values are only compared with the least that is kept.
+        return read[0] * rates.transpose_ns + written * rates.gather_ns
     if is_op(node, *_RATE_OF) and not _is_square(node):
         return max(*read, written) * getattr(rates, _RATE_OF[node.op_type])
     return (sum(read) + written) * rates.stream_ns
@@ -146,13 +153,15 @@ def _convolution_ns(node: ir.Node, rates: HostCosts) -> float:
     return max(macs * rates.conv_mac_ns, unfolded * rates.unfold_ns, math.prod(weights) * rates.weight_ns, moved)
 
 
-def _transposing_ns(node: ir.Node, rates: HostCosts) -> float:
+def _transposing_ns(sizes: list[int], order: list[int], rates: HostCosts) -> float:
     """Returns the time for each value. Where the last axis stays last, values are copied in runs."""
-    sizes = sizes_of(node.inputs[0])
-    order = [axis for axis in _order(node) if sizes[axis:][:1] != [1]] if is_op(node, "Transpose") else [1, 0, 2]
-    if order == sorted(order):
+    long = [axis for axis in order if sizes[axis:][:1] != [1]]
+    if long == sorted(long):
         return 0
-    return 2 * rates.stream_ns if order[-1] == max(order) else rates.transpose_ns
+    if long[-1] == max(long):
+        return 2 * rates.stream_ns
+    others = ([axis for axis in order if axis != moved] for moved in order)
+    return rates.transpose_ns if any(rest == sorted(rest) for rest in others) else rates.shuffle_ns
 
 
 def _copying_ns(node: ir.Node, rates: HostCosts) -> float:
@@ -160,11 +169,17 @@ def _copying_ns(node: ir.Node, rates: HostCosts) -> float:
     before, after = sizes_of(node.inputs[0]), sizes_of(node.outputs[0])
     if before[-1:] == after[-1:]:
         return 2 * rates.stream_ns
-    if is_op(node, "Gather", "GatherElements"):
+    if is_op(node, "Gather", "GatherElements") and not _is_part_of_a_split(node):
         return rates.gather_ns
     parts = len(node.inputs) if is_op(node, "Concat", ops.Concat) else len(node.outputs)
     run_length = sum(math.prod(sizes_of(value)[-1:]) for value in node.outputs) / parts
     return 2 * rates.stream_ns + 2 * rates.transpose_ns / max(run_length, 1)
+
+
+def _is_part_of_a_split(node: ir.Node) -> bool:
+    """onnxruntime makes one Split of the Gathers that each take one slice of a tensor, such as its real parts."""
+    readers = operand(node).consumers()
+    return len(readers) > 1 and all(is_op(each, "Gather") and size_of(each.inputs[1]) == 1 for each in readers)
 
 
 def _fft_penalty(node: ir.Node) -> float:

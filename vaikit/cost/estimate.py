@@ -12,14 +12,14 @@ from vaikit.cost.dpu import milliseconds, operator_cycles, transfer_cycles
 from vaikit.cost.loops import iterations, runs_of_nodes
 from vaikit.cost.macs import size_of
 from vaikit.ir import ops
-from vaikit.ir.nodes import bodies_of, is_on_dpu, static_shape
+from vaikit.ir.nodes import bodies_of, is_on_dpu, is_python, static_shape
 from vaikit.ir.subgraphs import Subgraph, all_subgraphs, subgraphs
 from vaikit.records import Estimate, SubgraphTime
 
-# The runtime's own Python takes as long, in each run, as starting this many subgraphs.
-_STEPS_FOR_A_RUN = 8
+# The runtime's own Python takes as long, in each run, as starting this many nodes.
+_NODES_FOR_A_RUN = 100
 # Decoding and suppressing a detector's few candidates takes about as long as this many.
-_STEPS_FOR_DECODING = 40
+_NODES_FOR_DECODING = 500
 
 
 def estimate_run(model: ir.Model, target: Target) -> Estimate:
@@ -28,15 +28,18 @@ def estimate_run(model: ir.Model, target: Target) -> Estimate:
 
 
 def cpu_only_ms(model: ir.Model, target: Target) -> float:
-    """Returns the time of a model, at any stage, as one onnxruntime session."""
-    nodes = sum(runs * node_ms(node, target) for node, runs in runs_of_nodes(model.graph).items())
-    return nodes + target.costs.host.step_ns / 1e6 + _runtime_ms(model, target)
+    """Returns the time of a model, at any stage, with no DPU."""
+    runs = runs_of_nodes(model.graph)
+    nodes = sum(count * node_ms(node, target) for node, count in runs.items())
+    # A Python node is a step, and starts a session after it. In a body it also brings the iteration and its first one.
+    steps = 1 + sum(count * (2 if node.graph is model.graph else 4) for node, count in runs.items() if is_python(node))
+    return nodes + steps * target.costs.host.step_ns / 1e6 + _runtime_ms(model, target)
 
 
 def _runtime_ms(model: ir.Model, target: Target) -> float:
     """The runtime reads each input twice, for its least and its greatest value, and copies each output."""
     rates, values = target.costs.host, sum(map(size_of, (*model.graph.inputs, *model.graph.outputs)))
-    return (_STEPS_FOR_A_RUN * rates.step_ns + 2 * values * rates.stream_ns) / 1e6
+    return (_NODES_FOR_A_RUN * rates.node_ns + 2 * values * rates.stream_ns) / 1e6
 
 
 class RunTimes:
@@ -96,7 +99,8 @@ class RunTimes:
         # What passes from one DPU subgraph to another stays int8.
         entering = sum(size_of(value) for value in part.inputs if not _works_on_int8(value.producer()))
         leaving = sum(size_of(value) for value in part.outputs if _is_needed_in_float(value))
-        conversions_ms = runs * (entering * rates.quantize_ns + leaving * rates.dequantize_ns) / 1e6
+        # Handing the tensors over is one more step of the runtime's, however small they are.
+        conversions_ms = runs * (rates.step_ns + entering * rates.quantize_ns + leaving * rates.dequantize_ns) / 1e6
         on_cpu_ms = sum(self.on_cpu[node] for node in part.nodes)
         return SubgraphTime(own_ms, runs * part.calls * rates.call_milliseconds(moved), conversions_ms, on_cpu_ms)
 
@@ -126,7 +130,7 @@ def predict_ms(estimate: Estimate, model: ir.Model, target: Target, *, entry: bo
     total -= sum(estimate.subgraphs[part.name].own_ms for part in skipped)
     if decoder:
         unconverted = sum(map(size_of, parts[on_dpu[-1]].outputs))
-        total += (_STEPS_FOR_DECODING * rates.step_ns - unconverted * rates.dequantize_ns) / 1e6
+        total += (_NODES_FOR_DECODING * rates.node_ns - unconverted * rates.dequantize_ns) / 1e6
     return total
 
 

@@ -49,7 +49,7 @@ def _counter_bounds(loop: ir.Node, condition: ir.Value) -> list[float]:
 def _progression(loop: ir.Node, counter: ir.Value) -> tuple[float, float]:
     """Returns the counter's value before the first iteration, and its step. The step is 0 if it is no counter."""
     body, node = bodies_of(loop)[0], counter.producer()
-    if node is not None and is_op(node, "Slice", "Gather") and is_op(operand(node).producer(), "Shape"):
+    if node is not None and is_op(node, "Slice", "Gather") and is_op(_plain(operand(node)).producer(), "Shape"):
         return 0, 1  # A decoder often tests the length of its tokens, which grows by one.
     if node is None or not is_op(node, "Add") or (step := _number(node.inputs[1])) is None:
         return 0, 0

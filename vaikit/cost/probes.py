@@ -13,7 +13,17 @@ from vaikit.ir.ops import Shape
 
 _IMAGE = (1, 32, 96, 96)
 _VALUES = math.prod(_IMAGE)
-_CHAIN, _ITERATIONS = 200, 200
+_BLOCKS, _ITERATIONS = 20, 200
+# One empty session, run again and again, takes this share of a step, which also has the runtime's Python and finds
+# the caches filled by other steps.
+_SHARE_OF_A_STEP = 1 / 3
+
+# A chain of one operator would keep its code in the cache, and start twice as fast as the nodes of a real model do.
+_BLOCK = """
+    a{i} = MatMul(x{i}, c0)  b{i} = ReduceMean<axes = [1]>(a{i})  d{i} = Sub(a{i}, b{i})  e{i} = Slice(d{i}, c1, c2, c1)
+    f{i} = Concat<axis = 1>(e{i}, e{i})  g{i} = Reshape(f{i}, c3)  h{i} = Transpose(g{i})  k{i} = Mul(h{i}, g{i})
+    m{i} = Flatten<axis = 0>(k{i})  x{after} = Softmax(m{i})
+"""
 
 
 @dataclass(frozen=True)
@@ -24,23 +34,24 @@ class HostProbe:
     model: bytes
     inputs: dict[str, Shape]
     """The inputs are float32, and any values between 0.5 and 1.5 will do."""
-    units: int
+    units: float
 
 
 def host_probes() -> list[HostProbe]:
     rows, same = (512, _VALUES // 512), {"pads": [1] * 4}
     return [
-        _probe("step_ns", 1, (1,), [helper.make_node("Neg", ["x"], ["y"])]),
-        _probe("node_ns", _CHAIN, (1, 16), _chain()),
+        _probe("step_ns", _SHARE_OF_A_STEP, (1,), [helper.make_node("Neg", ["x"], ["y"])]),
+        _small_nodes(),
         _probe("iteration_ns", _ITERATIONS, (1, 16), _loop(), [np.array(_ITERATIONS), np.array(True)]),
         _one("conv_mac_ns", 64 * 64 * 9 * 32 * 32, "Conv", (1, 64, 32, 32), _weights(64, 64, 3, 3), **same),
         _one("matmul_mac_ns", 256**3, "MatMul", (256, 256), _weights(256, 256)),
         _one("depthwise_mac_ns", 9 * _VALUES, "Conv", _IMAGE, _weights(32, 1, 3, 3), group=32, **same),
         _one("unfold_ns", 9 * _VALUES, "Conv", _IMAGE, _weights(2, 32, 3, 3), **same),
-        _one("weight_ns", 512 * 1024, "MatMul", (1, 512), _weights(512, 1024)),
+        _one("weight_ns", 1024 * 1024, "MatMul", (1, 1024), _weights(1024, 1024)),
         _one("stream_ns", 2 * _VALUES, "Mul", _IMAGE, np.float32(3)),
         _one("memory_ns", 2 << 22, "Mul", (1 << 22,), np.float32(3)),
         _one("transpose_ns", _VALUES, "Transpose", _IMAGE, perm=[0, 2, 3, 1]),
+        _one("shuffle_ns", _VALUES, "Transpose", _IMAGE, perm=[0, 3, 2, 1]),
         _one("reduction_ns", _VALUES, "ReduceMean", rows, axes=[1]),
         _one("curve_ns", _VALUES, "Sigmoid", _IMAGE),
         _one("function_ns", _VALUES, "Pow", _IMAGE, np.float32(0.7)),
@@ -62,9 +73,10 @@ def _one(rate: str, units: int, op_type: str, shape: Shape, *constants: Any, **a
     return _probe(rate, units, shape, [helper.make_node(op_type, ["x", *names], ["y"], **attributes)], constants)
 
 
-def _chain() -> list[onnx.NodeProto]:
-    names = ["x", *(f"t{index}" for index in range(1, _CHAIN)), "y"]
-    return [helper.make_node("Add", [names[index], "x"], [names[index + 1]]) for index in range(_CHAIN)]
+def _small_nodes() -> HostProbe:
+    blocks = "".join(_BLOCK.format(i=index, after=index + 1) for index in range(_BLOCKS))
+    nodes = onnx.parser.parse_graph(f"chain () => () {{ x0 = Neg(x) {blocks} y = Neg(x{_BLOCKS}) }}").node
+    return _probe("node_ns", len(nodes), (1, 16), list(nodes), [_weights(16, 16), [1], [9], [4, 4]])
 
 
 def _loop() -> list[onnx.NodeProto]:
@@ -74,7 +86,7 @@ def _loop() -> list[onnx.NodeProto]:
     return [helper.make_node("Loop", ["c0", "c1", "x"], ["y"], body=body)]
 
 
-def _probe(rate: str, units: int, shape: Shape, nodes: list[onnx.NodeProto], constants: Any = ()) -> HostProbe:
+def _probe(rate: str, units: float, shape: Shape, nodes: list[onnx.NodeProto], constants: Any = ()) -> HostProbe:
     stored = [
         numpy_helper.from_array(np.asarray(array), f"c{index}")
         for index, array in enumerate(constants)

@@ -99,7 +99,8 @@ class Chooser:
         rates, runs = self._times.target.costs.host, self._times.runs[part.nodes[0]]
         staying = set(part.nodes) - nodes
         gain = self._dpu_ms(nodes) + self._crossings_ms(set(part.nodes)) - self._crossings_ms(staying)
-        call_ms = runs * (part.calls * rates.call_ms + rates.step_ns / 1e6)
+        # A subgraph is one step of the runtime's, and cuts the CPU's work into one more.
+        call_ms = runs * (part.calls * rates.call_ms + 2 * rates.step_ns / 1e6)
         if staying:
             gain -= _CUTTING_MARGIN * self._cpu_ms(nodes)
             # CPU work in the middle of a subgraph cuts it in two.

@@ -41,22 +41,24 @@ def time_dpu(dpu: Dpu, timings: Json, repeats: int) -> dict[str, float]:
     }
 
 
-def time_conversions(repeats: int) -> dict[str, float]:
+def time_conversions(repeats: int, clock: Callable[[], float] = time.perf_counter) -> dict[str, float]:
     values = np.random.RandomState(0).normal(size=1 << 19).astype(np.float32)
     work = {
         "quantize_ns": partial(quantize, values, 4, "x"),
         "dequantize_ns": partial(dequantize, quantize(values, 4), 4),
     }
-    return {rate: _best_seconds(action, repeats) * 1e9 / values.size for rate, action in work.items()}
+    return {rate: _best_seconds(action, repeats, clock) * 1e9 / values.size for rate, action in work.items()}
 
 
-def time_operators(folder: Path, models: Json, repeats: int) -> dict[str, float]:
+def time_operators(
+    folder: Path, models: Json, repeats: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """Returns the nanoseconds that onnxruntime takes for a unit of each kind of work."""
     seconds, random = {}, np.random.RandomState(0)
     for rate, entry in models.items():
         session = open_session((folder / entry["file"]).read_bytes(), share_memory=True)
         feeds = {name: random.uniform(0.5, 1.5, shape).astype(np.float32) for name, shape in entry["inputs"].items()}
-        seconds[rate] = _best_seconds(partial(session.run, None, feeds), repeats)
+        seconds[rate] = _best_seconds(partial(session.run, None, feeds), repeats, clock)
     # The cost model charges the start of a session apart from the work in it.
     work = {rate: max(total - seconds["step_ns"], total / 2) for rate, total in seconds.items()}
     return {
@@ -64,12 +66,12 @@ def time_operators(folder: Path, models: Json, repeats: int) -> dict[str, float]
     }
 
 
-def _best_seconds(action: Callable[[], object], repeats: int) -> float:
+def _best_seconds(action: Callable[[], object], repeats: int, clock: Callable[[], float] = time.perf_counter) -> float:
     """Other work on the board can only add time, so the least is the best estimate."""
     action()  # The first call allocates.
     best = math.inf
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clock()
         action()
-        best = min(best, time.perf_counter() - start)
+        best = min(best, clock() - start)
     return best
