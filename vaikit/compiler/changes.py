@@ -8,7 +8,7 @@ from vaikit.arch import Target
 from vaikit.compiler.passes import Request
 from vaikit.compiler.stages import described, place_variant
 from vaikit.compiler.variant import Variant
-from vaikit.cost.estimate import cpu_only_ms, estimate_run
+from vaikit.cost.estimate import cpu_only_ms
 from vaikit.records import Change, Estimate, PlacedSubgraph, Placement, with_inner_subgraphs
 from vaikit.transforms.simplify import simplify
 
@@ -65,9 +65,8 @@ def possible_changes(
         if other == request or flags[0] not in {*named, "--placement"}:
             continue
         placed = place_variant(variant, target, other)
-        # Both sides are rough, so that the error of the rough cycles cancels.
-        saves_ms = estimate_run(variant.model, target).total_ms - estimate_run(placed.model, target).total_ms
-        changes.append(Change(title, text, flags, saves_ms))
+        # Both sides are rough and not yet quantized, so that neither is credited with what it would pay later.
+        changes.append(Change(title, text, flags, variant.placed_ms - placed.placed_ms))
         if other.approximate != request.approximate:
             then = Placement.of(described(placed, target))
             with_approximate = None if then == Placement.of(tuple(subgraphs)) else then

@@ -111,7 +111,7 @@ def place_variant(variant: Variant, target: Target, request: Request, samples: S
         notes=(*variant.history.notes, *trial.notes),
         cpu_times=CpuTimes(target.costs.host, alone_ms, times_as_written(trial, target)),
     )
-    return Variant(trial.model, variant.imported, history, request=request)
+    return Variant(trial.model, variant.imported, history, request=request, placed_ms=trial.total_ms)
 
 
 def _check_finished(model: ir.Model, target: Target) -> None:

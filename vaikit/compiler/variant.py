@@ -63,6 +63,8 @@ class Variant:
     """The model came partitioned and quantized."""
     request: Request | None = None
     """The model was placed by this compile, with these flags."""
+    placed_ms: float = 0
+    """That placement was estimated at this time, by rough cycles and before quantization widened any layer."""
     xmodel_names: dict[tuple[str, str], str] = field(default_factory=dict)
     """An earlier deployment gave these names to (subgraph, value), and a new xmodel must keep them to fit into it."""
 
