@@ -10,13 +10,14 @@ import pytest
 import vaikit
 from tests.placement.deploying import causes, inspected, nodes_on, saved
 from vaikit.cost.loops import iterations
+from vaikit.deployment.manifest import read_manifest
 from vaikit.errors import DataError
 from vaikit.ir.sessions import plain_session
 from vaikit.transforms.simplify import simplify
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only 2 calibration")
 
-WIDTH, WORDS, STEPS = 64, 8192, 5
+WIDTH, WORDS, STEPS = 64, 12288, 5
 
 # Each beam attends to its own growing cache. The best continuations are kept, and their caches are gathered.
 DECODER = """<ir_version: 8, opset_import: ["": 17]>
@@ -91,6 +92,36 @@ def test_a_decoder_projects_on_the_dpu_and_gives_the_float_tokens(tmp_path, beam
         np.testing.assert_array_equal(other.run(memory[0])["scores"], on_simulator["scores"])
 
 
+def test_a_bound_function_and_the_dpu_share_one_body(tmp_path):
+    model = decoder(3)
+    model.opset_import.add(domain="mine", version=1)
+    body = model.graph.node[0].attribute[0].g
+    # A language model's bonus, say, acts on what the DPU has just computed and decides the next step.
+    index, logs = next((index, node) for index, node in enumerate(body.node) if node.op_type == "LogSoftmax")
+    logs.input[0] = "shifted"
+    body.node.insert(index, onnx.helper.make_node("Shift", ["logits"], ["shifted"], domain="mine"))
+    (tmp_path / "mine.py").write_text("import numpy\ndef shift(x):\n    return numpy.roll(x, 2, axis=1)\n")
+    memory = np.random.default_rng(1).standard_normal((3, 3, 4, WIDTH), np.float32) / 4
+    flags = {"calib": list(memory[1:]), "bind": {"Shift": f"{tmp_path}/mine.py:shift"}}
+    deployment = vaikit.compile(saved(tmp_path, model), "ZCU104", output=tmp_path / "out", **flags)
+    assert (
+        causes(inspected(tmp_path / "net.onnx", bind=flags["bind"], placement="dpu"))["projection"] == "Inside a loop"
+    )
+    (tmp_path / "mine.py").unlink()
+
+    (loop,) = (step for step in read_manifest(deployment.folder)["variants"][0]["steps"] if step["kind"] == "loop")
+    assert {"dpu", "python"} < {step["kind"] for step in loop["bodies"][0]["steps"]}
+    # The model alone goes on by one word in each step, and the function adds two.
+    tokens = np.arange(3) * 100 + 3 * np.arange(1, STEPS + 1)[:, None]
+    again = vaikit.compile(deployment.folder, "Ultra96", output=tmp_path / "again", trust=True)
+    runners = [vaikit.load(deployment.folder, on=on) for on in ("float", "reference", "sim")]
+    _, exact, *simulated = results = [each.run(memory[0]) for each in (*runners, again)]
+    for result in results:
+        np.testing.assert_array_equal(result["tokens"], tokens)
+    for result in simulated:
+        np.testing.assert_array_equal(result["scores"], exact["scores"])
+
+
 NESTED = """<ir_version: 8, opset_import: ["": 17]> nested (float[1,768] x) => (float[1,768] y) {
   context = MatMul(x, w0)
   y = Loop(two, yes, x) <body = outer (int64 i, bool c, float[1,768] a) => (bool c2, float[1,768] b) {
@@ -123,6 +154,8 @@ def test_a_nested_loop_reads_what_the_dpu_computed_outside_it(tmp_path):
 
 def test_small_layers_and_the_dpu_placement_leave_a_loop_to_onnxruntime(tmp_path):
     assert causes(inspected(saved(tmp_path, decoder(1))))["key"] == "Faster on the CPU"
+    on_cpu = nodes_on(inspected(saved(tmp_path, decoder(1))), "CPU")
+    assert not any(reason.flag == "--attention" for node in on_cpu for reason in node.reasons)
     assert not nodes_on(inspected(saved(tmp_path, decoder(1)), placement="dpu"), "DPU")
     assert not nodes_on(inspected(saved(tmp_path, decoder(1)), cpu=("projection", "key")), "DPU")
 
@@ -132,8 +165,10 @@ def test_a_loop_that_never_runs_cannot_be_calibrated(tmp_path):
     model.graph.initializer.remove(next(each for each in model.graph.initializer if each.name == "yes"))
     model.graph.input.append(onnx.helper.make_tensor_value_info("yes", onnx.TensorProto.BOOL, ()))
     data = [{"memory": np.ones((1, 4, WIDTH), np.float32), "yes": np.array(False)}]
-    with pytest.raises(DataError, match="--placement dpu"):
+    with pytest.raises(DataError, match="--placement dpu --allow-cpu-only"):
         vaikit.compile(saved(tmp_path, model), "ZCU104", output=tmp_path / "out", calib=data)
+    flags = {"calib": data, "placement": "dpu", "allow_cpu_only": True}
+    assert not vaikit.compile(tmp_path / "net.onnx", "ZCU104", output=tmp_path / "out", **flags).report["dpu_subgraphs"]
 
 
 @pytest.mark.parametrize(
@@ -143,14 +178,17 @@ def test_a_loop_that_never_runs_cannot_be_calibrated(tmp_path):
         ("", "Less(next, seven)", 3),
         ("endless", "LessOrEqual(next, seven)", 4),
         ("", "Greater(seven, next)", 3),
+        ("", "Less(length, seven)", 7),
         ("endless", "Less(sum, limit)", None),
     ],
 )
 def test_a_loops_bound_is_read_from_its_trip_count_or_its_counter(trip_count, test, bound):
+    # TensorFlow casts a shape to int32 before it takes a length from it.
+    length = "r = NonZero(x) s = Shape(r) t = Cast<to = 6>(s) u = Gather(t, one) length = Cast<to = 7>(u)"
     text = f"""<ir_version: 8, opset_import: ["": 17]> g (float limit) => (float y)
     <int64 seven = {{7}}, int64 one = {{1}}, int64 two = {{2}}, int64 endless = {{{2**62}}}, bool yes = {{1}}> {{
       count, y = Loop({trip_count or '""'}, yes, one, limit) <body = b (int64 i, bool c, int64 n, float x) =>
-        (bool more, int64 next, float sum) {{ next = Add(n, two) sum = Add(x, x) more = {test} }}>
+        (bool more, int64 next, float sum) {{ next = Add(n, two) sum = Add(x, x) {length} more = {test} }}>
     }}"""
     model = ir.from_proto(onnx.parser.parse_model(text))
     simplify(model)

@@ -101,6 +101,8 @@ def _reading_flags(flags: dict[str, Any]) -> list[str]:
         "--cpu": flags["cpu"],
         "--placement": {flags["placement"]} - {"fastest"},
         "--attention": {flags["attention"]} - {"cpu"},
+        "--min-dpu-share": {flags["min_dpu_share"]} - {None},
+        "--max-dpu-subgraphs": {flags["max_dpu_subgraphs"]} - {None},
     }
     switches = [f"--{name.replace('_', '-')}" for name in ("trust", "approximate", "exact_activations") if flags[name]]
     return [word for flag, given in values.items() for value in given for word in (flag, str(value))] + switches

@@ -79,7 +79,7 @@ FAMILIES = (
         ("Loop", "Scan", "If"),
         "Control flow",
         "A DPU program has no loops or branches, so the CPU steps through them.",
-        "Nothing is needed: work that is the same in every iteration is done once, and heavy layers call the DPU.",
+        "Nothing is needed: work that is the same in every iteration is done once, and its body is placed by itself.",
     ),
     Family(
         ("LSTM", "GRU", "RNN"),

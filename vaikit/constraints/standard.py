@@ -1,6 +1,7 @@
 """These standard ONNX operators can be rewritten for the DPU, on the conditions that follow them."""
 
 import math
+from collections.abc import Iterable
 from itertools import cycle
 
 import numpy as np
@@ -76,7 +77,11 @@ def _is_fixed(node: ir.Node) -> bool:
 
 
 def _shape_remedy(node: ir.Node) -> tuple[str, str]:
-    inputs = node.graph.inputs if node.graph is not None else []
+    return shape_remedy(node.graph.inputs if node.graph is not None else [])
+
+
+def shape_remedy(inputs: Iterable[ir.Value]) -> tuple[str, str]:
+    """Returns the advice for a model with these inputs, and the flag that it names."""
     options = [
         as_typed("--shape", f"{each.name}={_shape_to_fill(each)}") for each in inputs if static_shape(each) is None
     ]

@@ -1,7 +1,7 @@
 """These options hold what the user says about how to read a model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,18 @@ class ReadOptions:
     custom_layers: Path | None = None
     example: Any = None
     """The first batch of this data tells the inputs of a model that does not record them."""
+
+    def with_whole_names(self, known: Collection[str]) -> "ReadOptions":
+        """The command line cuts --inputs and --outputs at commas, so the names that hold some are joined again."""
+        return replace(self, inputs=_rejoined(self.inputs, known), outputs=_rejoined(self.outputs, known))
+
+
+def _rejoined(pieces: tuple[str, ...], known: Collection[str]) -> tuple[str, ...]:
+    if all(piece in known for piece in pieces):
+        return pieces
+    by_pieces = {tuple(filter(None, map(str.strip, name.split(",")))): name for name in known}
+    length = next((end for end in range(len(pieces), 0, -1) if pieces[:end] in by_pieces), 1)
+    return (by_pieces.get(pieces[:length], pieces[0]), *_rejoined(pieces[length:], known))
 
 
 def resolve_shapes(declared: Mapping[str, Sequence[int | None] | None], options: ReadOptions) -> dict[str, Dims | None]:

@@ -8,12 +8,12 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.constraints import cpu_reasons
 from vaikit.constraints.fallbacks import Fallback, is_reserved
-from vaikit.constraints.standard import can_rewrite, is_weight_layer
+from vaikit.constraints.standard import can_rewrite, is_weight_layer, shape_remedy
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.loops import iterations
 from vaikit.cost.macs import macs_of
 from vaikit.ir.names import as_typed
-from vaikit.ir.nodes import bodies_of, computed_inputs, is_on_dpu, layers_of, position_of
+from vaikit.ir.nodes import bodies_of, computed_inputs, is_on_dpu, is_python, layers_of, position_of
 from vaikit.ir.subgraphs import Subgraph, subgraphs
 from vaikit.partition.schedule import Flow
 from vaikit.records import PlacedNode, PlacedSubgraph, Reason, TensorInfo
@@ -39,12 +39,16 @@ def describe(
             )
             return [replace(Fallback.REQUESTED.value, found=found, remedy=remedy)]
         # In a loop, a weight layer that the DPU cannot take has reasons of its own. The rest follows from that.
-        if inside and not is_reserved(node) and not (is_weight_layer(node) and not can_rewrite(node, target)):
+        has_own = is_reserved(node) or is_python(node) or (is_weight_layer(node) and not can_rewrite(node, target))
+        if inside and not has_own:
             return [_inside_reason(inside)]
-        return cpu_reasons(node, target, at_an_end=node not in between) or [Fallback.UNRECORDED.value]
+        own = cpu_reasons(node, target, at_an_end=node not in between) or [Fallback.UNRECORDED.value]
+        return own if node.graph is model.graph else [_for_a_body(each, model.graph) for each in own]
 
     def placed(node: ir.Node, inside: ir.Node | None = None, parts: Sequence[Subgraph] = ()) -> PlacedNode:
-        steps = tuple(map(placed_subgraph, parts))
+        # A body that is stepped through only for its Python nodes is on the CPU for being a body, as any other is.
+        uses_dpu = any(is_on_dpu(inner) for body in bodies_of(node) for inner in body.all_nodes())
+        steps = tuple(placed_subgraph(part, None if uses_dpu else node) for part in parts)
         # The bodies of a loop that onnxruntime runs whole have no subgraphs.
         unstepped = (placed(inner, inside or node) for body in bodies_of(node) for inner in body)
         return PlacedNode(
@@ -64,8 +68,8 @@ def describe(
             iterations=iterations(node),
         )
 
-    def placed_subgraph(part: Subgraph) -> PlacedSubgraph:
-        nodes = tuple(placed(node, parts=sum(part.bodies, ())) for node in part.nodes)
+    def placed_subgraph(part: Subgraph, inside: ir.Node | None = None) -> PlacedSubgraph:
+        nodes = tuple(placed(node, inside, sum(part.bodies, ())) for node in part.nodes)
         return PlacedSubgraph(part.name, part.device, nodes, _tensors(part.inputs), _tensors(part.outputs), part.calls)
 
     return tuple(map(placed_subgraph, subgraphs(model)))
@@ -84,6 +88,16 @@ def _between_dpu_layers(graph: ir.Graph) -> set[ir.Node]:
     return after & before
 
 
+def _for_a_body(reason: Reason, main: ir.Graph) -> Reason:
+    """A constraint sees only its node's graph, but flags act on the main one."""
+    if reason.flag == "--shape":
+        remedy, flag = shape_remedy(main.inputs)
+        return replace(reason, remedy=remedy, flag=flag)
+    if reason.flag == "--attention":
+        return replace(reason, remedy="No flag moves an attention inside a loop or a conditional.", flag="")
+    return reason
+
+
 def _inside_reason(owner: ir.Node) -> Reason:
     if owner.op_type == "If":
         return Reason(
@@ -94,7 +108,8 @@ def _inside_reason(owner: ir.Node) -> Reason:
         )
     return Reason(
         "Inside a loop",
-        "A Loop's body uses the DPU only for weight layers that repay a call in each iteration, and a Scan's never.",
+        "Under --placement fastest, a Loop's body uses the DPU for weight layers that repay a call in each iteration. "
+        "A Scan's never does.",
         f"This node runs in each iteration of {owner.name!r}.",
         "Give each iteration more work, as with a larger batch, or unroll a short loop.",
     )

@@ -41,6 +41,7 @@ def draw_iterations(model: ir.Model, samples: Samples) -> dict[ir.Graph, list[Fe
             layer = layers_of(next(filter(is_on_dpu, body)))[0]
             raise DataError(
                 f"The loop that holds {layer!r} makes no iteration on the calibration data, so that layer cannot be "
-                "calibrated. Give --calib data on which it runs, or pass --placement dpu to keep loops on the CPU."
+                "calibrated. Give --calib data on which it runs, or keep loops on the CPU with --placement dpu "
+                "--allow-cpu-only."
             )
     return {body: drawn[body].shuffled() for body in bodies}

@@ -48,8 +48,8 @@ class _Edges:
         self.open_batches: list[str] = []
         """In Keras, these inputs take a batch of any size."""
         self.network, self.converter = network, converter
-        self.graph, self.options = converter.graph, converter.options
         self.layers = {layer.name: layer for layer in network.layers}
+        self.graph, self.options = converter.graph, converter.options.with_whole_names(self.layers)
         self.inputs: dict[ir.Value, Port] = {}
         self.outputs: dict[ir.Value, Port] = {}
         for flag, names in (("--inputs", self.options.inputs), ("--outputs", self.options.outputs)):

@@ -1,5 +1,6 @@
 """Orders the steps of reading, and makes the model's edges: where it is cut, and the interface that its user sees."""
 
+import copy
 import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -26,7 +27,8 @@ _PORT_TYPES = frozenset(
 
 class OnnxReader:
     def __init__(self, source: ir.Model, path: Path, options: ReadOptions) -> None:
-        self._source, self._options, self._name = source, options, path.stem
+        self._source, self._name = source, path.stem
+        self._options = options = options.with_whole_names(self._by_name())
         self._weights = Weights(path)
         self._outputs = list(dict.fromkeys(self._find("--outputs", options.outputs) or source.graph.outputs))
 
@@ -47,12 +49,15 @@ class OnnxReader:
         set_interface(model, Interface(tuple(ports), tuple(outputs), independent_samples=verdict.independent))
         return model, [*notes, *_foreign_operators(model)]
 
-    def _find(self, flag: str, names: Sequence[str]) -> list[ir.Value]:
-        """Finds tensors by their own names, or by those of the nodes that make them."""
+    def _by_name(self) -> dict[str, ir.Value]:
+        """Tensors go by their own names, or by those of the nodes that make them."""
         graph = self._source.graph
         known = {node.name: node.outputs[0] for node in graph if node.name and node.outputs}
         made = (value for node in graph for value in node.outputs)
-        known |= {value.name: value for value in (*graph.inputs, *made) if value.name}
+        return known | {value.name: value for value in (*graph.inputs, *made) if value.name}
+
+    def _find(self, flag: str, names: Sequence[str]) -> list[ir.Value]:
+        known = self._by_name()
         for name in names:
             if name not in known:
                 raise ModelError(
@@ -106,6 +111,9 @@ class OnnxReader:
         for node in graph:
             for value in node.outputs:
                 builder.facts.state(value)
+        # A Python node cuts a body into several sessions, and each must know the types of its inputs.
+        for value in (value for body in graph.subgraphs() for node in body for value in node.outputs):
+            value.type = value.type or copy.copy(builder.facts[value].type)
         make_names_unique(graph)
         return model
 

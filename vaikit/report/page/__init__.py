@@ -22,7 +22,7 @@ _SCRIPTS = ("dom.js", "layout.js", "camera.js", "map.js", "details.js", "search.
 _STYLES = ("page.css", "map.css")
 _CODE = re.compile(
     r"`((?:vaikit|python3|predict|--)[^`]*)`"
-    r"|(?<![\w-])(--effort high|--cpu \S+(?=\.$)|--[a-z][a-z-]*[a-z](?: \S+=\S*\w)?)"
+    r"|(?<![\w-])(--effort high|--[a-z]+ (?:'[^']*'|\"'\")+|--cpu \S+(?=\.$)|--[a-z][a-z-]*[a-z](?: \S+=\S*\w)?)"
 )
 
 
