@@ -125,7 +125,8 @@ class EarlyExit:
         if node.op_type != "Slice" or any(each is None for each in settings):
             return False
         starts, ends, *others = (np.ravel(np.asarray(each)) for each in settings)
-        axes, steps = (*others, *(np.arange(len(starts)), np.ones(len(starts), int))[len(others) :])
+        axes = others[0] if others else range(len(starts))
+        steps = others[1] if len(others) > 1 else [1] * len(starts)
         return any(
             each % rank == axis and 0 <= start <= end <= length and step > 0
             for start, end, each, step in zip(starts, ends, axes, steps, strict=True)
@@ -144,5 +145,5 @@ def _once_finished(value: ir.Value | None, flag: FinishedFlag) -> ir.Value | Non
 
 
 def _maker(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     return node if node is not None and node.op_type in ops else None
