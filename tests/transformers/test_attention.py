@@ -45,7 +45,7 @@ def test_sharp_and_flat_rows_are_both_accurate(tmp_path):
         assert sqnr(exact[:, :, rows], found[:, :, rows]) > 27
     assert deployment.report["dpu_mac_share"] == 1
     steps = json.loads((tmp_path / "out/manifest.json").read_bytes())["variants"][0]["steps"]
-    assert [node["op"] for node in steps[2]["numpy"]] == ["BelowMaximum", "LookupByHead", "SumBeforeRounding"]
+    assert [node["op"] for node in steps[2]["numpy"]] == ["SoftmaxTables", "Item", "Item"]
     assert [check["passed"] for check in deployment.report["checks"] if check["title"] == "Proven forms"] == [None]
 
 

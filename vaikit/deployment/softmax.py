@@ -25,13 +25,11 @@ def softmax_nodes(subgraph: Subgraph, inputs: Mapping[str, int]) -> list[Json] |
     if scales is None or scales.const_value is None or [value.name for value in subgraph.outputs] != [weights, total]:
         return None
     exact = LARGEST * np.exp(-(real_constant(scales).reshape(-1, 1) * 2.0**-position) * np.arange(256))
-    rounded, gaps = quantize(exact, 0), f"{scores}/gaps"
-    tables = [
-        {"tables": [row.tobytes().hex() for row in each]}
-        for each in (rounded, quantize(exact - rounded, REMAINDER_BITS))
-    ]
+    rounded, both = quantize(exact, 0), f"{scores}/softmax"
+    tables = {"weights": rounded, "remainders": quantize(exact - rounded, REMAINDER_BITS)}
+    attributes = {name: [row.tobytes().hex() for row in table] for name, table in tables.items()}
     return [
-        {"op": "BelowMaximum", "inputs": [scores], "output": gaps, "attributes": {}},
-        {"op": "LookupByHead", "inputs": [gaps], "output": weights, "attributes": tables[0]},
-        {"op": "SumBeforeRounding", "inputs": [weights, gaps], "output": total, "attributes": tables[1]},
+        {"op": "SoftmaxTables", "inputs": [scores], "output": both, "attributes": attributes},
+        {"op": "Item", "inputs": [both], "output": weights, "attributes": {"index": 0}},
+        {"op": "Item", "inputs": [both], "output": total, "attributes": {"index": 1}},
     ]

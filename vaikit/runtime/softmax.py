@@ -10,34 +10,35 @@ from typing import Any
 
 import numpy as np
 
-from .int8 import Fixed, look_up
+from .int8 import Fixed
 
 REMAINDER_BITS = 7
+# The work takes several passes, so it goes by blocks of rows, which stay in the cache.
+_BLOCK = 1 << 17
 
 
-def _below_maximum(scores: Fixed) -> Fixed:
-    """Returns how far each score lies below its row's greatest. That is 0 to 255, which wraps round in int8."""
-    return Fixed(scores.integers.max(3, keepdims=True) - scores.integers, 0)
+def _softmax_tables(scores: Fixed, weights: Sequence[str], remainders: Sequence[str]) -> tuple[Fixed, np.ndarray]:
+    """Returns each score's weight and each row's sum, from tables of how far a score lies below its row's greatest.
 
-
-def _look_up_by_head(gaps: Fixed, tables: Sequence[str]) -> Fixed:
-    result = np.empty_like(gaps.integers)
-    for head, table in enumerate(tables):
-        result[0, head] = look_up(gaps.integers[0, head], bytes.fromhex(table))
-    return Fixed(result, 0)
-
-
-def _sum_before_rounding(weights: Fixed, gaps: Fixed, tables: Sequence[str]) -> np.ndarray:
-    """Returns each row's sum. The tables hold what rounding took from a weight, which in a long row adds up."""
-    total = weights.integers.sum(3, np.int32, keepdims=True).astype(np.float32)
-    for head, table in enumerate(tables):
-        remainders = look_up(gaps.integers[0, head], bytes.fromhex(table))
-        total[0, head] += remainders.sum(1, np.int32, keepdims=True) * 2.0**-REMAINDER_BITS
-    return total
+    The `remainders` are what rounding took from the weights, which in a long row adds up.
+    """
+    _, heads, queries, keys = scores.integers.shape
+    result, total = np.empty((1, heads, queries, keys), np.int8), np.empty((1, heads, queries, 1), np.float32)
+    step = max(_BLOCK // keys, 1)
+    for head in range(heads):
+        tables = bytes.fromhex(weights[head]), bytes.fromhex(remainders[head])
+        for start in range(0, queries, step):
+            rows = (0, head, slice(start, start + step))
+            block = scores.integers[rows]
+            gaps = bytearray(block.size)  # A gap is 0 to 255, which wraps round in int8 to the right byte.
+            np.subtract(block.max(1, keepdims=True), block, np.frombuffer(gaps, np.int8).reshape(block.shape))
+            whole, lost = (np.frombuffer(gaps.translate(table), np.int8).reshape(block.shape) for table in tables)
+            result[rows] = whole
+            total[rows][:, 0] = whole.sum(1, np.int32) + lost.sum(1, np.int32) * 2.0**-REMAINDER_BITS
+    return Fixed(result, 0), total
 
 
 SOFTMAX_OPERATORS: dict[str, Callable[..., Any]] = {
-    "BelowMaximum": _below_maximum,
-    "LookupByHead": _look_up_by_head,
-    "SumBeforeRounding": _sum_before_rounding,
+    "SoftmaxTables": _softmax_tables,
+    "Item": lambda results, index: results[index],
 }
