@@ -23,6 +23,6 @@ def check_seed(seed, folder):
     )
 
 
-@pytest.mark.parametrize("seed", [*range(24), 107, 254, 675, 711, 779, 923])
+@pytest.mark.parametrize("seed", [*range(24), 107, 254, 675, 711, 779, 923, 1451])
 def test_an_odd_graph_gives_what_its_source_gives(seed, tmp_path):
     assert check_seed(seed, tmp_path) in ("agrees", "batch refused")

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from vaikit.constraints.checks import is_op
 from vaikit.constraints.standard import clip_bounds
 from vaikit.data import Samples
+from vaikit.ir.nodes import static_shape
 from vaikit.quantize.runs import Stream
 from vaikit.reference import FloatExecutor
 
@@ -27,6 +28,9 @@ def clip_peaks(simplified: ir.Model, samples: Samples) -> dict[str, float]:
 
 def _may_cost_precision(node: ir.Node) -> bool:
     """ReLU and ReLU6 are free on the DPU. Any other bound needs a shift or a scale before it."""
+    # A node of open size stays on the CPU, and noise of a guessed size might not even fit it.
+    if static_shape(node.outputs[0]) is None:
+        return False
     if not is_op(node, "Clip", "Max", "Min") or node.outputs[0].dtype != ir.DataType.FLOAT:
         return False
     low, high = clip_bounds(node)

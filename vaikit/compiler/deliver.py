@@ -99,8 +99,8 @@ def write_deployment(
     costs: dict[str, ProgramCost],
     target: Target,
     pad: bool,
-) -> None:
-    """Writes everything but the xmodel."""
+) -> Report:
+    """Writes everything but the xmodel, and returns the report as it was written, with what `predict` is spared."""
     if compiled:
         checks.refuse_failed_forms(compiled.xmodel, target)
     contents.write_runner(folder)
@@ -137,6 +137,7 @@ def write_deployment(
         "variants": entries,
     }
     write_manifest(folder, manifest)
+    return report
 
 
 def _write_steps(

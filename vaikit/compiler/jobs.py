@@ -86,7 +86,7 @@ def compile_model(
         if options.time_cpu and source.may_run:
             report = reporting.with_cpu_times(report, variants[-1].model, data[-1])
         progress("Writing the deployment", 0, 1)
-        deliver.write_deployment(folder, report, variants, compiled, costs, target, options.pad or source.pad)
+        report = deliver.write_deployment(folder, report, variants, compiled, costs, target, options.pad or source.pad)
     progress("Writing the deployment", 1, 1)
     return output, report
 
