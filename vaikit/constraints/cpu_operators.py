@@ -38,11 +38,11 @@ _TO_A_CIRCUIT = {
     "--approximate": "The quantized source computes it exactly. Pass --approximate to let a circuit stand in for it.",
 }
 
-EXACT_ACTIVATION = Family(
+EXACT_ACTIVATION = _benign(
     ("Sigmoid", "Tanh", "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu", "ThresholdedRelu", "Shrink"),
     "Exact activation",
     "A curve becomes a circuit on the DPU only where it lies between the DPU's layers.",
-    "A circuit would join no DPU layers here, so it stays exact. It follows its neighbours if they move.",
+    "Nothing is needed: a circuit would join no DPU layers here. It follows its neighbours if they move.",
 )
 FINAL_ACTIVATION = _benign(
     ("Softmax", "LogSoftmax", "Sigmoid", "Tanh"),
@@ -150,7 +150,7 @@ def activation_reason(node: ir.Node) -> Reason | None:
     if function is None and flag is None:
         return None
     reason = EXACT_ACTIVATION.reason(f"This node computes {function or 'a pointwise function'}.")
-    return reason if flag is None else replace(reason, remedy=_TO_A_CIRCUIT[flag], flag=flag)
+    return reason if flag is None else replace(reason, remedy=_TO_A_CIRCUIT[flag], flag=flag, is_benign=False)
 
 
 def family_reason(node: ir.Node, at_an_end: bool) -> Reason:
