@@ -92,7 +92,8 @@ def test_a_convolution_beyond_the_hardware_is_refused():
 
 
 @pytest.mark.parametrize("base", [ops.DpuOp, ops.Movement])
-def test_an_unknown_operator_is_refused(base):
+def test_an_unknown_operator_is_refused(base, monkeypatch):
+    monkeypatch.setattr(ops, "OPS_BY_NAME", dict(ops.OPS_BY_NAME))  # A new class registers itself.
     build = GraphBuilder()
     image = build.input(4, 4, 4)
     build.apply(type("Novel", (base,), {"shift_limits": lambda *_: []})(), image, image)

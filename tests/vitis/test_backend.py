@@ -82,7 +82,10 @@ def test_the_folder_is_the_same_though_the_graph_is_cut_in_two(install, two_bran
     assert {path.name for path in amds.folder.iterdir()} == {path.name for path in native.folder.iterdir()}
     assert [part["device"] for part in amds.report["subgraphs"]].count("DPU") == 2
     assert "2 DPU subgraphs where vaikit's own makes 1" in str(amds.report["notes"])
-    np.testing.assert_equal(amds.run(DATA), native.run(DATA))
+    # Only vaikit's own backend is given finer weight positions, so the bytes are equal for one quantized graph only.
+    rebuilt = vaikit.compile(amds.folder, "ZCU104", output=amds.folder.with_name("rebuilt"))
+    np.testing.assert_equal(amds.run(DATA), rebuilt.run(DATA))
+    np.testing.assert_allclose(amds.run(DATA)["z"], native.run(DATA)["z"], atol=2**-4)
 
 
 def test_a_layer_that_amds_compiler_refuses_runs_on_the_cpu_with_its_reason(install, two_branches, monkeypatch):
