@@ -42,7 +42,7 @@ EXACT_ACTIVATION = _benign(
     ("Sigmoid", "Tanh", "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu", "ThresholdedRelu", "Shrink"),
     "Exact activation",
     "A curve becomes a circuit on the DPU only where it lies between the DPU's layers.",
-    "Nothing is needed: a circuit would join no DPU layers here. It follows its neighbours if they move.",
+    "Nothing is needed: it stays exact, since a circuit would join no DPU layers. It moves if its neighbours do.",
 )
 FINAL_ACTIVATION = _benign(
     ("Softmax", "LogSoftmax", "Sigmoid", "Tanh"),
