@@ -5,7 +5,6 @@ import warnings
 import numpy as np
 
 import vaikit
-from vaikit.compiler.options import Options
 from vaikit.errors import DataError, ModelError
 
 # Below this, int8 results are wrong rather than noisy, and the user must have been warned.
@@ -29,8 +28,7 @@ def check_model(
     A source that `is_quantized` is given no data.
     Returns "refused", "batch refused", "warned" or "agrees".
     """
-    if hasattr(Options, "placement"):
-        options.setdefault("placement", "dpu")
+    options.setdefault("placement", "dpu")
     try:
         vaikit.inspect(path, arch, **options)
     except ModelError:
