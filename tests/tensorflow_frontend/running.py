@@ -1,5 +1,7 @@
 """Builds small TensorFlow models, and runs them both in TensorFlow and as vaikit reads them."""
 
+import contextlib
+
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
@@ -54,6 +56,16 @@ def assert_traces(function, *arrays, unknown=(), tolerance=1e-4):
 
 def operators(graph):
     return [node.op_type for node in graph.all_nodes()]
+
+
+@contextlib.contextmanager
+def first_generation():
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            yield graph
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
 
 
 def save(folder, function, *specs, holding=None):

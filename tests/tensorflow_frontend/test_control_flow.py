@@ -1,7 +1,5 @@
 """Loops, conditionals and lists, as functions and as Enter, Merge and Switch nodes."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,6 +7,7 @@ import tensorflow as tf
 from tests.tensorflow_frontend.running import (
     assert_close,
     assert_traces,
+    first_generation,
     floats,
     freeze,
     operators,
@@ -86,16 +85,6 @@ def masked(x, count):
         return index + 1, total + tf.reduce_sum(visible @ x, 0)
 
     return tf.while_loop(lambda index, _: index < count, step, (0, x[0]), maximum_iterations=4)[1]
-
-
-@contextlib.contextmanager
-def first_generation():
-    tf.compat.v1.disable_control_flow_v2()
-    try:
-        with tf.Graph().as_default() as graph:
-            yield graph
-    finally:
-        tf.compat.v1.enable_control_flow_v2()
 
 
 def stored(form, folder, function, rows):

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.tensorflow_frontend.running import floats, freeze, read, save, write_graph
+from tests.tensorflow_frontend.running import first_generation, floats, freeze, read, save, write_graph
 from vaikit.errors import ModelError
 from vaikit.frontends.emitters import EMITTERS
 from vaikit.frontends.tensorflow import reader, trace
+from vaikit.frontends.tensorflow.graph_def import make_constant
 
 v1 = tf.compat.v1
 SQUARE = tf.TensorSpec([3, 3], name="x")
@@ -85,6 +86,42 @@ def test_a_graph_that_is_not_frozen(tmp_path):
         v1.placeholder(tf.float32, [3]) * v1.get_variable("gain", [3])
     with pytest.raises(ModelError, match=r"not frozen.*gain"):
         read(write_graph(tmp_path / "graph.pb", graph))
+
+
+def loop_with_a_constant_outside_its_frame():
+    with first_generation() as graph:
+        x = v1.placeholder(tf.float32, [3], "x")
+        tf.identity(tf.while_loop(lambda y: y[0] < 9, lambda y: tf.abs(y) + tf.constant(2.0, name="two"), [x]), "y")
+    frozen = graph.as_graph_def()
+    next(node for node in frozen.node if node.name == "while/two").ClearField("input")
+    return frozen
+
+
+def call_that_reads_a_constant_as_a_variable():
+    with tf.Graph().as_default() as graph:
+        gain = v1.get_variable("gain", [3], use_resource=True)
+        tf.identity(tf.function(lambda x: x * gain)(v1.placeholder(tf.float32, [3], "x")), "y")
+    frozen, float32 = graph.as_graph_def(), tf.float32.as_datatype_enum
+    nodes = {node.name: node for node in frozen.node}
+    make_constant(nodes["gain"], floats(3))
+    nodes["StatefulPartitionedCall"].attr["Tin"].list.type[1] = float32
+    frozen.library.function[0].signature.input_arg[1].type = float32
+    return frozen
+
+
+@pytest.mark.parametrize("broken", [loop_with_a_constant_outside_its_frame, call_that_reads_a_constant_as_a_variable])
+def test_a_graph_that_freezing_broke_is_refused(tmp_path, broken):
+    (tmp_path / "graph.pb").write_bytes(broken().SerializeToString())
+    with pytest.raises(ModelError, match=r"TensorFlow itself refuses.*Give the SavedModel"):
+        read(tmp_path / "graph.pb", outputs=("y",))
+
+
+def test_a_sound_loop_that_takes_no_probe_is_only_unchecked(tmp_path):
+    def model(x, index):
+        return tf.gather(tf.while_loop(lambda y: y[0, 0] < 9, lambda y: [tf.abs(y) + 2], [x])[0], index - 1000)
+
+    _, notes = read(freeze(tmp_path / "graph.pb", model, SQUARE, tf.TensorSpec([], tf.int32), lowered=True))
+    assert any("unchecked" in note.text for note in notes)
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated"])

@@ -35,6 +35,8 @@ class Converted:
     """The states follow its inputs and its outputs."""
     inputs: Sequence[TfInput]
     states: tuple[State, ...]
+    stateful_variables: Sequence[str]
+    """The states carry these variables of the user's from one call to the next."""
     signatures: Mapping[TfNode, tuple[list[Any], list[Any]]]
     """These are the types that each bound node takes and gives."""
 
@@ -82,8 +84,8 @@ def convert(
 
     names = UniqueNames(each.name for each in inputs)
     output_names = [names.claim(name) for name in source.outputs]
-    states = []
-    for name, variable in _needed_states(builder, carried).items():
+    states, stateful = [], _needed_states(builder, carried)
+    for name, variable in stateful.items():
         for suffix, (first, last) in variable.tensors.items():
             states.append(State(names.claim(name + suffix), names.claim(f"{name}{suffix}:next")))
             builder.main.inputs.append(first)
@@ -95,7 +97,7 @@ def convert(
     )
     if writer.failures:
         raise refusal(writer.failures, layers)
-    return Converted(model, inputs, tuple(states), conversion.signatures)
+    return Converted(model, inputs, tuple(states), list(stateful), conversion.signatures)
 
 
 def _add_input(builder: RawGraph, port: TfInput) -> Value:

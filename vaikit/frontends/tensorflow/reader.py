@@ -206,8 +206,7 @@ def _notes(program: Program, attempt: _Attempt, scalars: Sequence[str]) -> list[
         )
     if scalars:
         notes.append(Note(f"Inputs of unknown rank are taken to be scalars: {listing(scalars)}. --shape changes that."))
-    if converted.states:
-        names = [state.input for state in converted.states if not state.input.endswith("/started")]
+    if names := converted.stateful_variables:
         notes.append(
             Note(f"These variables keep their values from one call to the next, until reset(): {listing(names)}.")
         )

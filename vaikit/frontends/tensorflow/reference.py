@@ -3,6 +3,7 @@
 The graph is code from a file, so it runs only if every node that is left is one that cannot reach outside it.
 """
 
+import functools
 import io
 import wave
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.bindings import load_function
-from vaikit.frontends.tensorflow import graph_def
+from vaikit.frontends.tensorflow import freezing, graph_def
 from vaikit.frontends.tensorflow.failures import first_line, is_known
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef
 from vaikit.frontends.tensorflow.inputs import TfInput
@@ -26,7 +27,6 @@ Arrays = dict[str, np.ndarray]
 BoundCall = tuple[str, list[Any], list[Any]]
 WAV_STEPS = 2**15
 
-_SIGNS_OF_BAD_FREEZE = ("has inputs from different frames", "expected type resource")
 _HARMLESS = {"Placeholder", "AsString", "StringFormat", "StringJoin", "TensorArrayCloseV3", "FakeParam"}
 _HARMLESS_FAMILIES = ("Optional", "Random", "TensorList", "TruncatedNormal")
 _PASSED_THROUGH = {"ReadFile", "Print", "CheckNumerics", "CheckNumericsV2"}
@@ -63,6 +63,10 @@ class TensorFlowReference:
     def close(self) -> None:
         self._session.close()
 
+    @functools.cached_property
+    def _is_broken(self) -> bool:
+        return freezing.is_broken(self._source)
+
     def _loader(self, name: str) -> tuple[Any, Any]:
         """Returns the operation that gives a variable its stored value, and the placeholder for that."""
         variable = self._graph.get_operation_by_name(name)
@@ -82,8 +86,8 @@ class TensorFlowReference:
         except tf.errors.DeadlineExceededError as error:
             raise TimeLimitError(f"it did not finish in {self._options.timeout_in_ms // 1000} s") from error
         except (ValueError, TypeError, tf.errors.OpError) as error:
-            is_malformed = any(sign in str(error) for sign in _SIGNS_OF_BAD_FREEZE)
-            raise (InvalidGraphError if is_malformed else NoAnswerError)(first_line(error)) from error
+            # TensorFlow raises the same type for a broken graph as for inputs that do not suit a sound one.
+            raise (InvalidGraphError if self._is_broken else NoAnswerError)(first_line(error)) from error
         return {name: np.asarray(array) for name, array in outputs.items()}
 
 
@@ -107,9 +111,7 @@ def _fed(port: TfInput, array: np.ndarray) -> Any:
 
 def _made_safe(source: PrunedGraph, bindings: Mapping[TfNode, BoundCall]) -> GraphDef:
     """Copies the graph without assertions, which probes may break, and with the bound functions in place."""
-    graph = tf.compat.v1.GraphDef()
-    graph.CopyFrom(source.graph)
-    _put_axes_in_their_frames(graph)
+    graph = freezing.mended(source.graph)
     bound = {node.definition.SerializeToString(deterministic=True): call for node, call in bindings.items()}
     names = {node.definition.name for node in bindings}
     functions = {function.signature.name for function in graph.library.function}
@@ -133,15 +135,6 @@ def _made_safe(source: PrunedGraph, bindings: Mapping[TfNode, BoundCall]) -> Gra
             if node.op != before and returns:
                 _rename_outputs(node.name, before, nodes, returns)
     return graph
-
-
-def _put_axes_in_their_frames(graph: GraphDef) -> None:
-    """Freezing a look-up in a lowered loop leaves its new axis constant outside the loop, where it cannot be read."""
-    nodes = {node.name: node for node in graph.node}
-    for node in graph.node:
-        axis = nodes.get(f"{node.name}/axis")
-        if node.op == "GatherV2" and axis is not None and axis.op == "Const" and not axis.input:
-            axis.input.append(f"^{graph_def.node_name(node.input[1])}")
 
 
 def _is_safe(node: NodeDef) -> bool:

@@ -53,6 +53,8 @@ def _is_loop_switch(node: TfNode) -> bool:
 class ControlFlow:
     def __init__(self, nodes: Iterable[TfNode]) -> None:
         self.guards: dict[TfNode, frozenset[Guard]] = {}
+        self.mixes_frames = False
+        """A node reads values of different loop frames, with no Enter or Exit between. TensorFlow forbids that."""
         self._frame: dict[TfNode, tuple[bytes, ...]] = {}
         self._loop_merges: dict[bytes, list[TfNode]] = defaultdict(list)
         self._tests: dict[bytes, TfNode] = {}
@@ -76,6 +78,7 @@ class ControlFlow:
         arriving = [self._guards_of(ref) for ref in node.inputs if ref.node in sources]
         guards = frozenset().union(*arriving, *(self.guards[control] for control in node.controls))
         frames = max((self._frame[source] for source in sources), key=len, default=())
+        self.mixes_frames |= any(self._frame[source] != frames for source in sources)
         choices = max((self._choices_before[source] for source in sources), default=0)
         if node.op in _ENTERS:
             frames += (node.attribute("frame_name").s,)
