@@ -52,6 +52,14 @@ def test_code_that_the_file_lacks_is_given(layer, flag, code, tmp_path):
     assert_close(compiled(path, pasted(refusal(path), flag, filled=blanks[flag]), tmp_path, X)[0], X * 3)
 
 
+def test_the_layer_and_the_file_may_both_have_an_equals_sign(tmp_path):
+    (code := tmp_path / "rate=0.1.py").write_text(CODE)
+    path = save(build(Case((4,), lambda layers, x: layers.Lambda(lambda x: x, name="gain=3")(x)), 3), "keras", tmp_path)
+    flags = pasted(refusal(path), "--bind", filled={"file.py:function": f"{code}:triple"})
+    assert_close(compiled(path, flags, tmp_path, X)[0], X * 3)
+    assert "The function bound to 'gain=3' failed" in refusal(path, "--bind", "gain=3=gather_tree")
+
+
 def edited(path, change):
     with h5py.File(path, "r+") as file:
         config = json.loads(file.attrs["model_config"])

@@ -1,5 +1,6 @@
 """The flags of the commands that start from a model."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -35,12 +36,19 @@ def _shapes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> d
 def _bindings(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     bindings: dict[str, str] = {}
     for value in values:
-        node, _equals, function = value.partition("=")
+        node, function = _node_and_function(value)
         if not (node and function):
             raise click.BadParameter(f"{value!r} is neither NODE=file.py:function nor NODE=gather_tree.")
         if bindings.setdefault(node, function) != function:
             raise click.BadParameter(f"{node!r} is bound twice.")
     return bindings
+
+
+def _node_and_function(binding: str) -> tuple[str, str]:
+    """Cuts at the "=" that an existing file follows, or else at the last, since names and paths may both hold one."""
+    cuts = [(binding[: sign.start()], binding[sign.end() :]) for sign in re.finditer("=", binding)]
+    with_file = (cut for cut in cuts if os.path.isfile(cut[1].rpartition(":")[0]))
+    return next(with_file, cuts[-1] if cuts else (binding, ""))
 
 
 def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
