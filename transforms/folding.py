@@ -11,9 +11,8 @@ from vaikit.ir import ops
 from vaikit.ir.nodes import FIX_POINT, constant_of, dpu_op, known_shape
 from vaikit.transforms.building.images import WeightLayer, crop, four_pads, sole_producer, weight_layer
 from vaikit.transforms.building.views import is_view, reshaped, view_of
+from vaikit.transforms.building.weights import averaging_weights, depthwise_as_dense, fold_affine
 from vaikit.transforms.driver import Edit, rule
-from vaikit.transforms.lowering.convolutions import block_diagonal
-from vaikit.transforms.lowering.pools import averaging_weights
 
 _MAX_FACTOR_ERROR = 0.01
 
@@ -53,9 +52,8 @@ def fold_into_previous(node: ir.Node, edit: Edit) -> ir.Value | None:
             return None
     if step.op.activation != "none":
         layer = layer.with_op(activation=step.op.activation)
-    if (scale != 1).any():
-        layer = replace(layer, weights=layer.weights * (scale if layer.op.is_depthwise else scale[:, None, None, None]))
-    return replace(layer, bias=layer.bias * scale + step.bias).build(edit)
+    weights, bias = fold_affine(layer.weights, layer.bias, scale, step.bias, layer.op.output_axis)
+    return replace(layer, weights=weights, bias=bias).build(edit)
 
 
 @rule(ops.Identity)
@@ -106,8 +104,7 @@ def fold_channel_order(node: ir.Node, edit: Edit) -> ir.Value | None:
         if step.op.activation != "leaky_relu" or not isinstance(layer.op, ops.DepthwiseConv):
             return None
         # Only the convolution engine has leaky ReLU.
-        weights = block_diagonal(layer.weights.transpose(3, 1, 2, 0), len(layer.bias))
-        layer = replace(layer, op=ops.Conv(**vars(layer.op)), weights=weights)
+        layer = replace(layer, op=ops.Conv(**vars(layer.op)), weights=depthwise_as_dense(layer.weights))
     if step.op.activation != "none":
         layer = layer.with_op(activation=step.op.activation)
     return replace(layer, weights=layer.weights[indices], bias=layer.bias[indices]).build(edit)

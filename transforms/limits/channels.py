@@ -8,13 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints import hardware
-from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS, MAX_CONV_KERNEL, window_of
+from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS, window_of
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
-from vaikit.transforms.building.images import WeightLayer, concat, crop, weight_layer
+from vaikit.transforms.building.images import concat, crop, weight_layer
 from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.limits.parts import breaks, sum_of
+from vaikit.transforms.limits.refolding import pixels_as_rows
 
 _MAX_BUNDLES = 32
 
@@ -53,23 +54,12 @@ def channels_into_columns(node: ir.Node, edit: Edit) -> ir.Value | None:
     layer = weight_layer(node)
     if not layer.is_pointwise or not breaks(node, edit, hardware.conv_channels):
         return None
-    calls, rows, columns, channels = known_shape(layer.image)
-    lanes = edit.target.channel_parallel
-
-    def lines(taps: int) -> int:
-        return taps * math.ceil(channels // taps / lanes)
-
-    fitting = [
-        taps
-        for taps in range(2, MAX_CONV_KERNEL + 1)
-        if channels % taps == 0 and channels // taps <= MAX_CHANNEL_GROUPS * lanes
-    ]
-    taps = min(fitting, key=lines, default=None)
-    if taps is None or lines(taps) > edit.target.bank_depth:
+    assert isinstance(layer.op, ops.Conv)
+    shape = known_shape(layer.image)
+    if (folded := pixels_as_rows(layer.op, shape[1:], edit.target)) is None:
         return None
-    image = reshaped(edit, layer.image, (calls, rows * columns, taps, channels // taps))
-    weights = layer.weights.reshape(len(layer.bias), 1, taps, -1)
-    result = WeightLayer(ops.Conv(activation=layer.op.activation), image, weights, layer.bias).build(edit)
+    image = reshaped(edit, layer.image, (shape[0], *folded.image))
+    result = edit.dpu(folded.op, image, layer.weights.reshape(-1, *folded.kernel), layer.bias)
     return reshaped(edit, result, known_shape(node.outputs[0]))
 
 

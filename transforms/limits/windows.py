@@ -12,10 +12,9 @@ from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_op, known_shape
 from vaikit.transforms.building.images import affine, crop, four_pads, pad_or_crop, pair, weight_layer, with_item
 from vaikit.transforms.building.views import reshaped
+from vaikit.transforms.building.weights import averaging_weights, spread_taps
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.limits.parts import breaks, swap_rows_and_columns, with_padding_outside
-from vaikit.transforms.lowering.convolutions import spread_taps
-from vaikit.transforms.lowering.pools import averaging_weights
 
 
 @rule(ops.Conv, ops.DepthwiseConv)

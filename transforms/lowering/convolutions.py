@@ -13,6 +13,7 @@ from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.images import four_pads, pair
 from vaikit.transforms.building.nhwc import NhwcMapping, window_mapping
+from vaikit.transforms.building.weights import block_diagonal, spread_taps
 from vaikit.transforms.driver import Edit, rule
 
 
@@ -63,18 +64,6 @@ def window_pads(node: ir.Node, extents: Sequence[int], strides: Sequence[int]) -
     return pads[:count], pads[count:]
 
 
-def block_diagonal(weights: np.ndarray, groups: int) -> np.ndarray:
-    """Returns grouped OHWI weights as those of an ordinary convolution. Splitting later skips the zeros."""
-    if groups == 1:
-        return weights
-    outputs, inputs = len(weights) // groups, weights.shape[3]
-    dense = np.zeros((*weights.shape[:3], inputs * groups), np.float32)
-    for group in range(groups):
-        rows = slice(group * outputs, (group + 1) * outputs)
-        dense[rows, :, :, group * inputs : (group + 1) * inputs] = weights[rows]
-    return dense
-
-
 def _convolve(
     node: ir.Node, edit: Edit, nhwc: NhwcMapping, weights: np.ndarray, kinds: Sequence[ops.DpuOp]
 ) -> ir.Value:
@@ -96,14 +85,6 @@ def convolution(node: ir.Node, edit: Edit) -> ir.Value:
     window = Sliding.of(node, weights.shape[2:])
     kinds = [kind(window.strides, window.pads, "none", window.dilations) for kind in (ops.Conv, ops.DepthwiseConv)]
     return _convolve(node, edit, window.nhwc, window.nhwc.lay(weights), kinds)
-
-
-def spread_taps(weights: np.ndarray, dilations: ops.Pair) -> np.ndarray:
-    """Returns a dilated kernel with its gaps written out as zeros."""
-    outputs, rows, columns, inputs = weights.shape
-    spread = np.zeros((outputs, (rows - 1) * dilations[0] + 1, (columns - 1) * dilations[1] + 1, inputs), np.float32)
-    spread[:, :: dilations[0], :: dilations[1]] = weights
-    return spread
 
 
 @rule("ConvTranspose")

@@ -12,13 +12,9 @@ from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.images import affine, four_pads, mix_channels, pair
 from vaikit.transforms.building.nhwc import axis_mapping, find_mapping
 from vaikit.transforms.building.views import reshaped
+from vaikit.transforms.building.weights import averaging_weights
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.lowering.convolutions import Sliding
-
-
-def averaging_weights(kernel: ops.Pair, channels: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the weights and bias of a depthwise convolution that is an average pool."""
-    return np.full((1, *kernel, channels), 1 / math.prod(kernel)), np.zeros(channels)
 
 
 @rule("MaxPool", "AveragePool")

@@ -14,8 +14,8 @@ from vaikit.transforms.building.images import affine
 from vaikit.transforms.building.layout import Layout, Run
 from vaikit.transforms.building.nhwc import ElementwiseMapping, calls_for
 from vaikit.transforms.building.views import materialize, on_dpu, rearrange, reshaped, transpose, view_of
+from vaikit.transforms.building.weights import block_diagonal
 from vaikit.transforms.driver import Edit, rule
-from vaikit.transforms.lowering.convolutions import block_diagonal
 
 
 @rule("MatMul", "Gemm", "Einsum")

@@ -1,14 +1,16 @@
-"""Joins what the DPU computes in one step, so that training rounds only where the DPU does."""
+"""Joins what the DPU computes in one step, so that training rounds only where the DPU does.
+
+The rules of `transforms.folding` do the same to ONNX nodes. Training needs Keras layers, so the chains are found here.
+"""
 
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from vaikit.frontends.keras.network import map_leaves
 from vaikit.ir import ops
 from vaikit.qat.plan import CallResult, Plan, UnitCall
 from vaikit.qat.units import AFFINE, CONVOLUTIONS, Unit
+from vaikit.transforms.building.weights import fold_affine
 
 
 def fuse(plan: Plan) -> None:
@@ -16,21 +18,14 @@ def fuse(plan: Plan) -> None:
         _merge_chains(plan, absorb)
 
 
-def _scale_outputs(unit: Unit, scales: np.ndarray) -> None:
-    """Multiplies each output channel of a convolution or an affine unit."""
-    kernel, bias = unit.weights
-    if unit.kind.startswith("Depthwise"):
-        by_kernel = scales.reshape(kernel.shape[-2:])
-    else:
-        by_kernel = scales[:, None] if unit.kind.endswith("Transpose") else scales
-    unit.weights = [kernel * by_kernel, bias * scales]
-
-
 def _absorb_affine(first: Unit, second: Unit) -> bool:
     if second.kind != AFFINE:
         return False
-    _scale_outputs(first, second.weights[0])
-    first.weights[1] += second.weights[1]
+    (kernel, bias), (scale, shift) = first.weights, second.weights
+    # Keras has the outputs last, but before the inputs if transposed, and as (inputs, multiplier) if depthwise.
+    by_output = kernel.reshape(-1, len(bias)) if first.kind.startswith("Depthwise") else kernel
+    folded, bias = fold_affine(by_output, bias, scale, shift, -2 if first.kind.endswith("Transpose") else -1)
+    first.weights = [folded.reshape(kernel.shape), bias]
     return True
 
 

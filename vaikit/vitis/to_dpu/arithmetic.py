@@ -11,6 +11,7 @@ from vaikit import xmodel
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Tensor
 from vaikit.ir.ops import Pads
+from vaikit.transforms.building.weights import block_diagonal, depthwise_as_dense
 from vaikit.vitis.to_dpu.call import DpuCall, Reader
 from vaikit.vitis.to_dpu.movement import displaced, stereo_pair
 from vaikit.xmodel import conventions
@@ -59,9 +60,11 @@ def _convolution(call: DpuCall) -> Tensor:
     if weights.data is None or any(bias.data is None for bias in call.arguments.get("bias", ())):
         raise UnsupportedFormError("its weights are computed")
     depthwise, channels = kind.is_depthwise, call.source.shape[3]
-    if weights.shape[0] > 1 if depthwise else weights.shape[3] < channels:
-        grouped = np.moveaxis(weights.data, -1, 0).reshape(-1, *weights.shape[1:3], 1) if depthwise else weights.data
-        weights = call.steps.constant(_ungrouped(grouped, channels), weights.position)
+    groups = channels // weights.shape[3]
+    # The DPU's operators have neither a depth multiplier nor groups.
+    if (weights.shape[0] if depthwise else groups) > 1:
+        dense = depthwise_as_dense(weights.data) if depthwise else block_diagonal(weights.data, groups)
+        weights = call.steps.constant(dense, weights.position)
         kind = ops.ConvTranspose if kind.is_transposed else ops.Conv
     outputs = weights.shape[3 if kind.is_depthwise else 0]
     if weights.data is None or (*weights.shape[3:], outputs) != (channels, call.shape[3]):
@@ -92,14 +95,6 @@ def _convolution(call: DpuCall) -> Tensor:
         clipped = convolve(activation, call.position, finer=ops.RELU6_POSITION - call.position)
         return call.steps.relabelled(clipped, call.position)
     return convolve(activation, call.position)
-
-
-def _ungrouped(weights: np.ndarray, channels: int) -> np.ndarray:
-    """Returns a grouped convolution's weights, with zeros for the channels of the other groups."""
-    outputs, _, _, width = weights.shape
-    groups = channels // width
-    own = np.arange(outputs)[:, None] // (outputs // groups) == np.arange(channels) // width
-    return np.tile(weights, groups) * own[:, None, None]
 
 
 def _fused_hard_activation(call: DpuCall, image: Tensor) -> Tensor:
