@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from vaikit.constraints.checks import is_op, source_behind
 from vaikit.ir.analysis.evaluate import is_pure
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.nodes import bodies_of, remove_node, values_read
@@ -68,9 +69,7 @@ def _uncarry(graph: ir.Graph, loop: ir.Node) -> None:
 
 
 def _source(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and (node.domain, node.op_type) == ("", "Identity") and node.inputs[0]:
-        value = node.inputs[0]
-    return value
+    return source_behind(value, lambda node: is_op(node, "Identity") and node.inputs[0] is not None)
 
 
 def hoist_invariants(loop: ir.Node, facts: ShapeAnalysis) -> list[ir.Node]:

@@ -1,7 +1,13 @@
 """The partitioner decides what runs on the DPU, from the model, the target and the flags alone.
 
-`selection` tags the standard nodes before they are lowered. `partition` then prunes the lowered graph and cuts it into
-subgraphs. `choice` finds, by cost, what a partition should give back to the CPU.
+Its three parts each answer one question, and `compiler.placing` repeats them in trials:
+
+- `selection`: which standard nodes are legal and precise enough for the DPU, and lie by its weight layers? Lowering
+  turns exactly those into DPU operators.
+- `pruning`: which lowered operators are left stranded, and would only add a call or a crossing? That shows only after
+  lowering, which folds some nodes away and turns others into moves. `schedule` then cuts the graph into subgraphs.
+- `choice`: which of the rest would the CPU finish sooner, by the cost model? The next trial leaves those out.
+
 Whatever the DPU could run, but does not, carries a `Fallback`.
 """
 

@@ -17,6 +17,7 @@ from vaikit.cost.estimate import RunTimes
 from vaikit.cost.macs import macs_of, size_of
 from vaikit.ir.nodes import computed_inputs, is_on_dpu
 from vaikit.ir.subgraphs import Subgraph
+from vaikit.ir.traversal import components, reachable
 
 # The real cycles may be fewer than the rough ones, and a node leaves the DPU only if it gains even then.
 _DPU_TRUST = 0.75
@@ -25,6 +26,7 @@ _CUTTING_MARGIN = 1.25
 _MOST_SLOW_OPERATORS = 8
 
 Origins = Mapping[ir.Node, frozenset[str]]
+_Edges = Callable[[ir.Node], Iterable[ir.Node]]
 
 
 @dataclass(frozen=True)
@@ -72,27 +74,16 @@ class Chooser:
             """Nodes that were lowered from one original can only leave together."""
             return [other for name in self._origins.get(node, ()) for other in by_origin[name]]
 
-        def closure(start: ir.Node, *edges: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
-            found, pending = {start}, [start]
-            while pending:
-                node = pending.pop()
-                new = {other for edge in (siblings, *edges) for other in edge(node) if other in inside} - found
-                found |= new
-                pending += new
-            return found
-
-        def groups(*edges: Callable[[ir.Node], Iterable[ir.Node]]) -> Iterator[tuple[ir.Node, set[ir.Node]]]:
-            seen: set[ir.Node] = set()
-            for node in part.nodes:
-                if node not in seen:
-                    seen |= (group := closure(node, *edges))
-                    yield node, group
+        def along(*edges: _Edges) -> _Edges:
+            """Follows these edges, and always the siblings, within the subgraph."""
+            return lambda node: inside & {other for edge in (siblings, *edges) for other in edge(node)}
 
         before, after = ir.Node.predecessors, ir.Node.successors
-        options = [cluster for _, cluster in groups(before, after)]
-        losses = [(self._dpu_ms(unit) - _CUTTING_MARGIN * self._cpu_ms(unit), node) for node, unit in groups()]
-        for loss, node in sorted(losses, key=lambda entry: -entry[0])[:_MOST_SLOW_OPERATORS]:
-            options += [closure(node), closure(node, before), closure(node, after)] if loss > 0 else []
+        options = components(part.nodes, along(before, after))
+        units = components(part.nodes, along())
+        losses = [(self._dpu_ms(unit) - _CUTTING_MARGIN * self._cpu_ms(unit), unit) for unit in units]
+        for loss, unit in sorted(losses, key=lambda entry: -entry[0])[:_MOST_SLOW_OPERATORS]:
+            options += [unit, reachable(unit, along(before)), reachable(unit, along(after))] if loss > 0 else []
         yield from (self._demotion(part, nodes) for nodes in options if nodes != inside)
 
     def _demotion(self, part: Subgraph, nodes: set[ir.Node]) -> Demotion:

@@ -15,6 +15,7 @@ from vaikit.cost.macs import macs_of
 from vaikit.ir.names import as_typed
 from vaikit.ir.nodes import bodies_of, computed_inputs, is_on_dpu, is_python, layers_of, position_of
 from vaikit.ir.subgraphs import Subgraph, subgraphs
+from vaikit.ir.traversal import reachable
 from vaikit.partition.schedule import Flow
 from vaikit.records import PlacedNode, PlacedSubgraph, Reason, TensorInfo
 
@@ -77,15 +78,8 @@ def describe(
 
 def _between_dpu_layers(graph: ir.Graph) -> set[ir.Node]:
     """Returns the nodes that come after one DPU layer and before another."""
-    flow = Flow(graph)
-    after, before = {node for node in graph if is_on_dpu(node)}, {node for node in graph if is_on_dpu(node)}
-    for node in graph:
-        if not after.isdisjoint(flow.producers[node]):
-            after.add(node)
-    for node in reversed(graph):
-        if not before.isdisjoint(flow.consumers(node)):
-            before.add(node)
-    return after & before
+    flow, on_dpu = Flow(graph), list(filter(is_on_dpu, graph))
+    return reachable(on_dpu, flow.consumers) & reachable(on_dpu, flow.producers.__getitem__)
 
 
 def _for_a_body(reason: Reason, main: ir.Graph) -> Reason:

@@ -71,10 +71,9 @@ def idle_clusters(flow: Flow, phases: Phases) -> Fallbacks:
     for group, is_heavy in zip(groups, heavy, strict=True):
         if is_heavy or (any(map(_is_pinned, group)) and not all(is_op(node, ops.Reshape) for node in group)):
             continue
-        members = set(group)
         if all(map(_moves, group)):
             chosen.update(dict.fromkeys(group, Fallback.MOVEMENT))
-        elif has_heavy_work or any(not members.issuperset(flow.producers[node]) for node in group):
+        elif has_heavy_work or any(not group.issuperset(flow.producers[node]) for node in group):
             chosen.update(dict.fromkeys(group, Fallback.ELEMENTWISE))
     return chosen
 

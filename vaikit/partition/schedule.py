@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from vaikit.ir.nodes import computed_inputs, is_python, known_shape
 from vaikit.ir.subgraphs import is_stepped
+from vaikit.ir.traversal import components
 
 Phases = dict[ir.Node, int]
 
@@ -45,33 +46,23 @@ def schedule(flow: Flow, on_dpu: Collection[ir.Node]) -> Phases:
     leaving = {producer for node in flow.nodes for producer in flow.producers[node] if phases[producer] != phases[node]}
     for node in reversed(flow.nodes):
         if node in on_dpu and all(producer in leaving for producer in flow.producers[node]):
-            _join_consumers(flow, phases, [node])
+            _join_consumers(flow, phases, {node})
     _postpone_first_cpu_phase(flow, phases)
     return phases
 
 
-def clusters(flow: Flow, phases: Phases) -> list[list[ir.Node]]:
+def clusters(flow: Flow, phases: Phases) -> list[set[ir.Node]]:
     """Returns the connected groups of DPU nodes within each phase, by phase."""
-    found = []
-    unvisited = {node for node in flow.nodes if phases[node] % 2}
-    for start in flow.nodes:
-        if start not in unvisited:
-            continue
-        unvisited.remove(start)
-        cluster = [start]
-        for node in cluster:
-            for neighbour in (*flow.producers[node], *flow.consumers(node)):
-                if neighbour in unvisited and phases[neighbour] == phases[node]:
-                    unvisited.remove(neighbour)
-                    cluster.append(neighbour)
-        found.append(cluster)
-    return sorted(found, key=lambda cluster: phases[cluster[0]])
+
+    def neighbours(node: ir.Node) -> list[ir.Node]:
+        return [other for other in (*flow.producers[node], *flow.consumers(node)) if phases[other] == phases[node]]
+
+    return components(sorted((node for node in flow.nodes if phases[node] % 2), key=phases.__getitem__), neighbours)
 
 
-def _join_consumers(flow: Flow, phases: Phases, group: list[ir.Node]) -> None:
+def _join_consumers(flow: Flow, phases: Phases, group: set[ir.Node]) -> None:
     """DPU work whose result is first needed by a later DPU phase is done there."""
-    members = set(group)
-    needed = [phases[reader] for node in group for reader in flow.consumers(node) if reader not in members]
+    needed = [phases[reader] for node in group for reader in flow.consumers(node) if reader not in group]
     if needed and min(needed) % 2:
         phases.update(dict.fromkeys(group, min(needed)))
 

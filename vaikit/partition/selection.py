@@ -59,7 +59,7 @@ def select(
     ready: Collection[ir.Value] = (),
 ) -> set[ir.Node]:
     """Returns the nodes for the DPU, and tags with its fallback reason each other node that the DPU could run."""
-    selector = _with_functions(graph, target, curves, moving, is_body, ready)
+    selector = _Selector(graph, target, curves, moving, ready, is_body=is_body)
     for curve in curves:
         for node in set(curve.chain.nodes) - selector.chosen:
             mark_function(node, curve.name)
@@ -96,24 +96,11 @@ def functions_between_dpu_layers(
     moving = find_functions(graph, target)
     # Each function that stays on the CPU can strand its neighbours, so this repeats until none does.
     while moving:
-        trial = _with_functions(graph, target, curves, moving, ready=ready)
+        trial = _Selector(graph, target, curves, moving, ready)
         if len(joining := list(filter(trial.joins_layers, moving))) == len(moving):
             break
         moving = joining
     return moving
-
-
-def _with_functions(
-    graph: ir.Graph,
-    target: Target,
-    curves: Collection[Curve],
-    moving: Collection[PointwiseFunction],
-    is_body: bool = False,
-    ready: Collection[ir.Value] = (),
-) -> "_Selector":
-    in_circuits = {node for function in moving for node in function.chain.nodes}
-    exact = {node for curve in curves for node in curve.chain.nodes} - in_circuits
-    return _Selector(graph, target, exact=exact, approximated=in_circuits, is_body=is_body, ready=ready)
 
 
 class _Selector:
@@ -127,12 +114,14 @@ class _Selector:
         self,
         graph: ir.Graph,
         target: Target,
-        exact: Collection[ir.Node] = (),
-        approximated: Collection[ir.Node] = (),
+        curves: Collection[Curve],
+        moving: Collection[PointwiseFunction],
+        ready: Collection[ir.Value],
         is_body: bool = False,
-        ready: Collection[ir.Value] = (),
     ) -> None:
-        """`exact` holds the insides of activations that stay on the CPU; `approximated`, of those that need not."""
+        """The `moving` functions may become circuits. Any other of the `curves` stays whole, on the CPU."""
+        approximated = {node for function in moving for node in function.chain.nodes}
+        exact = {node for curve in curves for node in curve.chain.nodes} - approximated
         # The ends of a loop's body belong to the CPU. Rounding a carried state would add up over the iterations.
         self._is_main, self._ready = not is_body, ready
         self._passes = {node for node in graph if is_view(node) or is_op(node, FIX_POINT)}

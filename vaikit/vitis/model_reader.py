@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from vaikit.errors import ModelError
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.ir.names import as_typed, natural_key, suggestion
 from vaikit.ir.nodes import constant_of, known_shape, static_shape
+from vaikit.ir.traversal import reachable
 from vaikit.vitis.to_onnx import OnnxCall, XirBuilder, translator_of, with_activation
 from vaikit.xmodel import DataType
 from vaikit.xmodel.conventions import MALFORMED, UnsupportedFormError, checked_shape, stated_position, unreadable
@@ -41,12 +43,9 @@ def _value_arguments(op: xmodel.Op) -> dict[str, list[str]]:
 
 def needed_ops(graph: xmodel.Graph, results: Sequence[xmodel.Op]) -> list[xmodel.Op]:
     """Returns the inputs, and the operators that the results depend on, in an order that can run."""
-    sorted_ops = graph.sorted_ops()
-    needed = {op.name for op in results}
-    for op in reversed(sorted_ops):
-        if op.name in needed:
-            needed.update(source for sources in _value_arguments(op).values() for source in sources)
-    return [op for op in sorted_ops if op.name in needed or op.type in _INPUT_TYPES]
+    by_name = graph.ops_by_name()
+    needed = reachable((op.name for op in results), lambda name: chain(*_value_arguments(by_name[name]).values()))
+    return [op for op in graph.sorted_ops() if op.name in needed or op.type in _INPUT_TYPES]
 
 
 def bind_advice(custom_ops: Sequence[xmodel.Op]) -> str:

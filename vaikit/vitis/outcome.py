@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from vaikit import xmodel
 from vaikit.errors import MachineCodeError
-from vaikit.ir.dpu_graph import DpuGraph, Step, Tensor
+from vaikit.ir.dpu_graph import DpuGraph, Tensor
+from vaikit.ir.traversal import reachable
 from vaikit.vitis.export import Export
 from vaikit.vitis.tool import NATIVE_ADVICE
 
@@ -109,15 +110,12 @@ def _origin(port: xmodel.DdrTensor, exported: Mapping[Tensor, str]) -> Tensor:
 
 
 def _part(graph: DpuGraph, outputs: Mapping[Tensor, str], suffix: str) -> DpuGraph:
-    needed = set(outputs)
-    steps: list[Step] = []
-    for step in reversed(graph.steps):
-        if step.output in needed:
-            steps.append(step)
-            needed.update(step.inputs)
+    """Returns the part of a graph that these outputs need."""
+    sources = {step.output: step.inputs for step in graph.steps}
+    needed = reachable(outputs, lambda tensor: sources.get(tensor, ()))
     inputs = tuple(tensor for tensor in graph.inputs if tensor in needed)
     results = tuple(tensor for tensor in graph.outputs if tensor in outputs)
-    return DpuGraph(graph.name + suffix, inputs, results, tuple(reversed(steps)))
+    return DpuGraph(graph.name + suffix, inputs, results, tuple(step for step in graph.steps if step.output in needed))
 
 
 def _unmatched(what: str) -> MachineCodeError:

@@ -23,8 +23,8 @@ from vaikit.frontends.keras.network import (
 )
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.options import ReadOptions
-from vaikit.frontends.traversal import in_order
 from vaikit.ir.limits import check_node_count
+from vaikit.ir.traversal import in_order
 from vaikit.records import Note
 
 Key = tuple[str, int]

@@ -14,11 +14,11 @@ from vaikit.frontends.keras.config import input_shape
 from vaikit.frontends.keras.converter import Key, ModelConverter
 from vaikit.frontends.keras.network import KerasLayer, LayerGraph, TensorRef, leaves, refs
 from vaikit.frontends.options import resolve_shapes
-from vaikit.frontends.traversal import reachable
 from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
 from vaikit.ir.builder import dims
 from vaikit.ir.interface import Interface, Port, State, set_interface
 from vaikit.ir.names import suggestion
+from vaikit.ir.traversal import reachable
 
 
 def convert_model(name: str, network: LayerGraph, converter: ModelConverter) -> ir.Model:

@@ -11,8 +11,8 @@ from tensorflow.python.framework import op_def_registry
 
 from vaikit.errors import ModelError
 from vaikit.frontends.options import Dims
-from vaikit.frontends.traversal import reachable
 from vaikit.ir.limits import check_file_size, check_node_count
+from vaikit.ir.traversal import reachable
 
 GraphDef = Any
 NodeDef = Any

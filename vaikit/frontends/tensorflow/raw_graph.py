@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from vaikit.frontends.tensorflow.graph_def import narrowed
 from vaikit.frontends.tensorflow.nodes import TfNode
-from vaikit.frontends.traversal import reachable
+from vaikit.ir.traversal import reachable
 
 Tensor = Any
 DType = Any

@@ -16,8 +16,8 @@ from vaikit.frontends.tensorflow.fix_neuron import replace_fix_neurons
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef, node_name
 from vaikit.frontends.tensorflow.nodes import Linker, TfNode, structure_checked
 from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES
-from vaikit.frontends.traversal import reachable
 from vaikit.ir.names import natural_key, suggestion
+from vaikit.ir.traversal import reachable
 from vaikit.records import Note
 
 _RESULT = re.compile(r"Identity(_\d+)?")

@@ -17,8 +17,8 @@ from vaikit.frontends.tensorflow.nodes import (
     damaged,
     sources_of,
 )
-from vaikit.frontends.traversal import in_order
 from vaikit.ir.limits import check_nesting
+from vaikit.ir.traversal import in_order
 
 # A frame's name, or a predicate with the branch taken.
 Guard = bytes | tuple[Endpoint, int]

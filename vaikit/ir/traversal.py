@@ -1,4 +1,4 @@
-"""Walks over the graphs of the Keras and TensorFlow readers. Neither walk recurses, since chains may be very long."""
+"""These functions walk a graph of any kind of node. None recurses, since chains may be very long."""
 
 from collections.abc import Callable, Iterable
 from graphlib import CycleError
@@ -14,6 +14,16 @@ def reachable(roots: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set
         if (node := waiting.pop()) not in found:
             found.add(node)
             waiting += neighbours(node)
+    return found
+
+
+def components(nodes: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[set[T]]:
+    """Returns what each node leads to, unless an earlier one led to it. With two-way edges, these do not overlap."""
+    found, seen = [], set[T]()
+    for node in nodes:
+        if node not in seen:
+            found.append(reachable([node], neighbours))
+            seen |= found[-1]
     return found
 
 
