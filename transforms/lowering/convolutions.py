@@ -1,7 +1,7 @@
 """These rules lower 1-D and 2-D convolutions, grouped and transposed ones too."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,26 @@ from vaikit.transforms.driver import Edit, rule
 
 
 @dataclass(frozen=True)
+class WindowAxis:
+    """A window slides in this way along one axis, which is padded `before` and `after`, and gives `count` results."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    count: int
+
+    @property
+    def extent(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def is_idle(self) -> bool:
+        return (self.taps, self.stride, self.before, self.after) == (1, 1, 0, 0)
+
+
+@dataclass(frozen=True)
 class Sliding:
     """This states the window of an ONNX convolution or pool for the rows and columns of its NHWC mapping."""
 
@@ -29,39 +49,37 @@ class Sliding:
 
     @staticmethod
     def of(node: ir.Node, kernel: Sequence[int]) -> "Sliding":
-        before, after = known_shape(node.inputs[0])[2:], known_shape(node.outputs[0])[2:]
-        ones = (1,) * len(kernel)
-        strides, dilations = node.attributes.get_ints("strides", ones), node.attributes.get_ints("dilations", ones)
-        dilations = [dilation if taps > 1 else 1 for dilation, taps in zip(dilations, kernel, strict=True)]
-        extents = [(taps - 1) * dilation + 1 for taps, dilation in zip(kernel, dilations, strict=True)]
-        begins, ends = window_pads(node, extents, strides)
-        nhwc = window_mapping(len(kernel) + 2, one_row=before[0] == after[0] == kernel[0] == 1)
+        axes = window_axes(node, kernel)
+        nhwc = window_mapping(len(axes) + 2, one_row=known_shape(node.inputs[0])[2] == axes[0].count == kernel[0] == 1)
 
-        def lay(values: Sequence[int], default: int) -> ops.Pair:
+        def lay(values: Iterable[int], default: int) -> ops.Pair:
             return pair(nhwc.spread(dict(enumerate(values, 2)), default)[1:3])
 
-        pads = four_pads(lay(begins, 0) + lay(ends, 0))
-        return Sliding(nhwc, lay(kernel, 1), lay(strides, 1), lay(dilations, 1), pads)
+        strides = lay((axis.stride for axis in axes), 1)
+        dilations = lay((axis.dilation if axis.taps > 1 else 1 for axis in axes), 1)
+        pads = four_pads(lay((axis.before for axis in axes), 0) + lay((axis.after for axis in axes), 0))
+        return Sliding(nhwc, lay(kernel, 1), strides, dilations, pads)
 
 
-def window_pads(node: ir.Node, extents: Sequence[int], strides: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
-    count = len(extents)
-    before, after = known_shape(node.inputs[0])[2:], known_shape(node.outputs[0])[2:]
-    auto_pad = node.attributes.get_string("auto_pad", "NOTSET")
-    transposed = node.op_type == "ConvTranspose"
-    extra = node.attributes.get_ints("output_padding", (0,) * count)
-    if transposed:
-        before, after = after, before
-    totals = [(after[axis] - 1) * strides[axis] + extents[axis] - before[axis] for axis in range(count)]
-    if auto_pad in ("SAME_UPPER", "SAME_LOWER") or "output_shape" in node.attributes:
-        whole = [max(total + more, 0) for total, more in zip(totals, extra, strict=True)]
-        pads = [(total + (auto_pad != "SAME_UPPER")) // 2 for total in whole]
-        pads += [total - begin for total, begin in zip(whole, pads, strict=True)]
-    else:
-        pads = list(node.attributes.get_ints("pads", (0,) * 2 * count))
-    if transposed:
-        return pads[:count], [total - begin for total, begin in zip(totals, pads[:count], strict=True)]
-    return pads[:count], pads[count:]
+def window_axes(node: ir.Node, kernel: Sequence[int]) -> list[WindowAxis]:
+    """Reads the window of a convolution or a pool, with its padding made explicit however the node states it."""
+    rank, attributes = len(kernel), node.attributes
+    strides, dilations = (attributes.get_ints(name, (1,) * rank) for name in ("strides", "dilations"))
+    pads, extras = (attributes.get_ints(name, (0,) * 2 * rank) for name in ("pads", "output_padding"))
+    auto_pad, is_transposed = attributes.get_string("auto_pad", "NOTSET"), node.op_type == "ConvTranspose"
+    axes = []
+    for index, taps in enumerate(kernel):
+        size, count = known_shape(node.inputs[0])[2 + index], known_shape(node.outputs[0])[2 + index]
+        stride, dilation, before, after = strides[index], dilations[index], pads[index], pads[rank + index]
+        # The windows reach this far beyond the image, which for a transposed convolution is its result.
+        windows, image = (size, count) if is_transposed else (count, size)
+        overhang = (windows - 1) * stride + (taps - 1) * dilation + 1 - image
+        if auto_pad in ("SAME_UPPER", "SAME_LOWER") or "output_shape" in attributes:
+            total = max(overhang + extras[index], 0)
+            before = (total + (auto_pad != "SAME_UPPER")) // 2
+            after = total - before
+        axes.append(WindowAxis(taps, stride, dilation, before, overhang - before if is_transposed else after, count))
+    return axes
 
 
 def _convolve(

@@ -6,7 +6,6 @@ under the other, each with its own padding, and the rows whose windows straddle 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,38 +18,15 @@ from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.images import with_item
 from vaikit.transforms.building.views import reshape
 from vaikit.transforms.driver import Edit, rule
-from vaikit.transforms.lowering.convolutions import window_pads
+from vaikit.transforms.lowering.convolutions import WindowAxis, window_axes
 
 
-@dataclass(frozen=True)
-class _Axis:
-    """A window slides in this way along one axis, and gives `count` results."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-    count: int
-
-    @property
-    def extent(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    @property
-    def is_idle(self) -> bool:
-        return (self.taps, self.stride, self.before, self.after) == (1, 1, 0, 0)
-
-
-def _axes(node: ir.Node, edit: Edit, kernel: Sequence[int]) -> list[_Axis] | None:
+def _axes(node: ir.Node, edit: Edit, kernel: Sequence[int]) -> list[WindowAxis] | None:
     """Returns the window's three axes, if the node is a 3-D one that the DPU could otherwise run."""
     if len(kernel) != 3 or computed_operands(node) != [node.inputs[0]] or TENSORS.violations(node, edit.target):
         return None
-    strides, dilations = (node.attributes.get_ints(name, (1, 1, 1)) for name in ("strides", "dilations"))
-    extents = [(taps - 1) * dilation + 1 for taps, dilation in zip(kernel, dilations, strict=True)]
-    before, after = window_pads(node, extents, strides)
-    counts = known_shape(node.outputs[0])[2:]
-    return list(map(_Axis, kernel, strides, dilations, before, after, counts)) if min(*before, *after) >= 0 else None
+    axes = window_axes(node, kernel)
+    return axes if all(min(axis.before, axis.after) >= 0 for axis in axes) else None
 
 
 @rule("Conv")
@@ -94,7 +70,9 @@ def pool_3d(node: ir.Node, edit: Edit) -> ir.Value | None:
     return value if time.is_idle else _along_time(edit, value, time, channels, [], **counting)
 
 
-def _window(edit: Edit, inputs: Sequence[ir.Value | None], axes: Sequence[_Axis], shape: Any, **more: Any) -> ir.Value:
+def _window(
+    edit: Edit, inputs: Sequence[ir.Value | None], axes: Sequence[WindowAxis], shape: Any, **more: Any
+) -> ir.Value:
     """Builds the node's own operator in two dimensions."""
     if is_op(edit.node, "Conv"):
         more["dilations"] = [axis.dilation for axis in axes]
@@ -103,18 +81,20 @@ def _window(edit: Edit, inputs: Sequence[ir.Value | None], axes: Sequence[_Axis]
     return edit.standard(edit.node.op_type, inputs, shape, kernel_shape=kernel, strides=strides, pads=pads, **more)
 
 
-def _along_time(edit: Edit, value: ir.Value, time: _Axis, outputs: int, constants: list[Any], **more: Any) -> ir.Value:
+def _along_time(
+    edit: Edit, value: ir.Value, time: WindowAxis, outputs: int, constants: list[Any], **more: Any
+) -> ir.Value:
     batch, channels, frames, height, width = known_shape(value)
     image, pixels = (
         reshape(edit, value, (batch, channels, frames, height * width)),
-        _Axis(1, 1, 1, 0, 0, height * width),
+        WindowAxis(1, 1, 1, 0, 0, height * width),
     )
     result = _window(edit, [image, *constants], (time, pixels), (batch, outputs, time.count, pixels.count), **more)
     return reshape(edit, result, (batch, outputs, time.count, height, width))
 
 
 def _within_frames(
-    edit: Edit, value: ir.Value, rows: _Axis, columns: _Axis, outputs: int, constants: list[Any], **more: Any
+    edit: Edit, value: ir.Value, rows: WindowAxis, columns: WindowAxis, outputs: int, constants: list[Any], **more: Any
 ) -> ir.Value:
     batch, channels, frames, height, width = known_shape(value)
     # Each frame takes a whole number of strides, so that the window meets every frame as it meets the first.
@@ -126,7 +106,7 @@ def _within_frames(
         flat = reshape(edit, value, (batch, channels, frames, height * width))
         value = _pad(edit, flat, 3, rows.before * width, below * width)
     image = reshape(edit, value, (batch, channels, frames * steps * rows.stride, width))
-    stacked = _Axis(rows.taps, rows.stride, rows.dilation, 0, max(rows.extent - rows.stride, 0), frames * steps)
+    stacked = WindowAxis(rows.taps, rows.stride, rows.dilation, 0, max(rows.extent - rows.stride, 0), frames * steps)
     result = _window(
         edit, [image, *constants], (stacked, columns), (batch, outputs, stacked.count, columns.count), **more
     )
@@ -135,7 +115,7 @@ def _within_frames(
     return reshape(edit, kept, (batch, outputs, frames, rows.count, columns.count))
 
 
-def _frames_into_channels(edit: Edit, value: ir.Value, time: _Axis) -> ir.Value:
+def _frames_into_channels(edit: Edit, value: ir.Value, time: WindowAxis) -> ir.Value:
     """Joins, along the channels, the frames that each tap in time reads."""
     batch, channels, frames, height, width = known_shape(value)
     padded = _pad(edit, reshape(edit, value, (batch, channels, frames, height * width)), 2, time.before, time.after)
