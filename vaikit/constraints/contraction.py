@@ -1,12 +1,11 @@
 """MatMul, Gemm and Einsum are read alike as a product of two tensors whose axes carry letters."""
 
 import math
-import string
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-_LEADING = "0123456789"
+from vaikit.ir.analysis.einsum import spelled_out
 
 
 @dataclass(frozen=True)
@@ -31,21 +30,14 @@ def contraction_of(node: ir.Node) -> Contraction | None:
     if node.op_type == "MatMul":
         left, right = ("...mk" if ranks[0] > 1 else "k"), ("...kn" if ranks[1] > 1 else "k")
         return _parse(f"{left},{right}->...{'m' * (ranks[0] > 1)}{'n' * (ranks[1] > 1)}", shapes)
-    return _parse(node.attributes.get_string("equation", "").replace(" ", ""), shapes)
+    return _parse(node.attributes.get_string("equation", ""), shapes)
 
 
 def _parse(equation: str, shapes: list[ir.Shape]) -> Contraction | None:
     ranks = [len(shape) for shape in shapes]
-    inputs, arrow, output = equation.partition("->")
-    terms = inputs.split(",")
-    if len(terms) != 2:
+    if equation.count(",") != 1:
         return None
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c in string.ascii_letters and inputs.count(c) == 1))
-    # An ellipsis becomes digits, aligned at the right as broadcasting aligns axes.
-    spans = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    left, right = (term.replace("...", _LEADING[:span][::-1]) for term, span in zip(terms, spans, strict=True))
-    output = output.replace("...", _LEADING[: max(spans)][::-1])
+    (left, right), output = spelled_out(equation, ranks)
     has_diagonal = any(len(set(term)) != len(term) for term in (left, right))
     if has_diagonal or [len(left), len(right)] != ranks or (set(left) ^ set(right)) - set(output):
         return None

@@ -1,6 +1,6 @@
 """These options hold what the user says about how to read a model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,13 @@ def _rejoined(pieces: tuple[str, ...], known: Collection[str]) -> tuple[str, ...
     by_pieces = {tuple(filter(None, map(str.strip, name.split(",")))): name for name in known}
     length = next((end for end in range(len(pieces), 0, -1) if pieces[:end] in by_pieces), 1)
     return (by_pieces.get(pieces[:length], pieces[0]), *_rejoined(pieces[length:], known))
+
+
+def check_names(flag: str, names: Iterable[str], known: Collection[str], what: str) -> None:
+    """Refuses a name that is not known. `what` follows "which is", as in "no layer of the model"."""
+    for name in names:
+        if name not in known:
+            raise ModelError(f"{flag} names {name!r}, which is {what}.{suggestion(name, known)}")
 
 
 def resolve_shapes(declared: Mapping[str, Sequence[int | None] | None], options: ReadOptions) -> dict[str, Dims | None]:

@@ -11,12 +11,11 @@ from vaikit.errors import ModelError
 from vaikit.frontends.keras import live
 from vaikit.frontends.keras.converter import ModelConverter
 from vaikit.frontends.keras.files import MALFORMED, open_model
-from vaikit.frontends.keras.network import KerasLayer, label_layers
+from vaikit.frontends.keras.network import label_layers
 from vaikit.frontends.keras.ports import convert_model
 from vaikit.frontends.keras.rebuild import rebuild_subclassed_model
 from vaikit.frontends.keras.user_code import UserCode
-from vaikit.frontends.options import ReadOptions
-from vaikit.ir.names import suggestion
+from vaikit.frontends.options import ReadOptions, check_names
 from vaikit.records import Note
 
 __all__ = ["read_keras"]
@@ -33,16 +32,10 @@ def read_keras(source: Any, options: ReadOptions | None = None) -> tuple[ir.Mode
                 model = live.describe_model(rebuild_subclassed_model(model, converter.user_code, options), options)
             assert model.network is not None
             label_layers(model)
-            _check_bindings(model, options)
+            labels = [layer.label for layer in model.walk() if layer is not model]
+            check_names("--bind", options.bindings, labels, "not a layer of the model")
             return convert_model(model.name, model.network, converter), converter.notes
         except MALFORMED as error:
             raise ModelError(
                 f"The description of this Keras model is damaged ({type(error).__name__}: {error}). Save it again."
             ) from error
-
-
-def _check_bindings(model: KerasLayer, options: ReadOptions) -> None:
-    labels = [layer.label for layer in model.walk() if layer is not model]
-    for name in options.bindings:
-        if name not in labels:
-            raise ModelError(f"--bind names {name!r}, which is not a layer of the model.{suggestion(name, labels)}")

@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from vaikit.errors import ModelError
+from vaikit.frontends.extras import import_extra
 from vaikit.frontends.tensorflow import quiet_tensorflow
 
 
@@ -20,14 +20,7 @@ def tensorflow_session() -> contextlib.AbstractContextManager[None]:
 
 
 def keras_of(generation: int) -> ModuleType:
-    name = "keras" if generation >= 3 else "tf_keras"
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ModelError(
-            f"this needs {name}, which cannot be imported ({error}). Install it from vaikit's folder with: "
-            'pip install ".[tensorflow]"'
-        ) from error
+    return import_extra("keras" if generation >= 3 else "tf_keras", "tensorflow", "this")
 
 
 def tensorflow_for(generation: int) -> Any:

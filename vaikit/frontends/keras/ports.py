@@ -13,11 +13,10 @@ from vaikit.frontends.keras.call import is_complex, mark_complex
 from vaikit.frontends.keras.config import input_shape
 from vaikit.frontends.keras.converter import Key, ModelConverter
 from vaikit.frontends.keras.network import KerasLayer, LayerGraph, TensorRef, leaves, refs
-from vaikit.frontends.options import resolve_shapes
+from vaikit.frontends.options import check_names, resolve_shapes
 from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
 from vaikit.ir.builder import dims
 from vaikit.ir.interface import Interface, Port, State, set_interface
-from vaikit.ir.names import suggestion
 from vaikit.ir.traversal import reachable
 
 
@@ -52,13 +51,9 @@ class _Edges:
         self.graph, self.options = converter.graph, converter.options.with_whole_names(self.layers)
         self.inputs: dict[ir.Value, Port] = {}
         self.outputs: dict[ir.Value, Port] = {}
+        known = [*self.layers, *dict(self._named(network.inputs, network.outputs))]
         for flag, names in (("--inputs", self.options.inputs), ("--outputs", self.options.outputs)):
-            for name in names:
-                if name not in self.layers and name not in dict(self._named(network.inputs, network.outputs)):
-                    raise ModelError(
-                        f"{flag} names {name!r}, which is not a top-level layer of the model."
-                        f"{suggestion(name, self.layers)}"
-                    )
+            check_names(flag, names, known, "not a top-level layer of the model")
 
     def convert(self, name: str) -> tuple[ir.Model, Interface]:
         wanted = self.wanted_outputs()

@@ -1,12 +1,11 @@
 """Takes apart the operators that onnxruntime's optimizer and quantizer most often leave in a file."""
 
-import math
-
 import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.onnx.newer import dequantize_linear, quantize_linear
 from vaikit.frontends.onnx.source_node import Converter, NoStandardForm, SourceNode
+from vaikit.ir.composites import gelu, swish
 
 DOMAIN = "com.microsoft"
 # vai_q_onnx and Quark write QuantizeLinear for other widths than 8 bits under names of their own.
@@ -21,23 +20,13 @@ _ACTIVATION_SETTINGS = {
 }
 
 
-def _number(value: float) -> np.ndarray:
-    return np.array(value, np.float32)
-
-
 def _gelu(call: SourceNode) -> ir.Value:
     x = call.inputs[0] if call.input(1) is None else call.op("Add", *call.inputs)
-    if call.op_type == "FastGelu":
-        cubic = call.op("Add", x, call.op("Mul", call.op("Pow", x, _number(3)), _number(0.044715)))
-        curve = call.op("Tanh", call.op("Mul", cubic, _number(math.sqrt(2 / math.pi))))
-    else:
-        curve = call.op("Erf", call.op("Div", x, _number(math.sqrt(2))))
-    return call.op("Mul", call.op("Mul", x, call.op("Add", curve, _number(1))), _number(0.5))
+    return gelu(call.builder, call.builder.value(x), approximate=call.op_type == "FastGelu")
 
 
 def _quick_gelu(call: SourceNode) -> ir.Value:
-    x, slope = call.inputs[0], call.get("alpha", 1.702)
-    return call.op("Mul", x, call.op("Sigmoid", x if slope == 1 else call.op("Mul", x, _number(slope))))
+    return swish(call.builder, call.builder.value(call.inputs[0]), call.get("alpha", 1.702))
 
 
 def _fused(call: SourceNode) -> ir.Value:
@@ -48,7 +37,7 @@ def _fused(call: SourceNode) -> ir.Value:
     call.domain, call.op_type, call.inputs = "", call.op_type.removeprefix("Fused"), call.inputs[:3]
     result = call.emit()[0] if summand is None else call.op("Add", call.emit()[0], summand)
     if name == "Clip":
-        return call.op("Clip", result, *map(_number, settings))
+        return call.op("Clip", result, *map(np.float32, settings))
     if name in _ACTIVATION_SETTINGS:
         return call.op(name, result, **dict(zip(_ACTIVATION_SETTINGS[name], settings, strict=False)))
     if name:

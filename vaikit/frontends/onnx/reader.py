@@ -12,7 +12,7 @@ from vaikit.frontends.onnx.importer import Importer
 from vaikit.frontends.onnx.inputs import DeclaredInput, resolve_inputs
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.runnable import check_runnable, check_shapes
-from vaikit.frontends.options import ReadOptions
+from vaikit.frontends.options import ReadOptions, check_names
 from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
 from vaikit.ir.analysis.facts import Fact, stated_fact, static_only
 from vaikit.ir.interface import Interface, Port, set_interface
@@ -58,11 +58,7 @@ class OnnxReader:
 
     def _find(self, flag: str, names: Sequence[str]) -> list[ir.Value]:
         known = self._by_name()
-        for name in names:
-            if name not in known:
-                raise ModelError(
-                    f"{flag} names {name!r}, which is no tensor or node of the model.{suggestion(name, known)}"
-                )
+        check_names(flag, names, known, "no tensor or node of the model")
         return [known[name] for name in names]
 
     def _declared_inputs(self) -> dict[ir.Value, Fact]:

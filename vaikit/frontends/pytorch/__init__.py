@@ -5,7 +5,6 @@ which the ONNX reader imports, and the result is compared with PyTorch's outputs
 """
 
 import contextlib
-import importlib
 import io
 import itertools
 import logging
@@ -19,6 +18,7 @@ from typing import Any
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
+from vaikit.frontends.extras import import_extra
 from vaikit.frontends.options import ReadOptions
 from vaikit.records import Note
 
@@ -48,14 +48,8 @@ def read_pytorch(source: Any, options: ReadOptions | None = None) -> tuple[ir.Mo
             "If you trust the file, pass --trust."
         )
     with _quiet():
-        try:
-            for package in ("torch", "onnxscript"):
-                importlib.import_module(package)
-        except ImportError as error:
-            raise ModelError(
-                f"Reading a PyTorch model needs {package}, which cannot be imported ({error}). "
-                'Install it from vaikit\'s folder with: pip install ".[torch]"'
-            ) from error
+        for package in ("torch", "onnxscript"):
+            import_extra(package, "torch", "Reading a PyTorch model")
         from vaikit.frontends.pytorch import reader
 
         return reader.read_file(Path(source), options) if is_file else reader.read_live(source, options)

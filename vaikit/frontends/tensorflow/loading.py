@@ -1,14 +1,13 @@
 """Imports TensorFlow, and keeps its log off the user's terminal."""
 
 import contextlib
-import importlib
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Iterator
 
-from vaikit.errors import ModelError
+from vaikit.frontends.extras import import_extra
 
 _STDERR = 2
 _LOGGERS = ("tensorflow", "absl")
@@ -20,13 +19,7 @@ def quiet_tensorflow(purpose: str) -> Iterator[None]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with _native_log_discarded(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            importlib.import_module("tensorflow")
-        except ImportError as error:
-            raise ModelError(
-                f"{purpose} needs TensorFlow, which cannot be imported ({error}). "
-                'Install it from vaikit\'s folder with: pip install ".[tensorflow]"'
-            ) from error
+        import_extra("tensorflow", "tensorflow", purpose)
         levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
         try:
             for logger in levels:

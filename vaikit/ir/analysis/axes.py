@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from vaikit.ir.analysis.einsum import spelled_out
 from vaikit.ir.analysis.facts import Dims
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 
@@ -111,16 +112,7 @@ def _gemm(x: Operands) -> list[AxisMap]:
 
 
 def _einsum(x: Operands) -> list[AxisMap]:
-    given, arrow, result = x.get("equation").replace(" ", "").partition("->")
-    terms = given.split(",")
-    # An ellipsis is spelled out with digits, which count its axes from the right.
-    hidden = [x.rank(index) - len(term.replace("...", "")) for index, term in enumerate(terms)]
-    if not arrow:
-        result = "..." + "".join(sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1))
-    *terms, result = (
-        term.replace("...", "9876543210"[10 - count :])
-        for term, count in zip([*terms, result], [*hidden, max(hidden)], strict=True)
-    )
+    terms, result = spelled_out(x.get("equation"), [x.rank(index) for index in range(len(x.node.inputs))])
     return [
         {axis: result.index(letter) for axis, letter in enumerate(term) if letter in result and term.count(letter) == 1}
         for term in terms

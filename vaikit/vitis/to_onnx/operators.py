@@ -1,7 +1,6 @@
 """Translates XIR's operators to standard ONNX. A fixed-point one is its float kind, followed by its activation."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit import xmodel
+from vaikit.ir.composites import gelu, l2_normalize, mish, swish
 from vaikit.ir.ops import LEAKY_SLOPE
 from vaikit.vitis.to_onnx.call import OnnxCall
 from vaikit.vitis.to_onnx.images import IMAGE_TRANSLATORS
@@ -58,17 +58,6 @@ def _hard_sigmoid(call: OnnxCall) -> ir.Value:
     return call.emit("Mul", gate, conventions.HARD_SIGMOID_GAIN) if call.op.type.endswith("-fix") else gate
 
 
-def _swish(call: OnnxCall) -> ir.Value:
-    beta = call.op.get("beta", 1)
-    scaled = call.source if beta == 1 else call.emit("Mul", call.source, float(beta))
-    return call.emit("Mul", call.source, call.emit("Sigmoid", scaled))
-
-
-def _gelu(call: OnnxCall) -> ir.Value:
-    gate = call.emit("Add", call.emit("Erf", call.emit("Div", call.source, math.sqrt(2))), 1.0)
-    return call.emit("Mul", call.emit("Mul", call.source, gate), 0.5)
-
-
 def _arithmetic(call: OnnxCall) -> ir.Value:
     kind = call.op.get("type", {"eltwise-fix": "add", "depthwise-fix": "mul"}.get(call.op.type, call.op.type)).lower()
     if kind not in _ARITHMETIC:
@@ -105,8 +94,8 @@ def _adaptive_average(call: OnnxCall) -> ir.Value:
 
 
 def _l2_normalize(call: OnnxCall) -> ir.Value:
-    squares = call.emit("ReduceSumSquare", call.source, axes=call.op.get("axis") or list(range(len(call.shape))))
-    return call.emit("Div", call.source, call.emit("Sqrt", call.emit("Max", squares, call.op.get("epsilon", 1e-12))))
+    axes = call.op.get("axis") or list(range(len(call.shape)))
+    return l2_normalize(call.builder, call.source, axes, call.op.get("epsilon", 1e-12))
 
 
 def _along(call: OnnxCall, values: np.ndarray) -> np.ndarray:
@@ -200,9 +189,9 @@ _TRANSLATORS: dict[str, Translator] = {
     "celu": _with_alpha("Celu"),
     "prelu": lambda call: call.emit("PRelu", call.source, call.required_weights("weight")),
     "clamp": lambda call: call.emit("Clip", call.source, *map(float, map(call.op.get, ("min", "max")))),
-    "swish": _swish,
-    "gelu": _gelu,
-    "mish": lambda call: call.emit("Mul", call.source, call.emit("Tanh", call.emit("Softplus", call.source))),
+    "swish": lambda call: swish(call.builder, call.source, call.op.get("beta", 1)),
+    "gelu": lambda call: gelu(call.builder, call.source),
+    "mish": lambda call: mish(call.builder, call.source),
     "softmax": lambda call: call.emit("Softmax", call.source, axis=call.op.get("axis")),
     "argmax": _index_of("ArgMax"),
     "argmin": _index_of("ArgMin"),

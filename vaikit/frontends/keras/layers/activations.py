@@ -1,6 +1,5 @@
 """Activation functions, and the layers that apply one."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,17 +9,9 @@ from vaikit.frontends.keras import traced_fallback
 from vaikit.frontends.keras.call import LayerCall, handles
 from vaikit.frontends.keras.config import is_keras_module, parse_layer
 from vaikit.ir.builder import GraphBuilder, axis_index, dims, rank
+from vaikit.ir.composites import gelu, mish, swish
 
 LARGE_NEGATIVE = -1e9
-
-
-def gelu(graph: GraphBuilder, x: ir.Value, approximate: bool = False) -> ir.Value:
-    if approximate:
-        cubic = graph.op("Add", x, graph.op("Mul", graph.op("Pow", x, 3.0), 0.044715))
-        curve = graph.op("Tanh", graph.op("Mul", cubic, math.sqrt(2 / math.pi)))
-    else:
-        curve = graph.op("Erf", graph.op("Div", x, math.sqrt(2)))
-    return graph.op("Mul", graph.op("Mul", x, graph.op("Add", curve, 1.0)), 0.5)
 
 
 def relu(
@@ -58,10 +49,6 @@ def _operator(op_type: str, **attributes: float) -> Callable[[GraphBuilder, ir.V
     return lambda graph, x: graph.op(op_type, x, **attributes)
 
 
-def _silu(graph: GraphBuilder, x: ir.Value) -> ir.Value:
-    return graph.op("Mul", x, graph.op("Sigmoid", x))
-
-
 def _glu(graph: GraphBuilder, x: ir.Value) -> ir.Value:
     values, gates = graph.multi_op("Split", 2, x, axis=-1)
     return graph.op("Mul", values, graph.op("Sigmoid", gates))
@@ -86,9 +73,9 @@ FUNCTIONS: dict[str, Callable[[GraphBuilder, ir.Value], ir.Value]] = {
     "selu": _operator("Selu"),
     "gelu": gelu,
     "glu": _glu,
-    "silu": _silu,
-    "swish": _silu,
-    "mish": lambda graph, x: graph.op("Mul", x, graph.op("Tanh", graph.op("Softplus", x))),
+    "silu": swish,
+    "swish": swish,
+    "mish": mish,
     "sigmoid": _operator("Sigmoid"),
     "log_sigmoid": lambda graph, x: graph.op("Neg", graph.op("Softplus", graph.op("Neg", x))),
     "hard_sigmoid": _operator("HardSigmoid", alpha=1 / 6, beta=0.5),

@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.keras.call import LayerCall, handles, mask_of, with_mask
-from vaikit.frontends.keras.layers.normalization import l2_normalize
 from vaikit.frontends.keras.network import leaves
 from vaikit.ir.builder import BOOL, FLOAT, GraphBuilder, axis_index, rank
+from vaikit.ir.composites import l2_normalize
 
 _OPERATORS = {"Add": "Add", "Average": "Add", "Subtract": "Sub", "Multiply": "Mul", "Maximum": "Max", "Minimum": "Min"}
 

@@ -9,6 +9,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.keras.call import LayerCall, handles, with_mask
 from vaikit.ir.builder import GraphBuilder, axis_index, dims, rank
+from vaikit.ir.composites import l2_normalize
 
 _KERAS_EPSILON = 1e-7
 
@@ -37,11 +38,6 @@ def _standardize(graph: GraphBuilder, x: ir.Value, axes: list[int], epsilon: flo
 def _divide_by_rms(graph: GraphBuilder, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:
     power = graph.op("ReduceMean", graph.op("Mul", x, x), axes=axes)
     return graph.op("Div", x, graph.op("Sqrt", graph.op("Add", power, epsilon)))
-
-
-def l2_normalize(graph: GraphBuilder, x: ir.Value, axes: list[int], epsilon: float = 1e-12) -> ir.Value:
-    squares = graph.op("ReduceSumSquare", x, axes=axes)
-    return graph.op("Div", x, graph.op("Sqrt", graph.op("Max", squares, epsilon)))
 
 
 @handles("BatchNormalization", "SyncBatchNormalization", "BatchNormalizationV1", mask="keep")

@@ -15,9 +15,9 @@ from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.keras.call import Handler, LayerCall, handles
 from vaikit.frontends.keras.layers import activations
 from vaikit.frontends.keras.layers.merging import common_type
-from vaikit.frontends.keras.layers.normalization import l2_normalize
 from vaikit.frontends.keras.network import Dialect, leaves
 from vaikit.frontends.keras.raw_nodes import raw_arguments
+from vaikit.ir import composites
 from vaikit.ir.builder import BOOL, FLOAT, INT64, axis_index, rank
 
 _FIRST = ("x", "x1", "a", "input", "tensor", "input_tensor", "features", "logits", "value", "values", "t", "images")
@@ -188,7 +188,7 @@ def elu(call: LayerCall) -> ir.Value:
 
 @operation("ops.Gelu tf.nn.gelu")
 def gelu(call: LayerCall) -> ir.Value:
-    return activations.gelu(call.graph, _float_operand(call), call.argument(1, "approximate", default=False))
+    return composites.gelu(call.graph, _float_operand(call), call.argument(1, "approximate", default=False))
 
 
 @operation("ops.Softmax tf.nn.softmax raw.Softmax")
@@ -211,7 +211,7 @@ def log_softmax(call: LayerCall) -> ir.Value:
 def normalize(call: LayerCall) -> ir.Value:
     x = _float_operand(call)
     axes = axes_of(x, call.argument(1, "axis", default=None))
-    return l2_normalize(call.graph, x, axes, float(call.keyword("epsilon", 1e-12)))
+    return composites.l2_normalize(call.graph, x, axes, float(call.keyword("epsilon", 1e-12)))
 
 
 @operation("ops.Argmax tf.math.argmax")

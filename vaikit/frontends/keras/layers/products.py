@@ -16,6 +16,7 @@ from vaikit.frontends.keras.layers.core import project
 from vaikit.frontends.keras.layers.merging import common_type
 from vaikit.frontends.keras.layers.operations import axes_of, operands, operation, tensor
 from vaikit.frontends.keras.network import leaves
+from vaikit.ir.analysis.einsum import spelled_out
 from vaikit.ir.builder import GraphBuilder, dims, rank
 from vaikit.ir.nodes import constant_of
 
@@ -78,12 +79,8 @@ def _spell_out(equation: str, values: list[ir.Value]) -> tuple[list[str], str]:
     """Returns the letters of each operand and of the result, with letters in place of "..."."""
     if "->" not in equation:
         raise UnsupportedError("its equation does not name its result")
-    *terms, result = equation.replace(" ", "").replace("->", ",").split(",")
     spare = "".join(letter for letter in string.ascii_lowercase if letter not in equation)
-    counts = [rank(x) - len(term.replace("...", "")) for term, x in zip(terms, values, strict=True)]
-    unnamed = spare[: max(counts)]
-    terms = [term.replace("...", unnamed[len(unnamed) - count :]) for term, count in zip(terms, counts, strict=True)]
-    return terms, result.replace("...", unnamed)
+    return spelled_out(equation, list(map(rank, values)), spare)
 
 
 def _contract(graph: GraphBuilder, values: list[ir.Value], terms: list[str], result: str) -> ir.Value:

@@ -1,0 +1,17 @@
+"""Some readers need a framework that only an extra of vaikit installs."""
+
+import importlib
+from types import ModuleType
+
+from vaikit.errors import ModelError
+
+
+def import_extra(package: str, extra: str, purpose: str) -> ModuleType:
+    """Imports the package. If it is missing, `purpose` starts the message."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ModelError(
+            f"{purpose} needs {package}, which cannot be imported ({error}). "
+            f'Install it from vaikit\'s folder with: pip install ".[{extra}]"'
+        ) from error
