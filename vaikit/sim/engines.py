@@ -25,7 +25,7 @@ class Engines:
         self.target = target
         self.banks = banks
         self.ddr = ddr
-        self._weight_banks = np.arange(target.conv_weight_bank, target.alu_weight_bank)
+        self._weight_banks = range(target.conv_weight_bank, target.alu_weight_bank)
         self._patches_key: object = None
         self._patches: np.ndarray = np.empty(0, np.float32)
 
@@ -46,13 +46,14 @@ class Engines:
     def conv(self, step: Step) -> None:
         patches = self._conv_patches(step)
         lines = step.kernel_h * step.kernel_w * step.channel_group
-        starts = np.full(len(self._weight_banks), step.bank_addr_weights)
-        weights = self.banks.read_rows(self._weight_banks, starts, 1, 1, lines)[:, 0].astype(np.float32).T
+        weights = self.banks.read_rows(self._weight_banks, step.bank_addr_weights, 1, 1, lines)
+        weights = weights[:, 0].astype(np.float32).T
         total = self._bias(step, lines=1)
         for first in range(0, len(weights), _EXACT_FLOAT32_TERMS):
             terms = slice(first, first + _EXACT_FLOAT32_TERMS)
             total = total + patches[:, terms] @ weights[terms]
-        self._write(step, _activate(total * 2.0**-step.shift_cut, step.act_type))
+        total *= 2.0**-step.shift_cut
+        self._write(step, _activate(total, step.act_type))
 
     def alu(self, step: Step) -> None:
         window = self._window(step, pad_value=-128 if step.exec_mode == AluMode.MAX_POOL else 0)

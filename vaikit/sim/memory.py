@@ -8,6 +8,10 @@ from vaikit.arch import Target
 
 _GARBAGE_PERIOD = 65_537  # a prime, so that no stride of a program lines up with it
 
+BankIds = np.ndarray | range
+Starts = np.ndarray | int
+"""Each row has a bank and a first line. Rows that start at one line of successive banks have a range and an int."""
+
 
 @cache
 def _garbage_block(seed: int) -> np.ndarray:
@@ -56,15 +60,27 @@ class Banks:
         if view is None:
             self.write_rows(np.array([bank]), np.array([line]), jump, row[None])
 
-    def read_rows(self, banks: np.ndarray, starts: np.ndarray, pixels: int, jump: int, lines: int) -> np.ndarray:
+    def read_rows(self, banks: BankIds, starts: Starts, pixels: int, jump: int, lines: int) -> np.ndarray:
         """Returns a copy of [row, pixel, byte]."""
-        found = self.lines.take(self._places(banks, starts, pixels, jump, lines))
+        block = self._block(banks, starts, pixels, jump, lines)
+        found = self.lines.take(self._places(banks, starts, pixels, jump, lines)) if block is None else block.copy()
         return found.view(np.int8).reshape(len(banks), pixels, lines * self.lanes)
 
-    def write_rows(self, banks: np.ndarray, starts: np.ndarray, jump: int, values: np.ndarray) -> None:
+    def write_rows(self, banks: BankIds, starts: Starts, jump: int, values: np.ndarray) -> None:
         """Writes [row, pixel, byte], in whole lines."""
-        places = self._places(banks, starts, values.shape[1], jump, values.shape[2] // self.lanes)
-        self.lines.put(places, values.ravel().view(self.lines.dtype))
+        pixels, lines, flat = values.shape[1], values.shape[2] // self.lanes, values.ravel().view(self.lines.dtype)
+        # Where pixels overlap, the last must win, which only `put` promises.
+        if jump >= lines and (block := self._block(banks, starts, pixels, jump, lines)) is not None:
+            block[:] = flat.reshape(block.shape)
+        else:
+            self.lines.put(self._places(banks, starts, pixels, jump, lines), flat)
+
+    def _block(self, banks: BankIds, start: Starts, pixels: int, jump: int, lines: int) -> np.ndarray | None:
+        """Returns the rows themselves as [row, pixel, line], if they lie alike in successive banks and do not wrap."""
+        if not isinstance(banks, range) or (line := start % self.depth) + (pixels - 1) * jump + lines > self.depth:
+            return None
+        offset, strides = (banks.start * self.depth + line) * self.lanes, (self.depth * self.lanes, jump * self.lanes)
+        return np.ndarray((len(banks), pixels, lines), self.lines.dtype, self.bytes, offset, (*strides, self.lanes))
 
     def _view(self, bank: int, line: int, pixels: int, jump: int, lines: int) -> np.ndarray | None:
         """Returns the row itself, unless it wraps."""
@@ -73,8 +89,10 @@ class Banks:
         lanes = self.lanes
         return strided(self.bytes, (bank * self.depth + line) * lanes, pixels, jump * lanes, lines * lanes)
 
-    def _places(self, banks: np.ndarray, starts: np.ndarray, pixels: int, jump: int, lines: int) -> np.ndarray:
-        places = starts[:, None] + _line_offsets(pixels, jump, lines)
+    def _places(self, banks: BankIds, starts: Starts, pixels: int, jump: int, lines: int) -> np.ndarray:
+        if isinstance(banks, range):
+            banks, starts = np.array(banks), np.full(len(banks), starts)
+        places = np.asarray(starts)[:, None] + _line_offsets(pixels, jump, lines)
         places &= self.depth - 1  # the depth is a power of two
         places += (banks * self.depth)[:, None]
         return places

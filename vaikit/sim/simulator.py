@@ -12,7 +12,7 @@ from vaikit.isa import Columns, decode_listing
 from vaikit.sim.engines import Engines, Step
 from vaikit.sim.geometry import Rows, ddr_end, operand_rows, output_rows, window_rows
 from vaikit.sim.limits import find_broken_limits, find_stray_accesses
-from vaikit.sim.memory import Banks, garbage
+from vaikit.sim.memory import BankIds, Banks, Starts, garbage
 from vaikit.sim.program import ResolvedProgram
 from vaikit.xmodel import DdrTensor, DpuProgram, Graph, RegionKind, dpu_subgraphs
 
@@ -123,7 +123,14 @@ def _actions(code: ResolvedProgram) -> Iterator[tuple[int, _Action]]:
         yield from ((index, (action, step)) for index, step in found.items())
 
 
-def _split(rows: Rows, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def _split(rows: Rows, count: int) -> list[tuple[BankIds, Starts]]:
     """Returns the banks and lines of each instruction's rows."""
     bounds = np.searchsorted(rows.owner, np.arange(count + 1)).tolist()
-    return [(rows.bank[first:stop], rows.line[first:stop]) for first, stop in pairwise(bounds)]
+    breaks = (np.diff(rows.owner) == 0) & ((np.diff(rows.bank) != 1) | (np.diff(rows.line) != 0))
+    scattered = set(rows.owner[1:][breaks].tolist())
+    return [
+        (rows.bank[first:stop], rows.line[first:stop])
+        if owner in scattered or first == stop
+        else (range(rows.bank.item(first), rows.bank.item(first) + stop - first), rows.line.item(first))
+        for owner, (first, stop) in enumerate(pairwise(bounds))
+    ]

@@ -83,7 +83,8 @@ def _neighbours(code: ResolvedProgram) -> _Found:
         return before, after
 
     loads = code.loads["index"]
-    repeated = collisions(banks.writes, banks.writes, spans(loads[:-1], loads[1:]), depth)
+    loaded = banks.writes.take(np.isin(banks.writes.instruction, loads))
+    repeated = collisions(loaded, loaded, spans(loads[:-1], loads[1:]), depth)
     yield UnprovenForm.REPEATED_LOAD, np.array([found.other for found in repeated])
 
     cycles = np.zeros(code.listing.count, np.int64)  # An engine takes at least a cycle for each line that it reads.
@@ -93,6 +94,8 @@ def _neighbours(code: ResolvedProgram) -> _Found:
     is_elew = np.isin(misc, code.elews["index"])
     for from_elew in (False, True):
         turns = np.flatnonzero((is_elew[:-1] == from_elew) & (is_elew[1:] != from_elew))
+        if not len(turns):
+            continue
         cases = [(banks.reads, banks.writes), (banks.writes, banks.writes)]
         # AMD's code does have an ELEW that reads at once what an ALU wrote.
         for ones, others in [*cases, (banks.writes, banks.reads)] if from_elew else cases:
