@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -83,7 +84,7 @@ def look_up(indices: np.ndarray, table: bytes) -> np.ndarray:
 
 def require_numbers(summary: Any, name: str) -> None:
     """Refuses a tensor whose `summary`, such as its sum or its maximum, shows a NaN."""
-    if summary != summary:
+    if math.isnan(summary):
         raise DataError(f"'{printable(name)}' holds NaN, which the DPU cannot take. Check the inputs.")
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from .control import control_step
 from .cpu import numpy_step, onnx_step, python_step
@@ -38,14 +38,18 @@ class StepRunner:
     def prepare(self) -> None:
         """Loads every CPU subgraph now, and not at its first use."""
         for step in self.all_steps():
-            with _blaming(step):
+            try:
                 self._prepared(step)
+            except Exception as error:
+                _blame(step, error)
 
     def call(self, step: Json, values: Values) -> Values:
         """Runs one step on the `values` that it names, and returns its outputs."""
-        with _blaming(step):
-            function, start = self._prepared(step), time.perf_counter()
+        try:
+            function, start = self._functions.get(step["name"]) or self._prepared(step), time.perf_counter()
             results = function({name: values[name] for name in step["inputs"]})
+        except Exception as error:
+            _blame(step, error)
         if self._seconds is not None:
             self._seconds.setdefault(step["name"], []).append(time.perf_counter() - start)
         return results
@@ -78,11 +82,8 @@ class StepRunner:
         return numpy_step(step) if step["numpy"] else onnx_step(step, self.folder)
 
 
-@contextlib.contextmanager
-def _blaming(step: Json) -> Iterator[None]:
-    try:
-        yield
-    except VaikitError:
-        raise
-    except Exception as error:  # onnxruntime's errors share no base class, and a user's code may raise any.
-        raise DeploymentError(f"Subgraph {step['name']} failed: {type(error).__name__}: {error}") from error
+def _blame(step: Json, error: Exception) -> NoReturn:
+    """onnxruntime's errors share no base class, and a user's code may raise any."""
+    if isinstance(error, VaikitError):
+        raise error
+    raise DeploymentError(f"Subgraph {step['name']} failed: {type(error).__name__}: {error}") from error
