@@ -1,8 +1,9 @@
 """Both products of an attention go to the DPU, each for all heads in one call, with the softmax between on the CPU.
 
 The softmax is split: the DPU weighs the values by exp(score - the row's maximum), which fills int8's range in every
-row, and the CPU divides the small result by the row's sum. Keys and values are centred first. That leaves the result
-as it is, and where small weights round to zero it puts the mean value in their place.
+row, and the CPU divides the small result by the row's sum. Keys and values are centred first, which leaves the result
+as it is. Both lose their mean over the calibration data, which the DPU can take off as it writes them. Values
+then also lose each input's own mean, which stands in for those whose small weights round to zero.
 """
 
 import itertools
@@ -29,12 +30,10 @@ from vaikit.transforms.transformers.matching import Attention, channel_affine, o
 _HEADROOM, _VALUE_HEADROOM = 1.2, 1.4
 # A score this far below its row's maximum has no weight in int8, so it may saturate.
 _LEAST_SCORE_RANGE = 8
-_MEASURED_QUERIES = 128
+_WEIGHED_QUERIES = 128
 # One key at full weight gives back its value at this shift. Many keys give far more, so the product is made at several
 # shifts, about this many bits apart, and each result is read at the finest that did not saturate.
 _FINEST_CUT, _BITS_BETWEEN_CUTS = 7, 4
-# Results pass from one shift to the next here, which is a whole number of steps of the next too.
-_HANDOVER = 112
 _TINY = np.float32(1e-20)
 
 
@@ -125,7 +124,7 @@ def _factor(node: ir.Node | None) -> float | None:
 
 
 class DpuAttention:
-    """This is one attention that `fits_the_dpu`. `measure` sees the data before `rewrite` changes the graph."""
+    """This is one attention that `fits_the_dpu`. `survey` and `measure` see the data before `rewrite`."""
 
     def __init__(self, attention: Attention) -> None:
         found = operands_of(attention)
@@ -138,22 +137,30 @@ class DpuAttention:
         self._peaks = [np.zeros(each.sizes[::2], np.float32) for each in self._operands]
         self._score_peaks = np.zeros(len(self._peaks[0]), np.float32)
         self._result_peaks = np.zeros_like(self._peaks[2])
+        self._centres, self._surveyed = [np.zeros_like(peaks) for peaks in self._peaks], 0
 
     @property
     def watched(self) -> list[ir.Value]:
         return [each.value for each in self._operands]
 
+    def survey(self, seen: Seen) -> None:
+        self._surveyed += 1
+        for each, centre in zip(self._operands[1:], self._centres[1:], strict=True):
+            centre += (each.read(seen).mean(1) - centre) / self._surveyed
+
     def measure(self, seen: Seen) -> None:
-        queries, keys, values = (each.read(seen) for each in self._operands)
-        keys, values = (each - each.mean(1, keepdims=True) for each in (keys, values))
-        for peaks, array in zip(self._peaks, (queries, keys, values), strict=True):
+        pairs = zip(self._operands, self._centres, strict=True)
+        queries, keys, written = (each.read(seen) - centre[:, None] for each, centre in pairs)
+        values = written - written.mean(1, keepdims=True)
+        for peaks, array in zip((*self._peaks, self._peaks[2]), (queries, keys, values, written), strict=True):
             np.maximum(peaks, np.abs(array).max(1), out=peaks)
-        scores = queries[:, :: -(-queries.shape[1] // _MEASURED_QUERIES)] @ keys.mT * np.float32(self._factor)
-        # Under a mask, a row's best score may be a low one.
-        np.maximum(
-            self._score_peaks, (np.abs(scores) if self._is_masked else scores).max((1, 2)), out=self._score_peaks
-        )
-        weighed = np.exp(scores - scores.max(2, keepdims=True)) @ values
+        scores = queries * np.float32(self._factor) @ keys.mT
+        best = scores.max(2, keepdims=True)
+        # The range must hold each row's best score, and those just below. Under a mask, any score may be the best.
+        needed = np.abs(scores) if self._is_masked else np.maximum(best, _LEAST_SCORE_RANGE / 2 - best)
+        np.maximum(self._score_peaks, needed.max((1, 2)), out=self._score_peaks)
+        some = np.s_[:, :: -(-queries.shape[1] // _WEIGHED_QUERIES)]
+        weighed = np.exp(scores[some] - best[some]) @ values
         np.maximum(self._result_peaks, np.abs(weighed).max(1), out=self._result_peaks)
 
     def rewrite(self, editor: Editor) -> None:
@@ -177,15 +184,21 @@ class DpuAttention:
             set_fallback(maker(value), Fallback.SOFTMAX_TABLE)
 
         editor.before(attention.weighing)
-        centred, mean = self._entering(editor, self._operands[2], LARGEST / values, centre=True)
-        assert mean is not None
+        rows = self._entering(editor, 2, LARGEST / values)
+        # With a whole number taken off, the values need no second rounding.
+        centred = giving(editor.op("Sub", rows, mean := editor.op("Round", editor.op("ReduceMean", rows, axes=[0]))))
+        mean = editor.op("Add", mean, (self._centres[2] * LARGEST / values).ravel())
         columns = _shaped(editor, editor.transpose(centred, (1, 0)), (1, heads, values.shape[1], -1))
         sums = self._weighed(editor, weights, columns, float((self._result_peaks / values).max()))
         divisor = editor.op("Max", total, _TINY) if self._is_masked else total
-        mean = editor.reshape(mean, (1, heads, 1, -1))
+        result = editor.op("Div", sums, divisor)
         if self._is_masked:
-            mean = editor.op("Mul", mean, editor.op("Div", total, divisor))
-        result = editor.op("Mul", editor.op("Add", editor.op("Div", sums, divisor), mean), values[:, None] / LARGEST)
+            mean = editor.op("Mul", editor.reshape(mean, (1, heads, 1, -1)), editor.op("Div", total, divisor))
+            result = editor.op("Add", result, mean)
+        # The next layer reads the heads side by side, and in those longer rows the CPU scales channels twice as fast.
+        rows = editor.reshape(editor.transpose(result, (0, 2, 1, 3)), (-1, values.size))
+        rows = editor.op("Mul", rows if self._is_masked else editor.op("Add", rows, mean), values.ravel() / LARGEST)
+        result = editor.transpose(editor.reshape(rows, (1, -1, *values.shape)), (0, 2, 1, 3))
         shape = known_shape(old := attention.weighing.outputs[0])
         by_head = [shape[self._order.index(axis)] for axis in range(rank(old))]
         editor.replace(old, editor.transpose(_shaped(editor, result, by_head), self._order))
@@ -202,34 +215,32 @@ class DpuAttention:
         shrinking = np.maximum(wanted / 2**cut, 1)
         filled /= np.sqrt(shrinking)[:, None]
         sides: list[ir.Value] = []
-        for each, ranges in zip(self._operands, (queries, keys), strict=False):
-            rows, _ = self._entering(editor, each, filled / ranges, centre=bool(sides))
-            heads, tokens, channels = each.sizes
+        for index, ranges in enumerate((queries, keys)):
+            rows = self._entering(editor, index, filled / ranges)
+            heads, tokens, channels = self._operands[index].sizes
             sides.append(editor.transpose(editor.reshape(rows, (1, tokens, heads, channels)), (0, 2, 1, 3)))
         sums = editor.add(dpu_node(ops.BatchMatMul(), sides)).outputs[0]
         later = self._factor / math.prod(filter(None, map(_factor, self._folded)))
         return taking(editor.op("Mul", sums, (score_of_one * shrinking / later)[:, None, None]), -cut)
 
-    def _entering(
-        self, editor: Editor, each: HeadTensor, gains: np.ndarray, *, centre: bool
-    ) -> tuple[ir.Value, ir.Value | None]:
-        """Returns an operand, scaled for the DPU, as (token, head and channel), and the mean that was taken off.
+    def _entering(self, editor: Editor, index: int, gains: np.ndarray) -> ir.Value:
+        """Returns an operand, less its centre and scaled for the DPU, as (token, head and channel).
 
         That is how its projection wrote it, so the projection can absorb the gains, and only int8 is transposed.
         """
-        x, (heads, tokens, channels) = each.value, each.sizes
-        while (factor := _factor(x.producer())) is not None:
-            x, gains = computed_operands(maker(x))[0], gains * factor
+        each, centre = self._operands[index], self._centres[index]
+        x, factor, (heads, tokens, channels) = each.value, 1.0, each.sizes
+        while (step := _factor(x.producer())) is not None:
+            x, factor = computed_operands(maker(x))[0], factor * step
         *batch, token, channel = each.order
         view = view_of(x := editor.transpose(x, (token, *batch, channel)))
         if view.layout.is_plain and known_shape(view.source)[-1:] == (heads * channels,):
             x = view.source
         else:
             x = editor.reshape(x, (tokens, heads * channels))
-        x = released(editor.op("Mul", x, gains.ravel()))
-        x = _shaped(editor, x, (tokens, heads * channels))
-        mean = editor.op("ReduceMean", x, axes=[0]) if centre else None
-        return giving(x if mean is None else editor.op("Sub", x, mean)), mean
+        x = released(editor.op("Mul", x, (gains * factor).ravel()))
+        x = x if index == 0 else released(editor.op("Add", x, (-centre * gains).ravel()))
+        return _shaped(editor, giving(x), (tokens, heads * channels))
 
     def _weighed(self, editor: Editor, weights: ir.Value, columns: ir.Value, peak: float) -> ir.Value:
         """Returns the product, joined from its ranges. `peak` is in results of one key at full weight and value."""
@@ -237,14 +248,15 @@ class DpuAttention:
         measured = math.ceil(math.log2(max(_VALUE_HEADROOM * peak, 2))) if peak else round(expected)
         count = 1 + max(1, math.ceil(round(expected) / _BITS_BETWEEN_CUTS))
         cuts = np.linspace(_FINEST_CUT, min(_FINEST_CUT + measured, MAX_CUT), count).round().astype(int).tolist()
-        total, bound = None, np.float32(0)
+        total, bounds = None, np.zeros(2, np.float32)
         for index, cut in enumerate(cuts):
             sums = editor.add(dpu_node(ops.BatchMatMul(), [weights, columns])).outputs[0]
-            part, inner, bound = sums, bound, np.float32(_HANDOVER * 2.0**cut)
+            # These bounds are where int8 saturates anyway, so a deployment can leave the first Clip out.
+            part, inner, bounds = sums, bounds, np.array([-LARGEST - 1, LARGEST], np.float32) * 2.0**cut
             if index < count - 1:
-                part = taking(editor.op("Clip", sums, -bound, bound), -cut)
+                part = taking(editor.op("Clip", sums, *bounds), -cut)
             if total is not None:  # What lies within the finer range is counted already.
-                part = editor.op("Sub", part, taking(editor.op("Clip", sums, -inner, inner), -cut))
+                part = editor.op("Sub", part, taking(editor.op("Clip", sums, *inner), -cut))
             total = part if total is None else editor.op("Add", total, part)
         assert total is not None
         return total

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import is_op, operand, source_behind
-from vaikit.constraints.fallbacks import Fallback, set_fallback
+from vaikit.constraints.fallbacks import Fallback, hands_on, set_fallback
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
 from vaikit.ir.builder import GraphBuilder
@@ -60,6 +60,13 @@ class Editor(GraphBuilder):
         new.name, old.name = old.name, new.name
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
+    def hand_on(self, x: ir.Value, position: int) -> ir.Value:
+        """Passes what the DPU wrote to where it reads it again, as the same int8."""
+        node = maker(taking(self.op("Identity", x), position))
+        node.metadata_props[_GIVES] = str(position)
+        set_fallback(node, Fallback.SCALING)
+        return node.outputs[0]
+
     def affine(self, x: ir.Value, gain: np.ndarray, offset: np.ndarray) -> ir.Value:
         scaled = self.op("Mul", x, gain)
         return self.op("Add", scaled, offset) if offset.any() else scaled
@@ -89,12 +96,16 @@ def is_scaling(node: ir.Node) -> bool:
 
 
 def is_scaled(value: ir.Value) -> bool:
+    """Tells whether the value is a scaled one, or the two parts of a scaled one that a wide input joins."""
     producer = source_behind(value, _is_view).producer()
+    if producer is not None and is_op(producer, "Concat") and given_position(producer) is not None:
+        high = operand(producer).producer()
+        return high is not None and is_op(high, "Round") and is_scaled(operand(high))
     return producer is not None and is_scaling(producer)
 
 
 def _is_view(node: ir.Node) -> bool:
-    return is_op(node, *VIEWS, ops.Reshape, ops.SwapRowsAndColumns)
+    return is_op(node, *VIEWS, ops.Reshape, ops.SwapRowsAndColumns) and not hands_on(node)
 
 
 def scaled_layer_of(node: ir.Node) -> str | None:
@@ -112,7 +123,7 @@ def giving(value: ir.Value, position: int = 0) -> ir.Value:
 
 
 def taking(value: ir.Value, position: int = 0) -> ir.Value:
-    """Notes that the CPU node which makes this value is to get its first input from the DPU at that position."""
+    """Notes that the CPU node which makes this value is to get what it reads from the DPU at that position."""
     maker(value).metadata_props[_TAKES] = str(position)
     return value
 
@@ -121,8 +132,8 @@ def marked_positions(graph: ir.Graph) -> dict[ir.Value, int]:
     """Returns the positions that the marks give to the DPU's inputs and outputs in a partitioned graph."""
     positions = {}
     for node in graph.all_nodes():
-        if _TAKES in node.metadata_props:
-            made = source_behind(operand(node), _is_view)
+        for value in computed_inputs(node) if _TAKES in node.metadata_props else ():
+            made = source_behind(value, _is_view)
             if (producer := made.producer()) is not None and is_on_dpu(producer):
                 positions[made] = int(node.metadata_props[_TAKES])
         for value in computed_inputs(node) if is_on_dpu(node) else ():

@@ -87,8 +87,8 @@ class Preparation:
         return list(dict.fromkeys(value for part in self._parts for value in part.watched))
 
     def survey(self, seen: Seen) -> None:
-        for layers in self._layers:
-            layers.survey(seen)
+        for part in self._parts:
+            part.survey(seen)
 
     def measure(self, seen: Seen) -> None:
         for part in self._parts:

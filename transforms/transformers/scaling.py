@@ -1,6 +1,6 @@
 """The CPU scales what goes into a projection and what comes out, so that both fill int8's range despite outliers.
 
-    centre and scale channels -> rotate -> scale tokens -> DPU -> scale channels -> undo the tokens' scales
+    centre and scale channels -> rotate -> scale tokens -> DPU -> undo the tokens' scales -> scale channels
 
 A normalized input has tokens of like size, so it skips the token's scale, and its channels' scales cost nothing: they
 go into the norm. Any other input has channel scales only where its weights are very uneven, since scales taken from
@@ -18,7 +18,16 @@ from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.ir.builder import rank
 from vaikit.ir.nodes import constant_of, known_shape, layers_of
-from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, given_position, giving, standing_for, taking
+from vaikit.transforms.transformers.editing import (
+    LARGEST,
+    Editor,
+    Seen,
+    given_position,
+    giving,
+    released,
+    standing_for,
+    taking,
+)
 from vaikit.transforms.transformers.matching import Projection, channel_affine, is_normalized
 from vaikit.transforms.transformers.rotations import RUN_TIME_BLOCK, hadamard, rotate, rotated
 
@@ -105,15 +114,21 @@ class ScaledLayers:
         for each, peaks in zip(self.projections, self._peaks, strict=True):
             weights = each.weights / self._scale[:, None]
             weights = weights if self._rotation is None else rotated(weights, self._rotation, -2)
-            steps = self._ranges(each, weights, peaks) / LARGEST
             each.absorb()
             editor.before(each.node, each.nodes)
-            y = self._product(editor, each, x, weights * (step / steps))
-            gain, offset = steps * each.gain, self._centre(each) * each.gain + each.offset
-            y = taking(editor.op("Mul", y, gain))
-            y = y if tokens is None else editor.op("Mul", y, tokens)
+            offset, position = self._centre(each) * each.gain + each.offset, given_position(each.nodes[-1])
+            if position is not None and tokens is None and not self._is_convolution:
+                # The DPU is to read this result again, so it writes it in that scale at once.
+                y = self._product(editor, each, x, weights * (step * each.gain))
+                editor.replace(each.result, editor.hand_on(released(editor.op("Add", y, offset)), position))
+                continue
+            steps = self._ranges(each, weights, peaks) / LARGEST
+            y, gain = self._product(editor, each, x, weights * (step / steps)), steps * each.gain
+            # The tokens' scales come first, since the conversion from int8 can apply those.
+            y = taking(editor.op("Mul", y, gain if tokens is None else tokens))
+            y = y if tokens is None else editor.op("Mul", y, gain)
             y = editor.op("Add", y, offset) if offset.any() else y
-            if (position := given_position(each.nodes[-1])) is not None:
+            if position is not None:
                 giving(y, position)
             editor.replace(each.result, editor.move_axis(y, -1, 1) if self._is_convolution else y)
 

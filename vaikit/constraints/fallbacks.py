@@ -164,6 +164,11 @@ def is_in_softmax_table(node: ir.Node | None) -> bool:
     return node is not None and fallback_of(node) is Fallback.SOFTMAX_TABLE
 
 
+def hands_on(node: ir.Node | None) -> bool:
+    """Tells whether the node passes a transformer's int8, unchanged, from one call of the DPU to the next."""
+    return node is not None and node.op_type == "Identity" and fallback_of(node) is Fallback.SCALING
+
+
 def is_reserved(node: ir.Node) -> bool:
     """Tells whether the node was put on the CPU beforehand, so that no rule may touch it."""
     return fallback_of(node) in _RESERVING

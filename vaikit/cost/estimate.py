@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import is_op
-from vaikit.constraints.fallbacks import is_in_softmax_table
+from vaikit.constraints.checks import is_op, readers_beyond, source_behind
+from vaikit.constraints.fallbacks import hands_on, is_in_softmax_table
+from vaikit.constraints.standard import VIEWS
 from vaikit.cost.cpu import node_ms
 from vaikit.cost.dpu import milliseconds, operator_cycles, transfer_cycles
 from vaikit.cost.loops import iterations, runs_of_nodes
@@ -135,8 +136,17 @@ def predict_ms(estimate: Estimate, model: ir.Model, target: Target, *, entry: bo
 
 
 def _works_on_int8(node: ir.Node | None) -> bool:
+    if node is not None and is_op(node, *VIEWS) and not is_on_dpu(node):
+        return hands_on(source_behind(node.outputs[0], _only_moves).producer())
     return node is not None and (is_on_dpu(node) or is_in_softmax_table(node))
 
 
+def _only_moves(node: ir.Node) -> bool:
+    return is_op(node, *VIEWS) and not hands_on(node)
+
+
 def _is_needed_in_float(value: ir.Value) -> bool:
-    return value.is_graph_output() or not all(map(_works_on_int8, value.consumers()))
+    readers = value.consumers()
+    if any(map(hands_on, readers_beyond(value, _only_moves))):
+        readers = readers_beyond(value, lambda node: is_op(node, *VIEWS))
+    return value.is_graph_output() or not all(map(_works_on_int8, readers))

@@ -10,7 +10,10 @@ import onnx
 import onnx_ir as ir
 
 from vaikit import errors, runtime
+from vaikit.constraints.checks import is_op
+from vaikit.constraints.fallbacks import Fallback, fallback_of
 from vaikit.deployment.crossings import cross_in_int8
+from vaikit.deployment.fusions import fuse_conversions
 from vaikit.deployment.softmax import softmax_nodes
 from vaikit.deployment.tables import lookup_nodes
 from vaikit.errors import ModelError
@@ -119,9 +122,18 @@ def _write_onnx(folder: Path, subgraph: Subgraph) -> Json:
     entries: dict[str, Any] = {"file": f"{subgraph.name}.onnx", "numpy": numpy}
     if not numpy:
         entries |= {"int8_inputs": inputs, "int8_outputs": outputs}
-        cross_in_int8(model.graph, inputs, outputs, [str(x.name) for x in subgraph.outputs if is_scaled(x)])
+        scaled = [str(x.name) for x in subgraph.outputs if is_scaled(x)]
+        cross_in_int8(model.graph, inputs, outputs, scaled)
+        if scaled and any(is_op(node, "Erf") for node in subgraph.nodes):
+            entries["fast_gelu"] = True  # Its error is lost in the rounding that follows.
+        if any(map(_scales_for_outliers, subgraph.nodes)):
+            model = fuse_conversions(model)
     (folder / entries["file"]).write_bytes(model.SerializeToString(deterministic=True))
     return entries
+
+
+def _scales_for_outliers(node: ir.Node) -> bool:
+    return fallback_of(node) is Fallback.SCALING
 
 
 def _positions(values: Sequence[ir.Value]) -> dict[str, int]:

@@ -77,6 +77,7 @@ class CpuEntry(StepEntry, tag="cpu"):
     numpy: list[NumpyNodeEntry] | None
     int8_inputs: dict[str, Position] = field(default_factory=dict)
     int8_outputs: dict[str, Position] = field(default_factory=dict)
+    fast_gelu: bool = False
 
 
 class PythonEntry(StepEntry, tag="python"):

@@ -21,8 +21,9 @@ from vaikit.precision.widening import INPUT_BITS, Widening, Widths, can_widen, e
 _MOST_COPIES = 4
 # The smaller copy of a wide input's or wide weights' input is rounded too, which leaves this much more noise.
 _IMPERFECTION = 2
-# A wide input takes the CPU this many reads and writes of its tensor.
-_WIDE_INPUT_STREAMS = 11
+# A wide input, and each further copy of a result, take the CPU this many reads and writes of the tensor.
+_WIDE_INPUT_STREAMS = 6
+_SUM_STREAMS = 3
 
 Group = tuple[ir.Node, ...]
 
@@ -120,8 +121,7 @@ class Planner:
         rates = self._times.target.costs.host
         dpu_ms = (widths.depth * widths.copies - 1) * math.fsum(self._times.placed[node] for node in group)
         entering = _WIDE_INPUT_STREAMS * rates.stream_ns + rates.quantize_ns + rates.call_ms_per_mb
-        leaving = (widths.copies - 1) * (rates.dequantize_ns + rates.call_ms_per_mb)
-        leaving += (widths.copies > 1) * widths.copies * rates.reduction_ns
+        leaving = (widths.copies - 1) * (rates.dequantize_ns + rates.call_ms_per_mb + _SUM_STREAMS * rates.stream_ns)
         results = sum(size_of(node.outputs[0]) for node in group)
         return dpu_ms + (widths.wide_input * size_of(operand(group[0])) * entering + results * leaving) / 1e6
 

@@ -12,9 +12,11 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import is_op, operand, readers_beyond, source_behind
+from vaikit.constraints.fallbacks import hands_on
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS, window_of
+from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
-from vaikit.ir.nodes import dpu_node, dpu_op, is_on_dpu, known_shape, real_constant, remove_dead_nodes
+from vaikit.ir.nodes import dpu_node, dpu_op, is_on_dpu, real_constant, remove_dead_nodes
 from vaikit.ir.steps import widen_weights
 from vaikit.transforms.transformers.editing import LARGEST, Editor, giving, taking
 
@@ -28,7 +30,7 @@ class Widths:
     wide_input: bool = False
     wide_weights: bool = False
     copies: int = 1
-    """The result is made this many times, rounded at different thresholds, and averaged."""
+    """The result is made this many times, rounded at different thresholds, and averaged. It is a power of two."""
 
     @property
     def depth(self) -> int:
@@ -48,6 +50,14 @@ class Widening:
 
 def _only_reorders(node: ir.Node) -> bool:
     return is_op(node, ops.Reshape, ops.SwapRowsAndColumns) and is_on_dpu(node)
+
+
+def _only_moves(node: ir.Node) -> bool:
+    return _only_reorders(node) or (is_op(node, *VIEWS) and not hands_on(node))
+
+
+def _keeps_int8(node: ir.Node) -> bool:
+    return is_on_dpu(node) or hands_on(node)
 
 
 def entry_of(node: ir.Node) -> ir.Value | None:
@@ -73,7 +83,7 @@ def can_widen(nodes: Sequence[ir.Node], widths: Widths, target: Target) -> bool:
         groups = math.ceil(widths.depth * window.image[3] / target.channel_parallel)
         if groups > MAX_CHANNEL_GROUPS or groups * math.prod(window.taps) > target.bank_depth:
             return False
-        stays = any(map(is_on_dpu, readers_beyond(node.outputs[0], _only_reorders)))
+        stays = any(map(_keeps_int8, readers_beyond(node.outputs[0], _only_moves)))
         if widths.copies > 1 and (stays or op is None or op.fused_activation != "none"):
             return False
     return True
@@ -111,7 +121,7 @@ def _rebuild(editor: Editor, node: ir.Node, image: ir.Value, widening: Widening,
     weights, bias = (real_constant(operand(node, index)) for index in (1, 2))
     if widths.wide_input:
         weights = np.concatenate([weights, weights / 2**INPUT_BITS], 3) * 2.0**-widening.input_position
-    later_bias = None
+    biases, later_bias = bias[None], None
     if widths.copies > 1:
         position -= lost_bits(node, position)
         # The copies round at thresholds that are evenly spread over one step, so their mean has steps that much finer.
@@ -121,14 +131,17 @@ def _rebuild(editor: Editor, node: ir.Node, image: ir.Value, widening: Widening,
             later_bias = bias - kept.mean(0) * step
         else:
             kept = bias + offsets - offsets.mean()
-        weights, bias = np.tile(weights, (widths.copies, 1, 1, 1)), kept.ravel() * step
-    twin = editor.add(dpu_node(op, [image, editor.constant(weights, "weights"), editor.constant(bias, "bias")]))
-    twin.name, result = node.name, twin.outputs[0]
-    if widths.wide_weights:
+        # Each copy is its share of the result, and a tensor of its own, so that the CPU only adds them.
+        weights, biases = weights / widths.copies, kept * step / widths.copies
+    twins = [
+        editor.add(dpu_node(op, [image, editor.constant(weights, "weights"), editor.constant(each, "bias")]))
+        for each in biases
+    ]
+    twins[0].name, result = node.name, twins[0].outputs[0]
+    for twin in twins if widths.wide_weights else ():
         widen_weights(twin)
     if widths.copies > 1:
-        *pixels, channels = known_shape(node.outputs[0])
-        copies = editor.reshape(result, (*pixels, widths.copies, channels))
-        result = taking(editor.op("ReduceMean", copies, axes=[3], keepdims=0), position)
+        result = editor.op("Sum", *(twin.outputs[0] for twin in twins))
+        taking(result, position + int(math.log2(widths.copies)))
         result = result if later_bias is None else editor.op("Add", result, later_bias)
     editor.replace(node.outputs[0], result)

@@ -64,7 +64,9 @@ def _compute(node: Json, operands: list[Any]) -> Any:
 
 
 def onnx_step(step: Json, folder: Path) -> StepFunction:
-    session = open_session((folder / step["file"]).read_bytes(), share_memory=True)
+    session = open_session(
+        (folder / step["file"]).read_bytes(), share_memory=True, fast_gelu=step.get("fast_gelu", False)
+    )
     int8_inputs, int8_outputs = step.get("int8_inputs", {}), step.get("int8_outputs", {})
     float_inputs = [name for name in step["inputs"] if name not in int8_inputs]
 

@@ -9,11 +9,12 @@ from typing import Any
 from .messages import require
 
 
-def open_session(model: bytes, *, optimize: bool = True, share_memory: bool = False) -> Any:
+def open_session(model: bytes, *, optimize: bool = True, share_memory: bool = False, fast_gelu: bool = False) -> Any:
     """Opens a serialized ONNX model, to run on as many threads as OMP_NUM_THREADS says, or else on every core.
 
     Without `optimize`, it runs as written, on one thread and with no arena. With `share_memory`, it takes its scratch
     memory from one arena that lasts as long as the process, where each session would otherwise keep its own peak.
+    `fast_gelu` allows GELU's form with a tanh, which is within 0.0005.
     """
     onnxruntime = require("onnxruntime", "This model's CPU subgraph", "Install it with `pip3 install onnxruntime`.")
     options = onnxruntime.SessionOptions()
@@ -23,6 +24,8 @@ def open_session(model: bytes, *, optimize: bool = True, share_memory: bool = Fa
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # Fusing those would change the results.
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         options.intra_op_num_threads = int(threads)
+    if fast_gelu:
+        options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
     if share_memory:
         arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
         memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
@@ -35,6 +38,7 @@ def open_session(model: bytes, *, optimize: bool = True, share_memory: bool = Fa
         # refuse some valid graphs, such as a Transpose before a linear Resize, which then run unoptimized.
         skipped = ["TransposeOptimizer_CPUExecutionProvider"]
         skipped.append("ClipQuantRewrite")  # It drops a Clip that binds, where a quantized tensor's range is tiny.
+        skipped.append("SkipLayerNormFusion")  # Its kernel is several times slower than the two that it joins.
         with contextlib.suppress(Exception):
             return onnxruntime.InferenceSession(*arguments, enable_fallback=False, disabled_optimizers=skipped)
     else:
