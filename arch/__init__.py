@@ -1,4 +1,4 @@
-"""The DPU configurations that vaikit compiles for, and the ways to name one."""
+"""This package describes the DPU configurations that vaikit compiles for, and the ways to name one."""
 
 from vaikit.arch.boards import BOARDS, Board
 from vaikit.arch.costs import CostModel, DpuCosts

@@ -1,4 +1,4 @@
-"""The boards with a published DPU image. A board's first row is its default image."""
+"""These boards have a published DPU image. A board's first row is its default image."""
 
 from dataclasses import dataclass, replace
 

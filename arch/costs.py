@@ -1,4 +1,4 @@
-"""The cost model: what a target's DPU and its host take for each piece of work. Every figure is an estimate.
+"""The cost model says what a target's DPU and its host take for each piece of work. Every figure is an estimate.
 
 Lowering, the schedule search, placement and the reports all read it from `Target.costs`, so a model that is changed
 with `dataclasses.replace` changes them together.

@@ -1,4 +1,4 @@
-"""Targets named in a word: a board, a DPU name or a fingerprint."""
+"""One word can name a target: a board, a DPU name or a fingerprint."""
 
 import difflib
 import re

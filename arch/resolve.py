@@ -1,4 +1,4 @@
-"""Turn whatever the user gave as --arch into a target."""
+"""Turns whatever the user gave as --arch into a target."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _EXPECTED = 'Expected an arch.json such as {"fingerprint": "0x101000056010407"},
 
 
 def resolve_target(spec: str | int | os.PathLike[str] | Target) -> Target:
-    """Resolve a board, `BOARD:image`, DPU name, fingerprint, arch.json, board.json or saved `xdputil query` output."""
+    """Resolves a board, `BOARD:image`, DPU name, fingerprint, arch.json, board.json or saved `xdputil query` output."""
     if isinstance(spec, Target):
         return spec
     if isinstance(spec, int):

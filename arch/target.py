@@ -1,4 +1,4 @@
-"""A DPU configuration, decoded from its fingerprint."""
+"""A target is a DPU configuration, decoded from its fingerprint."""
 
 from __future__ import annotations
 

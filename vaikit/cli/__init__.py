@@ -1,4 +1,4 @@
-"""The `vaikit` command. Each subcommand imports what it needs when it runs, so that --help is instant."""
+"""This is the `vaikit` command. Each subcommand imports what it needs when it runs, so that --help is instant."""
 
 import click
 

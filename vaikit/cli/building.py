@@ -1,4 +1,4 @@
-"""The commands that start from a model: compile, inspect and quantize."""
+"""These commands start from a model: compile, inspect and quantize."""
 
 from pathlib import Path
 from typing import Any
@@ -88,7 +88,7 @@ def inspect(model: Path, arch: str, as_json: bool, html: Path | None, **flags: A
 
 
 def _reading_flags(flags: dict[str, Any]) -> list[str]:
-    """The given flags that decide the placement, as words for another command."""
+    """Returns the given flags that decide the placement, as words for another command."""
     shapes = [
         f"{name}={','.join(map(str, shape))}".lstrip("=") for name, each in flags["shapes"].items() for shape in each
     ]

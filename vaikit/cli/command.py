@@ -1,4 +1,4 @@
-"""What all subcommands share: turning errors, warnings and signals into a message and an exit status."""
+"""For all subcommands, this module turns errors, warnings and signals into a message and an exit status."""
 
 import functools
 import os

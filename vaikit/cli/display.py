@@ -1,4 +1,4 @@
-"""Where results and progress go: results to standard output, and progress to standard error."""
+"""Results go to standard output, and progress to standard error."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ def print_json(document: Any) -> None:
 
 @contextlib.contextmanager
 def shown_progress() -> Iterator[Progress]:
-    """A bar that vanishes on a terminal; in a log, a line every few seconds."""
+    """A terminal gets a bar that vanishes, and a log gets a line every few seconds."""
     errors = Console(stderr=True)
     if not errors.is_interactive:
         yield _ProgressLog()

@@ -1,4 +1,4 @@
-"""The flags of the commands that start from a model."""
+"""These flags belong to the commands that start from a model."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The commands that start from a deployment folder: run, verify and evaluate."""
+"""These commands start from a deployment folder: run, verify and evaluate."""
 
 from pathlib import Path
 from typing import Any

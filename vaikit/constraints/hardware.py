@@ -1,4 +1,4 @@
-"""The limits of the DPU's engines. Rewrites split an operator that exceeds them."""
+"""These are the limits of the DPU's engines. Rewrites split an operator that exceeds them."""
 
 import math
 from dataclasses import dataclass

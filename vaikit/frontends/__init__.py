@@ -1,4 +1,4 @@
-"""Readers that turn a model, in any format, into standard ONNX with its interface and its layer names."""
+"""The readers turn a model, in any format, into standard ONNX with its interface and its layer names."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The user's NumPy functions, which stand in for nodes that a model file cannot describe."""
+"""The user's NumPy functions stand in for nodes that a model file cannot describe."""
 
 from collections.abc import Callable, Sequence
 from importlib.util import decode_source

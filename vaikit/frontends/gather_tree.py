@@ -1,4 +1,4 @@
-"""The back-trace of a beam search. This file is copied into deployments, so it needs only Python 3.9 and NumPy."""
+"""Traces a beam search back. This file is copied into deployments, so it needs only Python 3.9 and NumPy."""
 
 from __future__ import annotations
 

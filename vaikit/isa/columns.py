@@ -13,7 +13,7 @@ from vaikit.errors import MachineCodeError
 from vaikit.isa.table import ENCODINGS, Encoding, Instruction
 
 Columns = dict[str, np.ndarray]
-"""The fields of some instructions of one kind, by name. "index" holds their places in the program."""
+"""This holds the fields of some instructions of one kind, by name. "index" holds their places in the program."""
 
 
 class Listing:

@@ -63,6 +63,7 @@ class Chooser:
         return frozenset().union(*(demotion.names for demotion in chosen))
 
     def _candidates(self, part: Subgraph, whole: Demotion) -> Iterator[Demotion]:
+        """Yields the whole subgraph, its connected parts, and each slow operator with all before or after it."""
         yield whole
         inside = set(part.nodes)
         by_origin: dict[str, list[ir.Node]] = {}

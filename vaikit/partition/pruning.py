@@ -1,4 +1,4 @@
-"""The partitioner's second step prunes the lowered operators that would only add a call or a crossing."""
+"""Pruning finds the lowered operators that would only add a call or a crossing."""
 
 from collections.abc import Collection
 
@@ -52,12 +52,11 @@ def joins_of_cpu_values(flow: Flow, on_dpu: Collection[ir.Node]) -> Fallbacks:
         inputs = flow.inputs[node]
         if node not in on_dpu or len(inputs) < 2 or _is_pinned(node) or _is_heavy(node):
             continue
-        made = [(producer := value.producer()) and (producer not in on_dpu or producer in chosen) for value in inputs]
-        if any(made) and all(
-            (is_made or value in read_on_cpu) and all(reader is node or reader not in on_dpu for reader in readers)
-            for value, is_made in zip(inputs, made, strict=True)
-            for readers in [flow.readers[value]]
-        ):
+        producers = {value: value.producer() for value in inputs}
+        made_on_cpu = {value for value, each in producers.items() if each and (each not in on_dpu or each in chosen)}
+        # An input that another DPU node reads has to cross anyway, so nothing would be saved.
+        is_shared = any(reader is not node and reader in on_dpu for value in inputs for reader in flow.readers[value])
+        if made_on_cpu and not is_shared and all(value in made_on_cpu or value in read_on_cpu for value in inputs):
             chosen[node] = Fallback.OPERANDS
     return chosen
 

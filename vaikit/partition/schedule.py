@@ -80,9 +80,11 @@ def groups_in_order(flow: Flow, phases: Phases) -> list[tuple[str, list[ir.Node]
     A DPU phase is split by number of calls. In a CPU phase, each node that onnxruntime cannot run stands alone, and
     the others take turns between them.
     """
-    alone = {
+    standalone = {
         node: "python" if is_python(node) else "loop" for node in flow.nodes if is_python(node) or is_stepped(node)
     }
+    # Nodes with equal keys form a subgraph. A key is the phase, and then the DPU's number of calls, or else how many
+    # standalone nodes come before on the CPU, and a standalone node's own place.
     keys: dict[ir.Node, tuple[int, int, int]] = {}
     for index, node in enumerate(flow.nodes, 1):
         phase = phases[node]
@@ -90,13 +92,13 @@ def groups_in_order(flow: Flow, phases: Phases) -> list[tuple[str, list[ir.Node]
             keys[node] = (phase, known_shape(node.outputs[0])[0], 0)
             continue
         before = [producer for producer in flow.producers[node] if phases[producer] == phase]
-        turn = max((keys[producer][1] + (producer in alone) for producer in before), default=0)
-        keys[node] = (phase, turn, index if node in alone else 0)
+        turn = max((keys[producer][1] + (producer in standalone) for producer in before), default=0)
+        keys[node] = (phase, turn, index if node in standalone else 0)
 
     groups: list[tuple[str, list[ir.Node]]] = []
     for (phase, _, _), run in itertools.groupby(sorted(flow.nodes, key=keys.__getitem__), keys.__getitem__):
         nodes = list(run)
-        kind = "dpu" if phase % 2 else alone.get(nodes[0], "cpu")
+        kind = "dpu" if phase % 2 else standalone.get(nodes[0], "cpu")
         if kind == "cpu" and groups and groups[-1][0] == "cpu":
             groups[-1][1].extend(nodes)
         else:

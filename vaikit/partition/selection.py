@@ -1,4 +1,4 @@
-"""The partitioner's first step selects the standard nodes that lowering is to turn into DPU operators.
+"""Selection finds the standard nodes that lowering is to turn into DPU operators.
 
 Weight layers always go. Light work goes where it joins them, or continues them at no cost; among CPU operators it
 would only add crossings and roundings.
@@ -35,6 +35,8 @@ _AFFINE = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
 
 
 class _Origin(Enum):
+    """A value comes from one of these. Of several origins, the one that is listed first counts."""
+
     DPU = auto()
     INPUT = auto()
     CPU = auto()
@@ -58,7 +60,10 @@ def select(
     is_body: bool = False,
     ready: Collection[ir.Value] = (),
 ) -> set[ir.Node]:
-    """Returns the nodes for the DPU, and tags with its fallback reason each other node that the DPU could run."""
+    """Returns the nodes for the DPU, and tags with its fallback reason each other node that the DPU could run.
+
+    `ready` has the CPU's values that the DPU may take as further inputs: see `side_inputs`.
+    """
     selector = _Selector(graph, target, curves, moving, ready, is_body=is_body)
     for curve in curves:
         for node in set(curve.chain.nodes) - selector.chosen:
@@ -124,18 +129,21 @@ class _Selector:
         exact = {node for curve in curves for node in curve.chain.nodes} - approximated
         # The ends of a loop's body belong to the CPU. Rounding a carried state would add up over the iterations.
         self._is_main, self._ready = not is_body, ready
-        self._passes = {node for node in graph if is_view(node) or is_op(node, FIX_POINT)}
+        # Views and roundings go wherever their neighbours do, so paths lead through them.
+        self._transparent = {node for node in graph if is_view(node) or is_op(node, FIX_POINT)}
         self.legal = {
             node
             for node in graph
-            if node not in self._passes
+            if node not in self._transparent
             and not is_reserved(node)
             and (node in approximated or (computed_operands(node) and can_rewrite(node, target)))
         }
         self.in_float = {
             node: why for node, why in needing_float(graph).items() if node in self.legal and node not in approximated
         }
-        self._heavy = {node for node in self.legal - self.in_float.keys() if is_op(node, *CONVOLUTIONS, *PRODUCTS)}
+        self._weight_layers = {
+            node for node in self.legal - self.in_float.keys() if is_op(node, *CONVOLUTIONS, *PRODUCTS)
+        }
         self._origins = dict.fromkeys(graph.inputs if self._is_main else (), _Origin.INPUT)
         self._leads: dict[ir.Node, _Leads] = {}
         self._candidates: set[ir.Node] = set()
@@ -144,7 +152,7 @@ class _Selector:
             self._trace_origin(node, node in self.legal and node not in exact and node not in self.in_float)
         for node in reversed(graph):
             self._trace_destination(node)
-        self._core = frozenset(self.chosen)
+        self._on_paths = frozenset(self.chosen)
         for node in graph:
             if node in self._candidates and self._continues_for_free(node):
                 self.chosen.add(node)
@@ -157,7 +165,8 @@ class _Selector:
         users = _users(last.outputs[0])
         if not function.is_tame:
             # A steep function magnifies rounding, so it moves only where its result is rounded for weights anyway.
-            return bool(users) and self._heavy.issuperset(users) and _producer(root) in self._heavy
+            return bool(users) and self._weight_layers.issuperset(users) and _producer(root) in self._weight_layers
+        # A gate, as in squeeze-and-excite, joins the layer that makes it to the tensor that it scales.
         products = [user for user in users if user in self.chosen and is_op(user, "Mul")]
         factors = [_producer(value) for product in products for value in computed_operands(product)]
         gates = any(not is_op(factor, *FINAL_ACTIVATION.ops) for factor in factors)
@@ -172,9 +181,9 @@ class _Selector:
     def _trace_origin(self, node: ir.Node, may_move: bool) -> None:
         origins = {self._origin(value) for value in computed_operands(node)}
         origin = _Origin.CPU
-        if node in self._heavy or is_op(node, FIX_POINT):
+        if node in self._weight_layers or is_op(node, FIX_POINT):
             origin = _Origin.DPU
-        elif node in self._passes:
+        elif node in self._transparent:
             origin = self._origin(operand(node))
         elif may_move and (_Origin.CPU not in origins or self._may_take_from_cpu(node)):
             self._candidates.add(node)
@@ -202,10 +211,10 @@ class _Selector:
 
     def _trace_destination(self, node: ir.Node) -> None:
         leads = self._leads_of(node)
-        if node in self._heavy or is_op(node, FIX_POINT):
+        if node in self._weight_layers or is_op(node, FIX_POINT):
             self._leads[node] = _Leads.TO_DPU | _Leads.TO_WEIGHTS
-            self.chosen.update({node} & self._heavy)
-        elif node in self._passes:
+            self.chosen.update({node} & self._weight_layers)
+        elif node in self._transparent:
             self._leads[node] = leads
         elif self._is_final(node):
             self._leads[node] = _Leads.TO_OUTPUT
@@ -220,10 +229,11 @@ class _Selector:
         return self.in_float.get(node) is Fallback.DECODED_OUTPUT
 
     def _is_wanted(self, node: ir.Node, leads: _Leads) -> bool:
+        """Tells whether a light node feeds the DPU, or else takes the DPU's result on to an output or pools it."""
         origin = self._origin(node.outputs[0])
         if _Leads.TO_DPU in leads:
             return True
-        if origin is _Origin.DPU or (origin is _Origin.INPUT and not self._heavy):
+        if origin is _Origin.DPU or (origin is _Origin.INPUT and not self._weight_layers):
             from_cpu = any(self._origin(value) is _Origin.CPU for value in computed_operands(node))
             return not from_cpu and (_Leads.TO_OUTPUT in leads or is_op(node, *WINDOW_POOLS))
         return False
@@ -235,7 +245,7 @@ class _Selector:
             producer = _producer(value)
             if producer is None or producer not in self.chosen:
                 return False
-            if any(user is not node and user not in self._core for out in producer.outputs for user in _users(out)):
+            if any(user is not node and user not in self._on_paths for out in producer.outputs for user in _users(out)):
                 return False
         if is_op(node, "Clip", "Max") and len(inputs) == 1:
             low, _ = clip_bounds(node)
@@ -247,7 +257,7 @@ class _Selector:
     def _follows_weights(self, value: ir.Value) -> bool:
         """Tells whether only scaling and shifting lie between weights and the value, and nothing else reads them."""
         while (producer := _producer(value)) is not None and len(_users(producer.outputs[0])) == 1:
-            if producer in self._heavy:
+            if producer in self._weight_layers:
                 return True
             if not is_op(producer, *_AFFINE) or len(computed_operands(producer)) > 1:
                 break

@@ -1,4 +1,4 @@
-"""Quantization-aware training with the DPU's arithmetic, built on tensorflow-model-optimization.
+"""This package offers quantization-aware training with the DPU's arithmetic, built on tensorflow-model-optimization.
 
 from vaikit import qat
 
@@ -36,7 +36,7 @@ _TOLERANCE = 1e-3
 
 
 def prepare(model: Any, calib: Any, *, preprocess: Any = None) -> Any:
-    """A new tf_keras model that rounds as the DPU does, from a trained Keras 2 or Keras 3 model.
+    """Returns a new tf_keras model that rounds as the DPU does, from a trained Keras 2 or Keras 3 model.
 
     Training starts from what calibration on the first samples of `calib` gives. `calib` and `preprocess` are as for
     `vaikit.compile`.
@@ -59,7 +59,7 @@ def prepare(model: Any, calib: Any, *, preprocess: Any = None) -> Any:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """A prepared model from its .h5 file, to train further. As with Keras's loader, the file must be trusted."""
+    """Loads a prepared model from its .h5 file, to train further. As with Keras's loader, the file must be trusted."""
     try:
         with tfmot.quantization.keras.quantize_scope():
             return keras.models.load_model(os.fspath(path))

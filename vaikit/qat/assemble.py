@@ -17,7 +17,7 @@ _MERGES = ("Add", "Multiply", "Concatenate")
 
 
 def float_model(plan: Plan) -> tuple[Any, dict[str, Unit]]:
-    """The model, and the units by the names of its layers."""
+    """Returns the model, and the units by the names of its layers."""
     assembly = _Assembly(plan)
     return assembly.model(), {name: unit for unit, name in assembly.name_of.items()}
 
@@ -131,7 +131,7 @@ class _RoundingAssembly(_Assembly):
 
 
 def _is_arithmetic(node: UnitCall) -> bool:
-    """The DPU computes it, and rounds its result."""
+    """Tells whether the DPU computes the call, and rounds its result."""
     return node.unit.kind in (*CONVOLUTIONS, AFFINE, *_AVERAGES, *_MERGES)
 
 

@@ -17,7 +17,7 @@ _TARGET = "ZCU104"
 
 
 def take_calibration(imported: ir.Model, units: dict[str, Unit], samples: Samples) -> None:
-    """`units` go by the layers of `imported`.
+    """Gives the units, whose keys are the layers of `imported`, the quantizer's weights and positions.
 
     The quantizer rescales channels across layers, so it may see only layers whose weights can all be copied back.
     The others are held on the CPU.
@@ -57,7 +57,7 @@ def _has_weights(node: ir.Node) -> bool:
 
 
 def _unit_of(node: ir.Node, units: dict[str, Unit]) -> Unit | None:
-    """The convolution that a node is, if rewriting has left it whole."""
+    """Returns the convolution that a node is, if rewriting has left it whole."""
     op = dpu_op(node)
     found = [units[name] for name in layers_of(node) if name in units and units[name].kind in CONVOLUTIONS]
     if not isinstance(op, ops.Convolution) or len(found) != 1:

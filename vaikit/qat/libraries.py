@@ -1,4 +1,4 @@
-"""TensorFlow, Keras 2 and tensorflow-model-optimization, which only training needs."""
+"""Imports TensorFlow, Keras 2 and tensorflow-model-optimization, which only training needs."""
 
 import os
 

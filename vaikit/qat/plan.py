@@ -1,4 +1,4 @@
-"""A model as one flat list of calls, which is easier to change than a Keras model."""
+"""A plan is a model as one flat list of calls, which is easier to change than a Keras model."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ class UnitCall:
 class CallResult:
     node: UnitCall
     index: int = 0
-    """Which of the node's outputs. While the plan is made, -1 stands for all of them."""
+    """This picks one of the node's outputs. While the plan is made, -1 stands for all of them."""
 
 
 @dataclass
 class Plan:
     name: str
     nodes: list[UnitCall]
-    """In an order that runs."""
+    """They are in an order that runs."""
     inputs: Any
     outputs: Any
 
@@ -42,12 +42,12 @@ class Plan:
         return [tensor.node for tensor in leaves(self.inputs)]
 
     def as_inputs(self, items: list[Any]) -> Any:
-        """One item for each input, nested as the model takes them."""
+        """Nests one item for each input as the model takes them."""
         by_node = dict(zip(self.input_nodes, items, strict=True))
         return map_leaves(lambda tensor: by_node[tensor.node], self.inputs)
 
     def only_readers(self) -> dict[UnitCall, UnitCall]:
-        """For each node that is read once and is no output, its reader."""
+        """Returns the reader of each node that is read once and is no output."""
         readers: dict[UnitCall, list[UnitCall | None]] = defaultdict(list)
         for node in self.nodes:
             for source in node.sources:

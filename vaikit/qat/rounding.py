@@ -1,4 +1,4 @@
-"""The DPU's rounding as tensorflow-model-optimization quantizers. Their names and weights are a stored format.
+"""These quantizers of tensorflow-model-optimization round as the DPU does. Their names and weights are a stored format.
 
 Each quantizer keeps the position in use as the weight `NAME_pos`, which is what `vaikit.compile` reads.
 """
@@ -56,14 +56,14 @@ def _scalar(layer: Any, name: str, trainable: bool) -> Any:
 
 @_register
 class LearnedPosition(Quantizer):
-    """int8 at a power-of-two scale that is trained with the weights."""
+    """Rounds to int8 at a power-of-two scale that is trained with the weights."""
 
     def __init__(
         self, half_up: bool = True, lowest: int = -_WIDEST, gain: float | None = None, start: int | None = None
     ) -> None:
         self.half_up, self.lowest, self.start = half_up, lowest, start
         self.gain = gain
-        """After an average pool: the DPU's stand-in for 1/N, over 1/N."""
+        """After an average pool, this is the DPU's stand-in for 1/N, over 1/N."""
 
     def get_config(self) -> dict[str, Any]:
         return {"half_up": self.half_up, "lowest": self.lowest, "gain": self.gain, "start": self.start}
@@ -93,7 +93,7 @@ class LearnedPosition(Quantizer):
 
 
 class _BiasPosition(Quantizer):
-    """The finest position that clips nothing and that the layer's output can use."""
+    """Returns the finest position that clips nothing and that the layer's output can use."""
 
     def get_config(self) -> dict[str, Any]:
         return {}

@@ -1,4 +1,4 @@
-"""Takes a layer of either Keras apart into the Keras 2 layers that the DPU sees."""
+"""Takes a layer of either Keras apart into units. A unit is one Keras 2 layer that does one thing for the DPU."""
 
 import inspect
 from collections.abc import Callable

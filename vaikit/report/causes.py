@@ -1,4 +1,4 @@
-"""Why nodes are on the CPU, grouped by cause."""
+"""Groups the nodes on the CPU by why they are there."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from vaikit.records import PlacedNode, PlacedSubgraph, Reason
 
 @dataclass(frozen=True)
 class Cause:
-    """The CPU nodes that share a cause. `reason` is that of the costliest."""
+    """These CPU nodes share a cause. `reason` is that of the costliest."""
 
     reason: Reason
     nodes: tuple[PlacedNode, ...]

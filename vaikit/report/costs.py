@@ -54,7 +54,7 @@ def program_cost(
 def _spans(
     own: np.ndarray, starts: np.ndarray, ends: np.ndarray, owners: np.ndarray | None, cycles: int
 ) -> tuple[Span, ...]:
-    """One engine's instructions, those that start in the same sliver of time merged."""
+    """Returns one engine's instructions, and merges those that start in the same sliver of time."""
     if not len(own):
         return ()
     slivers = starts[own] * _TIMELINE_SPANS // cycles

@@ -1,4 +1,4 @@
-"""Quantities as a reader wants them."""
+"""These functions write quantities as a reader wants them."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,7 +9,7 @@ _EXACT_DB = 150
 
 
 def compact(number: float) -> str:
-    """Such as 3.86 G."""
+    """Writes a number with a prefix, as in 3.86 G."""
     return _with_prefix(number).rstrip()
 
 
@@ -36,7 +36,7 @@ def decibels(sqnr_db: float) -> str:
 
 
 def describe_share(share: float) -> str:
-    """Never rounded up to everything, or down to nothing."""
+    """A share is never rounded up to everything, or down to nothing."""
     return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
 
 
@@ -45,7 +45,7 @@ def count(number: int, noun: str) -> str:
 
 
 def fine_share(share: float) -> str:
-    """For shares that matter even when tiny."""
+    """Writes a share that matters even when tiny."""
     return "<0.01%" if 0 < share < 0.0001 else f"{share:.2%}" if share else "0%"
 
 

@@ -1,4 +1,4 @@
-"""The JSON of partition.json, `vaikit inspect --json` and `vaikit evaluate --json`."""
+"""Writes the JSON of partition.json, `vaikit inspect --json` and `vaikit evaluate --json`."""
 
 import math
 from dataclasses import asdict
@@ -65,7 +65,7 @@ def _metrics(accuracy: Accuracy) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """Lists for tuples, and null for the infinities and NaN that JSON cannot hold."""
+    """Returns the value with lists for tuples, and null for the infinities and NaN that JSON cannot hold."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Reports, evaluations and checks as summaries that fit on a screen."""
+"""Prints reports, evaluations and checks as summaries that fit on a screen."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -93,7 +93,7 @@ def print_checks(console: Console, checks: Sequence[Check]) -> None:
 
 
 def print_rows(console: Console, rows: Iterable[tuple[str, RenderableType]]) -> None:
-    """Labelled rows. A terminal wraps them beside their labels; a pipe gets each on one line."""
+    """Prints labelled rows. A terminal wraps them beside their labels; a pipe gets each on one line."""
     if not console.is_terminal:
         for label, body in rows:
             for index, line in enumerate(body.renderables if isinstance(body, Group) else [body]):
@@ -108,7 +108,7 @@ def print_rows(console: Console, rows: Iterable[tuple[str, RenderableType]]) -> 
 
 
 def print_notes(console: Console, notes: Sequence[Note], most_infos: int | None = None) -> None:
-    """Every warning, after the first few other notes."""
+    """Prints every warning, after the first few other notes."""
     infos = [note for note in notes if note.level == "info"]
     for note in infos[:most_infos]:
         console.print(Text.assemble(("Note: ", "cyan"), printable(note.text)), soft_wrap=True)

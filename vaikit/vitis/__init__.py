@@ -1,4 +1,4 @@
-"""Vitis AI's files: this package reads quantized and compiled xmodels, and drives AMD's compiler."""
+"""This package reads Vitis AI's quantized and compiled xmodels, and drives AMD's compiler."""
 
 from vaikit.vitis.compiled_model import read_compiled
 from vaikit.vitis.decompile import dpu_graphs

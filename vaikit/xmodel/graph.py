@@ -102,7 +102,7 @@ class Graph(Element):
         return [children[place] for place in _topological_order(needs, "subgraphs")]
 
     def structure_problems(self) -> Iterator[str]:
-        """Names that repeat or refer to nothing. The other methods assume that there are none."""
+        """Reports names that repeat or refer to nothing. The other methods assume that there are none."""
         ops: set[str] = set()
         for op in self.ops:
             if op.name in ops:

@@ -1,4 +1,4 @@
-"""Names for an xmodel's operators and tensors. AMD's tools print them, match them and make file names of them."""
+"""Names an xmodel's operators and tensors. AMD's tools print them, match them and make file names of them."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ class Names(UniqueNames):
         return self.claim(safe_name(wanted))
 
     def for_ports(self, wanted: Sequence[str]) -> list[str]:
-        """Names of which none lies inside another, since the runtime finds a buffer by a part of its name."""
+        """Returns names of which none lies inside another, since the runtime finds a buffer by a part of its name."""
         names = [self.new(name) for name in wanted]
         # Safe names hold no bracket and start with no digit, so no other name can hold or lie inside the suffix.
         return [

@@ -19,7 +19,7 @@ _SEAL_HEADER = GraphMessage(attributes={_SEAL: {"STRING": "0" * SEAL_LENGTH}}).S
 
 
 def read_xmodel(source: str | os.PathLike[str] | bytes) -> Graph:
-    """Read an xmodel from a path or from its bytes."""
+    """Reads an xmodel from a path or from its bytes."""
     if isinstance(source, bytes):
         return _parse(source, "The data")
     try:

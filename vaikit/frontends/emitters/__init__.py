@@ -1,4 +1,4 @@
-"""The ONNX forms of TensorFlow's real-valued operators, shared by the Keras and the TensorFlow reader.
+"""Emitters write TensorFlow's real-valued operators as ONNX, for both the Keras and the TensorFlow reader.
 
 An emitter is a function `(graph, *inputs, **attributes)` with the signature of the operator in `tf.raw_ops`. Nothing
 here imports TensorFlow. Importing a module registers its emitters.

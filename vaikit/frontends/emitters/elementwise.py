@@ -1,4 +1,4 @@
-"""Operators that work on each element alone."""
+"""These operators work on each element alone."""
 
 import functools
 

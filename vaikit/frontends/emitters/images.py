@@ -1,4 +1,4 @@
-"""Convolutions, pools and other operators on images. ONNX wants their channels first."""
+"""These emitters write convolutions, pools and other operators on images. ONNX wants their channels first."""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Operators that rearrange, pick, pad or repeat elements.
+"""These operators rearrange, pick, pad or repeat elements.
 
 Where a reader knows the result's shape better than the inputs tell it, it passes that as `result_dims`.
 """

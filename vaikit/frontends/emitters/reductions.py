@@ -1,4 +1,4 @@
-"""Sums, searches and products along axes."""
+"""These operators sum, search or multiply along axes."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""The table of emitters, and the conversions of operands that all of them need."""
+"""This module holds the table of emitters, and the conversions of operands that all of them need."""
 
 import functools
 import inspect

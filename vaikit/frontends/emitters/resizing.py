@@ -1,4 +1,4 @@
-"""Resizing, by any of TensorFlow's three ways to map a pixel of the result to a place in the source."""
+"""These emitters resize, by any of TensorFlow's three ways to map a pixel of the result to a place in the source."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Operators that take parts of a tensor by position."""
+"""These operators take parts of a tensor by position."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""One call of one layer, as its handler sees it. It records what the handler used, so that nothing is overlooked."""
+"""A handler sees one call of one layer, which records what the handler used, so that nothing is overlooked."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""TensorFlow and the two generations of Keras, imported only when a layer has to be traced."""
+"""TensorFlow and the two generations of Keras are imported only when a layer has to be traced."""
 
 import contextlib
 import importlib

@@ -1,4 +1,4 @@
-"""The functions that a file may name: TensorFlow's arithmetic, Keras's, the user's own, and a Lambda layer's."""
+"""A file may name these functions: TensorFlow's arithmetic, Keras's, the user's own, and a Lambda layer's."""
 
 import base64
 import inspect

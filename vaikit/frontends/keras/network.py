@@ -1,4 +1,4 @@
-"""A Keras model as plain data, whichever Keras and whichever kind of file it came from."""
+"""These classes hold a Keras model as plain data, whichever Keras and whichever kind of file it came from."""
 
 import enum
 import re

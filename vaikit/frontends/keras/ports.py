@@ -1,4 +1,4 @@
-"""The model's edges: its inputs and outputs, their names, and where --inputs and --outputs cut it."""
+"""Makes the model's inputs and outputs, names them, and cuts the model where --inputs and --outputs say."""
 
 import dataclasses
 from collections.abc import Collection, Sequence

@@ -1,4 +1,4 @@
-"""TensorFlowOpLayer, in which TensorFlow 2.0 to 2.3 stored one node of a TensorFlow graph."""
+"""Reads a TensorFlowOpLayer, in which TensorFlow 2.0 to 2.3 stored one node of a TensorFlow graph."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Layers with no handler: each is traced alone through TensorFlow, and its nodes are spliced into the graph."""
+"""A layer with no handler is traced alone through TensorFlow, and its nodes are spliced into the graph."""
 
 import importlib
 import inspect

@@ -1,4 +1,4 @@
-"""The only code that reading a model may run: the user's own file, and with --trust the bytecode of Lambda layers."""
+"""Reading a model runs no code but the user's own file, and with --trust the bytecode of Lambda layers."""
 
 import base64
 import builtins

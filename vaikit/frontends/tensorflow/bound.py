@@ -1,4 +1,4 @@
-"""Nodes that a NumPy function stands in for: those that the user binds, and two beam-search operators."""
+"""A NumPy function stands in for the nodes that the user binds, and for two beam-search operators."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""One conversion of a program to ONNX, for one set of input shapes."""
+"""Converts a program to ONNX, for one set of input shapes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -122,7 +122,10 @@ def _as_output(builder: RawGraph, name: str, value: Value) -> Tensor:
 
 
 class _Carried:
-    """The graph changes this variable. States start as zeros, so a flag tells when its stored value still holds."""
+    """A variable that the graph changes becomes a state.
+
+    States start as zeros, so a second one, a flag, tells when the variable's stored value still holds.
+    """
 
     def __init__(self, conversion: Conversion, name: str) -> None:
         if name not in conversion.variables:
@@ -136,7 +139,7 @@ class _Carried:
             value = tf.where(self._started, value, first)
         conversion.variables[name] = from_pairs(value) if is_complex(stored) else value
         self.tensors: dict[str, tuple[Tensor, Tensor]] = {}
-        """This is each input, with the output that it is given in the next call, by the end of its name."""
+        """Each suffix of the variable's name has a state's graph input, and the output that feeds it next time."""
 
     def finish_if_read(self, needed: set[Any]) -> bool:
         if self.tensors or self._previous.op not in needed:

@@ -1,4 +1,4 @@
-"""TensorFlow's CTC beam search. This file is copied into deployments, so it needs only Python 3.9 and NumPy."""
+"""This is TensorFlow's CTC beam search. It is copied into deployments, so it needs only Python 3.9 and NumPy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Helpers for TensorFlow's protobuf messages: references, attributes, pruning and cutting."""
+"""These functions read, complete, prune and cut TensorFlow's protobuf messages."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A model's inputs as its file declares them, and the shapes that they are compiled for."""
+"""Finds a model's inputs as its file declares them, and the shapes that they are compiled for."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

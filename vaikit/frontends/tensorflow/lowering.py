@@ -1,4 +1,4 @@
-"""The tables of operators that vaikit rewrites into plainer ones, and what their handlers are given."""
+"""Handlers rewrite an operator that has no emitter into ones that do. This module has their tables and context."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -31,9 +31,9 @@ class Conversion:
     spectral: set[TfNode] = field(default_factory=set)
     """These are nodes that compute on complex numbers, or on spectra that they make themselves."""
     list_reads: dict[str, tuple[Tensor, Value]] = field(default_factory=dict)
-    """An element that a loop reads from a list made before it has the list's elements and its index here."""
+    """The named tensor is read from a list that was made before its loop: from these elements, at this index."""
     interleaved: dict[str, tuple[Value, list[int], Value]] = field(default_factory=dict)
-    """A result of SpaceToBatchND has its input, block and paddings here."""
+    """SpaceToBatchND made the named tensor from this input, block and paddings."""
 
     def tensors(self, *values: Value) -> list[Tensor]:
         return [self.builder.tensor(value) for value in values]

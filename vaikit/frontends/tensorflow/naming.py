@@ -1,4 +1,4 @@
-"""The names under which the user knows a node."""
+"""Finds the names under which the user knows a node."""
 
 import itertools
 import re

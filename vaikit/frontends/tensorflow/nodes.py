@@ -1,4 +1,4 @@
-"""A TensorFlow graph as linked nodes, whose loops and conditionals hold their bodies."""
+"""These classes hold a TensorFlow graph as linked nodes, whose loops and conditionals hold their bodies."""
 
 import contextlib
 from collections.abc import Iterable, Iterator

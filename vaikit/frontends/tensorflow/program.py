@@ -166,7 +166,7 @@ def _loop_outputs(loop: TfNode) -> list[Endpoint]:
 def _mark_used(main: Body) -> None:
     """Loops traced for training carry whole lists that only gradients read, so use is followed output by output."""
     waiting = list(main.results)
-    effect = -1
+    effect = -1  # This stands for an output of a node that must run for what it writes.
     for node in main.walk():
         if node.op in WRITES or written_variables(node.bodies):
             waiting.append(Endpoint(node, effect))

@@ -102,6 +102,7 @@ class _CheckedConverter:
         ]
         if not leading:
             return attempt
+        # An input of lower rank, such as a vector of lengths, has a batch if it starts with the same size.
         size = max(leading, key=lambda each: len(each.shape)).shape[0]
         batched = [each for each in inputs if each.shape[:1] == (size,) and (each in leading or size != 1)]
         names = [each.name for each in batched]
@@ -117,11 +118,13 @@ class _CheckedConverter:
         return replace(attempt, batched=names, verdict=follow_batch(graph, names))
 
     def _is_batch(self, attempt: _Attempt, free: list[TfInput]) -> bool:
-        """A size that stays unknown costs nothing where the DPU has nothing to do. A lone axis is a signal's length."""
+        """Tells whether to keep the attempt, in which an unknown axis 0 is fixed as a batch."""
         if attempt.probe is None:
             return False
+        # A size that stays unknown costs nothing where the DPU has nothing to do.
         if not attempt.converted.has_work_for_dpu:
             return attempt.verdict.independent and not self._bindings
+        # Samples may mix and still be a batch, but an input's only axis is more likely a signal's length.
         has_other_axes = any(len(each.shape) > 1 for each in free if each.shape[:1] == (None,))
         return attempt.verdict.independent or has_other_axes
 

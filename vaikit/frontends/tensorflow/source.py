@@ -1,4 +1,4 @@
-"""A model as a pruned GraphDef with its inputs, outputs and variables, from a frozen graph or a traced function."""
+"""A frozen graph or a traced function becomes a pruned GraphDef, with its inputs, outputs and variables."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

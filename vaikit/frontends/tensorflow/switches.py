@@ -74,6 +74,7 @@ class ControlFlow:
         return guards
 
     def _survey(self, node: TfNode) -> None:
+        """Finds the node's guards and frames from those of its sources, and files it under its loop or choice."""
         sources = _forward_sources(node)
         arriving = [self._guards_of(ref) for ref in node.inputs if ref.node in sources]
         guards = frozenset().union(*arriving, *(self.guards[control] for control in node.controls))
@@ -109,7 +110,7 @@ class ControlFlow:
         raise damaged(f"the Merge {merge.name!r} does not join the branches of one conditional")
 
     def body(self, results: Sequence[Endpoint], controls: Sequence[TfNode] = (), guard: Guard | None = None) -> Body:
-        """Returns what the results and controls need under the guard, with its loops and conditionals raised."""
+        """Returns what the results and controls need under the guard, with each loop or conditional as one node."""
         return self._region(results, controls, guard)[0]
 
     def _region(
@@ -137,9 +138,9 @@ class ControlFlow:
         """On the first visit, a node of the old control flow becomes an Identity of what it stands for."""
         if node not in self._needs:
             if node.op in EXITS:
-                self._raise_loop(self._frame[node.inputs[0].node][-1])
+                self._recover_loop(self._frame[node.inputs[0].node][-1])
             elif node in self._choice_key:
-                self._raise_choice(self._choice_key[node])
+                self._recover_choice(self._choice_key[node])
             self._needs[node] = sources_of(node)
         return self._needs[node]
 
@@ -150,7 +151,8 @@ class ControlFlow:
         self.guards[node] = self.guards[like]
         self._needs[node] = [*(ref.node for ref in node.inputs), *needs]
 
-    def _raise_loop(self, frame: bytes) -> None:
+    def _recover_loop(self, frame: bytes) -> None:
+        """Makes one node of a frame. Each Merge is a loop variable, and each Exit gives the last value of one."""
         merges, exits, test = self._loop_merges[frame], self._exits[frame], self._tests[frame]
         loop = TfNode(test.name.rpartition("/")[0] or "while", LOOP)
         loop.parameters = TfNode(loop.name, PARAMETERS)
@@ -173,7 +175,8 @@ class ControlFlow:
             before += outside
         self._add(loop, exits[0], before)
 
-    def _raise_choice(self, key: tuple) -> None:
+    def _recover_choice(self, key: tuple) -> None:
+        """Makes one node of the Merges that choose together. Each is an output, with one input from each branch."""
         merges, predicate = self._choices[key], key[0]
         choice = TfNode(merges[0].name.rpartition("/")[0] or "cond", CHOICE, inputs=[predicate])
         by_branch = [

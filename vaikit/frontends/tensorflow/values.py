@@ -1,4 +1,4 @@
-"""What a tensor of the user's graph can be during conversion, and how it passes through a loop or a conditional.
+"""These classes stand for the user's tensors during conversion, and carry them through loops and conditionals.
 
 Besides the classes here, it can be a NumPy array (a constant) or a tensor of the builder's graph.
 """

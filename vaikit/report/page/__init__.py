@@ -1,4 +1,4 @@
-"""A Report as one page that needs no other file and no network."""
+"""Writes a Report as one page that needs no other file and no network."""
 
 import base64
 import hashlib
@@ -45,13 +45,13 @@ def _asset(name: str) -> str:
 
 
 def _dagre() -> str:
-    """With its licence in place of its references to other files."""
+    """Returns the library's code, with its licence in place of its references to other files."""
     code = _asset(_DAGRE).partition("/*! For license information")[0]
     return f"/* {_DAGRE}\n\n{_asset('dagre-LICENSE.txt')}*/\n{code}"
 
 
 def _hash_source(script: str) -> str:
-    """For the page's content security policy, under which no other script can run."""
+    """Returns a script's hash for the page's content security policy, under which no other script can run."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 

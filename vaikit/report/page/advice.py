@@ -17,7 +17,7 @@ class Advice:
     title: str
     text: str
     section: str = ""
-    """The id of the part of the page that has the details."""
+    """This is the id of the part of the page that has the details."""
 
 
 def next_steps(facts: Facts) -> list[Advice]:
@@ -25,7 +25,7 @@ def next_steps(facts: Facts) -> list[Advice]:
 
 
 def cpu_flags(facts: Facts) -> dict[str, str]:
-    """For each DPU subgraph that is too small, the flags that move it, unless they would also move a larger one."""
+    """Returns the flags that move each DPU subgraph that is too small, unless they would move a larger one too."""
     needed = {layer for part in facts.parts if part.on_dpu and not part.is_too_small for layer in part.layers}
     return {part.subgraph.name: _flags(part) for part in facts.too_small if needed.isdisjoint(part.layers)}
 

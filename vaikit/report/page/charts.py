@@ -1,4 +1,4 @@
-"""The geometry of the charts, which are plain SVG so that they need no script."""
+"""Works out the geometry of the charts, which are plain SVG so that they need no script."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ _HIGHEST_DB = 80
 @dataclass(frozen=True)
 class Tick:
     share: float
-    """How far along its axis it stands."""
+    """The tick stands this far along its axis."""
     value: float
 
 
@@ -34,7 +34,7 @@ class Lane:
 
 @dataclass(frozen=True)
 class Stretch:
-    """The columns of the timeline in which the engines work mostly for one node, or for one subgraph."""
+    """In these columns of the timeline, the engines work mostly for one node, or for one subgraph."""
 
     start: int
     width: int
@@ -43,13 +43,13 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Timeline:
-    """One call of each DPU subgraph, end to end."""
+    """The timeline shows one call of each DPU subgraph, end to end."""
 
     lanes: list[Lane]
     nodes: list[Stretch]
     subgraphs: list[Stretch]
     ticks: list[Tick]
-    """In milliseconds."""
+    """Their values are milliseconds."""
 
 
 def timeline(facts: Facts) -> Timeline:
@@ -88,7 +88,7 @@ def _skyline(shares: np.ndarray) -> str:
 
 
 def _nodes_at(moments: np.ndarray, programs: Sequence[ProgramCost], starts: list[int]) -> list[str]:
-    """The node that is computed at each moment, or else the one whose transfer is waited for."""
+    """Returns the node that is computed at each moment, or else the one whose transfer is waited for."""
     names = [""] * len(moments)
     for engine in ("save", "load", "misc", "conv"):
         for offset, program, span in _spans(programs, starts, engine):
@@ -129,12 +129,12 @@ class ErrorPoint:
 
 @dataclass(frozen=True)
 class ErrorChart:
-    """Each layer's SQNR, in the order in which the layers run."""
+    """The chart shows each layer's SQNR, in the order in which the layers run."""
 
     points: list[ErrorPoint]
     column_width: float
     ticks: list[Tick]
-    """In decibels."""
+    """Their values are decibels."""
 
 
 def error_chart(facts: Facts) -> ErrorChart:

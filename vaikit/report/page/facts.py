@@ -1,4 +1,4 @@
-"""A Report, indexed and summed for the page."""
+"""Indexes and sums a Report for the page."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ _LONGEST_NAME = 38
 
 @dataclass(frozen=True)
 class Part:
-    """A subgraph with its costs in one run of the model."""
+    """A part is a subgraph with its costs in one run of the model."""
 
     subgraph: PlacedSubgraph
     program: ProgramCost | None
@@ -58,7 +58,7 @@ class Part:
 
 @dataclass(frozen=True)
 class RewriteGroup:
-    """All firings of one rule."""
+    """A group holds all firings of one rule."""
 
     description: str
     exact: bool
@@ -139,7 +139,7 @@ def _parts(report: Report) -> list[Part]:
 
 
 def _rewrite_groups(report: Report) -> list[RewriteGroup]:
-    """Approximations first, then rewrites that round again, then the commonest."""
+    """Approximations come first, then rewrites that round again, then the commonest."""
     firings = defaultdict(list)
     for rewrite in report.rewrites:
         firings[rewrite.description, rewrite.exact, rewrite.adds_rounding].append(rewrite)

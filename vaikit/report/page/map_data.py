@@ -1,4 +1,4 @@
-"""What the map's script shows, fully worded, so that the script only lays it out."""
+"""Words all that the map's script shows, so that the script only lays it out."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -205,7 +205,7 @@ def _port(tensors: Sequence[TensorInfo]) -> Json:
 
 
 def _census(nodes: Iterable[PlacedNode], most: int) -> str:
-    """How many there are of each operator, the heaviest first."""
+    """Says how many there are of each operator, the heaviest first."""
     ops = Counter(node.op for node in sorted(nodes, key=lambda node: -node.macs)).items()
     counts = [f"{number:,} {op}" for op, number in ops]
     return ", ".join(counts[:most]) + ("\N{HORIZONTAL ELLIPSIS}" if len(counts) > most else "")

@@ -1,4 +1,4 @@
-"""The model as nested boxes, each with few enough children for the map to lay out and for a reader to take in."""
+"""Nests the model in boxes, each with few enough children for the map to lay out and for a reader to take in."""
 
 import itertools
 import math
@@ -22,13 +22,13 @@ class Box:
     reads: Sequence[TensorInfo]
     writes: Sequence[TensorInfo]
     children: list["Box"] = field(default_factory=list)
-    """In running order, between the ports by which tensors enter and leave this box."""
+    """They are in running order, between the ports by which tensors enter and leave this box."""
     node: PlacedNode | None = None
     part: Part | None = None
 
     @property
     def members(self) -> list["Box"]:
-        """The children without the ports, and with folds undone."""
+        """Returns the children without the ports, and with folds undone."""
         inner = (child for child in self.children if child.kind not in ("input", "output"))
         return [member for child in inner for member in (child.members if child.kind == "fold" else [child])]
 
@@ -38,7 +38,7 @@ class Box:
             yield from child.walk()
 
     def links(self) -> dict[tuple["Box", "Box"], list[TensorInfo]]:
-        """The tensors that pass from one child to another."""
+        """Returns the tensors that pass from one child to another."""
         writer: dict[str, Box] = {}
         links = defaultdict(list)
         for child in self.children:
@@ -97,7 +97,7 @@ def _folds(members: list[Box], leaving: Sequence[TensorInfo], most: int) -> list
 
 
 def _cuts(members: Sequence[Box], last_reader: dict[str, int], most: int) -> list[int]:
-    """Bounds of runs of about one length, each moved to where few tensors cross, such as a block's end."""
+    """Cuts the members into runs of about one length, where few tensors cross, such as at a block's end."""
     changes = [0] * (len(members) + 2)
     for index, member in enumerate(members):
         for tensor in member.writes:
@@ -118,7 +118,7 @@ def _from_outside(boxes: Sequence[Box]) -> list[TensorInfo]:
 
 
 def _ports(tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
-    """One for each tensor, but the last takes all that are too many."""
+    """Makes a port for each tensor, but the last takes all that are too many."""
     distinct = _distinct(tensors)
     groups = [*([tensor] for tensor in distinct[: MOST_PORTS - 1]), distinct[MOST_PORTS - 1 :]]
     return [group for group in groups if group]

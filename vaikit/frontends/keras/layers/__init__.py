@@ -1,4 +1,4 @@
-"""A handler for each built-in layer, in a file for each family. Importing a file registers its handlers."""
+"""Each built-in layer has a handler, in a file for each family. Importing a file registers its handlers."""
 
 from vaikit.frontends.keras.call import HANDLERS
 from vaikit.frontends.keras.layers import (  # noqa: F401

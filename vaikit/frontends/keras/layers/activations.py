@@ -1,4 +1,4 @@
-"""Activation functions, and the layers that apply one."""
+"""Converts activation functions, and the layers that apply one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

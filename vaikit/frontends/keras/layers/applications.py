@@ -1,4 +1,4 @@
-"""The custom layers of keras.applications and of the `efficientnet` package.
+"""Converts the custom layers of keras.applications and of the `efficientnet` package.
 
 An .h5 file does not say whose class a layer is, so each handler demands the very settings of the original.
 """

@@ -1,4 +1,4 @@
-"""Attention layers, as projections by constant weights around products of two computed tensors."""
+"""Attention layers become projections by constant weights around products of two computed tensors."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Convolutions in one to three dimensions. Keras's kernels are (*window, inputs, outputs)."""
+"""Converts convolutions in one to three dimensions. Keras's kernels are (*window, inputs, outputs)."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Dense layers, embeddings, masking, and the layers that do nothing once training is over."""
+"""Converts Dense layers, embeddings, masking, and the layers that do nothing once training is over."""
 
 import numpy as np
 import onnx_ir as ir

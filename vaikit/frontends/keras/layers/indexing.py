@@ -1,4 +1,4 @@
-"""Operations that move values: reshaping, slicing, joining and padding."""
+"""Converts the operations that move values: reshaping, slicing, joining and padding."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Layers that merge several tensors."""
+"""Converts the layers that merge several tensors."""
 
 import functools
 

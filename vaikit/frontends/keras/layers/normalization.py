@@ -1,4 +1,4 @@
-"""Normalisation layers, and fixed rescaling."""
+"""Converts normalisation layers, and fixed rescaling."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Arithmetic between layers: TensorFlow functions ("tf."), TensorFlow nodes ("raw.") and keras.ops ("ops.").
+"""Converts arithmetic between layers: TensorFlow functions ("tf."), TensorFlow nodes ("raw.") and keras.ops ("ops.").
 
 These handlers only find an operation's arguments and settle their types. The emitters write the ONNX.
 """

@@ -1,4 +1,4 @@
-"""Max and average pools, windowed and global."""
+"""Converts max and average pools, windowed and global."""
 
 import onnx_ir as ir
 

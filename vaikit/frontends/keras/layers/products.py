@@ -1,4 +1,4 @@
-"""Matrix products: MatMul, tensordot and einsum, as operations and as EinsumDense."""
+"""Converts MatMul, tensordot and einsum, as operations and as EinsumDense."""
 
 import math
 import string

@@ -1,4 +1,4 @@
-"""Layers that a quantizer wrapped: Vitis AI's, tensorflow-model-optimization's, and vaikit.qat's.
+"""Converts the layers that a quantizer wrapped: Vitis AI's, tensorflow-model-optimization's, and vaikit.qat's.
 
 Each quantizer keeps its range as weights named after what it quantizes: `kernel_pos`, `post_activation_min`.
 """

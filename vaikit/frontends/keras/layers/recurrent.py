@@ -1,4 +1,4 @@
-"""LSTM, GRU and SimpleRNN, alone or bidirectional, as ONNX's recurrent operators."""
+"""LSTM, GRU and SimpleRNN, alone or bidirectional, become ONNX's recurrent operators."""
 
 import dataclasses
 from typing import Any

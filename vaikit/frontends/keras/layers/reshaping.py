@@ -1,4 +1,4 @@
-"""Layers that reshape, pad, crop or resize."""
+"""Converts the layers that reshape, pad, crop or resize."""
 
 from typing import Any
 

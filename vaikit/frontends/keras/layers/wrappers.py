@@ -1,4 +1,4 @@
-"""Layers that wrap another: TimeDistributed, and tensorflow-model-optimization's pruning and clustering."""
+"""Converts wrappers: TimeDistributed, and tensorflow-model-optimization's pruning and clustering."""
 
 import dataclasses
 import re

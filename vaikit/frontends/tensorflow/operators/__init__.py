@@ -1,4 +1,4 @@
-"""Handlers that write TensorFlow's operators with plainer, real-valued ones. Importing a module registers its own."""
+"""Handlers write TensorFlow's operators with plainer, real-valued ones. Importing a module registers its own."""
 
 from vaikit.frontends.tensorflow.operators import (  # noqa: F401
     arithmetic,

@@ -1,4 +1,4 @@
-"""Functions of real numbers that ONNX lacks."""
+"""Lowers the functions of real numbers that ONNX lacks."""
 
 import functools
 import math

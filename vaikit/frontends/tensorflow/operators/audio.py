@@ -1,4 +1,4 @@
-"""TensorFlow's own audio front end: DecodeWav, AudioSpectrogram and Mfcc."""
+"""Lowers TensorFlow's own audio front end: DecodeWav, AudioSpectrogram and Mfcc."""
 
 import numpy as np
 import tensorflow as tf

@@ -1,4 +1,4 @@
-"""Constants, shapes, variables and random numbers."""
+"""Lowers constants, shapes, variables and random numbers."""
 
 import functools
 

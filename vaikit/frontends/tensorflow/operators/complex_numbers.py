@@ -1,4 +1,4 @@
-"""Complex tensors, as two real ones."""
+"""A complex tensor becomes two real ones."""
 
 import functools
 from collections.abc import Callable

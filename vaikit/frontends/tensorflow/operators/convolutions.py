@@ -1,4 +1,4 @@
-"""Operators on images that are convolutions or products in another form."""
+"""These operators on images are convolutions or products in another form."""
 
 import math
 from typing import Any

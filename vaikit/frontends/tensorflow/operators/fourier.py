@@ -1,4 +1,4 @@
-"""The FFT family, as ONNX DFT nodes that each transform one axis."""
+"""The FFT family becomes ONNX DFT nodes that each transform one axis."""
 
 import numpy as np
 import tensorflow as tf

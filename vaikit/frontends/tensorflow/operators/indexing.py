@@ -1,4 +1,4 @@
-"""Look-ups, masks, diagonals, and older spellings of plain operators."""
+"""Lowers look-ups, masks, diagonals, and older versions of plain operators."""
 
 import numpy as np
 import tensorflow as tf

@@ -1,4 +1,4 @@
-"""Biases, normalization, products, recurrent cells and simulated quantization."""
+"""Lowers biases, normalization, products, recurrent cells and simulated quantization."""
 
 import numpy as np
 import tensorflow as tf
@@ -134,12 +134,13 @@ def gru_cell(conversion: Conversion, node: TfNode, x: Value, hidden: Value, *wei
 
 @lowers(*FAKE_QUANTIZERS)
 def fake_quantize(conversion: Conversion, node: TfNode, x: Value, *limits: Value) -> Tensor:
-    """A grid that the DPU has too keeps its position."""
+    """A signed grid with a power-of-two step becomes a FixPoint. Any other is computed in float."""
     given = [setting(limit, "range") for limit in limits] or [node.attribute(end).f for end in ("min", "max")]
     low, high = np.array(given, np.float32)
     if not (low.any() or high.any()):
         return tf.multiply(x, 0.0)
     first, last = int(node.attribute("narrow_range").b), 2 ** node.attribute("num_bits").i - 1
+    # TensorFlow nudges the range, so that zero lies on the grid.
     scale = (high - low) / np.float32(last - first)
     zero = np.floor(np.clip(first - low / scale, first, last) + 0.5).astype(np.float32)
     low, high = (first - zero) * scale, (last - zero) * scale

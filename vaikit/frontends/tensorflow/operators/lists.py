@@ -1,4 +1,4 @@
-"""TensorLists, and the TensorArrays of TensorFlow 1, as stacked tensors. A complex element is stored as pairs."""
+"""TensorLists and TensorFlow 1's TensorArrays become stacked tensors. A complex element is stored as pairs."""
 
 from collections.abc import Sequence
 

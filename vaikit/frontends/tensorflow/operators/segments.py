@@ -1,4 +1,4 @@
-"""Operators that sort rows into numbered groups."""
+"""These operators sort rows into numbered groups."""
 
 import numpy as np
 import tensorflow as tf

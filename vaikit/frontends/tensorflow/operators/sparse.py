@@ -1,4 +1,4 @@
-"""Sparse and ragged tensors inside a graph, where they are plain tensors of indices and values."""
+"""Inside a graph, sparse and ragged tensors are plain tensors of indices and values."""
 
 import numpy as np
 import tensorflow as tf

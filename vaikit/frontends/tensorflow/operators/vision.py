@@ -1,4 +1,4 @@
-"""Colour spaces and boxes."""
+"""Lowers the operators on colour spaces and boxes."""
 
 from collections.abc import Callable
 
