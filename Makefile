@@ -3,15 +3,16 @@ PYTHON ?= python3
 CONTAINERS ?= docker
 IMAGE ?= vaikit
 EXTRAS ?= tensorflow
+PHOTOGRAPHS ?= imagenet-sample-images
 
 BIN := .venv/bin
 VENV := .venv/.installed
 BOARD := .venv-board/.installed
 
-.PHONY: help install demo test test-pytorch test-odd test-zoo lint bench bench-accuracy docker lock
+.PHONY: help install demo test test-pytorch test-odd test-zoo lint bench bench-accuracy bench-transformers docker lock
 
 help:  ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20
 
 install: $(VENV)  ## Install vaikit and its development tools into .venv
 
@@ -57,6 +58,12 @@ bench: $(VENV)  ## Compile time and memory, then cycles beside AMD's compiler
 
 bench-accuracy: $(VENV)  ## Accuracy beside AMD's quantizer
 	$(BIN)/python -m benchmarks.accuracy
+
+# This needs espeak-ng and Debian's pocketsphinx-testdata. The note on test-pytorch holds here too.
+bench-transformers: $(VENV)  ## Whisper and DINOv2: accuracy, host time and compile; PHOTOGRAPHS names a folder of JPEGs
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[torch]' transformers
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.transformers_end_to_end \
+		--photographs '$(PHOTOGRAPHS)' $(CASES)
 
 docker:  ## Build the image; BASE names another base image, and EXTRAS= leaves TensorFlow out
 	$(CONTAINERS) build --file docker/Dockerfile --tag $(IMAGE) --build-arg EXTRAS=$(EXTRAS) \

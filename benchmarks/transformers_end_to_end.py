@@ -10,13 +10,15 @@ from Hugging Face, and need PyTorch only for their first export. The texts are t
 import argparse
 import json
 import math
+import multiprocessing
 import os
 import re
-import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +26,33 @@ import numpy as np
 
 import vaikit
 from examples import whisper
+from tests.ship.vart_board import HAS_VART
 from vaikit import runtime
 from vaikit.deployment.manifest import read_manifest
+from vaikit.runtime.manifest import nested_steps
+from vaikit.runtime.messages import RangeWarning
 from vaikit.runtime.sessions import open_session
 
-WHISPER = "openai/whisper-tiny"
+SPEECH_MODELS = {
+    "encoder": "openai/whisper-tiny",
+    "whisper": "openai/whisper-tiny",
+    "base-encoder": "openai/whisper-base",
+}
 PICTURE_MODELS = {"dinov2": "facebook/dinov2-small", "vit": "google/vit-base-patch16-224"}
-TEXT_MODELS = {"minilm": "sentence-transformers/all-MiniLM-L6-v2", "distilgpt2": "distilbert/distilgpt2"}
-CASES = ("encoder", "whisper", *PICTURE_MODELS, *TEXT_MODELS)
-TOKENS, JUDGED = 64, 8
+TEXT_MODELS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "distilgpt2": "distilbert/distilgpt2",
+    "distilbert": "distilbert/distilbert-base-uncased",
+}
+CASES = (*SPEECH_MODELS, *PICTURE_MODELS, *TEXT_MODELS)
+TOKENS, JUDGED, TIMINGS = 64, 8, 15
 
 Arrays = dict[str, np.ndarray]
 
 
 def speech(folder: Path, work: Path) -> tuple[Arrays, Arrays]:
+    if not any(folder.glob("librivox/*.wav")):
+        sys.exit(f"{folder} has no librivox/*.wav. Install Debian's pocketsphinx-testdata, or give it with --speech.")
     raw = [np.fromfile(path, "<i2") / 32768 for path in sorted(folder.rglob("*.raw"))]
     calibration = [np.pad(clip, (0, whisper.SAMPLES - len(clip)))[None] for clip in raw]
     calibration += map(whisper.read_windows, whisper.spoken_calibration(work)[::2])
@@ -48,7 +63,9 @@ def speech(folder: Path, work: Path) -> tuple[Arrays, Arrays]:
 def photographs(folder: Path) -> tuple[Arrays, Arrays]:
     from PIL import Image
 
-    paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
+    paths = sorted(path for path in folder.glob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    if len(paths) < 3 * JUDGED:
+        sys.exit(f"{folder} has {len(paths)} JPEG files. Give a folder of {3 * JUDGED} or more with --photographs.")
     chosen = paths[:: len(paths) // (3 * JUDGED)][: 3 * JUDGED]
     pixels = np.stack([Image.open(path).convert("RGB").resize((224, 224)) for path in chosen]) / 255
     x = ((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(0, 3, 1, 2).astype(np.float32)
@@ -63,8 +80,8 @@ def texts(name: str) -> tuple[Arrays, Arrays]:
     sentences = re.findall(r"[A-Z][\w ,']{60,}\.", " ".join(prose.split()))
     tokenizer = Tokenizer.from_pretrained(name)
     tokenizer.enable_truncation(TOKENS)
-    if tokenizer.padding:
-        tokenizer.enable_padding(length=TOKENS)
+    if (padding := tokenizer.token_to_id("[PAD]")) is not None:
+        tokenizer.enable_padding(length=TOKENS, pad_id=padding)
         rows = tokenizer.encode_batch(sentences[: 5 * JUDGED])
         arrays = {"ids": np.array([row.ids for row in rows]), "mask": np.array([row.attention_mask for row in rows])}
     else:
@@ -80,9 +97,9 @@ def export(case: str, example: Arrays, path: Path) -> None:
     from transformers import AutoModel, WhisperForConditionalGeneration
 
     if case == "whisper":
-        return whisper.export(WHISPER, "en", path.parent)
-    if case == "encoder":
-        return ir.save(whisper.export_encoder(WhisperForConditionalGeneration.from_pretrained(WHISPER), WHISPER), path)
+        return whisper.export(SPEECH_MODELS[case], "en", path.parent)
+    if name := SPEECH_MODELS.get(case):
+        return ir.save(whisper.export_encoder(WhisperForConditionalGeneration.from_pretrained(name), name), path)
 
     class LastHiddenState(torch.nn.Module):
         def __init__(self) -> None:
@@ -100,6 +117,12 @@ def export(case: str, example: Arrays, path: Path) -> None:
 
 def each_sample(arrays: Arrays) -> list[Arrays]:
     return [dict(zip(arrays, (row[None] for row in rows), strict=True)) for rows in zip(*arrays.values(), strict=True)]
+
+
+def apart(function: Callable[..., None], *arguments: Any) -> None:
+    """Calls the function in a new process. This one must stay small, since a child starts with its peak of memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(function, *arguments).result()
 
 
 def compile_apart(model: Path, calibration: Arrays, folder: Path, flags: list[str]) -> str:
@@ -125,15 +148,15 @@ class FreeDpu:
         return self._answers[subgraph]
 
 
-def time_ratio(ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[float, float]:
-    """Returns the medians of both times, which are taken in turn so that the machine's load meets both alike."""
+def times_in_turn(ours: Callable[[], Any], theirs: Callable[[], Any]) -> np.ndarray:
+    """Returns a row of times for each. They are taken in turn, so that the machine's load meets both alike."""
     seconds: list[list[float]] = [[], []]
-    for _ in range(6):
+    for _ in range(1 + TIMINGS):
         for times, function in zip(seconds, (ours, theirs), strict=True):
             start = time.process_time()
             function()
             times.append(time.process_time() - start)
-    return statistics.median(seconds[0][1:]), statistics.median(seconds[1][1:])
+    return np.array(seconds)[:, 1:]
 
 
 def cpu_macs(report: dict[str, Any]) -> tuple[int, int]:
@@ -159,31 +182,64 @@ def transcripts(exact: list[np.ndarray], found: list[np.ndarray], vocabulary: li
     words = [[re.findall(r"[\w']+", text.lower()) for text in pair] for pair in pairs]
     changed, total = sum(word_changes(*pair) for pair in words), sum(len(pair[0]) for pair in words)
     yield f"words that differ from float's: {changed} of {total}, {changed / total:.1%}"
-    yield from (f"  float: {first}\n    int8:  {second}" for first, second in pairs if first != second)
+    yield from (f"    float: {first}\n    int8:  {second}" for first, second in pairs if first != second)
 
 
-def figures(model: Path, folder: Path, judged: Arrays, on: Any) -> Iterator[str]:
+def accuracy(exact: list[np.ndarray], found: list[np.ndarray]) -> str:
+    energies = np.array([[np.square(a).sum(), np.square(a - b).sum()] for a, b in zip(exact, found, strict=True)])
+    each, overall = 10 * np.log10(energies[:, 0] / energies[:, 1]), 10 * math.log10(np.divide(*energies.sum(0)))
+    return f"SQNR of {len(each)} samples: {overall:.1f} dB, median {np.median(each):.1f}, worst {each.min():.1f}"
+
+
+def outputs_on(executor: str, folder: Path, judged: Arrays) -> list[np.ndarray]:
+    """On "vart", the folder's own run.py drives AMD's runtime, whose DPU is vaikit's simulator."""
+    if executor != "vart":
+        return [*next(iter(vaikit.load(folder, executor).run(judged).values()))[:, None]]
+    np.savez(given := folder.parent / "judged.npz", **judged)
+    command = [sys.executable, "-m", "tests.ship.vart_board", folder, given, "-o", made := folder.parent / "found.npz"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return [*next(iter(np.load(made).values()))[:, None]]
+
+
+def figures(model: Path, folder: Path, judged: Arrays, executors: list[str] | None) -> Iterator[str]:
     from vaikit.deployment.executors import ReferenceDpu
     from vaikit.xmodel import read_xmodel
 
-    samples, session, deployment = each_sample(judged), open_session(model.read_bytes()), vaikit.load(folder, on)
-    exact = [session.run(None, feeds)[0] for feeds in samples]
-    found = [next(iter(deployment.run(feeds).values())) for feeds in samples]
-    estimate = deployment.report["estimate"]
+    samples, session = each_sample(judged), open_session(model.read_bytes())
+    exact, report = [session.run(None, feeds)[0] for feeds in samples], vaikit.load(folder, "float").report
+    estimate = report["estimate"]
     yield f"estimated on a KV260: {estimate['total_ms']:.0f} ms, and {estimate['cpu_only_ms']:.0f} on its CPU alone"
     if exact[0].dtype.kind != "f":
-        yield from transcripts(exact, found, json.loads((model.parent / whisper.VOCABULARY).read_bytes()))
+        loops = [step for step in read_manifest(folder)["variants"][0]["steps"] if step["kind"] == "loop"]
+        yield f"calls of the DPU in each iteration: {sum(step['kind'] == 'dpu' for step in nested_steps(loops))}"
+        vocabulary = json.loads((model.parent / whisper.VOCABULARY).read_bytes())
+        for executor in executors or ["sim", "vart"]:
+            if executor == "vart" and not HAS_VART:
+                yield "on vart: not run, since Debian's VART is not installed"
+            else:
+                yield f"on {executor}, " + "\n".join(
+                    transcripts(exact, outputs_on(executor, folder, judged), vocabulary)
+                )
         return
-    energies = np.array([[np.square(a).sum(), np.square(a - b).sum()] for a, b in zip(exact, found, strict=True)])
-    each, overall = 10 * np.log10(energies[:, 0] / energies[:, 1]), 10 * math.log10(np.divide(*energies.sum(0)))
-    yield f"SQNR on {len(each)} samples: {overall:.1f} dB, median {np.median(each):.1f}, worst {each.min():.1f}"
+    for executor in executors or ["reference"]:
+        yield f"on {executor}, {accuracy(exact, outputs_on(executor, folder, judged))}"
     # All that the CPU multiplies counts against the DPU's share, vaikit's own rotations too.
-    ours, original = cpu_macs(deployment.report), cpu_macs(vaikit.inspect(model, "KV260", placement="cpu"))
+    ours, original = cpu_macs(report), cpu_macs(vaikit.inspect(model, "KV260", placement="cpu"))
     shares = 1 - ours[0] / original[0], 1 - sum(ours) / sum(original)
     yield f"MACs taken off the CPU: {shares[0]:.1%} of those with weights, {shares[1]:.1%} of all"
     free = runtime.open_deployment(folder, read_manifest(folder), lambda path: FreeDpu(ReferenceDpu(read_xmodel(path))))
-    host, alone = time_ratio(lambda: free.run(samples[0]), lambda: session.run(None, samples[0]))
-    yield f"host time with a free DPU: {host / alone:.2f} of float's ({host * 1000:.0f} of {alone * 1000:.0f} ms)"
+    times = times_in_turn(lambda: free.run(samples[0]), lambda: session.run(None, samples[0]))
+    (host, alone), ratios = np.median(times, 1) * 1000, np.divide(*times)
+    yield (
+        f"host time with a free DPU: {np.median(ratios):.2f} of float's, and {ratios.min():.2f} to {ratios.max():.2f} "
+        f"in {TIMINGS} runs ({host:.0f} of {alone:.0f} ms)"
+    )
+
+
+def print_figures(model: Path, folder: Path, judged: Arrays, executors: list[str] | None) -> None:
+    warnings.simplefilter("ignore", RangeWarning)  # Some clips are louder than any that calibration saw.
+    for line in figures(model, folder, judged, executors):
+        print(f"  {line}", flush=True)
 
 
 def main() -> None:
@@ -191,8 +247,10 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["encoder", "dinov2", "whisper"], help=", ".join(CASES))
     parser.add_argument("--photographs", type=Path, default=Path("imagenet-sample-images"))
     parser.add_argument("--speech", type=Path, default=Path("/usr/share/pocketsphinx/test/data"))
-    parser.add_argument("--attention", nargs="+", choices=("cpu", "dpu"), default=["cpu", "dpu"])
-    parser.add_argument("--on", choices=("reference", "sim"), default="reference")
+    parser.add_argument("--attention", nargs="+", choices=("cpu", "dpu"), help="default: both, but cpu for whisper")
+    parser.add_argument(
+        "--on", nargs="+", choices=("reference", "sim", "vart"), help="default: sim and vart for whisper"
+    )
     parser.add_argument("--work", type=Path, default=Path("build/transformers"))
     arguments = parser.parse_args()
     for case in arguments.cases:
@@ -204,12 +262,15 @@ def main() -> None:
         else:
             calibration, judged = texts(TEXT_MODELS[case]) if case in TEXT_MODELS else speech(arguments.speech, work)
         if not (model := work / f"{case}.onnx").exists():
-            export(case, judged, model)
-        for attention in arguments.attention:
+            apart(export, case, judged, model)
+        for attention in arguments.attention or (["cpu"] if case == "whisper" else ["cpu", "dpu"]):
             print(f"{case}, with attention on the {attention.upper()}", flush=True)
-            print("  compiled in", compile_apart(model, calibration, work / attention, ["--attention", attention]))
-            for line in figures(model, work / attention, judged, arguments.on):
-                print(f"  {line}", flush=True)
+            print(
+                "  compiled in",
+                compile_apart(model, calibration, work / attention, ["--attention", attention]),
+                flush=True,
+            )
+            apart(print_figures, model, work / attention, judged, arguments.on)
 
 
 if __name__ == "__main__":
