@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import vaikit
@@ -71,3 +72,11 @@ def test_queries_and_keys_stay_int8_between_two_calls(tmp_path):
     operators = [node.op_type for node in onnx.load(folder / steps[2]["file"]).graph.node]
     assert (operators.count("DequantizeLinear"), operators.count("QuantizeLinear")) == (1, 1)
     assert sum(step.get("fast_gelu", False) for step in steps) == 1
+
+
+def test_sessions_share_one_arena(monkeypatch):
+    model, made = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }").SerializeToString(), []
+    open_session(model, share_memory=True)
+    monkeypatch.setattr(onnxruntime, "create_and_register_allocator", lambda *arguments: made.append(arguments))
+    assert open_session(model, share_memory=True).run(None, {"x": np.ones(2, np.float32)})[0].tolist() == [-1, -1]
+    assert not made

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from typing import Any
 
 from .messages import require
+
+
+@functools.cache
+def _register_arena(onnxruntime: Any) -> None:
+    """This happens once, since a new onnxruntime would put each further arena in the place of the last."""
+    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
+    with contextlib.suppress(RuntimeError):  # An old one refuses, if another copy of this module has made an arena.
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(0, -1, -1, -1))
 
 
 def open_session(model: bytes, *, optimize: bool = True, share_memory: bool = False, fast_gelu: bool = False) -> Any:
@@ -27,10 +37,7 @@ def open_session(model: bytes, *, optimize: bool = True, share_memory: bool = Fa
     if fast_gelu:
         options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
     if share_memory:
-        arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
-        memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
-        with contextlib.suppress(RuntimeError):  # An earlier session has made the arena.
-            onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(0, -1, -1, -1))
+        _register_arena(onnxruntime)
         options.add_session_config_entry("session.use_env_allocators", "1")
     arguments = model, options, ["CPUExecutionProvider"]
     if optimize:
