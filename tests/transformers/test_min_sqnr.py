@@ -67,3 +67,17 @@ def test_refusals_leave_nothing_behind(flags, message, tmp_path):
     with pytest.raises(VaikitError, match=message):
         compiled(tmp_path, ONE_LAYER, **flags)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Conv(x, w2) b = Relu(a) y = Conv<pads=[1,1,1,1]>(b, w1, bias)",
+        "a = Conv<pads=[1,1,1,1]>(x, w1, bias) y = Conv(a, w2)",
+    ],
+)
+def test_what_a_move_puts_beside_the_cpu_is_widened(body, tmp_path):
+    deployment, found = compiled(tmp_path, body, min_sqnr=42, placement="dpu")
+    assert found > 41
+    assert "widened 1 layer and moved 1 layer" in verdict(deployment)
+    assert deployment.report["dpu_mac_share"] >= 0.9

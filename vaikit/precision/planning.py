@@ -16,7 +16,7 @@ from vaikit.cost.macs import macs_of, size_of
 from vaikit.ir.nodes import computed_inputs, is_on_dpu
 from vaikit.ir.steps import LOW_BITS
 from vaikit.precision.sensitivity import Grids, Rounding
-from vaikit.precision.widening import INPUT_BITS, Widening, Widths, can_widen, entry_of, lost_bits
+from vaikit.precision.widening import INPUT_BITS, Widening, Widths, can_widen, input_of, lost_bits
 
 _MOST_COPIES = 4
 # The smaller copy of a wide input's or wide weights' input is rounded too, which leaves this much more noise.
@@ -53,20 +53,19 @@ class _Ends:
 class Planner:
     def __init__(self, times: RunTimes, harms: Mapping[Rounding, float], grids: Grids) -> None:
         self._times, self._harms, self._grids = times, harms, grids
-        self._can_widen = cache(lambda group, widths: can_widen(group, widths, times.target))
+        self._can_widen = cache(lambda group, widths, moved: can_widen(group, widths, times.target, moved))
         # The search prices the same few changes again and again.
         self._widening_ms, self._lost_bits = cache(self._price_widening), cache(self._count_lost_bits)
         self._moving_ms, self._ends = lru_cache(16)(self._price_moves), cache(self._find_ends)
         self._values_of = cache(lambda node: (*computed_inputs(node), *node.outputs))
-        self._groups: dict[Rounding, Group] = {}
-        """Widening this group of convolutions lessens that rounding."""
         groups = [_makers(each) for each in harms if not each.layers and all(map(_is_made_on_dpu, each.values))]
         groups = [group for group in groups if can_widen(group, Widths(), times.target)]
         by_node: dict[ir.Node | None, Group] = {node: group for group in groups for node in group}
-        by_entry = {entry_of(group[0]): group for group in groups}
-        for each in harms:
-            if group := by_node.get(each.values[0].producer()) or by_entry.get(each.values[0]):
-                self._groups[each] = group
+        by_input: dict[tuple[ir.Value, ...], Group] = {(input_of(group[0]),): group for group in groups}
+        self._groups = groups
+        # A rounding is lessened by widening the convolutions that make its value or, from the CPU, those that read it.
+        self._making = {each: by_node.get(each.values[0].producer(), ()) for each in harms}
+        self._reading = {each: by_input.get(each.values, ()) for each in harms}
         self._rounders = {each: self._nodes_that_round(each) for each in harms}
 
     def _nodes_that_round(self, rounding: Rounding) -> frozenset[ir.Node]:
@@ -80,12 +79,13 @@ class Planner:
     def _share_left(self, rounding: Rounding, plan: PrecisionPlan) -> float:
         if self._rounders[rounding] <= plan.moved:
             return 0
-        group = self._groups.get(rounding, ())
-        if (widths := plan.widths.get(group)) is None:
+        is_entry = not _is_made_on_dpu(rounding.values[0]) or rounding.values[0].producer() in plan.moved
+        group = (self._reading if is_entry and not rounding.layers else self._making)[rounding]
+        if (widths := plan.widths.get(group)) is None or not self._can_widen(group, widths, plan.moved):
             return 1
         if rounding.layers:
             return _IMPERFECTION / 4**LOW_BITS if widths.wide_weights else 1
-        if not _is_made_on_dpu(rounding.values[0]):
+        if is_entry:
             return _IMPERFECTION / 4**INPUT_BITS if widths.wide_input else 1
         if widths.copies == 1:
             return 1
@@ -95,7 +95,8 @@ class Planner:
         return max(lost_bits(node, self._position(node.outputs[0])) for node in group)
 
     def _position(self, value: ir.Value) -> int:
-        return self._grids.position(value) or 0
+        """Beside the CPU, a value loses the scales that its channels had between two layers, and must still fit."""
+        return (self._grids.position(value) or 0) + math.floor(math.log2(self._grids.scales(value).min()))
 
     def added_ms(self, plan: PrecisionPlan) -> float:
         return self._moving_ms(plan.moved) + math.fsum(self._widening_ms(*each) for each in plan.widths.items())
@@ -167,12 +168,12 @@ class Planner:
         return plan
 
     def _widenings(self, plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
-        for group in dict.fromkeys(self._groups.values()):
+        for group in self._groups:
             now = plan.widths.get(group, Widths())
             options = [replace(now, wide_input=True), replace(now, wide_weights=True)]
             options += [replace(now, copies=copies) for copies in (2, _MOST_COPIES) if copies > now.copies]
             for widths in options:
-                if widths != now and plan.moved.isdisjoint(group) and self._can_widen(group, widths):
+                if widths != now and plan.moved.isdisjoint(group) and self._can_widen(group, widths, plan.moved):
                     yield replace(plan, widths={**plan.widths, group: widths})
 
     def _moves(self, plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
@@ -186,7 +187,7 @@ class Planner:
             Widening(
                 group,
                 widths,
-                self._position(entry_of(group[0]) or operand(group[0])),
+                self._position(input_of(group[0])),
                 [self._position(node.outputs[0]) for node in group],
             )
             for group, widths in plan.widths.items()

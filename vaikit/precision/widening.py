@@ -4,7 +4,7 @@ Each form here is exact in float, and leaves the DPU with ordinary int8 convolut
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,34 +56,35 @@ def _only_moves(node: ir.Node) -> bool:
     return _only_reorders(node) or (is_op(node, *VIEWS) and not hands_on(node))
 
 
-def _keeps_int8(node: ir.Node) -> bool:
-    return is_on_dpu(node) or hands_on(node)
+def input_of(node: ir.Node) -> ir.Value:
+    """Returns the value whose rounding a convolution reads."""
+    return source_behind(operand(node), _only_reorders)
 
 
-def entry_of(node: ir.Node) -> ir.Value | None:
-    """Returns the value that brings a convolution its input from the CPU, if it comes from there."""
-    value = source_behind(operand(node), _only_reorders)
-    return None if (producer := value.producer()) is not None and is_on_dpu(producer) else value
-
-
-def sole_entry(nodes: Sequence[ir.Node]) -> ir.Value | None:
+def sole_entry(nodes: Sequence[ir.Node], moved: Collection[ir.Node] = ()) -> ir.Value | None:
     """Returns the value from the CPU that these convolutions read, if nothing else on the DPU reads it."""
-    entry = entry_of(nodes[0])
-    is_theirs = entry is not None and set(filter(is_on_dpu, readers_beyond(entry, _only_reorders))) == {*nodes}
-    return entry if is_theirs else None
+    entry = input_of(nodes[0])
+    on_dpu = {
+        node
+        for node in (entry.producer(), *readers_beyond(entry, _only_reorders))
+        if node is not None and is_on_dpu(node)
+    }
+    return entry if on_dpu.difference(moved) == {*nodes} else None
 
 
-def can_widen(nodes: Sequence[ir.Node], widths: Widths, target: Target) -> bool:
+def can_widen(nodes: Sequence[ir.Node], widths: Widths, target: Target, moved: Collection[ir.Node] = ()) -> bool:
+    """The nodes in `moved` count as the CPU's."""
     if not all(is_op(node, ops.Conv) for node in nodes):
         return False
-    if widths.wide_input and sole_entry(nodes) is None:
+    if widths.wide_input and sole_entry(nodes, moved) is None:
         return False
     for node in nodes:
         window, op = window_of(node), dpu_op(node)
         groups = math.ceil(widths.depth * window.image[3] / target.channel_parallel)
         if groups > MAX_CHANNEL_GROUPS or groups * math.prod(window.taps) > target.bank_depth:
             return False
-        stays = any(map(_keeps_int8, readers_beyond(node.outputs[0], _only_moves)))
+        readers = (each for each in readers_beyond(node.outputs[0], _only_moves) if each not in moved)
+        stays = any(is_on_dpu(each) or hands_on(each) for each in readers)
         if widths.copies > 1 and (stays or op is None or op.fused_activation != "none"):
             return False
     return True
