@@ -12,7 +12,7 @@ from vaikit.ir.nodes import extra_bits_of
 from vaikit.ir.steps import has_wide_weights
 from vaikit.ir.storage import load_model, save_model
 from vaikit.ir.subgraphs import dpu_graph, subgraphs
-from vaikit.quantize import add_twin_channels, effort_of
+from vaikit.quantize import effort_of
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 
 FOR_B4096 = effort_of("default", target=B4096)
@@ -91,21 +91,11 @@ def test_tiny_and_huge_weights_keep_their_accuracy(gain):
     assert found > 28 and min(accuracy.output_sqnr_db.values()) == pytest.approx(found, abs=3)
 
 
-def test_a_long_tailed_first_layer_gets_twin_channels():
+def test_a_head_gets_wide_weights_for_the_few_pixels_where_its_inputs_peak():
+    """The same layer on inputs of the same variance, but with no peaks, keeps eight bits."""
     net = Net()
-    weights = random(16, 1, 1, 4) / 2
-    weights[..., 0] = 10
-    x = net.dpu(ops.Conv(activation="relu"), net.input(), weights, np.ones(16, "f"))
-    x = conv(net, x, 16, activation="relu6")
-    for _ in range(16):
-        x = net.dpu(ops.Conv(), x, np.linalg.qr(random(16, 16))[0][:, None, None].astype("f"), np.zeros(16, "f"))
-    model = finished(net, x)
-    data, held_out = images(32), images(16, seed=2)
-    data[..., 0] = held_out[..., 0] = 0
-    data[:, 0, 0, 0] = 4  # The ReLU6 cuts this tail off, so only the first layer's steps are coarse.
-    twinned = model.clone()
-    add_twin_channels(twinned, ({"x": image[None]} for image in data), B4096)
-    assert [node.outputs[0].shape[3] for node in twinned.graph] == [32] + [16] * 17
-    np.testing.assert_allclose(*(outputs(FloatExecutor(each), held_out) for each in (model, twinned)), atol=1e-4)
-    plain, better = (decibels(*errors(model, quantized(each, data)[0], held_out)) for each in (model, twinned))
-    assert better > plain + 2
+    model = finished(net, net.dpu(ops.Conv(), net.input(shape=(1, 16, 16, 32)), random(16, 1, 1, 32), random(16)))
+    sparse = random(16, 16, 16, 32) * 0.05
+    sparse[:, 3, 5] = random(16, 32, seed=2) * 16
+    for data, is_wide in ((sparse, True), (random(16, 16, 16, 32), False)):
+        assert list(map(has_wide_weights, quantized(model, data, effort=FOR_B4096)[0].graph)) == [is_wide]

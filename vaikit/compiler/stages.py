@@ -173,8 +173,6 @@ def quantize_variant(
     # AMD's compiler takes one position for a whole tensor.
     own_target = target if options.backend == "native" else None
     effort = quantize.effort_of(options.effort, approximate=options.approximate, target=own_target)
-    if own_target and not samples.synthetic and not any(map(is_scaling, variant.model.graph.all_nodes())):
-        quantize.add_twin_channels(variant.model, samples, own_target)
     release_garbage(variant.model)
     _compare_with_imported(variant, samples, progress)
     variant.rewritten = variant.model.clone()

@@ -3,14 +3,5 @@
 from vaikit.quantize.effort import EFFORTS, Effort, effort_of
 from vaikit.quantize.quantizer import quantize, quantize_body
 from vaikit.quantize.runs import calibrated_ranges
-from vaikit.quantize.twins import add_twin_channels
 
-__all__ = [
-    "EFFORTS",
-    "Effort",
-    "add_twin_channels",
-    "calibrated_ranges",
-    "effort_of",
-    "quantize",
-    "quantize_body",
-]
+__all__ = ["EFFORTS", "Effort", "calibrated_ranges", "effort_of", "quantize", "quantize_body"]

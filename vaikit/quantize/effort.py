@@ -1,5 +1,6 @@
 """How much work each `--effort` may do."""
 
+import math
 from dataclasses import dataclass, replace
 
 from vaikit.arch import Target
@@ -39,10 +40,12 @@ class Effort:
     """An attempt for each: the balance that `equalize` is given, or None for no equalization. The best is kept."""
     enough_db: float
     """No more attempts are made once the DPU's outputs are this good."""
+    global_macs: float
+    """A shallow network with at most this much work for each sample also gets a global fit; see `fitting`."""
     tolerance: Tolerance = USUAL_TOLERANCE
     is_prescaled: bool = False
-    """The CPU scales each layer's input, by constants that came from the data. The weights then do not try to make up
-    for earlier layers' errors: on a transformer's few rows and many taps, that fit adds more noise than it removes."""
+    """The CPU scales each layer's input, by constants that came from the data, so the ranges and the weights' widths
+    are settled. No global fit is tried: on a transformer's few rows and many taps, it would mostly learn noise."""
     target: Target | None = None
     """With a target, each group of output channels has its own weight position, and sensitive layers get more bits."""
 
@@ -55,8 +58,9 @@ EFFORTS = {
         rows=16384,
         layer_macs=2e9,
         block=600,
-        weight_noises=(0.05, None),
+        weight_noises=(0.12, None),
         enough_db=12,
+        global_macs=1e9,
     ),
     "high": Effort(
         samples=1024,
@@ -65,8 +69,9 @@ EFFORTS = {
         rows=32768,
         layer_macs=1e10,
         block=1200,
-        weight_noises=(0.05, 0.015, 0.25, None),
+        weight_noises=(0.12, 0.03, 0.4, None),
         enough_db=60,
+        global_macs=math.inf,
     ),
 }
 

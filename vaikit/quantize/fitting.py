@@ -1,7 +1,16 @@
-"""Turning constants into int8, layer by layer, with the float and the quantized model running side by side."""
+"""Turns constants into int8, layer by layer, on the very integers that each layer will meet.
+
+A convolution also makes up for errors in its input, in one of two ways:
+
+- A local fit removes the mean error of the circuits, pools and sums since the last convolution.
+- A global fit follows the float model, which runs beside it, and so removes what it can of all earlier errors.
+
+A global fit is often the closer one in a shallow network. A deep network damps noise by itself, since more activity
+inhibits the next layer. Pulling each layer back to the float mean cancels that feedback, and activations may explode.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +22,6 @@ from vaikit.ir.nodes import known_shape, position_of, real_constant, set_extra_b
 from vaikit.ir.shift_limits import MAX_BIAS_SHIFT, MAX_CUT
 from vaikit.ir.steps import LOW_BITS, has_wide_weights, set_low_weights
 from vaikit.quantize.circuits import fit_circuit
-from vaikit.quantize.comparison import Noise
 from vaikit.quantize.effort import USUAL_TOLERANCE, Effort
 from vaikit.quantize.network import (
     DpuLayer,
@@ -26,8 +34,6 @@ from vaikit.quantize.network import (
 )
 from vaikit.quantize.profile import Profile
 from vaikit.quantize.rounding import nearest, round_weights
-from vaikit.quantize.saturation import felt
-from vaikit.quantize.twins import offsets_of
 from vaikit.records import Progress
 from vaikit.reference import kernels
 from vaikit.reference.executors import (
@@ -54,6 +60,7 @@ class FittingPlan:
     group: int | None
     """This many output channels share one instruction, and so one position. With None, a whole tensor does."""
     profile: Profile
+    is_global: bool
 
 
 # DPU operators run on about this many values at once, which stay in the processor's cache.
@@ -83,41 +90,53 @@ def fit_constants(
     plan: FittingPlan,
     effort: Effort,
     progress: Progress,
-) -> float:
-    """Fits to all but the first `apart` samples, and returns the mean SQNR of the DPU's outputs on those, if any."""
-    checked, exits = slice(apart or None), []
-    floats = executor.start(samples)
-    held = as_held(floats)
+) -> dict[ir.Value, np.ndarray]:
+    """Fits to all but the first `apart` samples. Returns the DPU's outputs on those, or on all if there are none."""
+    count, floats = len(samples), executor.start(samples)
+    held, exits = as_held(floats), dict[ir.Value, np.ndarray]()
     layers = {layer.node: layer for layer in network.layers}
     last = max(index for index, stage in enumerate(executor.stages) if stage.dpu_node in layers)
     random = np.random.default_rng(0)
     for index, stage in enumerate(executor.stages[: last + 1]):
         progress("Rounding weights", index, last + 1)
+        layer = layers.get(stage.dpu_node) if stage.dpu_node else None
         # The float run comes first, while the node still has its float constants.
-        floats.update(zip(stage.outputs, _in_pieces(stage, floats, len(samples)), strict=True))
-        if stage.dpu_node is None or stage.dpu_node not in layers:
-            held.update(zip(stage.outputs, run_quantized(stage, held, len(samples)), strict=True))
+        if plan.is_global or (layer and _passes_errors_on(layer, layers)):
+            reals = {x: floats[x] if x in floats else _unscaled(x, held[x]) for x in stage.inputs}
+            floats.update(zip(stage.outputs, _in_pieces(stage, reals, count), strict=True))
+            del reals
+        if layer is None:
+            held.update(zip(stage.outputs, run_quantized(stage, held, count), strict=True))
         else:
-            layer = layers[stage.dpu_node]
+            made, source = layer.output, layer.inputs[0]
             integers = {value: integers_of(value, held[value]) for value in stage.inputs}
             if layer.is_convolution and not _is_prescribed(layer):
-                exact, seen = (as_batch(values[layer.inputs[0]][apart:]) for values in (floats, integers))
-                _fit_convolution(layer, exact, seen, plan, effort, random)
-                del exact, seen
+                exact = as_batch(floats[source][apart:]) if source in floats else None
+                _fit_convolution(layer, exact, as_batch(integers[source][apart:]), plan, effort, random)
+                del exact
             elif isinstance(layer.op, ops.Pointwise):
-                importance = plan.profile[layer.output].gain / scales_of(layer.output) ** 2
-                set_circuit(layer.output, fit_circuit(layer, integers[layer.inputs[0]], importance, effort.tolerance))
+                importance = plan.profile[made].gain / scales_of(made) ** 2
+                set_circuit(made, fit_circuit(layer, integers[source], importance, effort.tolerance))
             else:
                 round_plainly(layer, plan.intervals)
-            held[layer.output] = _in_pieces(exact_stage(stage), integers, len(samples), np.int8)[0]
-            if network.leaves_dpu(made := layer.output):
-                exits.append(Noise())
-                pair = floats[made][checked], reals_of(made, held[made][checked])
-                exits[-1].add(*(felt(made, np.asarray(values)) for values in pair))
+            held[made] = _in_pieces(exact_stage(stage), integers, count, np.int8)[0]
+            if network.leaves_dpu(made):
+                exits[made] = _unscaled(made, held[made][: apart or None])
         for value in executor.spent[stage]:
-            del floats[value], held[value]
+            del held[value]
+            floats.pop(value, None)
     progress("Rounding weights", last + 1, last + 1)
-    return float(np.mean([noise.sqnr_db for noise in exits]))
+    return exits
+
+
+def _passes_errors_on(layer: DpuLayer, layers: Container[ir.Node]) -> bool:
+    """Tells whether a local fit needs the layer's float result, for a later convolution to make up for its error."""
+    return not layer.is_convolution and any(reader in layers for reader in layer.output.consumers())
+
+
+def _unscaled(value: ir.Value, held: Stack) -> np.ndarray:
+    """Returns what the quantized model holds, in the float model's units."""
+    return np.asarray(reals_of(value, held)) / scales_of(value)
 
 
 def _is_prescribed(layer: DpuLayer) -> bool:
@@ -160,38 +179,37 @@ def _grouped(layer: DpuLayer, windows: np.ndarray) -> np.ndarray:
 
 def _fit_convolution(
     layer: DpuLayer,
-    floats: np.ndarray,
+    floats: np.ndarray | None,
     integers: np.ndarray,
     plan: FittingPlan,
     effort: Effort,
     random: np.random.Generator,
 ) -> None:
-    """Rounds weights and bias so that `integers` give what `floats` gave. All is in units of the integer sums."""
+    """Rounds weights and bias so that `integers` give what `floats`, if any, gave. All is in units of the sums."""
     image, weight_value, bias_value = layer.inputs
     real_weights, real_bias = scaled_constants(layer)
-    real_bias += offsets_of(layer.output) * np.float32(2.0 ** -placed_position(layer.output))
     weight_positions = _weight_positions(layer, plan)
     sums_positions = placed_position(image) + weight_positions
     real_weights *= _powers(weight_positions).reshape((-1,) if layer.op.is_depthwise else (-1, 1, 1, 1))
     weights = _grouped(layer, real_weights).mT  # For a Dense layer, which may be huge, this copies nothing.
 
-    grid = (len(floats), *known_shape(layer.output)[1:3])
+    grid = (len(integers), *known_shape(layer.output)[1:3])
     work = real_weights.size * (_DEPTHWISE_COST if layer.op.is_depthwise else 1)
     rows = int(np.clip(effort.layer_macs / work, 512, effort.rows))
     chosen = np.sort(random.choice(math.prod(grid), min(rows, math.prod(grid)), replace=False))
     pixels = np.unravel_index(chosen, grid)
-    seen, lacking = _gather(layer, integers, pixels), _gather(layer, floats, pixels)
-    lacking *= scales_of(image) * np.float32(2.0 ** placed_position(image))
-    lacking -= seen
-    lacking *= not effort.is_prescaled
-    if layer.op.is_depthwise:
-        residual = np.einsum("rijc,ijc->cr", lacking, real_weights[0], order="C")[:, :, None]
-    else:
-        residual = (lacking.reshape(len(chosen), -1) @ real_weights.reshape(len(real_weights), -1).T)[None]
-    del lacking
-    # On few rows, a fit to the inputs' errors mostly learns their noise. Their mean is known better, and is kept.
-    mean = residual.mean(1, keepdims=True)
-    residual = mean + (residual - mean) * np.float32(1 / (1 + (_ROWS_FOR_A_TAP * weights.shape[1] / len(chosen)) ** 2))
+    seen = _gather(layer, integers, pixels)
+    residual = np.zeros((len(weights), len(chosen), weights.shape[2]), np.float32)
+    if floats is not None:
+        lacking = _gather(layer, floats, pixels)
+        lacking *= scales_of(image) * np.float32(2.0 ** placed_position(image))
+        lacking -= seen
+        residual += _grouped(layer, lacking.mean(0, keepdims=True)) @ weights
+        if plan.is_global:
+            # On few rows, a fit to the errors' variation mostly learns their noise. Their mean is known better.
+            share = np.float32(1 / (1 + (_ROWS_FOR_A_TAP * weights.shape[1] / len(chosen)) ** 2))
+            residual += share * (_grouped(layer, lacking) @ weights - residual)
+        del lacking
 
     bias_positions = _bias_positions(layer, real_bias, sums_positions, plan)
     bias = (real_bias * _powers(sums_positions)).reshape(len(weights), 1, -1)

@@ -102,14 +102,14 @@ def best_positions(
     return wanted
 
 
-def _least_error(magnitudes: np.ndarray, costs: np.ndarray) -> int:
+def _least_error(magnitudes: np.ndarray, costs: np.ndarray, coherence: float) -> int:
     """Returns the position at which rounding and clipping these magnitudes costs least."""
     first = finest_position(float(magnitudes.max()))
     units = magnitudes * np.float32(2.0**first)
     errors: list[float] = []
     for finer in range(_CANDIDATES):
         step = 2.0**-finer
-        rounding = np.minimum(np.square(units), step**2 / 12)
+        rounding = coherence * np.minimum(np.square(units), step**2 / 12)
         clipping = np.square(np.maximum(units - 127 * step, 0))
         errors.append(float((costs * (rounding + clipping)).sum()))
         if errors[-1] > errors[0] * 4:
@@ -130,7 +130,7 @@ def _activation_position(value: ir.Value, network: DpuNetwork, calibration: Cali
         gain = profile[value].gain / scales**2
         magnitudes, costs = magnitudes * scales[:, None], costs * (gain / gain.max()).astype(np.float32)[:, None]
     used = costs > 0
-    position = _least_error(magnitudes[used], costs[used])
+    position = _least_error(magnitudes[used], costs[used], calibration.coherence.get(value, 1))
     if value in calibration.after_reader:
         errors = calibration.after_reader[value].errors
         # Saturation can only make a finer position the better one. Of equally good ones, the coarsest is safest.

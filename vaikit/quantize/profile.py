@@ -80,30 +80,35 @@ def _felt_shares(value: ir.Value, calibration: Calibration) -> np.ndarray | floa
     return shares / shares.mean()
 
 
-def _best_clips(histogram: Histogram, peak: np.ndarray) -> np.ndarray:
+def _best_clips(histogram: Histogram, peak: np.ndarray, coherence: float) -> np.ndarray:
     """Returns, for each channel, the range of int8 at which its rounding and its clipping cost least together."""
     magnitudes = histogram.magnitudes(peak).astype(np.float64)
     # Entry i of each is a sum over the bins from i up, which a range that ends at bin i would clip.
     count, first, second = ((histogram.counts * magnitudes**power)[:, ::-1].cumsum(1)[:, ::-1] for power in range(3))
     clipping = second - 2 * magnitudes * first + magnitudes**2 * count
-    rounding = count[:, 1:2] * np.square(magnitudes / 127) / 12
+    rounding = coherence * count[:, 1:2] * np.square(magnitudes / 127) / 12
     return np.take_along_axis(magnitudes, (clipping + rounding).argmin(1)[:, None], 1)[:, 0]
 
 
-def _channels(value: ir.Value, maker: DpuLayer | None, calibration: Calibration) -> Channels:
+def reach_of(value: ir.Value, maker: DpuLayer | None, calibration: Calibration, coherence: float) -> np.ndarray:
+    """Returns the magnitude that int8 should cover in each channel."""
     statistics = calibration.statistics[value]
     reach = statistics.peak.astype(np.float64)
     if maker is not None and value in calibration.histograms:
-        reach = _best_clips(calibration.histograms[value], statistics.peak)
+        reach = _best_clips(calibration.histograms[value], statistics.peak, coherence)
     reach = reach * headroom(value, maker, calibration)
     if maker is not None and maker.is_convolution:
         source = calibration.statistics[maker.inputs[0]]
         spread = np.sqrt(maker.forward(np.maximum(source.power - source.mean**2, 0)))
         reach = np.maximum(reach, _LEAST_SPREADS * spread)
     reach = np.maximum(reach, 1e-5 * (reach.max() or 1))
+    return np.minimum(reach, 6) if maker and maker.op.fused_activation == "relu6" else reach
+
+
+def _channels(value: ir.Value, maker: DpuLayer | None, calibration: Calibration) -> Channels:
+    statistics = calibration.statistics[value]
+    reach = reach_of(value, maker, calibration, calibration.coherence.get(value, 1))
     activation = maker.op.fused_activation if maker else "none"
-    if activation == "relu6":
-        reach = np.minimum(reach, 6)
     passing = np.maximum(statistics.active, _LEAST_ACTIVE) if activation in ("relu", "relu6") else np.ones_like(reach)
     power, variance = np.maximum((statistics.power, statistics.power - statistics.mean**2), _LEAST_POWER * reach**2)
     return Channels(reach, power, variance, passing, np.zeros_like(reach))

@@ -12,9 +12,11 @@ from vaikit.data.synthetic import synthetic_samples
 from vaikit.errors import DataError
 from vaikit.ir.memory import release_garbage
 from vaikit.ir.steps import widen_weights
+from vaikit.quantize.coherence import measure_coherence
 from vaikit.quantize.comparison import LayerComparison, collapse_notes
 from vaikit.quantize.effort import Effort, effort_of
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
+from vaikit.quantize.exits import exit_noise, float_exits
 from vaikit.quantize.fitting import FittingPlan, fit_constants, round_plainly
 from vaikit.quantize.loops import bodies_on_dpu, draw_iterations
 from vaikit.quantize.network import DpuNetwork, Snapshot, give_constants_one_reader
@@ -40,6 +42,7 @@ from vaikit.reference.executors import Feeds
 _FREE_VALUES, _MOST_FREE_SAMPLES = 1 << 20, 2048
 _FEW_SAMPLES = 8
 _SUSPECTS_OF_A_COLLAPSE = 12
+_DEEPEST_GLOBAL_FIT = 32
 
 Judge = Callable[[Samples, Accuracy, Sequence[Feeds], int], tuple[Accuracy, list[Note]]]
 """A judge measures the outputs in the quantizer's place. It is told how many of the held calls were not fitted to."""
@@ -84,7 +87,7 @@ def quantize(
     notes = [*samples.notes, *_data_notes(network, samples, calibration, ranges, needs_data)]
 
     if samples.synthetic or not needs_data:
-        budget = dataclasses.replace(budget, weight_noises=budget.weight_noises[:1])
+        budget = dataclasses.replace(budget, weight_noises=budget.weight_noises[:1], global_macs=0)
     iterations = draw_iterations(model, samples) if bodies else {}
     if network.layers:
         _fit(network, executor, calibration, held, budget, progress)
@@ -140,6 +143,12 @@ def _fit(
 ) -> None:
     """Equalizes, chooses positions and rounds the weights, once for each of the effort's attempts. The best is kept."""
     calibration.ignore_flat_tails(network)
+    apart = _judges(held)
+    exact = [float_exits(network, executor, feeds) for feeds in held[: apart or None]]
+    # Only samples that were not fitted to can show that a global fit is the better one.
+    may_be_global = apart > 0 and _suits_a_global_fit(network, effort)
+    if not effort.is_prescaled:
+        calibration.coherence = measure_coherence(network, executor, calibration, held)
     ties, profile, unquantized = Ties(network), profile_network(network, calibration), Snapshot(network)
     given = given_positions(network, ties)
     group = effort.target.channel_parallel if effort.target else None
@@ -162,13 +171,22 @@ def _fit(
                 widen_weights(layer.node)
                 by_channel[layer.inputs[1]] = weight_positions(layer, profile, group)
         wanted |= {weights: int(own.min()) for weights, own in by_channel.items()}
-        plan = FittingPlan(settle_positions(network, ties, wanted), by_channel, group, profile)
-        sqnr = fit_constants(network, executor, held, _judges(held), plan, effort, progress)
-        if sqnr > best_sqnr or best is unquantized:
-            best_sqnr, best = sqnr, Snapshot(network)
+        intervals, unfitted = settle_positions(network, ties, wanted), Snapshot(network)
+        for is_global in (False, True) if may_be_global else (False,):
+            unfitted.restore()
+            plan = FittingPlan(intervals, by_channel, group, profile, is_global)
+            found = fit_constants(network, executor, held, apart, plan, effort, progress)
+            sqnr = float(np.mean([exit_noise(value, exact, stack).sqnr_db for value, stack in found.items()]))
+            if sqnr > best_sqnr or best is unquantized:
+                best_sqnr, best = sqnr, Snapshot(network)
         if best_sqnr >= effort.enough_db:
             break
     best.restore()
+
+
+def _suits_a_global_fit(network: DpuNetwork, effort: Effort) -> bool:
+    depth = sum(layer.is_convolution for layer in network.layers)
+    return 1 < depth <= _DEEPEST_GLOBAL_FIT and network.macs <= effort.global_macs and not effort.is_prescaled
 
 
 def _held_samples(network: DpuNetwork, graph: ir.Graph, effort: Effort) -> int:

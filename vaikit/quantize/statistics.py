@@ -141,6 +141,8 @@ class Calibration:
         }
         readers = {value: saturating_reader(value) for value in self.histograms}
         self.after_reader = {value: ErrorAfterReader(reader) for value, reader in readers.items() if reader}
+        self.coherence: dict[ir.Value, float] = {}
+        """Rounding these tensors does this many times the harm that noise of the same size would."""
         self._unsigned = {layer.output for layer in network.layers if layer.op.fused_activation in ("relu", "relu6")}
         self._random = np.random.default_rng(0)
 

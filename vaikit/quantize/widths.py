@@ -22,6 +22,7 @@ _LEFT_BY_FITTING = 0.3
 _LEAST_SHARE, _LEAST_RETURN = 0.1, 5
 # A stored model may be compiled for any DPU, so a widened layer must fit the one with the fewest lanes.
 _FEWEST_LANES = 8
+_SHARE_OF_THE_PEAK = 1 / 3
 
 
 def worth_widening(
@@ -45,7 +46,7 @@ def worth_widening(
         return float(pairs * math.prod(known_shape(kernel)[1:3]))
 
     noises = {
-        layer: _LEFT_BY_FITTING * weight_noise(layer, profile[layer.inputs[0]].variance)
+        layer: _LEFT_BY_FITTING * weight_noise(layer, _felt_variance(layer, network, profile))
         for layer in network.layers
         if layer.is_convolution and layer.inputs[1] in weights and not has_wide_weights(layer.node)
     }
@@ -64,6 +65,13 @@ def worth_widening(
         if noise - left > total * max(min(_LEAST_SHARE, 1 / len(noises)), _LEAST_RETURN * added / time):
             chosen.append(layer)
     return chosen
+
+
+def _felt_variance(layer: DpuLayer, network: DpuNetwork, profile: Profile) -> np.ndarray:
+    """A head's map is read only where it has found something, and there its inputs are near their peaks."""
+    image = profile[layer.inputs[0]]
+    is_head = network.leaves_dpu(layer.output) and math.prod(known_shape(layer.output)[1:3]) > 1
+    return np.maximum(image.variance, np.square(image.reach * _SHARE_OF_THE_PEAK)) if is_head else image.variance
 
 
 def fits_twice(layer: DpuLayer, target: Target) -> bool:
