@@ -39,6 +39,8 @@ class SideTables:
     """The CPU computes these values in the layout that the DPU left."""
     border_corrected: set[ir.Value] = field(default_factory=set)
     """These are the results of averages that leave padding out."""
+    inexact_roundings: list[str] = field(default_factory=list)
+    """These layers of a quantized source round to fewer than 8 bits a value that the DPU may not give exactly."""
 
     def origins_of(self, node: ir.Node) -> frozenset[str]:
         """A mere view may be shared by many layers, so it ties none of them together."""

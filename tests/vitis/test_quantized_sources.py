@@ -1,5 +1,6 @@
 """A quantized source compiles with no data into one DPU subgraph, and gives what the file gives."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -42,9 +43,10 @@ class Source:
         return proto
 
 
-def deployed(path, folder, x, **options):
-    """Returns the int8 result. Without data, the warning about synthetic data is an error."""
-    with warnings.catch_warnings(action="error"):
+def deployed(path, folder, x, inexact=False, **options):
+    """Returns the int8 result. Any warning is an error, but for the one that an `inexact` narrow rounding must give."""
+    expected = pytest.warns(match="fewer than 8 bits") if inexact else contextlib.nullcontext()
+    with warnings.catch_warnings(action="error"), expected:
         deployment = vaikit.compile(path, "ZCU104", output=folder / "out", placement="dpu", **options)
     parts = deployment.report["subgraphs"]
     assert [part["device"] for part in parts].count("DPU") == 1
@@ -180,7 +182,8 @@ def test_any_bit_width_is_one_subgraph(tmp_path, form, step, bits, signed, least
     assert sqnr_db(expected[:1], run(read_model(tmp_path / "net.onnx")[0], x=x[:1])[0]) > 50
     # With data, weights that are not on a grid are fitted, which must not undo the file's clipping.
     for calib in (x, None)[: 1 + (bits <= 8)]:
-        assert sqnr_db(expected, deployed(tmp_path / "net.onnx", tmp_path, x, calib=calib)) > least_db
+        found = deployed(tmp_path / "net.onnx", tmp_path, x, inexact=bits < 8 and least_db < 99, calib=calib)
+        assert sqnr_db(expected, found) > least_db
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -194,7 +197,8 @@ def test_brevitas_truncates_an_average(tmp_path, version):
     source.save(source.fix(source.op("Conv", cut, weights), 3), tmp_path / "net.onnx")
     whole = np.floor(x.sum((2, 3))) * (quarter if version == 1 else 1)
     expected = in_numpy(whole @ weights[..., 0, 0].T, 2**-3, 8, 1)
-    np.testing.assert_allclose(deployed(tmp_path / "net.onnx", tmp_path, x)[..., 0, 0], expected, atol=2**-3)
+    found = deployed(tmp_path / "net.onnx", tmp_path, x, inexact=True)
+    np.testing.assert_allclose(found[..., 0, 0], expected, atol=2**-3)
 
 
 @pytest.mark.parametrize("signed", [0, 1])

@@ -8,19 +8,24 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import is_op, operand, readers_beyond
+from vaikit.constraints.checks import is_op, operand, readers_beyond, source_behind
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.sampling import Drift, resampling
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, VIEWS, can_rewrite, clip_bounds
-from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, static_shape
+from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, layers_of, static_shape
 from vaikit.ir.ops import HARD_SIGMOID_SLOPE, LEAKY_SLOPE
+from vaikit.records import Note
+from vaikit.transforms.building.views import is_view
 from vaikit.transforms.driver import Edit, Rewriter, rule
 from vaikit.transforms.quantized.grids import Grid, exact_position, grid_of, single
+from vaikit.transforms.tables import SideTables
 
 _KEEPS_SIGN = (*VIEWS, "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Concat", FIX_POINT)
 _LINEAR = (*CONVOLUTIONS, *PRODUCTS, *VIEWS, "Add", "BatchNormalization", "Mul")
 # The DPU's worst stand-in for 1/n is 10/256 for 1/25.
 _LARGEST_GAIN_ERROR = 0.025
+# A value with this many bits beyond a grid's lies halfway between two of its steps once in 256 times.
+_BITS_THAT_MAKE_HALVES_RARE = 8
 
 
 def _with_constant(edit: Edit, op_type: str, value: ir.Value, numbers: ArrayLike) -> ir.Value:
@@ -51,13 +56,19 @@ def _rounded_to_even(edit: Edit, value: ir.Value, position: int, extra_bits: int
 def _rounded(edit: Edit, value: ir.Value, position: int, grid: Grid) -> ir.Value:
     """Rounds to the grid's whole numbers at a position, and clips them exactly where int8 alone would not."""
     step, low, high = 2.0**-position, grid.low, grid.high
+    # With fewer than 8 bits a step is large, so it matters how finely the unrounded value is known.
     extra_bits = exact_position(value) - position if high < 64 else 0
+    may_differ = extra_bits == math.inf and source_behind(grid.source, is_view).producer() is not None
     if low == 0 and not _is_rectified(value):
         value = _relu(edit, value)
     if grid.floors:  # The DPU rounds halves up, which is the floor of half a step more.
         value = _with_constant(edit, "Add", value, -step / 2)
     elif extra_bits > 0 and max(-low, high + 1) * 2**extra_bits <= 128:
         value = _rounded_to_even(edit, value, position, int(extra_bits))
+    else:
+        may_differ |= 0 < extra_bits < _BITS_THAT_MAKE_HALVES_RARE
+    if may_differ:
+        edit.tables.inexact_roundings.append(layers_of(edit.node)[0])
     value = _fixed(edit, value, position)
     if high == 127 and low in (-128, -127, 0):
         return value
@@ -239,3 +250,15 @@ def read_roundings(graph: ir.Graph, rewriter: Rewriter, target: Target) -> None:
         is_resize = is_op(node, "Resize") and not is_reserved(node) and can_rewrite(node, target)
         if is_resize and any(isinstance(pattern, Drift) for pattern in resampling(node).values()):
             set_fallback(node, Fallback.SOURCE_ROUNDING)
+
+
+def rounding_notes(tables: SideTables) -> list[Note]:
+    """Warns where the DPU may land on another step of a narrow grid than the file does."""
+    if not tables.inexact_roundings:
+        return []
+    text = (
+        "The file rounds activations to fewer than 8 bits, and the DPU may not reproduce that exactly, first at "
+        f"{tables.inexact_roundings[0]!r}. A value that differs is a whole step off, so outputs can be far from the "
+        "file's own. Check the task's accuracy with `vaikit evaluate`, or export the model with 8-bit activations."
+    )
+    return [Note(text, "warning")]

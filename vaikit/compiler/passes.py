@@ -15,7 +15,7 @@ from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, layers_of, remove_dead
 from vaikit.ir.ops import DpuOp
 from vaikit.partition import reserve_layers
 from vaikit.partition.selection import functions_between_dpu_layers, has_weight_layers, select, side_inputs
-from vaikit.records import Rewrite
+from vaikit.records import Note, Rewrite
 from vaikit.transforms import approximations, curves, folding, limits, lowering, sinking, transposes
 from vaikit.transforms.building.preferences import layout_preferences
 from vaikit.transforms.driver import Rewriter, Rule
@@ -43,6 +43,7 @@ class Request:
 @dataclass
 class Lowered:
     rewrites: list[Rewrite] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     origins: dict[ir.Node, frozenset[str]] = field(default_factory=dict)
     """Each new node does the work of the nodes that had these names."""
     is_widened: bool = False
@@ -69,6 +70,7 @@ def lower_model(model: ir.Model, target: Target, request: Request, *, widen: boo
     for scope in (*bodies, graph):
         rewriter = _lower_graph(scope, target, request, is_body=scope is not graph, ready=ready)
         lowered.rewrites += rewriter.finish()
+        lowered.notes += roundings.rounding_notes(rewriter.tables)
         lowered.origins |= rewriter.tables.origins
     if bodies:
         for body in bodies:

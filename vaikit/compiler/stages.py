@@ -108,7 +108,7 @@ def place_variant(variant: Variant, target: Target, request: Request, samples: S
         cpu_layers=tuple(request.cpu_layers),
         placement=request.placement,
         rewrites=(*rewrites, *prepared, *trial.lowered.rewrites),
-        notes=(*variant.history.notes, *trial.notes),
+        notes=(*variant.history.notes, *trial.lowered.notes, *trial.notes),
         cpu_times=CpuTimes(target.costs.host, alone_ms, times_as_written(trial, target)),
     )
     return Variant(trial.model, variant.imported, history, request=request, placed_ms=trial.total_ms)
