@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.checks import is_op
+from vaikit.constraints.precision import needing_float
 from vaikit.constraints.standard import clip_bounds
 from vaikit.data import Samples
 from vaikit.ir.nodes import static_shape
@@ -13,10 +14,11 @@ from vaikit.reference import FloatExecutor
 
 def clip_peaks(simplified: ir.Model, samples: Samples) -> dict[str, float]:
     """Returns the largest magnitude that each clip gives, by its node's name."""
-    if not any(map(_may_cost_precision, simplified.graph)):
+    names = {node.name for node in simplified.graph if _may_cost_precision(node)}
+    if not names or not (names := names - {node.name for node in needing_float(simplified.graph)}):
         return {}
     model = simplified.clone()
-    clips = {node.outputs[0]: node.name or "" for node in model.graph if _may_cost_precision(node)}
+    clips = {node.outputs[0]: node.name or "" for node in model.graph if node.name in names}
     model.graph.outputs.extend(value for value in clips if not value.is_graph_output())
     stream, peaks = Stream(FloatExecutor(model)), dict.fromkeys(clips.values(), 0.0)
     for feeds in samples:
