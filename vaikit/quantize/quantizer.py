@@ -18,7 +18,7 @@ from vaikit.quantize.effort import Effort, effort_of
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
 from vaikit.quantize.exits import exit_noise, float_exits
 from vaikit.quantize.fitting import FittingPlan, fit_constants, round_plainly
-from vaikit.quantize.loops import bodies_on_dpu, draw_iterations
+from vaikit.quantize.loops import IterationDraw
 from vaikit.quantize.network import DpuNetwork, Snapshot, give_constants_one_reader
 from vaikit.quantize.positions import Ties, best_positions, given_positions, settle_positions, weight_positions
 from vaikit.quantize.profile import profile_network
@@ -66,9 +66,9 @@ def quantize(
     network = DpuNetwork(model.graph)
     ties = Ties(network)
     given = given_positions(network, ties)
-    bodies = bodies_on_dpu(model.graph)
-    needs_data = budget.is_prescaled or bool(bodies) or any(value not in given for value in ties.leaders)
-    if not (network.layers or bodies) or (samples.synthetic and not needs_data):
+    draw = IterationDraw(model.graph)
+    needs_data = budget.is_prescaled or bool(draw.bodies) or any(value not in given for value in ties.leaders)
+    if not (network.layers or draw.bodies) or (samples.synthetic and not needs_data):
         intervals = settle_positions(network, ties, given)
         for layer in network.layers:
             round_plainly(layer, intervals)
@@ -76,19 +76,19 @@ def quantize(
 
     has_float_weights = any(layer.is_convolution and not layer.has_exact_weights for layer in network.layers)
     original = model.clone()
-    executor = FloatExecutor(model)
+    executor = FloatExecutor(model, watch=draw.watch)
     try:
-        calibration, held, ranges = _calibrate(network, executor, samples, budget, progress)
+        calibration, held, ranges = _calibrate(network, executor, samples, draw, budget, progress)
     except DataError:
         if not samples.synthetic:
             raise
         samples = synthetic_samples(samples.interface, positive=True)
-        calibration, held, ranges = _calibrate(network, executor, samples, budget, progress)
+        calibration, held, ranges = _calibrate(network, executor, samples, draw, budget, progress)
     notes = [*samples.notes, *_data_notes(network, samples, calibration, ranges, needs_data)]
 
     if samples.synthetic or not needs_data:
         budget = dataclasses.replace(budget, weight_noises=budget.weight_noises[:1], global_macs=0)
-    iterations = draw_iterations(model, samples) if bodies else {}
+    iterations = draw.finish()
     if network.layers:
         _fit(network, executor, calibration, held, budget, progress)
     del executor  # Each executor holds copies of the weights.
@@ -196,18 +196,25 @@ def _held_samples(network: DpuNetwork, graph: ir.Graph, effort: Effort) -> int:
 
 
 def _calibrate(
-    network: DpuNetwork, executor: FloatExecutor, samples: Samples, effort: Effort, progress: Progress
+    network: DpuNetwork,
+    executor: FloatExecutor,
+    samples: Samples,
+    draw: IterationDraw,
+    effort: Effort,
+    progress: Progress,
 ) -> tuple[Calibration, list[Feeds], Ranges]:
-    """Makes one pass over all the data, and also draws the samples to fit the weights to."""
+    """Makes one pass over all the data, and also draws the samples and iterations to fit the weights to."""
     stream, calibration = Stream(executor), Calibration(network)
     reservoir = Reservoir(_held_samples(network, executor.graph, effort))
     ranges: Ranges = {}
+    draw.start()
     for chunk in chunks(executor, samples.calls()):
         for call in chunk:
             reservoir.offer(stream.with_state(call.feeds))
             widen_ranges(ranges, call.feeds)
             calibration.samples += len(call.labels)
         stream.run([call.feeds for call in chunk], calibration.observe)
+        draw.runs_left -= len(chunk)
         progress("Calibrating", calibration.samples, max(samples.expected, calibration.samples + 1))
     progress("Calibrating", calibration.samples, calibration.samples)
     return calibration, reservoir.shuffled(), ranges
