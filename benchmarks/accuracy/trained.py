@@ -13,6 +13,7 @@ import numpy as np
 import vaikit
 from benchmarks.accuracy.cases import quantize_with_quark
 from vaikit.data import open_samples
+from vaikit.data.annotations import with_boxes
 from vaikit.deployment import verify
 from vaikit.evaluate.comparison import ModelComparison
 from vaikit.frontends import read_model
@@ -96,7 +97,7 @@ def detector(model: Path, images: Path, labels: Path, quantizers: tuple[str, ...
             np.savez(folder / "data.npz", calibration=np.concatenate([x for feeds in first for x in feeds.values()]))
             quantize_with_quark("XINT8", model.absolute(), folder / "data.npz", folder / "quark.onnx")
             comparison = ModelComparison(FloatExecutor(imported), _OnOnnxruntime(imported, folder / "quark.onnx"), None)
-            comparison.add(second.calls())
+            comparison.add(with_boxes(second, labels, None).calls())
             _print("Quark XINT8", comparison.metrics())
 
 

@@ -148,7 +148,7 @@ def _fit(
     # Only samples that were not fitted to can show that a global fit is the better one.
     may_be_global = apart > 0 and _suits_a_global_fit(network, effort)
     if not effort.is_prescaled:
-        calibration.coherence = measure_coherence(network, executor, calibration, held)
+        calibration.coherence = measure_coherence(network, executor, calibration, held[apart:])
     ties, profile, unquantized = Ties(network), profile_network(network, calibration), Snapshot(network)
     given = given_positions(network, ties)
     group = effort.target.channel_parallel if effort.target else None
