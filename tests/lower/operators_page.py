@@ -59,9 +59,9 @@ Every model is first read as standard ONNX (opset 17), so this page names ONNX o
 and an Add. `vaikit inspect MODEL --arch ARCH` applies all of it to your model, and gives each CPU node its reason.
 Whatever the DPU does not run goes to onnxruntime, in float.
 
-Placement depends on the model and the fingerprint, never on calibration data. Every rule is exact in float unless it is
-under [Approximations](#approximations) or [Quantized sources](#quantized-sources). The report lists the rules that
-fired, and marks those that add an int8 rounding.
+This page says what the DPU can run, and [Placement](placement.md) how vaikit chooses among that. Every rule is exact in
+float unless it is under [Approximations](#approximations) or [Quantized sources](#quantized-sources). The report lists
+the rules that fired, and marks those that add an int8 rounding.
 
 ## On the DPU
 
