@@ -50,12 +50,14 @@ TOKENS, JUDGED, TIMINGS = 64, 8, 15
 Arrays = dict[str, np.ndarray]
 
 
-def speech(folder: Path, work: Path) -> tuple[Arrays, Arrays]:
+def speech(folder: Path, work: Path, *, as_example: bool = False) -> tuple[Arrays, Arrays]:
+    """Calibration is on half recorded and half spoken clips, or else on all that the example speaks."""
     if not any(folder.glob("librivox/*.wav")):
         sys.exit(f"{folder} has no librivox/*.wav. Install Debian's pocketsphinx-testdata, or give it with --speech.")
     raw = [np.fromfile(path, "<i2") / 32768 for path in sorted(folder.rglob("*.raw"))]
-    calibration = [np.pad(clip, (0, whisper.SAMPLES - len(clip)))[None] for clip in raw]
-    calibration += map(whisper.read_windows, whisper.spoken_calibration(work)[::2])
+    spoken = [whisper.read_windows(path) for path in whisper.spoken_calibration(work)]
+    recorded = [np.pad(clip, (0, whisper.SAMPLES - len(clip)))[None] for clip in raw]
+    calibration = spoken if as_example else recorded + spoken[::2]
     judged = map(whisper.read_windows, sorted([*folder.glob("librivox/*.wav"), *folder.glob("cards/*.wav")]))
     return {"audio": np.concatenate(calibration).astype(np.float32)}, {"audio": np.concatenate(list(judged))}
 
@@ -259,8 +261,10 @@ def main() -> None:
         (work := arguments.work / case).mkdir(parents=True, exist_ok=True)
         if case in PICTURE_MODELS:
             calibration, judged = photographs(arguments.photographs)
+        elif case in TEXT_MODELS:
+            calibration, judged = texts(TEXT_MODELS[case])
         else:
-            calibration, judged = texts(TEXT_MODELS[case]) if case in TEXT_MODELS else speech(arguments.speech, work)
+            calibration, judged = speech(arguments.speech, work, as_example=case == "whisper")
         if not (model := work / f"{case}.onnx").exists():
             apart(export, case, judged, model)
         for attention in arguments.attention or (["cpu"] if case == "whisper" else ["cpu", "dpu"]):

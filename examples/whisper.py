@@ -3,7 +3,7 @@
     python examples/whisper.py speech.wav... [--calib other.wav...] [--arch KV260] [--attention dpu]
 
 The exported model takes 30 seconds of audio and gives tokens: it holds the STFT, the encoder, and a greedy decoder as
-an ONNX Loop with a key-value cache. Exporting needs `pip install "vaikit[torch]" transformers`. The deployment does
+an ONNX Loop with a key-value cache. Exporting needs `pip install '.[torch]' transformers`. The deployment does
 not. Copy this file, vocabulary.json and the folder `deployment` from the output folder to the board, where
 `python3 whisper.py speech.wav` needs soundfile and what run.py needs, and soxr for a rate other than 16 kHz.
 """
