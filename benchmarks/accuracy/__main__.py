@@ -9,8 +9,8 @@ from benchmarks.accuracy.cases import NAMES, Case, prepare, run_quark
 from benchmarks.accuracy.ours import gan_sqnr_db, outputs_of, quantized, sqnr_db
 from benchmarks.accuracy.stopwatch import seconds_of
 from tests.shared_data import SHARED
-from vaikit.ir.sessions import plain_session
 from vaikit.reference import QuantizedExecutor
+from vaikit.runtime.sessions import open_session
 
 _FINE_TUNING = ("XINT8_ADAROUND", "XINT8_ADAQUANT")
 
@@ -27,7 +27,7 @@ class Bench:
 
     def __init__(self, case: Case) -> None:
         self._case, self._data = case, dict(np.load(case.data))
-        session = plain_session(case.onnx.read_bytes())
+        session = open_session(case.onnx.read_bytes(), optimize=False)
         name = session.get_inputs()[0].name
         self._exact = np.concatenate([session.run(None, {name: image[None]})[0] for image in self._data["inputs"]])
         self.float_top_1 = self._top_1(self._exact)
