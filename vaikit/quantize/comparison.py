@@ -219,9 +219,8 @@ def _remedy(layer: DpuLayer | None, tally: _Tally) -> str:
     if tally.weights.error <= tally.own.error / 2:
         return f"Its output loses most in rounding. Bound or normalize it in training, or {keep_in_float}."
     if isinstance(layer.op, ops.Pointwise):
-        return (
-            f"Its circuit only approximates it. Leave out --approximate, pass --exact-activations, or {keep_in_float}."
-        )
+        remedies = f"If you passed --approximate, leave it out. Otherwise pass --exact-activations, or {keep_in_float}."
+        return f"Its circuit only approximates it. {remedies}"
     if isinstance(layer.op, ops.AveragePool):
         return f"The DPU only approximates its divisor. Pool over a power of two of pixels, or {keep_in_float}."
     return f"Its weights lose most in rounding. Try --effort high or quantization-aware training, or {keep_in_float}."
