@@ -1,6 +1,7 @@
 """Full-size networks: one DPU subgraph each, their framework's results in float, and the simulator's bytes."""
 
 import numpy as np
+import onnx
 import pytest
 
 import vaikit
@@ -27,10 +28,10 @@ def test_keras_network(name, tmp_path):
     assert np.isfinite(simulate(deployment, inputs[:1])).all()
 
 
-def test_efficientnet_is_exact_by_default(tmp_path):
+def test_efficientnet_is_one_subgraph_by_default(tmp_path):
     deployment = deploy("EfficientNetB0", tmp_path)
+    check_one_subgraph(deployment)
     check_float(deployment, *zoo.expected("EfficientNetB0"))
-    assert deployment.report["with_approximate"]["dpu_subgraphs"] == 1
 
 
 def test_efficientnet_is_one_subgraph_when_approximated(tmp_path):
@@ -42,7 +43,7 @@ def test_efficientnet_is_one_subgraph_when_approximated(tmp_path):
 def test_channels_first_resnet18(tmp_path):
     images = 2 * zoo.images("ResNet50", 5).transpose(0, 3, 1, 2)
     deployment = vaikit.compile(resnet18(), "ZCU104", output=tmp_path / "out", calib=images[1:])
-    (expected,) = plain_session(resnet18().read_bytes()).run(None, {"image": images[:1]})
+    (expected,) = plain_session(onnx.load(resnet18())).run(None, {"image": images[:1]})
     check_one_subgraph(deployment, edges=["Transpose"])
     check_float(deployment, images[:1], expected)
     assert sqnr_db(expected, simulate(deployment, images[:1])) > 15

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -126,7 +127,7 @@ def test_public_graph_takes_samples(tmp_path, name):
 
 @pytest.mark.slow
 def test_public_onnx_model(tmp_path):
-    session, audio = plain_session((PUBLIC / "basic_pitch.onnx").read_bytes()), floats(1, 43844, 1) / 10
+    session, audio = plain_session(onnx.load(PUBLIC / "basic_pitch.onnx")), floats(1, 43844, 1) / 10
     expected = session.run(None, {session.get_inputs()[0].name: audio})
     assert_close(compiled(PUBLIC / "basic_pitch.onnx", tmp_path / "out").run(audio).values(), expected, TOLERANCE)
 
