@@ -19,8 +19,9 @@ from vaikit.quantize.profile import reach_of
 from vaikit.quantize.statistics import Calibration
 from vaikit.reference.executors import Feeds, FloatExecutor
 
-# Each trial runs as many samples as make about this much work.
-_TRIAL_MACS, _FEWEST_SAMPLES, _MOST_SAMPLES = 2e9, 3, 32
+# Each trial runs as many samples as make about this much work, and at least three unless they would exceed the most.
+_TRIAL_MACS, _MOST_TRIAL_MACS = 2e9, 1.3e10
+_USUAL_SAMPLES, _MOST_SAMPLES = 3, 32
 _SUSPECTS = 4
 # A smaller tensor has too few values in its tail for a few samples to show what clipping costs.
 _FEWEST_PIXELS = 48 * 48
@@ -36,7 +37,8 @@ def measure_coherence(
     suspects = [tensors for layer in network.layers if (tensors := _suspect(layer, network))][:_SUSPECTS]
     if not suspects:
         return {}
-    few = samples[: int(np.clip(_TRIAL_MACS / network.macs, _FEWEST_SAMPLES, _MOST_SAMPLES))]
+    fewest = np.clip(_MOST_TRIAL_MACS / network.macs, 1, _USUAL_SAMPLES)
+    few = samples[: int(np.clip(_TRIAL_MACS / network.macs, fewest, _MOST_SAMPLES))]
     exact = [float_exits(network, executor, feeds) for feeds in few]
 
     def harm(coherences: Mapping[ir.Value, float]) -> float:
