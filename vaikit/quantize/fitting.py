@@ -61,6 +61,7 @@ class FittingPlan:
     """This many output channels share one instruction, and so one position. With None, a whole tensor does."""
     profile: Profile
     is_global: bool
+    """The fit follows the float model throughout, and not only since the last convolution."""
 
 
 # DPU operators run on about this many values at once, which stay in the processor's cache.

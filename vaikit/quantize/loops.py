@@ -19,6 +19,7 @@ class IterationDraw:
         self.bodies = [body for body in graph.subgraphs() if any(map(is_on_dpu, body))]
         """These bodies, at any depth, have layers of their own on the DPU."""
         self.runs_left = 0
+        """Whoever runs the model counts this down, since a watcher cannot see where one sample ends."""
         self._drawn: dict[ir.Graph, Reservoir] = {}
 
     def start(self) -> None:

@@ -91,7 +91,7 @@ def _best_clips(histogram: Histogram, peak: np.ndarray, coherence: float) -> np.
 
 
 def reach_of(value: ir.Value, maker: DpuLayer | None, calibration: Calibration, coherence: float) -> np.ndarray:
-    """Returns the magnitude that int8 should cover in each channel."""
+    """Returns the magnitude that int8 should cover in each channel, if rounding error counts `coherence` times."""
     statistics = calibration.statistics[value]
     reach = statistics.peak.astype(np.float64)
     if maker is not None and value in calibration.histograms:

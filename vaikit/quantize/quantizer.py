@@ -141,7 +141,10 @@ def _fit(
     effort: Effort,
     progress: Progress,
 ) -> None:
-    """Equalizes, chooses positions and rounds the weights, once for each of the effort's attempts. The best is kept."""
+    """Equalizes, chooses positions and rounds the weights, once for each of the effort's attempts. The best is kept.
+
+    A shallow network's weights are rounded twice in each attempt: by a local fit, and by a global one.
+    """
     calibration.ignore_flat_tails(network)
     apart = _judges(held)
     exact = [float_exits(network, executor, feeds) for feeds in held[: apart or None]]

@@ -22,6 +22,7 @@ _LEFT_BY_FITTING = 0.3
 _LEAST_SHARE, _LEAST_RETURN = 0.1, 5
 # A stored model may be compiled for any DPU, so a widened layer must fit the one with the fewest lanes.
 _FEWEST_LANES = 8
+# Where a head finds something, its inputs are taken to have this share of their reach.
 _SHARE_OF_THE_PEAK = 1 / 3
 
 
@@ -57,7 +58,7 @@ def worth_widening(
     chosen = []
     for layer, noise in noises.items():
         image = layer.inputs[0]
-        if not isinstance(layer.op, ops.Conv) or not fits_twice(layer, target):
+        if not isinstance(layer.op, ops.Conv) or not _fits_twice(layer, target):
             continue
         # The low bits multiply a copy of the input whose step is 2**LOW_BITS times as large.
         left = noise / 4**LOW_BITS + weight_noise(layer, np.square(steps(image) * 2**LOW_BITS) / 12)
@@ -74,7 +75,7 @@ def _felt_variance(layer: DpuLayer, network: DpuNetwork, profile: Profile) -> np
     return np.maximum(image.variance, np.square(image.reach * _SHARE_OF_THE_PEAK)) if is_head else image.variance
 
 
-def fits_twice(layer: DpuLayer, target: Target) -> bool:
+def _fits_twice(layer: DpuLayer, target: Target) -> bool:
     _, rows, columns, channels = known_shape(layer.inputs[1])
     lines = math.ceil(2 * channels / _FEWEST_LANES)
     return lines <= MAX_CHANNEL_GROUPS and rows * columns * lines <= target.bank_depth
