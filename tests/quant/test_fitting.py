@@ -43,7 +43,7 @@ def test_a_deep_network_keeps_its_own_feedback():
     assert sqnr(model, quantized(model, data[:8])[0], data[8:]) > 16
 
 
-@pytest.mark.parametrize("effort", [LOCAL_ONLY, "default"])
+@pytest.mark.parametrize("effort", [LOCAL_ONLY, effort_of("default")])
 def test_the_next_layer_makes_up_for_a_pools_inexact_divisor(effort):
     """The DPU's average of 5x5 is 2.3% short, which is several steps of a result whose mean the bias removes."""
     net = Net()

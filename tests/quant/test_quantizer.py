@@ -7,12 +7,12 @@ import pytest
 from tests.graph.building import Net, random
 from tests.quant.models import classifier, conv, decibels, finished, held_out_sqnr, images, outputs, quantized
 from vaikit.data import synthetic_samples
-from vaikit.errors import DataError, ModelError, VaikitError
+from vaikit.errors import DataError, ModelError
 from vaikit.ir import ops
 from vaikit.ir.interface import State, interface_of
 from vaikit.ir.nodes import constant_of, position_of, set_position
 from vaikit.ir.storage import save_model
-from vaikit.quantize import calibrated_ranges, quantize, quantize_body
+from vaikit.quantize import EFFORTS, calibrated_ranges, quantize, quantize_body
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 
 SPREAD = np.geomspace(1e-3, 1, 8, dtype=np.float32)
@@ -81,11 +81,9 @@ def test_high_effort_fits_closer():
     exact = outputs(FloatExecutor(model), held_out)
     default, high = (
         decibels(exact, outputs(QuantizedExecutor(quantized(model, data, effort=effort)[0]), held_out))
-        for effort in ("default", "high")
+        for effort in (EFFORTS["default"], EFFORTS["high"])
     )
     assert high > default
-    with pytest.raises(VaikitError, match="default, high"):
-        quantized(model, data, effort="most")
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e-2, 10])
@@ -179,9 +177,9 @@ def test_a_collapse_is_blamed_on_its_layer():
     x = conv(net, net.input(), 4, name="fine")
     x = net.dpu(ops.Conv(), x, random(4, 1, 1, 4), np.full(4, 3000, "f"), name="lifted")
     x = net.cpu("Sub", x, net.constant(np.float32([3000])))
-    _, accuracy, notes = quantized(finished(net, conv(net, x, 4, name="last")), images())
+    _, accuracy, _ = quantized(finished(net, conv(net, x, 4, name="last")), images())
     assert accuracy.layers[0].layers == ("lifted",) and accuracy.layers[0].harm_share > 0.9
-    assert "COLLAPSED" in warnings_in(notes) and "--cpu lifted" in warnings_in(notes)
+    assert min(accuracy.output_sqnr_db.values()) < 10 and "--cpu lifted" in accuracy.layers[0].remedy
 
 
 @pytest.mark.parametrize(
@@ -228,5 +226,5 @@ def test_a_body_is_quantized_with_what_it_captures():
     body.inputs.clear()
     outer = ir.Model(ir.Graph([captured], [], nodes=[], name="outer"), ir_version=model.ir_version)
     exact = outputs(FloatExecutor(outer, body=body), images(seed=2))
-    quantize_body(outer, body, [{"x": image[None]} for image in images()])
+    quantize_body(outer, body, [{"x": image[None]} for image in images()], EFFORTS["default"])
     assert decibels(exact, outputs(QuantizedExecutor(outer, body=body), images(seed=2))) > 30

@@ -57,7 +57,7 @@ def test_a_group_of_small_weights_has_a_finer_position():
 
 def test_a_sensitive_layer_gets_wide_weights():
     model = cancelling()
-    plain, wide = (quantized(model, twin_channels(1), effort=effort)[0] for effort in ("default", FOR_B4096))
+    plain, wide = (quantized(model, twin_channels(1), effort=effort)[0] for effort in (effort_of("default"), FOR_B4096))
     assert list(map(has_wide_weights, wide.graph)) == [True]
     assert decibels(*errors(model, wide, twin_channels(2))) > decibels(*errors(model, plain, twin_channels(2))) + 8
 

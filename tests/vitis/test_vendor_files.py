@@ -93,7 +93,7 @@ def both_builds(name, source, bindings, folder):
     file = xmodel.read_xmodel(VENDOR / f"{name}.xmodel")
     target = xmodel.dpu_subgraphs(file)[0].target
     deployment = vaikit.compile(VENDOR / source, target.fingerprint_hex, bind=bindings, output=folder / "out")
-    ours, amds = load_model(deployment.folder / "host/quantized.onnx"), recover(file, target, bindings).model
+    ours, amds = load_model(deployment.folder / "host/quantized.onnx"), recover(file, target, bindings).variant.model
     assert dpu_work(ours) >= dpu_work(amds)
     assert sum(part["device"] == "DPU" for part in deployment.report["subgraphs"]) == len(xmodel.dpu_subgraphs(file))
     return deployment, amds

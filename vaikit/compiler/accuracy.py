@@ -11,7 +11,7 @@ from vaikit.arch import Target
 from vaikit.compiler import stages
 from vaikit.compiler.options import Options
 from vaikit.compiler.preparing import spread_samples
-from vaikit.compiler.variant import History, Variant
+from vaikit.compiler.variant import Variant
 from vaikit.constraints.fallbacks import Fallback, fallback_of, set_fallback
 from vaikit.cost.estimate import RunTimes, estimate_run
 from vaikit.data import Samples
@@ -43,7 +43,7 @@ _OVERSHOOT_DB = 1.5
 _WIDENED = "A convolution gets more than eight bits of its input, its weights or its result, for more work on the DPU."
 
 
-def widen_transformer(variant: Variant, samples: Samples, target: Target, suffix: str, progress: Progress) -> None:
+def widen_transformer(variant: Variant, samples: Samples, target: Target, progress: Progress) -> None:
     """A few layers of a trained transformer do most of the harm, and only data can tell which."""
     if variant.is_finished or samples.synthetic or not marked_positions(variant.model.graph):
         return
@@ -57,7 +57,7 @@ def widen_transformer(variant: Variant, samples: Samples, target: Target, suffix
     planner = Planner(times := RunTimes(probed, target), harms, grids)
     wanted = _BESIDE_ATTENTION_DB if any(map(_is_attention, probed.graph)) else _DEFAULT_DB
     plan = planner.widest(_noise(wanted), _DEFAULT_SHARE * times.estimate().total_ms)
-    _apply(variant, planner.widenings(plan), target, suffix)
+    _apply(variant, planner.widenings(plan), target)
 
 
 def _is_attention(node: ir.Node) -> bool:
@@ -87,7 +87,7 @@ def _noise(sqnr_db: float) -> float:
     return 10 ** (-sqnr_db / 10)
 
 
-def _apply(variant: Variant, widenings: Sequence[Widening], target: Target, suffix: str) -> int:
+def _apply(variant: Variant, widenings: Sequence[Widening], target: Target) -> int:
     """Widens the layers that match those of another copy or placement of the model. Returns how many there were."""
 
     def key(node: ir.Node) -> tuple[object, ...]:
@@ -111,19 +111,17 @@ def _apply(variant: Variant, widenings: Sequence[Widening], target: Target, suff
         variant.history.rewrites += tuple(Rewrite("widen", _WIDENED, layers) for layers in widened)
         widen(variant.model, matched)
         partition(variant.model, target, cpu_layers=variant.history.cpu_layers)
-        stages.add_suffix(variant.model, suffix)
+        stages.add_suffix(variant)
     return sum(len(each.nodes) for each in matched)
 
 
 class SqnrSearch:
     """The search plans from each rounding's harm, measures the plan, and corrects its forecast by what it found."""
 
-    def __init__(
-        self, placed: Variant, samples: Samples, target: Target, options: Options, suffix: str, progress: Progress
-    ) -> None:
+    def __init__(self, placed: Variant, samples: Samples, target: Target, options: Options, progress: Progress) -> None:
         """`placed` is not quantized yet."""
         assert options.min_sqnr is not None and placed.imported is not None
-        self._samples, self._target, self._options, self._suffix = samples, target, options, suffix
+        self._samples, self._target, self._options = samples, target, options
         self._wanted, self._progress, self._imported = options.min_sqnr, progress, placed.imported
         self._placed, self._feeds = placed, spread_samples(samples, placed.imported)
         if samples.synthetic:
@@ -184,18 +182,15 @@ class SqnrSearch:
         if layers:
             assert placed.request is not None
             request = dataclasses.replace(placed.request, cpu_layers=(*placed.request.cpu_layers, *layers))
-            again = stages.place_variant(
-                Variant(self._imported, self._imported, History()), self._target, request, self._samples
-            )
+            again = stages.place_variant(placed, self._target, request, self._samples)
             variant.model = again.model
             variant.history.cpu_times, variant.history.rewrites = again.history.cpu_times, again.history.rewrites
             variant.request = None  # What other flags would gain can no longer be told without data.
-            stages.add_suffix(variant.model, self._suffix)
             for node in variant.model.graph.all_nodes():
                 if fallback_of(node) is Fallback.REQUESTED and {*layers_of(node)}.isdisjoint(placed.history.cpu_layers):
                     set_fallback(node, Fallback.ACCURACY)
-        widened = _apply(variant, widenings, self._target, self._suffix)
-        stages.quantize_variant(variant, self._samples, self._target, self._options, self._suffix, self._progress)
+        widened = _apply(variant, widenings, self._target)
+        stages.quantize_variant(variant, self._samples, self._target, self._options, self._progress)
         heavy = sum(isinstance(dpu_op(node), ops.Convolution | ops.BatchMatMul) for node in moved)
         changes = [f"widened {count(widened, 'layer')}"] * bool(widened)
         changes += [f"moved {count(heavy or len(moved), 'layer')} to the CPU"] * bool(moved)
@@ -216,15 +211,14 @@ def quantize_all(
 ) -> list[Variant]:
     stages.record_usage(variants, data, options)
     quantized = []
-    for index, (variant, samples) in enumerate(zip(variants, data, strict=True)):
-        suffix = stages.suffix_of(index, len(variants))
+    for variant, samples in zip(variants, data, strict=True):
         if options.min_sqnr is None:
             if options.backend == "native":
-                widen_transformer(variant, samples, target, suffix, progress)
-            stages.quantize_variant(variant, samples, target, options, suffix, progress)
+                widen_transformer(variant, samples, target, progress)
+            stages.quantize_variant(variant, samples, target, options, progress)
         elif variant.is_finished:
             raise ModelError("This model is quantized already. Give --min-sqnr the float model, or leave it out.")
         else:
-            variant = SqnrSearch(variant, samples, target, options, suffix, progress).run()
+            variant = SqnrSearch(variant, samples, target, options, progress).run()
         quantized.append(variant)
     return quantized

@@ -10,7 +10,6 @@ from vaikit import runtime, xmodel
 from vaikit.arch import Target
 from vaikit.compiler.compiled import Compiled
 from vaikit.compiler.reporting import with_shortcuts
-from vaikit.compiler.stages import suffix_of
 from vaikit.compiler.variant import Variant, save_quantized
 from vaikit.cost.loops import runs_of_nodes
 from vaikit.deployment import checks, contents
@@ -114,9 +113,9 @@ def write_deployment(
         {
             **contents.describe_interface(variant.model),
             "steps": _write_steps(folder, variant, compiled, costs),
-            **_write_graphs(folder, variant, suffix_of(index, len(variants))),
+            **_write_graphs(folder, variant),
         }
-        for index, variant in enumerate(variants)
+        for variant in variants
     ]
     manifest = {
         "name": report.name,
@@ -154,11 +153,11 @@ def _write_steps(
     return contents.write_steps(folder, subgraphs(variant.model), on_dpu)
 
 
-def _write_graphs(folder: Path, variant: Variant, suffix: str) -> Json:
+def _write_graphs(folder: Path, variant: Variant) -> Json:
     release_garbage(variant.model)
     names: dict[str, str | None] = {}
     for kind, model in (("float", variant.imported), ("rewritten", variant.rewritten), ("quantized", variant.model)):
-        name = f"{contents.HOST}/{kind}{suffix}.onnx"
+        name = f"{contents.HOST}/{kind}{variant.suffix}.onnx"
         names[f"{kind}_graph"] = None if model is None else name
         if kind == "quantized":
             save_quantized(variant, folder / name)

@@ -13,9 +13,9 @@ from vaikit.compiler.compiled import Compiled, PlacedOnCpu
 from vaikit.compiler.ends import model_ends
 from vaikit.compiler.native import compile_natively
 from vaikit.compiler.options import Options
-from vaikit.compiler.rebuild import Recovered, rebuild, recover
+from vaikit.compiler.rebuild import rebuild, recover
 from vaikit.compiler.sources import Source, read_source, source_name
-from vaikit.compiler.variant import History, Variant, save_quantized
+from vaikit.compiler.variant import Variant, save_quantized
 from vaikit.compiler.vitis_backend import compile_with_vitis, follow_cuts
 from vaikit.data import Samples
 from vaikit.deployment.folder import staged_folder
@@ -32,7 +32,7 @@ def inspect_model(model: Any, target: Target, options: Options, progress: Progre
     """Reports the placement and its reasons. It needs no data, and applies none of the gates."""
     source = read_source(model, options, progress)
     if source.compiled_xmodel:
-        variants = [_recovered_variant(recover(source.compiled_xmodel, target, options.bind), options)]
+        variants = [recover(source.compiled_xmodel, target, options.bind).variant]
     else:
         variants = stages.place(source.variants, target, options, progress)
     report = reporting.placement_report(source_name(model, options), variants, target, source.notes)
@@ -174,17 +174,12 @@ def _with_attention(target: Target) -> Target:
     return dataclasses.replace(target, unlocked=target.unlocked | {UnprovenForm.COMPUTED_CONV_WEIGHTS})
 
 
-def _recovered_variant(recovered: Recovered, options: Options) -> Variant:
-    history = History(rewrites=recovered.rewrites, notes=recovered.notes)
-    return Variant(recovered.model, None, history, is_finished=True)
-
-
 def _rebuild(
     graph: xmodel.Graph, target: Target, options: Options, progress: Progress
 ) -> tuple[list[Variant], Compiled]:
     if options.backend != "native":
         raise ModelError("Only vaikit's own backend rebuilds a compiled xmodel. Leave out --backend.")
     recovered = recover(graph, target, options.bind)
-    variant = _recovered_variant(recovered, options)
-    gates.require_placement(stages.described(variant, target), options)
-    return [variant], rebuild(recovered, _with_attention(target) if options.attention == "dpu" else target, progress)
+    gates.require_placement(stages.described(recovered.variant, target), options)
+    target = _with_attention(target) if options.attention == "dpu" else target
+    return [recovered.variant], rebuild(recovered, target, progress)

@@ -13,12 +13,18 @@ from vaikit.deployment.manifest import preprocessing_problem
 from vaikit.errors import DataError, ModelError, VaikitError
 from vaikit.evaluate import TASKS
 from vaikit.frontends.options import ReadOptions
+from vaikit.quantize import EFFORTS
 from vaikit.runtime import PREPROCESSING
 
 Shape = tuple[int, ...]
 
-BACKENDS = ("native", "vitis")
-PLACEMENTS = ("fastest", "dpu", "cpu")
+_CHOICES = {
+    "backend": ("native", "vitis"),
+    "placement": ("fastest", "dpu", "cpu"),
+    "attention": ("cpu", "dpu"),
+    "task": tuple(TASKS),
+    "effort": tuple(EFFORTS),
+}
 _MOST_VARIANTS = 64
 _LONGEST_NAME_BYTES = 200
 _UNFIT_FOR_A_NAME = re.compile(r'[/\\:*?"<>|]|^[.\s-]+|\s+$')
@@ -62,18 +68,13 @@ class Options:
     vitis_timeout: float = 3600
 
     def __post_init__(self) -> None:
-        if self.backend not in BACKENDS:
-            raise VaikitError(f"The backend {self.backend!r} is unknown. Choose one of: {', '.join(BACKENDS)}.")
-        if self.placement not in PLACEMENTS:
-            raise VaikitError(f"The placement {self.placement!r} is unknown. Choose one of: {', '.join(PLACEMENTS)}.")
-        if self.task not in (None, *TASKS):
-            raise VaikitError(f"The task {self.task!r} is unknown. Choose one of: {', '.join(TASKS)}.")
+        for option, choices in _CHOICES.items():
+            if (given := getattr(self, option)) not in choices and given != getattr(Options, option):
+                raise VaikitError(f"The {option} {given!r} is unknown. Choose one of: {', '.join(choices)}.")
         if self.sample_rate is not None and not (isinstance(self.sample_rate, int) and self.sample_rate > 0):
             raise VaikitError(f"The sample rate must be a whole number of hertz, not {self.sample_rate!r}.")
         if self.min_sqnr is not None and not (isinstance(self.min_sqnr, numbers.Real) and 0 < self.min_sqnr <= 100):
             raise VaikitError(f"The least SQNR must be a number of dB above 0 and up to 100, not {self.min_sqnr!r}.")
-        if self.attention not in ("cpu", "dpu"):
-            raise VaikitError(f"The attention's device {self.attention!r} is unknown. Choose cpu or dpu.")
         if self.attention == "dpu" and self.backend != "native":
             raise VaikitError("AMD's compiler cannot put attention on this DPU. Leave out --backend or --attention.")
         if self.min_dpu_share is not None and not 0 <= self.min_dpu_share <= 1:

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
 from vaikit import vitis, xmodel
 from vaikit.arch import Target
 from vaikit.compiler.compiled import Compiled
 from vaikit.compiler.native import generate_programs
+from vaikit.compiler.variant import History, Variant
 from vaikit.deployment.checks import differences, noise_inputs
 from vaikit.errors import MachineCodeError, ModelError
 from vaikit.frontends.bindings import python_node
@@ -25,12 +24,9 @@ class Recovered:
     """This is what a compiled file computes, fitted to a new target."""
 
     original: xmodel.Graph
-    model: ir.Model
-    """It is partitioned and quantized."""
+    variant: Variant
     graphs: dict[str, DpuGraph]
     """These are the model's DPU subgraphs, by their names in the file."""
-    rewrites: tuple[Rewrite, ...]
-    notes: tuple[Note, ...]
 
 
 def recover(original: xmodel.Graph, target: Target, bindings: Mapping[str, str]) -> Recovered:
@@ -41,7 +37,8 @@ def recover(original: xmodel.Graph, target: Target, bindings: Mapping[str, str])
         graphs[graph.name] = dataclasses.replace(fitted, name=f"dpu_{index}")
         rewrites += fired
     model, notes = vitis.read_compiled(original, graphs, bindings=bindings, python_node=python_node)
-    return Recovered(original, model, graphs, tuple(rewrites), tuple(notes))
+    history = History(rewrites=tuple(rewrites), notes=tuple(notes))
+    return Recovered(original, Variant(model, None, history, is_finished=True), graphs)
 
 
 def rebuild(recovered: Recovered, target: Target, progress: Progress) -> Compiled:

@@ -50,6 +50,8 @@ def read_source(source: Any, options: Options, progress: Progress) -> Source:
         found = _read_xmodel(Path(source), options)
     else:
         found = Source(_read_variants(source, options))
+    for index, variant in enumerate(found.variants):
+        variant.suffix = f"_shape{index}" if len(found.variants) > 1 else ""
     if found.is_finished:
         _check_options(found, options)
     progress("Reading the model", 1, 1)

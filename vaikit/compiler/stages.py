@@ -57,26 +57,19 @@ def place(
             placed.append(variant)
             continue
         progress("Rewriting and partitioning", index, len(variants))
-        suffix = suffix_of(index, len(variants))
-        _dump(options.dump, f"1_imported{suffix}", variant.model)
+        _dump(options.dump, f"1_imported{variant.suffix}", variant.model)
         check_cpu_layers(variant.model, options.cpu)
         placed.append(place_variant(variant, target, _request(options, also_cpu), data[index] if data else None))
-        model = placed[-1].model
-        add_suffix(model, suffix)
-        _dump(options.dump, f"2_rewritten{suffix}", model)
-        _dump(options.dump, "3_partitioned", model, by_subgraph=True)
+        _dump(options.dump, f"2_rewritten{variant.suffix}", placed[-1].model)
+        _dump(options.dump, "3_partitioned", placed[-1].model, by_subgraph=True)
         progress("Rewriting and partitioning", index + 1, len(variants))
     return placed
 
 
-def suffix_of(index: int, count: int) -> str:
-    """The suffix tells one variant's subgraphs and files from those of other lengths."""
-    return f"_shape{index}" if count > 1 else ""
-
-
-def add_suffix(model: ir.Model, suffix: str) -> None:
-    for node in filter(subgraph_of, model.graph.all_nodes()):
-        set_subgraph(node, f"{subgraph_of(node)}{suffix}")
+def add_suffix(variant: Variant) -> None:
+    """Renames the subgraphs of a variant that has just been partitioned."""
+    for node in filter(subgraph_of, variant.model.graph.all_nodes()):
+        set_subgraph(node, f"{subgraph_of(node)}{variant.suffix}")
 
 
 def _request(options: Options, also_cpu: Collection[str]) -> Request:
@@ -111,7 +104,9 @@ def place_variant(variant: Variant, target: Target, request: Request, samples: S
         notes=(*variant.history.notes, *trial.lowered.notes, *trial.notes),
         cpu_times=CpuTimes(target.costs.host, alone_ms, times_as_written(trial, target)),
     )
-    return Variant(trial.model, variant.imported, history, request=request, placed_ms=trial.total_ms)
+    placed = dataclasses.replace(variant, model=trial.model, history=history, request=request, placed_ms=trial.total_ms)
+    add_suffix(placed)
+    return placed
 
 
 def _check_finished(model: ir.Model, target: Target) -> None:
@@ -128,21 +123,19 @@ def _check_finished(model: ir.Model, target: Target) -> None:
 
 
 def described(variant: Variant, target: Target, times: RunTimes | None = None) -> tuple[PlacedSubgraph, ...]:
-    history = variant.history
-    return describe(variant.model, target, cpu_layers=history.cpu_layers, times=times)
+    return describe(variant.model, target, cpu_layers=variant.history.cpu_layers, times=times)
 
 
 def open_data(variants: Sequence[Variant], options: Options) -> list[Samples]:
     """Opens each variant's calibration data. With several lengths, the samples are cropped or padded to each."""
-    interfaces = [interface_of(variant.model) for variant in variants]
     if options.calib is None or all(variant.is_finished for variant in variants):
         return [synthetic_samples(interface_of(each.model), imported=each.imported) for each in variants]
     source, opened = options.calib, []
-    for interface in reversed(interfaces):
+    for variant in reversed(variants):
         opened.append(
             open_samples(
                 source,
-                interface,
+                interface_of(variant.model),
                 preprocessing=options.preprocess,
                 sample_rate=options.sample_rate,
                 limit=options.calib_limit,
@@ -165,9 +158,7 @@ def record_usage(variants: Sequence[Variant], data: Sequence[Samples], options: 
             history.notes += (Note(describe_task(history.task)),) if options.task == "detect" else ()
 
 
-def quantize_variant(
-    variant: Variant, samples: Samples, target: Target, options: Options, suffix: str, progress: Progress
-) -> None:
+def quantize_variant(variant: Variant, samples: Samples, target: Target, options: Options, progress: Progress) -> None:
     if variant.is_finished or not any(map(is_on_dpu, variant.model.graph.all_nodes())):
         return
     # AMD's compiler takes one position for a whole tensor.
@@ -193,7 +184,7 @@ def quantize_variant(
     release_garbage(variant.model)
     variant.history.accuracy = accuracy
     variant.history.notes += tuple(notes)
-    _dump(options.dump, f"4_quantized{suffix}", variant.model)
+    _dump(options.dump, f"4_quantized{variant.suffix}", variant.model)
 
 
 def _is_rounded(node: ir.Node) -> bool:

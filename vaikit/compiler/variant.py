@@ -59,6 +59,8 @@ class Variant:
     history: History = field(default_factory=History)
     rewritten: ir.Model | None = None
     """This is the partitioned model as it was just before quantization."""
+    suffix: str = ""
+    """The suffix tells this variant's subgraphs and files from those of other shapes."""
     is_finished: bool = False
     """The model came partitioned and quantized."""
     request: Request | None = None

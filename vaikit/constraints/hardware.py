@@ -68,6 +68,12 @@ def window_of(node: ir.Node) -> Window:
     return Window(image, (rows, columns), op.strides, dilations, op.pads, op.is_transposed)
 
 
+def fits_conv_engine(taps: int, channels: int, lanes: int, target: Target) -> bool:
+    """Tells whether a kernel would meet `conv_channels` and `conv_weight_bank` on a DPU with this channel_parallel."""
+    groups = math.ceil(channels / lanes)
+    return groups <= MAX_CHANNEL_GROUPS and groups * taps <= target.bank_depth
+
+
 def _pair(pair: ops.Pair) -> str:
     return f"{pair[0]}x{pair[1]}"
 

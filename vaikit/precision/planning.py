@@ -59,10 +59,9 @@ class Planner:
         self._moving_ms, self._ends = lru_cache(16)(self._price_moves), cache(self._find_ends)
         self._values_of = cache(lambda node: (*computed_inputs(node), *node.outputs))
         groups = [_makers(each) for each in harms if not each.layers and all(map(_is_made_on_dpu, each.values))]
-        groups = [group for group in groups if can_widen(group, Widths(), times.target)]
-        by_node: dict[ir.Node | None, Group] = {node: group for group in groups for node in group}
-        by_input: dict[tuple[ir.Value, ...], Group] = {(input_of(group[0]),): group for group in groups}
-        self._groups = groups
+        self._groups = [group for group in groups if can_widen(group, Widths(), times.target)]
+        by_node: dict[ir.Node | None, Group] = {node: group for group in self._groups for node in group}
+        by_input: dict[tuple[ir.Value, ...], Group] = {(input_of(group[0]),): group for group in self._groups}
         # A rounding is lessened by widening the convolutions that make its value or, from the CPU, those that read it.
         self._making = {each: by_node.get(each.values[0].producer(), ()) for each in harms}
         self._reading = {each: by_input.get(each.values, ()) for each in harms}

@@ -190,5 +190,5 @@ def _errors(probe: _Probe, value: ir.Value, values: Mapping[ir.Value, Stack], gr
 
 def _ratio(exact: np.ndarray, found: np.ndarray) -> float:
     noise = Noise()
-    noise.add(exact, found if found.shape == exact.shape else np.zeros_like(exact))
+    noise.add(exact, found)
     return noise.ratio

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.constraints.checks import is_op, operand, readers_beyond, source_behind
 from vaikit.constraints.fallbacks import hands_on
-from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS, window_of
+from vaikit.constraints.hardware import fits_conv_engine, window_of
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
 from vaikit.ir.nodes import dpu_node, dpu_op, is_on_dpu, real_constant, remove_dead_nodes
@@ -80,8 +80,9 @@ def can_widen(nodes: Sequence[ir.Node], widths: Widths, target: Target, moved: C
         return False
     for node in nodes:
         window, op = window_of(node), dpu_op(node)
-        groups = math.ceil(widths.depth * window.image[3] / target.channel_parallel)
-        if groups > MAX_CHANNEL_GROUPS or groups * math.prod(window.taps) > target.bank_depth:
+        if not fits_conv_engine(
+            math.prod(window.taps), widths.depth * window.image[3], target.channel_parallel, target
+        ):
             return False
         readers = (each for each in readers_beyond(node.outputs[0], _only_moves) if each not in moved)
         stays = any(is_on_dpu(each) or hands_on(each) for each in readers)

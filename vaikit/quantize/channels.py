@@ -52,11 +52,7 @@ def scale_numbers(network: DpuNetwork) -> dict[ir.Value, np.ndarray]:
     for value in network.values:
         numbers[value] = np.arange(count, count + channels_of(value))
         count += channels_of(value)
-    fixed = [
-        value
-        for value in network.values
-        if value not in network.maker or network.leaves_dpu(value) or position_of(value) is not None
-    ]
+    fixed = [*network.entries, *network.exits, *(value for value in network.maker if position_of(value) is not None)]
     pairs = []
     for layer in network.layers:
         if layer.is_convolution:

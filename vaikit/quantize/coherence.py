@@ -69,4 +69,4 @@ def _suspect(layer: DpuLayer, network: DpuNetwork) -> list[ir.Value]:
     reader = only_reader(layer.output)
     after = network.maker.get(reader.outputs[0]) if reader else None
     tensors = [layer.output, after.output] if after and isinstance(after.op, ops.Pointwise) else [layer.output]
-    return [] if any(network.leaves_dpu(value) or position_of(value) is not None for value in tensors) else tensors
+    return [] if any(value in network.exits or position_of(value) is not None for value in tensors) else tensors

@@ -18,7 +18,7 @@ from vaikit.quantize.circuits import circuit_error
 from vaikit.quantize.network import DpuLayer, DpuNetwork, scales_of
 from vaikit.quantize.runs import chunks
 from vaikit.quantize.saturation import felt
-from vaikit.records import LayerError, Note, Progress, main_layer, no_progress
+from vaikit.records import LayerError, Progress, main_layer, no_progress
 from vaikit.reference import kernels
 from vaikit.reference.executors import Feeds, FloatExecutor, QuantizedExecutor, integers_of, placed_position
 from vaikit.reference.stages import Stack, as_batch
@@ -224,16 +224,3 @@ def _remedy(layer: DpuLayer | None, tally: _Tally) -> str:
     if isinstance(layer.op, ops.AveragePool):
         return f"The DPU only approximates its divisor. Pool over a power of two of pixels, or {keep_in_float}."
     return f"Its weights lose most in rounding. Try --effort high or quantization-aware training, or {keep_in_float}."
-
-
-def collapse_notes(output_sqnr_db: Mapping[str, float], layers: Sequence[LayerError]) -> list[Note]:
-    worst = layers[0] if layers else None
-    blame = f" The most harmful layer is {', '.join(worst.layers) or worst.node}. {worst.remedy}" if worst else ""
-    return [
-        Note(
-            f"ACCURACY HAS COLLAPSED: output {name!r} is only {sqnr:.1f} dB above its quantization error.{blame}",
-            "warning",
-        )
-        for name, sqnr in output_sqnr_db.items()
-        if sqnr < COLLAPSE_DB
-    ]

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 from vaikit.arch import Target
-from vaikit.errors import VaikitError
 
 
 @dataclass(frozen=True)
@@ -76,11 +75,5 @@ EFFORTS = {
 }
 
 
-def effort_of(effort: str | Effort, *, approximate: bool = False, target: Target | None = None) -> Effort:
-    if isinstance(effort, str):
-        if effort not in EFFORTS:
-            raise VaikitError(f"The effort {effort!r} is unknown. Choose one of: {', '.join(EFFORTS)}.")
-        effort = EFFORTS[effort]
-    if approximate:
-        effort = replace(effort, tolerance=APPROXIMATE_TOLERANCE)
-    return effort if target is None else replace(effort, target=target)
+def effort_of(name: str, *, approximate: bool = False, target: Target | None = None) -> Effort:
+    return replace(EFFORTS[name], tolerance=APPROXIMATE_TOLERANCE if approximate else USUAL_TOLERANCE, target=target)

@@ -11,20 +11,20 @@ from vaikit.quantize.saturation import felt
 from vaikit.reference.executors import Feeds, FloatExecutor
 
 Exits = Mapping[ir.Value, np.ndarray]
-Steps = Mapping[ir.Value, np.ndarray]
 
 
-def float_exits(network: DpuNetwork, executor: FloatExecutor, feeds: Feeds, steps: Steps | None = None) -> Exits:
+def float_exits(
+    network: DpuNetwork, executor: FloatExecutor, feeds: Feeds, steps: Mapping[ir.Value, np.ndarray] | None = None
+) -> Exits:
     """Runs the float model on one sample. Tensors in `steps` are rounded to int8, with a step for each channel."""
-    wanted = set(filter(network.leaves_dpu, network.maker))
     values, exits = executor.start([feeds]), dict[ir.Value, np.ndarray]()
     for made in executor.steps(values, 1):
         for value in made:
             if steps and value in steps:
                 values[value] = np.rint(np.asarray(values[value]) / steps[value]).clip(-128, 127) * steps[value]
-            if value in wanted:
+            if value in network.exits:
                 exits[value] = values[value][0]
-        if len(exits) == len(wanted):
+        if len(exits) == len(network.exits):
             break
     return exits
 

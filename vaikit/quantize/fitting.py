@@ -121,7 +121,7 @@ def fit_constants(
             else:
                 round_plainly(layer, plan.intervals)
             held[made] = _in_pieces(exact_stage(stage), integers, count, np.int8)[0]
-            if network.leaves_dpu(made):
+            if made in network.exits:
                 exits[made] = _unscaled(made, held[made][: apart or None])
         for value in executor.spent[stage]:
             del held[value]

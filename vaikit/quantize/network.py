@@ -87,9 +87,8 @@ class DpuNetwork:
         self.entries = [value for value in dict.fromkeys(read) if value not in self.maker]
         """The DPU is given these values by the CPU or the user."""
         self.values = [*self.entries, *self.maker]
-
-    def leaves_dpu(self, value: ir.Value) -> bool:
-        return value.is_graph_output() or not all(map(is_on_dpu, value.consumers()))
+        self.exits = {x for x in self.maker if x.is_graph_output() or not all(map(is_on_dpu, x.consumers()))}
+        """The DPU makes these values for the CPU or the user."""
 
     @property
     def macs(self) -> int:

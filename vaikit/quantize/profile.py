@@ -60,7 +60,7 @@ def headroom(value: ir.Value, maker: DpuLayer | None, calibration: Calibration) 
 
 def profile_network(network: DpuNetwork, calibration: Calibration) -> Profile:
     profile = {value: _channels(value, network.maker.get(value), calibration) for value in network.values}
-    for value in filter(network.leaves_dpu, network.maker):
+    for value in network.exits:
         profile[value].gain += _felt_shares(value, calibration) / profile[value].power.sum()
     for layer in reversed(network.layers):
         made = profile[layer.output]

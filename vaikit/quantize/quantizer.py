@@ -13,8 +13,8 @@ from vaikit.errors import DataError
 from vaikit.ir.memory import release_garbage
 from vaikit.ir.steps import widen_weights
 from vaikit.quantize.coherence import measure_coherence
-from vaikit.quantize.comparison import LayerComparison, collapse_notes
-from vaikit.quantize.effort import Effort, effort_of
+from vaikit.quantize.comparison import LayerComparison
+from vaikit.quantize.effort import EFFORTS, Effort
 from vaikit.quantize.equalize import SATURATING_POSITION, equalize
 from vaikit.quantize.exits import exit_noise, float_exits
 from vaikit.quantize.fitting import FittingPlan, fit_constants, round_plainly
@@ -45,7 +45,7 @@ _SUSPECTS_OF_A_COLLAPSE = 12
 _DEEPEST_GLOBAL_FIT = 32
 
 Judge = Callable[[Samples, Accuracy, Sequence[Feeds], int], tuple[Accuracy, list[Note]]]
-"""A judge measures the outputs in the quantizer's place. It is told how many of the held calls were not fitted to."""
+"""A judge measures the outputs, and warns of a collapse. It is told how many of the held calls were not fitted to."""
 
 SYNTHETIC_WARNING = Note(
     "Calibrated on SYNTHETIC data, so the accuracy is not to be trusted. Give real inputs with --calib.", "warning"
@@ -56,18 +56,17 @@ def quantize(
     model: ir.Model,
     samples: Samples,
     *,
-    effort: str | Effort = "default",
+    effort: Effort = EFFORTS["default"],
     progress: Progress = no_progress,
     judge: Judge | None = None,
 ) -> tuple[Accuracy, list[Note]]:
     """Quantizes what a partitioned model has on the DPU, in place, and measures the error."""
-    budget = effort_of(effort)
     give_constants_one_reader(model, model.graph)
     network = DpuNetwork(model.graph)
     ties = Ties(network)
     given = given_positions(network, ties)
     draw = IterationDraw(model.graph)
-    needs_data = budget.is_prescaled or bool(draw.bodies) or any(value not in given for value in ties.leaders)
+    needs_data = effort.is_prescaled or bool(draw.bodies) or any(value not in given for value in ties.leaders)
     if not (network.layers or draw.bodies) or (samples.synthetic and not needs_data):
         intervals = settle_positions(network, ties, given)
         for layer in network.layers:
@@ -78,23 +77,30 @@ def quantize(
     original = model.clone()
     executor = FloatExecutor(model, watch=draw.watch)
     try:
-        calibration, held, ranges = _calibrate(network, executor, samples, draw, budget, progress)
+        calibration, held, ranges = _calibrate(network, executor, samples, draw, effort, progress)
     except DataError:
         if not samples.synthetic:
             raise
         samples = synthetic_samples(samples.interface, positive=True)
-        calibration, held, ranges = _calibrate(network, executor, samples, draw, budget, progress)
+        calibration, held, ranges = _calibrate(network, executor, samples, draw, effort, progress)
     notes = [*samples.notes, *_data_notes(network, samples, calibration, ranges, needs_data)]
 
-    if samples.synthetic or not needs_data:
-        budget = dataclasses.replace(budget, weight_noises=budget.weight_noises[:1], global_macs=0)
     iterations = draw.finish()
     if network.layers:
-        _fit(network, executor, calibration, held, budget, progress)
+        # Made-up data cannot tell one attempt from another, and given positions leave them nothing to differ in.
+        one_attempt = dataclasses.replace(effort, weight_noises=effort.weight_noises[:1], global_macs=0)
+        _fit(
+            network,
+            executor,
+            calibration,
+            held,
+            one_attempt if samples.synthetic or not needs_data else effort,
+            progress,
+        )
     del executor  # Each executor holds copies of the weights.
     for body in list(iterations):
         release_garbage(model)
-        quantize_body(model, body, iterations.pop(body), effort=effort)
+        quantize_body(model, body, iterations.pop(body), effort)
     release_garbage(model)
 
     if samples.synthetic:
@@ -109,23 +115,21 @@ def quantize(
     release_garbage(model)
     if judge:
         accuracy, verdict = judge(samples, accuracy, held, _judges(held) or len(held))
-        return accuracy, notes + verdict
-    return accuracy, notes + collapse_notes(accuracy.output_sqnr_db, accuracy.layers)
+        notes += verdict
+    return accuracy, notes
 
 
-def quantize_body(
-    model: ir.Model, body: ir.Graph, iterations: Sequence[Feeds], *, effort: str | Effort = "default"
-) -> None:
+def quantize_body(model: ir.Model, body: ir.Graph, iterations: Sequence[Feeds], effort: Effort) -> None:
     """Quantizes what a loop's body has on the DPU. Each iteration feeds its inputs and captured values, by name."""
     give_constants_one_reader(model, body)
     network, executor = DpuNetwork(body), FloatExecutor(model, body=body)
-    calibration, reservoir = Calibration(network), Reservoir(_held_samples(network, body, effort_of(effort)))
+    calibration, reservoir = Calibration(network), Reservoir(_held_samples(network, body, effort))
     for chunk in chunks(executor, iterations):
         executor.run_many(chunk, calibration.observe)
     calibration.samples = len(iterations)
     for feeds in iterations:
         reservoir.offer(feeds)
-    _fit(network, executor, calibration, reservoir.shuffled(), effort_of(effort), no_progress)
+    _fit(network, executor, calibration, reservoir.shuffled(), effort, no_progress)
 
 
 def _judges(held: Sequence[Feeds]) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
+from vaikit.constraints.hardware import fits_conv_engine
 from vaikit.cost.dpu import milliseconds, operator_cycles, transfer_cycles
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
@@ -57,8 +57,10 @@ def worth_widening(
     time = milliseconds(cycles, target) + target.costs.host.call_ms
     chosen = []
     for layer, noise in noises.items():
-        image = layer.inputs[0]
-        if not isinstance(layer.op, ops.Conv) or not _fits_twice(layer, target):
+        image, (_, rows, columns, channels) = layer.inputs[0], known_shape(layer.inputs[1])
+        if not (
+            isinstance(layer.op, ops.Conv) and fits_conv_engine(rows * columns, 2 * channels, _FEWEST_LANES, target)
+        ):
             continue
         # The low bits multiply a copy of the input whose step is 2**LOW_BITS times as large.
         left = noise / 4**LOW_BITS + weight_noise(layer, np.square(steps(image) * 2**LOW_BITS) / 12)
@@ -71,11 +73,5 @@ def worth_widening(
 def _felt_variance(layer: DpuLayer, network: DpuNetwork, profile: Profile) -> np.ndarray:
     """A head's map is read only where it has found something, and there its inputs are near their peaks."""
     image = profile[layer.inputs[0]]
-    is_head = network.leaves_dpu(layer.output) and math.prod(known_shape(layer.output)[1:3]) > 1
+    is_head = layer.output in network.exits and math.prod(known_shape(layer.output)[1:3]) > 1
     return np.maximum(image.variance, np.square(image.reach * _SHARE_OF_THE_PEAK)) if is_head else image.variance
-
-
-def _fits_twice(layer: DpuLayer, target: Target) -> bool:
-    _, rows, columns, channels = known_shape(layer.inputs[1])
-    lines = math.ceil(2 * channels / _FEWEST_LANES)
-    return lines <= MAX_CHANNEL_GROUPS and rows * columns * lines <= target.bank_depth

@@ -159,15 +159,8 @@ def look_up(table: np.ndarray, integers: np.ndarray) -> np.ndarray:
 
 def chained(steps: Sequence[Step]) -> Callable[[np.ndarray], np.ndarray]:
     """Returns the steps of one node as a function of its only computed input."""
-    prepared = [prepare(step) for step in steps]
-
-    def run(image: np.ndarray) -> np.ndarray:
-        values = {steps[0].inputs[0]: image}
-        for step, kernel in zip(steps, prepared, strict=True):
-            values[step.output] = kernel([values.get(tensor) for tensor in step.inputs])
-        return values[steps[-1].output]
-
-    return run
+    executor = ReferenceExecutor(DpuGraph("", steps[0].inputs[:1], (steps[-1].output,), tuple(steps)))
+    return lambda image: executor.compute([image])[0]
 
 
 class ReferenceExecutor:
@@ -180,14 +173,20 @@ class ReferenceExecutor:
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Inputs and outputs are int8, by tensor name, with any size on axis 0."""
-        values = {tensor: self._input(tensor, inputs) for tensor in self.graph.inputs}
-        kept = set(self.graph.outputs)
+        results = zip(
+            self.graph.outputs, self.compute([self._input(x, inputs) for x in self.graph.inputs]), strict=True
+        )
+        return {tensor.name: array.astype(np.int8, order="C") for tensor, array in results}
+
+    def compute(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Inputs and outputs are float32 whole numbers, in the graph's order."""
+        values, kept = dict(zip(self.graph.inputs, inputs, strict=True)), set(self.graph.outputs)
         for step, kernel in zip(self.graph.steps, self._kernels, strict=True):
             values[step.output] = kernel([values.get(tensor) for tensor in step.inputs])
             for tensor in step.inputs:
                 if self._last_reader[tensor] is step and tensor not in kept:
                     values.pop(tensor, None)
-        return {tensor.name: values[tensor].astype(np.int8, order="C") for tensor in self.graph.outputs}
+        return [values[tensor] for tensor in self.graph.outputs]
 
     def _input(self, tensor: Tensor, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
         if tensor.name not in inputs:

@@ -149,12 +149,10 @@ def compute_float(op: ops.DpuOp, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return pool(op, inputs[0]) / (op.kernel[0] * op.kernel[1])
         case ops.Add():
             return activate(inputs[0] + inputs[1], op.activation)
-        case ops.Mul():
-            return activate(inputs[0] * inputs[1], op.activation)
+        case ops.Mul() | ops.ChannelMul():
+            return activate(inputs[0] * inputs[1], op.fused_activation)
         case ops.BatchMatMul():
             return inputs[0] @ inputs[1].mT
-        case ops.ChannelMul():
-            return inputs[0] * inputs[1]
         case ops.HardSigmoid():
             return np.clip(inputs[0] + 3, 0, 6) / 6
         case ops.Pointwise():
