@@ -11,11 +11,10 @@ from vaikit.codegen.lowering import lower
 from vaikit.codegen.planning.layouts import OpGraph
 from vaikit.codegen.search import best_schedule
 from vaikit.ir import ops
-from vaikit.records import no_progress
 
 PAGE = Path(__file__).parents[2] / "docs" / "code-generation.md"
 B512 = TARGETS[0]
-NAMES = ("convolution", "pool")
+NAMES = {ops.Conv: "convolution", ops.MaxPool: "pool"}
 
 
 def network():
@@ -31,7 +30,7 @@ def span(numbers):
 def tile_rows(tiles):
     for tile in tiles:
         reach = tile.op.window.reach(0, tile.rows)
-        yield NAMES[tile.op.step], span(tile.rows), f"{reach[0]} to {reach[-1]}"
+        yield NAMES[type(tile.op.step.op)], span(tile.rows), f"{reach[0]} to {reach[-1]}"
 
 
 def block_rows(tiles):
@@ -56,8 +55,7 @@ def instruction_rows(code):
 
 
 def current_page():
-    operations, ports = lower(network(), B512)
-    tiles = best_schedule(OpGraph(operations, B512), list(ports.values()), no_progress).order.tiles
+    tiles = best_schedule(OpGraph(*lower(network(), B512), B512)).order.tiles
     tables = {
         "Tile": tile_rows(tiles),
         "Image": block_rows(tiles),

@@ -6,7 +6,6 @@ The finished machine code is checked again, independently, by `vaikit.sim`.
 from collections.abc import Iterable, Sequence
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import rows_at_once, window_fits
 from vaikit.codegen.operations import EngineOp, producers_of
 from vaikit.codegen.planning.tiles import LiveRange
 from vaikit.codegen.scheduling.tasks import Task
@@ -14,10 +13,10 @@ from vaikit.errors import MachineCodeError
 from vaikit.ir.dpu_graph import OUTPUT_REGION, WORKSPACE_REGION
 
 
-def check_lowered(ops: Sequence[EngineOp], target: Target) -> None:
+def check_lowered(ops: Sequence[EngineOp]) -> None:
     """Every operation fits an engine, and reads only inputs, constants and what an earlier one wrote."""
     for op, producers in producers_of(ops).items():
-        _require(rows_at_once(op, target) > 0 and window_fits(op, target), "Lowering left too large a window")
+        _require(op.fits_banks, "Lowering left too large a window")
         for view, sources in zip(op.reads, producers, strict=True):
             is_computed = view.buffer.region in (WORKSPACE_REGION, OUTPUT_REGION)
             _require(bool(sources) or not is_computed, "Lowering reads an image before it is written")

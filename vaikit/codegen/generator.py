@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 from vaikit.arch import Target
 from vaikit.codegen.checks import check_lowered, check_planned, check_scheduled
-from vaikit.codegen.geometry import compute_cycles
 from vaikit.codegen.lowering import lower
 from vaikit.codegen.operations import EngineOp, Kind
 from vaikit.codegen.planning.layouts import OpGraph
@@ -38,26 +37,25 @@ def generate(
     graph: DpuGraph, target: Target, *, progress: Progress = no_progress, known: KnownPlans | None = None
 ) -> MachineCode:
     """Returns a graph's machine code. Calls that share `known` search only once for graphs of the same shapes."""
-    known = {} if known is None else known
     tried = set()
 
-    def scheduled(ops: list[EngineOp], ports: dict[str, Buffer]) -> tuple[Schedule, dict[str, Buffer]]:
-        check_lowered(ops, target)
+    def scheduled(ops: list[EngineOp], ports: dict[str, Buffer]) -> Schedule:
+        check_lowered(ops)
         tried.add(shapes_of(ops))
-        return best_schedule(OpGraph(ops, target), list(ports.values()), progress, known), ports
+        return best_schedule(OpGraph(ops, ports, target), progress, known)
 
     best = scheduled(*lower(graph, target))
     # Folding and transposing fill the engines' rows, but can add trips through DDR that lowering only estimates.
     # In a small graph those decide, so it is scheduled without them too, where that could win.
-    for transposes in (True, False) if len(best[0].built.tasks) < _SMALL_GRAPH_TASKS else ():
+    for transposes in (True, False) if len(best.built.tasks) < _SMALL_GRAPH_TASKS else ():
         ops, ports = lower(graph, target, folds=False, transposes=transposes)
-        least = max(sum(compute_cycles(op, target) for op in ops if op.kind == kind) for kind in (Kind.CONV, Kind.ELEW))
-        if least < best[0].cycles and shapes_of(ops) not in tried:
-            best = min(best, scheduled(ops, ports), key=lambda option: option[0].cycles)
-    return machine_code(graph.name, *best, target)
+        least = max(sum(op.cycles for op in ops if op.kind == kind) for kind in (Kind.CONV, Kind.ELEW))
+        if least < best.cycles and shapes_of(ops) not in tried:
+            best = min(best, scheduled(ops, ports), key=lambda option: option.cycles)
+    return machine_code(graph, best, target)
 
 
-def machine_code(name: str, schedule: Schedule, ports: dict[str, Buffer], target: Target) -> MachineCode:
+def machine_code(graph: DpuGraph, schedule: Schedule, target: Target) -> MachineCode:
     _, order, built = schedule
     check_planned(order.live_ranges.values(), target)
     check_scheduled(built.tasks)
@@ -67,8 +65,8 @@ def machine_code(name: str, schedule: Schedule, ports: dict[str, Buffer], target
     sizes = {region: size for region, size in sorted(sizes.items()) if size}
     if max(sizes.values()) > REGION_LIMIT:
         raise MachineCodeError(
-            f"{name!r} needs {max(sizes.values()) >> 20} MiB in one region of DDR, and the DPU can address "
+            f"{graph.name!r} needs {max(sizes.values()) >> 20} MiB in one region of DDR, and the DPU can address "
             f"{REGION_LIMIT >> 20}. Use a smaller input, or cut the model in two with --cpu LAYER."
         )
-    addresses = {port: built.ddr.address(buffer) for port, buffer in ports.items()}
-    return MachineCode(encode(instructions), constants, sizes, addresses, tuple(steps))
+    numbers = {step: number for number, step in enumerate(graph.steps)}
+    return MachineCode(encode(instructions), constants, sizes, built.ddr.ports, tuple(numbers[step] for step in steps))

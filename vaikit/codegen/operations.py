@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from vaikit.codegen.views import Buffer, ImageView
+from vaikit.arch import Target, UnprovenForm
+from vaikit.codegen.geometry import block_numbers, groups, pieces
+from vaikit.codegen.views import Buffer, ImageView, ceil_div
+from vaikit.constraints.hardware import MAX_BANK_LAPS, MAX_CHANNEL_GROUPS, MAX_CONV_KERNEL, MAX_CONV_STRIDE
+from vaikit.ir.dpu_graph import Step
 from vaikit.isa import Engine
 
 
@@ -65,8 +70,10 @@ class Parameters:
 
 @dataclass(frozen=True, eq=False)
 class EngineOp:
-    step: int
-    """The index of the graph's step that it serves."""
+    """An operation serves one step on one target, and so knows how it divides into instructions and what they cost."""
+
+    step: Step = field(repr=False)
+    target: Target = field(repr=False)
     kind: Kind
     inputs: tuple[ImageView, ...]
     output: ImageView
@@ -82,7 +89,7 @@ class EngineOp:
     mirrors: tuple[ImageView, ...] = ()
     """Further places that the output is saved to."""
 
-    @property
+    @cached_property
     def engine(self) -> Engine:
         return Engine.CONV if self.kind in (Kind.CONV, Kind.DIAGONAL_CONV) else Engine.MISC
 
@@ -97,6 +104,100 @@ class EngineOp:
     @property
     def writes(self) -> tuple[ImageView, ...]:
         return (self.output, *self.mirrors)
+
+    @cached_property
+    def groups(self) -> int:
+        """Each output pixel has this many bank lines."""
+        return groups(self.output, self.target)
+
+    @cached_property
+    def stripes(self) -> int:
+        return ceil_div(self.output.rows, self.target.pixel_parallel)
+
+    def stripe_rows(self, stripe: int) -> range:
+        first = stripe * self.target.pixel_parallel
+        return range(first, min(first + self.target.pixel_parallel, self.output.rows))
+
+    def laps(self, rows: range) -> int:
+        """Returns how many blocks lie under some output rows, padding included."""
+        return len(block_numbers(self.window.reach(0, rows), self.target.pixel_parallel * self.window.strides[0]))
+
+    @cached_property
+    def rows_at_once(self) -> int:
+        """One instruction makes this many output rows. It is 0 if the window is too tall even for one."""
+        most = self.target.pixel_parallel if self.engine == Engine.CONV else self.target.alu_parallel
+        for count in range(most, 0, -1):
+            if all(self.laps(rows) <= MAX_BANK_LAPS for rows in pieces(self.stripe_rows(0), count)):
+                return count
+        return 0
+
+    @property
+    def window_fits(self) -> bool:
+        """The banks have room for the input under a stripe that is one pixel wide."""
+        source, stride = self.inputs[0], self.window.strides[0]
+        blocks = min(self.laps(self.stripe_rows(0)), ceil_div(source.rows, self.target.pixel_parallel * stride))
+        row = min(self.window.kernel[1], source.columns) * groups(source, self.target)
+        return blocks * stride * row <= self.target.bank_depth
+
+    @property
+    def fits_banks(self) -> bool:
+        return self.rows_at_once > 0 and self.window_fits
+
+    @property
+    def fits_engine(self) -> bool:
+        """Its window and weights suit its engine. Where they do not, no cut by rows or by output channels helps."""
+        if self.engine == Engine.MISC:
+            return not self.parameters or self.window.taps <= self.target.bank_depth
+        in_fields = max(self.window.kernel) <= MAX_CONV_KERNEL and max(self.window.strides) <= MAX_CONV_STRIDE
+        return in_fields and self.read_groups <= MAX_CHANNEL_GROUPS and self.weight_lines <= self.target.bank_depth
+
+    @cached_property
+    def read_groups(self) -> int:
+        """A CONV reads this many lines of each input pixel.
+
+        A diagonal one needs only its own line, but AMD's code always reads whole pixels.
+        """
+        if self.kind == Kind.DIAGONAL_CONV and UnprovenForm.WIDE_CONV_PITCH in self.target.unlocked:
+            return 1
+        return groups(self.inputs[0], self.target)
+
+    @cached_property
+    def weight_lines(self) -> int:
+        """One group of output channels takes this many lines in each conv weight bank."""
+        return self.window.taps * self.read_groups if self.engine == Engine.CONV else 0
+
+    @property
+    def weight_cycles(self) -> int:
+        """Loading all of a CONV's weights at once takes this long."""
+        lines, lanes = self.weight_lines * self.groups, self.target.channel_parallel
+        size = lines * min(self.inputs[0].channels, lanes)
+        return self.target.costs.dpu.loads_cycles(min(self.output.channels, lanes), lines, 0, size)
+
+    def run_cycles(self, rows: int, columns: int, count: int) -> int:
+        """Returns the time for `count` channel groups of one run of rows. Each group needs a CONV of its own."""
+        if self.engine == Engine.CONV:
+            return count * self.target.costs.dpu.compute_cycles(columns, self.weight_lines, rows)
+        return self.target.costs.dpu.compute_cycles(columns * count, self.window.taps * len(self.inputs), rows)
+
+    def cycles_in_strips(self, strips: int) -> int:
+        """Returns the time for computing it all. Each further strip repeats the start-ups."""
+        cuts = (strips - 1) * self.run_cycles(1, 0, self.groups)
+
+        def stripe(rows: int) -> int:
+            runs = pieces(range(rows), self.rows_at_once or 1)
+            return sum(self.run_cycles(len(run), self.output.columns, self.groups) + cuts for run in runs)
+
+        full, rest = divmod(self.output.rows, self.target.pixel_parallel)
+        return full * stripe(self.target.pixel_parallel) + stripe(rest)
+
+    @cached_property
+    def cycles(self) -> int:
+        return self.cycles_in_strips(1)
+
+    def with_images(self, change: Callable[[ImageView], ImageView]) -> EngineOp:
+        """Returns the operation with one change made to all of its inputs and outputs."""
+        output, *mirrors = map(change, self.writes)
+        return replace(self, inputs=tuple(map(change, self.inputs)), output=output, mirrors=tuple(mirrors))
 
     def on_conv_engine(self, kind: Kind = Kind.CONV) -> EngineOp:
         """Returns a convolution with the same shifts and activation for the conv engine, which has no modes."""
@@ -125,6 +226,11 @@ class Reading(NamedTuple):
     operand: int
     """An index into the operation's `reads`."""
 
+    @property
+    def image(self) -> ImageView | None:
+        """This is what is read, unless it is read as weights."""
+        return self.op.inputs[self.operand] if self.operand < len(self.op.inputs) else None
+
 
 def producers_of(ops: Sequence[EngineOp]) -> dict[EngineOp, list[list[EngineOp]]]:
     """Returns, for each of each operation's `reads`, the earlier operations that may have written it."""
@@ -139,10 +245,13 @@ def producers_of(ops: Sequence[EngineOp]) -> dict[EngineOp, list[list[EngineOp]]
     return producers
 
 
-def readers_of(producers: dict[EngineOp, list[list[EngineOp]]]) -> dict[EngineOp, list[Reading]]:
-    readers: dict[EngineOp, list[Reading]] = {op: [] for op in producers}
-    for op, found in producers.items():
-        for operand, sources in enumerate(found):
-            for source in sources:
-                readers[source].append(Reading(op, operand))
-    return readers
+class Dataflow:
+    """The dataflow says who reads whom among some operations in running order."""
+
+    def __init__(self, ops: Sequence[EngineOp]) -> None:
+        self.sources = producers_of(ops)
+        self.readers: dict[EngineOp, list[Reading]] = {op: [] for op in ops}
+        for op, found in self.sources.items():
+            for operand, sources in enumerate(found):
+                for source in sources:
+                    self.readers[source].append(Reading(op, operand))

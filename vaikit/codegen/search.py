@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from vaikit.codegen.geometry import compute_cycles
 from vaikit.codegen.operations import EngineOp, Kind
 from vaikit.codegen.planning.addresses import assign_addresses
 from vaikit.codegen.planning.candidates import CandidateTable
@@ -14,7 +13,7 @@ from vaikit.codegen.planning.layouts import OpGraph
 from vaikit.codegen.planning.residency import choose_residency
 from vaikit.codegen.planning.tiles import TileOrder
 from vaikit.codegen.scheduling.builder import TaskBuilder
-from vaikit.codegen.views import Buffer, ImageView
+from vaikit.codegen.views import ImageView
 from vaikit.errors import MachineCodeError
 from vaikit.isa import Engine
 from vaikit.records import Progress, no_progress
@@ -76,16 +75,14 @@ class Schedule(NamedTuple):
         return costed
 
 
-def best_schedule(
-    graph: OpGraph, ports: Sequence[Buffer], progress: Progress = no_progress, known: KnownPlans | None = None
-) -> Schedule:
+def best_schedule(graph: OpGraph, progress: Progress = no_progress, known: KnownPlans | None = None) -> Schedule:
     candidates, shapes = CandidateTable(graph), (graph.target, shapes_of(graph.ops))
     known = {} if known is None else known
     if plan := known.get(shapes):
         cascades = [cascade._replace(candidate=candidates.like(cascade.candidate)) for cascade in plan.cascades]
-        best = _schedule(graph, candidates, ports, lambda _: cascades, list(plan.squeeze), set())
+        best = _schedule(candidates, lambda _: cascades, list(plan.squeeze), set())
     else:
-        best = _search(graph, candidates, ports, progress)
+        best = _search(candidates, progress)
     if not best:
         raise MachineCodeError(
             f"No tiling fits the banks of a {graph.target.size}. This is a fault in vaikit; please report it."
@@ -114,24 +111,25 @@ def shapes_of(ops: Sequence[EngineOp]) -> Hashable:
     )
 
 
-def _search(graph: OpGraph, candidates: CandidateTable, ports: Sequence[Buffer], progress: Progress) -> Schedule | None:
+def _search(candidates: CandidateTable, progress: Progress) -> Schedule | None:
+    ops = candidates.graph.ops
     measured: list[tuple[float, Cascade]] = []
     best: tuple[float, Schedule] | None = None
     spent = 0
-    seen: set[Hashable] = set()
+    seen: set[object] = set()
     # No plan gives the conv engine less than this to do.
-    least = sum(compute_cycles(op, graph.target) for op in graph.ops if op.engine == Engine.CONV)
+    least = sum(op.cycles for op in ops if op.engine == Engine.CONV)
 
     def choosers() -> Iterator[Chooser]:
         for tried, strategy in enumerate(STRATEGIES):
             if tried < _FEWEST_STRATEGIES or spent < _TASK_BUDGET:
                 progress("Generating code", tried, len(STRATEGIES))
-                yield CascadeChooser(candidates, graph.target, strategy).choose
+                yield CascadeChooser(candidates, strategy).choose
         if best and (mixed := cheapest_path(measured)) != best[1].plan.cascades:
             yield lambda _: mixed
 
     for choose in choosers():
-        if schedule := _schedule(graph, candidates, ports, choose, [1.0] * len(graph.ops), seen):
+        if schedule := _schedule(candidates, choose, [1.0] * len(ops), seen):
             spent += len(schedule.built.tasks)
             costed = schedule.costed_cascades()
             measured += costed
@@ -143,19 +141,12 @@ def _search(graph: OpGraph, candidates: CandidateTable, ports: Sequence[Buffer],
     return best[1] if best else None
 
 
-def _schedule(
-    graph: OpGraph,
-    candidates: CandidateTable,
-    ports: Sequence[Buffer],
-    choose: Chooser,
-    squeeze: list[float],
-    seen: set[Hashable],
-) -> Schedule | None:
+def _schedule(candidates: CandidateTable, choose: Chooser, squeeze: list[float], seen: set[object]) -> Schedule | None:
     """Plans and schedules the graph, unless that leads to a plan in `seen` or to none.
 
     The room that a cascade needs is only estimated, so those that turn out too large are planned again with less.
     """
-    target = graph.target
+    graph, target = candidates.graph, candidates.graph.target
     depths = [target.bank_depth] * target.image_groups
     depths[-1] -= {Kind.ALU, Kind.ELEW} <= {op.kind for op in graph.ops}  # Spacers between those two need a line.
     for _ in range(_ATTEMPTS):
@@ -168,7 +159,7 @@ def _schedule(
         crowded = assign_addresses(list(order.live_ranges.values()), preferred_groups(order, target), depths)
         if not crowded:
             seen.add(key)
-            built = TaskBuilder(order.tiles, ports, target)
+            built = TaskBuilder(order.tiles, graph.ports, target)
             built.tasks.schedule()
             return Schedule(TilingPlan(cascades, squeeze), order, built)
         for index in crowded:

@@ -31,11 +31,10 @@ def form_trial(form: UnprovenForm | None, target: Target) -> tuple[DpuGraph, Mac
     network = _Network(target)
     _NETWORKS.get(form, _every_engine)(network)
     graph = DpuGraph(form.value if form else "proven", (*network.inputs,), (network.last,), (*network.steps,))
-    lowered, ports = lower(graph, target)
-    laid_out = OpGraph(lowered, target)
+    laid_out = OpGraph(*lower(graph, target), target)
     if form in _WIDENED:
         _widen(laid_out, _WIDENED[form])
-    code = machine_code(graph.name, best_schedule(laid_out, list(ports.values())), ports, target)
+    code = machine_code(graph, best_schedule(laid_out), target)
     return graph, _with_repeated_load(code) if form == UnprovenForm.REPEATED_LOAD else code
 
 

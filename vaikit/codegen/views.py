@@ -77,6 +77,11 @@ class ImageView(NamedTuple):
         return self.rows * self.columns
 
     @property
+    def gaps(self) -> int:
+        """A transfer of one row jumps this often in DDR."""
+        return (self.columns - 1) * (self.column_stride > self.channels)
+
+    @property
     def span(self) -> tuple[int, int]:
         """The view reaches from its first byte to just past its last."""
         end = self.offset + (self.rows - 1) * self.row_stride + (self.columns - 1) * self.column_stride + self.channels

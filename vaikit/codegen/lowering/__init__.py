@@ -20,7 +20,7 @@ def lower(
     """Returns the operations in running order, and the buffers of the graph's inputs and outputs by name."""
     ops, ports = lower_operators(graph, target)
     ops = drop_unread_pixels(depth_first(ops))
-    ops = pack_thin_channels(fold_sequences(ops, target) if folds else ops, target)
-    ops = transpose_flat_maps(ops, target) if transposes else ops
-    ops = without_unread(split_oversized(ops, graph.steps, target))
-    return move_sums_to_conv_engine(pipeline_global_pools(ops, target), target), ports
+    ops = pack_thin_channels(fold_sequences(ops, target) if folds else ops)
+    ops = transpose_flat_maps(ops) if transposes else ops
+    ops = without_unread(split_oversized(ops))
+    return move_sums_to_conv_engine(pipeline_global_pools(ops)), ports

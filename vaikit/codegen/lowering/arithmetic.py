@@ -33,9 +33,9 @@ def pool(op: ops.Pool, exponent: int) -> dict[str, int]:
     return {"exec_mode": AluMode.AVERAGE_POOL, "multi_factor": multiplier, "shift_cut": _signed(exponent - shift, 8)}
 
 
-def channel_product(step: Step) -> dict[str, int]:
-    shift = sum(tensor.position for tensor in step.inputs) - step.output.position
-    return {"exec_mode": AluMode.DEPTHWISE_NO_BIAS, "shift_cut": shift}
+def product_cut(step: Step) -> int:
+    """Returns how far right the product of a step's two inputs is shifted."""
+    return sum(tensor.position for tensor in step.inputs) - step.output.position
 
 
 def hard_sigmoid(step: Step) -> dict[str, int]:

@@ -7,12 +7,11 @@ from itertools import product
 import numpy as np
 
 from vaikit.arch import Target, UnprovenForm
-from vaikit.codegen.geometry import compute_cycles, transfer_cycles, weight_cycles, weight_lines
+from vaikit.codegen.geometry import transfer_cycles
 from vaikit.codegen.lowering import arithmetic
 from vaikit.codegen.lowering.phases import Phase, forward_phases, transposed_phases, windowed
 from vaikit.codegen.operations import EngineOp, Kind, Parameters
 from vaikit.codegen.views import ImageView, constant_image
-from vaikit.constraints.hardware import MAX_CONV_KERNEL
 from vaikit.errors import MachineCodeError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Step
@@ -23,15 +22,14 @@ from vaikit.isa import Activation, AluMode
 _THIN_PIXEL = 64
 
 
-def convolution(
-    index: int, step: Step, op: ops.Convolution, image: ImageView, output: ImageView, target: Target
-) -> list[EngineOp]:
+def convolution(step: Step, op: ops.Convolution, image: ImageView, output: ImageView, target: Target) -> list[EngineOp]:
     weights, bias = step.inputs[1].data, step.inputs[2].data
     if weights is None or bias is None:
         raise MachineCodeError(f"The weights and bias of {step.name!r} must be constants.")
     fields, shifts = arithmetic.convolution(step, target)
     parameters = Parameters(weights[0] if op.is_depthwise else weights, bias, shifts)
-    whole = EngineOp(index, Kind.ALU if op.is_depthwise else Kind.CONV, (image,), output, fields, parameters=parameters)
+    kind = Kind.ALU if op.is_depthwise else Kind.CONV
+    whole = EngineOp(step, target, kind, (image,), output, fields, parameters=parameters)
 
     def phases(axis: int) -> list[Phase]:
         sizes = (image.shape[axis], output.shape[axis], weights.shape[1 + axis], op.strides[axis], op.pads[axis])
@@ -39,11 +37,11 @@ def convolution(
             return forward_phases(*sizes, op.dilations[axis])
         return transposed_phases(*sizes)
 
-    options = [list(_in_phases(whole, phases(0), phases(1)))]
+    phased = list(_in_phases(whole, phases(0), phases(1)))
     is_thin_and_dense = output.column_stride == output.channels <= _THIN_PIXEL
     if op.is_transposed and op.strides[1] > 1 and is_thin_and_dense and shifts is None:
-        options.append(list(_with_columns_joined(whole, phases(0), op.strides[1], op.pads[1])))
-    return _cheapest(options, target)
+        return min(phased, list(_with_columns_joined(whole, phases(0), op.strides[1], op.pads[1])), key=_cycles)
+    return phased
 
 
 def _in_phases(whole: EngineOp, rows: Sequence[Phase], columns: Sequence[Phase]) -> Iterator[EngineOp]:
@@ -92,36 +90,31 @@ def _with_columns_joined(whole: EngineOp, rows: Sequence[Phase], stride: int, cr
             yield from _in_phases(replace(whole.on_conv_engine(), output=part, parameters=own), rows, across)
 
 
-def _cheapest(options: Sequence[list[EngineOp]], target: Target) -> list[EngineOp]:
-    """Returns the first option unless another is faster, supposing that their results go to DDR."""
-
-    def cycles(option: list[EngineOp]) -> float:
-        convs = [op for op in option if op.kind == Kind.CONV]
-        if any(max(op.window.kernel) > MAX_CONV_KERNEL or weight_lines(op, target) > target.bank_depth for op in convs):
-            return np.inf
-        saves = sum(transfer_cycles(view, target) for op in option for view in op.writes)
-        return saves + sum(compute_cycles(op, target) for op in option) + sum(weight_cycles(op, target) for op in convs)
-
-    return min(options, key=cycles) if options[1:] else options[0]
+def _cycles(parts: Sequence[EngineOp]) -> float:
+    """Returns the time of one way to do a convolution, supposing that its result goes to DDR."""
+    if not all(op.fits_engine for op in parts):
+        return np.inf
+    saves = sum(transfer_cycles(view, op.target) for op in parts for view in op.writes)
+    return saves + sum(op.cycles for op in parts) + sum(op.weight_cycles for op in parts if op.kind == Kind.CONV)
 
 
-def thin_upsampling(index: int, source: ImageView, output: ImageView, target: Target) -> EngineOp | None:
+def thin_upsampling(step: Step, source: ImageView, output: ImageView, target: Target) -> EngineOp | None:
     """Repeats thin pixels along a row with a 1x1 convolution, so that whole rows are saved instead of single pixels."""
     down, across = output.rows // source.rows, output.columns // source.columns
     if across == 1 or output.channels >= target.channel_parallel or output.column_stride != output.channels:
         return None
-    rows = [output.part(range(row, output.rows, down)).joined(across) for row in range(down)]
+    first, *others = (output.part(range(row, output.rows, down)).joined(across) for row in range(down))
     weights = np.tile(np.eye(source.channels, dtype=np.int8), (across, 1))[:, None, None]
     parameters, fields = Parameters(weights, np.zeros(len(weights), np.int8)), {"shift_cut": 0, "shift_bias": 0}
-    return EngineOp(index, Kind.CONV, (source,), rows[0], fields, parameters=parameters, mirrors=tuple(rows[1:]))
+    return EngineOp(step, target, Kind.CONV, (source,), first, fields, parameters=parameters, mirrors=tuple(others))
 
 
-def scaling(index: int, step: Step, image: ImageView, output: ImageView) -> EngineOp | None:
+def scaling(step: Step, image: ImageView, output: ImageView, target: Target) -> EngineOp | None:
     """Returns a product with a constant that is the same at every pixel as a depthwise convolution, if it is one.
 
     That needs no load of a whole image of constants, and either engine can do it.
     """
-    constant, cut = step.inputs[1].data, sum(tensor.position for tensor in step.inputs) - step.output.position
+    constant, cut = step.inputs[1].data, arithmetic.product_cut(step)
     if constant is None or not 0 <= cut <= MAX_CUT:
         return None
     pixels = constant.reshape(-1, image.channels)
@@ -130,11 +123,11 @@ def scaling(index: int, step: Step, image: ImageView, output: ImageView) -> Engi
     activation = Activation[step.op.fused_activation.upper()]
     fields = {"exec_mode": AluMode.DEPTHWISE, "act_type": activation, "shift_cut": cut, "shift_bias": 0}
     parameters = Parameters(pixels[None, :1], np.zeros(image.channels, np.int8))
-    return EngineOp(index, Kind.ALU, (image,), output, fields, parameters=parameters)
+    return EngineOp(step, target, Kind.ALU, (image,), output, fields, parameters=parameters)
 
 
 def batched_product(
-    index: int, step: Step, rows: ImageView, weights: ImageView, output: ImageView, target: Target
+    step: Step, rows: ImageView, weights: ImageView, output: ImageView, target: Target
 ) -> Iterator[EngineOp]:
     """Makes a 1x1 convolution for each head, whose weights are that head's part of the second operand."""
     if UnprovenForm.COMPUTED_CONV_WEIGHTS not in target.unlocked:
@@ -142,9 +135,9 @@ def batched_product(
             f"{step.name!r} multiplies two computed tensors, in a way that AMD's code is not known to use. "
             "Allow that with --attention dpu."
         )
-    fields = {"shift_cut": sum(tensor.position for tensor in step.inputs) - step.output.position, "shift_bias": 0}
+    fields = {"shift_cut": arithmetic.product_cut(step), "shift_bias": 0}
     shape = (output.channels, 1, 1, rows.channels)
     no_bias = Parameters(np.broadcast_to(np.int8(0), shape), np.zeros(output.channels, np.int8))
     for head in (range(row, row + 1) for row in range(rows.rows)):
-        source, result, computed = (view.part(head).swapped() for view in (rows, output, weights))
-        yield EngineOp(index, Kind.CONV, (source,), result, fields, parameters=no_bias, computed_weights=computed)
+        source, result, matrix = (view.part(head).swapped() for view in (rows, output, weights))
+        yield EngineOp(step, target, Kind.CONV, (source,), result, fields, parameters=no_bias, computed_weights=matrix)

@@ -7,14 +7,16 @@ that they can still pass their results on in the banks.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import MAX_LENGTH, compute_cycles, groups, transfer_cycles
-from vaikit.codegen.operations import POINT, EngineOp, KernelWindow, Kind, Parameters, Reading, producers_of, readers_of
+from vaikit.codegen.geometry import MAX_LENGTH, transfer_cycles
+from vaikit.codegen.operations import POINT, Dataflow, EngineOp, KernelWindow, Kind, Parameters
 from vaikit.codegen.views import ImageView, ceil_div
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
+from vaikit.ir.traversal import components
 from vaikit.isa import AluMode
 
 # A row of this many lines is long enough to hide an instruction's start-up, and leaves the banks room for several.
@@ -24,14 +26,13 @@ _MAX_POOL_PADDING = -128
 
 
 def fold_sequences(ops: Sequence[EngineOp], target: Target) -> list[EngineOp]:
-    producers = producers_of(ops)
-    readers = readers_of(producers)
+    flow = Dataflow(ops)
     folded: dict[EngineOp, EngineOp] = {}
-    for family in _families(ops, producers):
+    for family in _families(ops, flow):
         natural = {op: op for op in family}
-        cheapest = _WORTHWHILE * _cost(natural, folded, producers, readers, target)
+        cheapest = _WORTHWHILE * _cost(natural, folded, flow, target)
         for folding in _foldings(family, target):
-            if (cost := _cost(folding, folded, producers, readers, target)) < cheapest:
+            if (cost := _cost(folding, folded, flow, target)) < cheapest:
                 cheapest = cost
                 folded |= folding
     return [folded.get(op, op) for op in ops]
@@ -51,32 +52,28 @@ def _sequence_axis(op: EngineOp) -> int | None:
     return None
 
 
-def _families(ops: Sequence[EngineOp], producers: dict[EngineOp, list[list[EngineOp]]]) -> list[list[EngineOp]]:
-    family_of: dict[EngineOp, list[EngineOp]] = {}
-    for op in filter(_is_foldable, ops):
-        family_of[op] = [op]
-        sources = (source for group in producers[op][: len(op.inputs)] for source in group)
-        for source in sources if op.is_pointwise else ():
-            if source not in family_of or source.output.pixels != op.output.pixels:
-                continue
-            smaller, larger = sorted((family_of[op], family_of[source]), key=len)
-            if smaller is not larger:
-                larger += smaller
-                family_of.update(dict.fromkeys(smaller, larger))
-    return list({id(family): family for family in family_of.values()}.values())
+def _families(ops: Sequence[EngineOp], flow: Dataflow) -> list[set[EngineOp]]:
+    """Groups the foldable operations, so that a pointwise one lies as those do that feed it."""
+    linked: dict[EngineOp, list[EngineOp]] = {op: [] for op in ops if _is_foldable(op)}
+    for op in linked:
+        for source in chain(*flow.sources[op][: len(op.inputs)]) if op.is_pointwise else ():
+            if source in linked and source.output.pixels == op.output.pixels:
+                linked[op].append(source)
+                linked[source].append(op)
+    return components(linked, linked.__getitem__)
 
 
-def _foldings(family: list[EngineOp], target: Target) -> Iterator[dict[EngineOp, EngineOp]]:
-    pixels = family[0].output.pixels
+def _foldings(family: set[EngineOp], target: Target) -> Iterator[dict[EngineOp, EngineOp]]:
+    (pixels,) = {op.output.pixels for op in family}
     views = [view for op in family for view in (*op.inputs, *op.writes)]
-    widest = max(views, key=lambda view: view.channels)
+    widest = max(view.channels for view in views)
     can_pack = all(view.pixel_stride == view.channels for view in views) and all(
         op.is_pointwise and not op.computed_weights and (not op.parameters or op.parameters.shifts is None)
         for op in family
     )
     thin = can_pack and any(view.channels % target.channel_parallel for view in views)
     for packed in range(1, target.channel_parallel + 1 if thin else 2):
-        lines = groups(widest._replace(channels=widest.channels * packed), target)
+        lines = ceil_div(widest * packed, target.channel_parallel)
         if packed > 1 and (pixels % packed or lines > MAX_CHANNEL_GROUPS // 8):
             continue
         count = pixels // packed
@@ -101,17 +98,15 @@ def _packed(op: EngineOp, count: int) -> EngineOp:
         parameters = Parameters(blocks[:, None, None], np.tile(parameters.bias, count))
     elif parameters:
         parameters = Parameters(np.tile(parameters.weights, count), np.tile(parameters.bias, count))
-    inputs, mirrors = tuple(map(packed, op.inputs)), tuple(map(packed, op.mirrors))
-    return replace(op, inputs=inputs, output=packed(op.output), mirrors=mirrors, parameters=parameters)
+    return replace(op.with_images(packed), parameters=parameters)
 
 
 def _folded(op: EngineOp, columns: int) -> EngineOp:
     rows = ceil_div(op.output.pixels, columns)
-    output, *mirrors = (_across_rows(view, rows, range(columns), columns) for view in op.writes)
+    folded = op.with_images(lambda view: _across_rows(view, rows, range(columns), columns))
     axis = None if op.is_pointwise else _sequence_axis(op)
     if axis is None:
-        inputs = tuple(_across_rows(view, rows, range(columns), columns) for view in op.inputs)
-        return replace(op, inputs=inputs, output=output, mirrors=tuple(mirrors), window=POINT)
+        return replace(folded, window=POINT)
     # Each row is loaded with the neighbours that its windows need, so only the sequence's two ends are padding.
     kernel, stride = op.window.kernel[axis], op.window.strides[axis]
     source = _across_rows(op.inputs[0], rows, op.window.reach(axis, range(columns)), columns * stride)
@@ -122,8 +117,7 @@ def _folded(op: EngineOp, columns: int) -> EngineOp:
     parameters = op.parameters
     if parameters and axis == 0:
         parameters = parameters.swapped()
-    window = KernelWindow((1, kernel), (1, stride))
-    return replace(op, inputs=(source,), output=output, mirrors=tuple(mirrors), window=window, parameters=parameters)
+    return replace(folded, inputs=(source,), window=KernelWindow((1, kernel), (1, stride)), parameters=parameters)
 
 
 def _across_rows(view: ImageView, rows: int, first_row: range, row_step: int) -> ImageView:
@@ -140,27 +134,21 @@ def _across_rows(view: ImageView, rows: int, first_row: range, row_step: int) ->
     ).canonical()
 
 
-def _cost(
-    folding: dict[EngineOp, EngineOp],
-    folded: dict[EngineOp, EngineOp],
-    producers: dict[EngineOp, list[list[EngineOp]]],
-    readers: dict[EngineOp, list[Reading]],
-    target: Target,
-) -> int:
+def _cost(folding: dict[EngineOp, EngineOp], folded: dict[EngineOp, EngineOp], flow: Dataflow, target: Target) -> int:
     """Adds up compute, and the traffic of what cannot be handed over in the banks. `folded` has the choices so far."""
     cycles = 0
     for op, laid in folding.items():
         moved = laid is not op
-        cycles += compute_cycles(laid, target)
+        cycles += laid.cycles
         cycles += laid.parameters.weights.size // target.channel_parallel if laid.parameters else 0
-        for view, sources in zip(laid.inputs, producers[op], strict=False):
+        for view, sources in zip(laid.inputs, flow.sources[op], strict=False):
             others = [source for source in sources if source not in folding]
             if not sources or (others and (moved or any(source in folded for source in others))):
                 cycles += transfer_cycles(view, target)
                 cycles += sum(transfer_cycles(source.output, target) for source in others if source not in folded)
             elif moved and not op.is_pointwise:
                 cycles += transfer_cycles(view, target)
-        outside = [reader for reader, _ in readers[op] if reader not in folding]
-        if not readers[op] or (moved and outside):
+        outside = [reader for reader, _ in flow.readers[op] if reader not in folding]
+        if not flow.readers[op] or (moved and outside):
             cycles += transfer_cycles(laid.output, target) * (1 + any(not _is_foldable(reader) for reader in outside))
     return cycles

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import compute_cycles
 from vaikit.codegen.lowering import arithmetic, convolutions, movement
 from vaikit.codegen.lowering.phases import Phase, forward_phases, windowed
 from vaikit.codegen.operations import EngineOp, Kind
@@ -12,6 +11,7 @@ from vaikit.codegen.views import Buffer, ImageView, image_shape
 from vaikit.errors import MachineCodeError
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import INPUT_REGION, OUTPUT_REGION, DpuGraph, Step, Tensor
+from vaikit.isa import AluMode
 
 # Two passes of a max pool need room for the image between them, so they must be clearly faster than one.
 _SEPARABLE_GAIN = 0.8
@@ -31,7 +31,7 @@ def lower_operators(graph: DpuGraph, target: Target) -> tuple[list[EngineOp], di
     for step in reversed(graph.steps):
         _place_inputs_in_output(step, places)
     lowering = _Lowering(places, target)
-    return [each for index, step in enumerate(graph.steps) for each in lowering.operations(index, step)], ports
+    return [each for step in graph.steps for each in lowering.operations(step)], ports
 
 
 def _place_inputs_in_output(step: Step, places: dict[Tensor, ImageView]) -> None:
@@ -50,34 +50,33 @@ class _Lowering:
         self._places = places
         self._target = target
 
-    def operations(self, index: int, step: Step) -> Iterator[EngineOp]:
-        op = step.op
+    def operations(self, step: Step) -> Iterator[EngineOp]:
+        op, target = step.op, self._target
         if isinstance(op, ops.Movement):
-            yield from self._copies(index, step)
+            yield from self._copies(step)
             return
         image, output = self._place(step.inputs[0]), self._place(step.output)
         match op:
             case ops.Convolution():
-                yield from convolutions.convolution(index, step, op, image, output, self._target)
+                yield from convolutions.convolution(step, op, image, output, target)
             case ops.Pool():
                 fields = arithmetic.pool(op, step.output.position - step.inputs[0].position)
-                yield from _pool(EngineOp(index, Kind.ALU, (image,), output, fields), op, self._target)
+                yield from _pool(EngineOp(step, target, Kind.ALU, (image,), output, fields), op)
             case ops.HardSigmoid():
-                yield EngineOp(index, Kind.ALU, (image,), output, arithmetic.hard_sigmoid(step))
+                yield EngineOp(step, target, Kind.ALU, (image,), output, arithmetic.hard_sigmoid(step))
             case ops.ChannelMul():
                 gate = self._place(step.inputs[1])
-                yield EngineOp(
-                    index, Kind.ALU, (image,), output, arithmetic.channel_product(step), computed_weights=gate
-                )
+                fields = {"exec_mode": AluMode.DEPTHWISE_NO_BIAS, "shift_cut": arithmetic.product_cut(step)}
+                yield EngineOp(step, target, Kind.ALU, (image,), output, fields, computed_weights=gate)
             case ops.BatchMatMul():
                 weights = self._place(step.inputs[1])
-                yield from convolutions.batched_product(index, step, image, weights, output, self._target)
-            case ops.Mul() if scaling := convolutions.scaling(index, step, image, output):
+                yield from convolutions.batched_product(step, image, weights, output, target)
+            case ops.Mul() if scaling := convolutions.scaling(step, image, output, target):
                 yield scaling
             case ops.Add() | ops.Mul():
                 fields, shifts = arithmetic.elementwise(step, step.inputs)
                 operands = (image, self._place(step.inputs[1]))
-                yield EngineOp(index, Kind.ELEW, operands, output, fields, read_shifts=shifts)
+                yield EngineOp(step, target, Kind.ELEW, operands, output, fields, read_shifts=shifts)
             case _:
                 raise MachineCodeError(f"The code generator does not know {type(op).__name__}, in {step.name!r}.")
 
@@ -88,24 +87,25 @@ class _Lowering:
             self._places[tensor] = buffer.view
         return self._places[tensor]
 
-    def _copies(self, index: int, step: Step) -> Iterator[EngineOp]:
+    def _copies(self, step: Step) -> Iterator[EngineOp]:
         inputs = [self._place(tensor) for tensor in step.inputs]
         unchanged = step.inputs[0].position == step.output.position and step.op.fused_activation == "none"
         if unchanged and (alias := movement.output_view(step.op, inputs[0], image_shape(step.output.shape))):
             self._places.setdefault(step.output, alias)
         whole = self._place(step.output)
         is_upsampling = unchanged and isinstance(step.op, ops.Upsample)
-        if is_upsampling and (widening := convolutions.thin_upsampling(index, inputs[0], whole, self._target)):
+        if is_upsampling and (widening := convolutions.thin_upsampling(step, inputs[0], whole, self._target)):
             yield widening
             return
         for operand, source, (output, *mirrors) in movement.moves(step.op, inputs, whole):
             if source != output:
                 origin = step.output if operand is None else step.inputs[operand]
                 fields, shifts = arithmetic.elementwise(step, (origin,))
-                yield EngineOp(index, Kind.ELEW, (source,), output, fields, read_shifts=shifts, mirrors=tuple(mirrors))
+                copy = EngineOp(step, self._target, Kind.ELEW, (source,), output, fields, read_shifts=shifts)
+                yield replace(copy, mirrors=tuple(mirrors))
 
 
-def _pool(operation: EngineOp, op: ops.Pool, target: Target) -> list[EngineOp]:
+def _pool(operation: EngineOp, op: ops.Pool) -> list[EngineOp]:
     image, output = operation.inputs[0], operation.output
     rows, columns = (
         forward_phases(image.shape[axis], output.shape[axis], op.kernel[axis], op.strides[axis], op.pads[axis])
@@ -123,8 +123,8 @@ def _pool(operation: EngineOp, op: ops.Pool, target: Target) -> list[EngineOp]:
         windowed(across, _unchanged(image.rows), columns[0]),
         windowed(replace(operation, inputs=(narrow,)), rows[0], _unchanged(output.columns)),
     ]
-    cycles = sum(compute_cycles(part, target) for part in passes)
-    return passes if cycles < _SEPARABLE_GAIN * compute_cycles(direct, target) else [direct]
+    cycles = sum(part.cycles for part in passes)
+    return passes if cycles < _SEPARABLE_GAIN * direct.cycles else [direct]
 
 
 def _unchanged(size: int) -> Phase:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from vaikit.codegen.operations import EngineOp, producers_of
 from vaikit.ir.dpu_graph import OUTPUT_REGION
+from vaikit.ir.traversal import in_order
 
 
 def depth_first(ops: Sequence[EngineOp]) -> list[EngineOp]:
@@ -13,18 +14,8 @@ def depth_first(ops: Sequence[EngineOp]) -> list[EngineOp]:
     depth: dict[EngineOp, int] = {}
     for op in ops:
         depth[op] = 1 + max((depth[source] for source in sources[op]), default=0)
-    ordered: dict[EngineOp, None] = {}
-    stack = [(op, False) for op in reversed(ops) if op.output.buffer.region == OUTPUT_REGION]
-    while stack:
-        op, ready = stack.pop()
-        if ready:
-            ordered[op] = None
-        elif op not in ordered:
-            stack.append((op, True))
-            stack += (
-                (source, False) for source in sorted(sources[op], key=lambda source: (depth[source], -rank[source]))
-            )
-    return list(ordered)
+    ends = (op for op in ops if op.output.buffer.region == OUTPUT_REGION)
+    return in_order(ends, lambda op: sorted(sources[op], key=lambda source: (-depth[source], rank[source])))
 
 
 def without_unread(ops: Sequence[EngineOp]) -> list[EngineOp]:

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from vaikit.arch import Target
-from vaikit.codegen.geometry import clipped, compute_cycles, even_pieces, groups
-from vaikit.codegen.operations import EngineOp, Kind, Parameters, Reading, producers_of, readers_of
+from vaikit.codegen.geometry import channels_of, even_pieces
+from vaikit.codegen.operations import Dataflow, EngineOp, Kind, Parameters
 from vaikit.codegen.views import Buffer
 from vaikit.ir.dpu_graph import WORKSPACE_REGION
 from vaikit.ir.shift_limits import MAX_CUT
@@ -18,52 +17,51 @@ _MOST_PARTS = 8
 _LARGEST_WEIGHT_SHIFT = 6
 
 
-def pipeline_global_pools(ops: Sequence[EngineOp], target: Target) -> list[EngineOp]:
+def pipeline_global_pools(ops: Sequence[EngineOp]) -> list[EngineOp]:
     """Cuts a convolution and the pool of its whole output by channels, so that the pool can start before the end."""
-    readers = readers_of(producers_of(ops))
+    flow = Dataflow(ops)
     replaced: dict[EngineOp, list[EngineOp]] = {}
     for conv in ops:
-        if conv.kind != Kind.CONV or not (pool := _sole_reader(conv, readers)) or pool.kind != Kind.ALU:
+        if conv.kind != Kind.CONV or not (pool := _sole_reader(conv, flow)) or pool.kind != Kind.ALU:
             continue
-        count = min(compute_cycles(pool, target) // _POOL_PART_CYCLES, groups(pool.output, target), _MOST_PARTS)
+        count = min(pool.cycles // _POOL_PART_CYCLES, pool.groups, _MOST_PARTS)
         if pool.output.pixels == 1 and count > 1:
             replaced[conv], replaced[pool] = [], []
-            for part in even_pieces(range(groups(pool.output, target)), count):
-                lanes = range(part.start * target.channel_parallel, part.stop * target.channel_parallel)
-                replaced[pool] += (op.with_channels(clipped(lanes, pool.output.channels)) for op in (conv, pool))
+            for part in even_pieces(range(pool.groups), count):
+                channels = channels_of(part, pool.output, pool.target)
+                replaced[pool] += (conv.with_channels(channels), pool.with_channels(channels))
     return [part for op in ops for part in replaced.get(op, [op])]
 
 
-def move_sums_to_conv_engine(ops: Sequence[EngineOp], target: Target) -> list[EngineOp]:
+def move_sums_to_conv_engine(ops: Sequence[EngineOp]) -> list[EngineOp]:
     """Makes sums into 1x1 convolutions over both operands, for as long as the misc engine is by far the busier."""
-    producers = producers_of(ops)
-    readers = readers_of(producers)
+    flow = Dataflow(ops)
     # Whatever has weights can go to the conv engine later, when cascades are planned.
-    excess = sum(compute_cycles(op, target) * (-1 if op.parameters else 1) for op in ops)
+    excess = sum(op.cycles * (-1 if op.parameters else 1) for op in ops)
     replaced: dict[EngineOp, EngineOp] = {}
     for op in ops:
-        sources = [found[0] for found in producers[op] if len(found) == 1 and _sole_reader(found[0], readers)]
-        if op.kind != Kind.ELEW or len(sources) != 2 or excess < 2 * compute_cycles(op, target):
+        sources = [found[0] for found in flow.sources[op] if len(found) == 1 and _sole_reader(found[0], flow)]
+        if op.kind != Kind.ELEW or len(sources) != 2 or excess < 2 * op.cycles:
             continue
-        if rewritten := _sum_as_convolution(op, [replaced.get(source, source) for source in sources], target):
+        if rewritten := _sum_as_convolution(op, [replaced.get(source, source) for source in sources]):
             replaced.update(zip((*sources, op), rewritten, strict=True))
-            excess -= 2 * compute_cycles(op, target)
+            excess -= 2 * op.cycles
     return [replaced.get(op, op) for op in ops]
 
 
-def _sole_reader(op: EngineOp, readers: dict[EngineOp, list[Reading]]) -> EngineOp | None:
+def _sole_reader(op: EngineOp, flow: Dataflow) -> EngineOp | None:
     """Returns the only operation that needs this one's result, if it takes the whole result as an image."""
-    if len(readers[op]) != 1 or op.mirrors or op.output.buffer.region != WORKSPACE_REGION:
+    if len(flow.readers[op]) != 1 or op.mirrors or op.output.buffer.region != WORKSPACE_REGION:
         return None
-    reader, operand = readers[op][0]
-    return reader if operand < len(reader.inputs) and reader.inputs[operand] == op.output else None
+    (reading,) = flow.readers[op]
+    return reading.op if reading.image == op.output else None
 
 
-def _sum_as_convolution(op: EngineOp, sources: Sequence[EngineOp], target: Target) -> list[EngineOp] | None:
+def _sum_as_convolution(op: EngineOp, sources: Sequence[EngineOp]) -> list[EngineOp] | None:
     """Returns the two sources, writing side by side in one pixel, and a convolution that adds its two halves."""
     rows, columns, channels = op.output.shape
     # Reading both halves is free only while writing takes longer.
-    if channels % target.channel_parallel or 2 * groups(op.output, target) > target.pixel_parallel or op.output.bounds:
+    if channels % op.target.channel_parallel or 2 * op.groups > op.target.pixel_parallel or op.output.bounds:
         return None
     finest, stored = max(op.read_shifts), op.arithmetic["shift_write"]
     left = stored if stored < 16 else 16 - stored

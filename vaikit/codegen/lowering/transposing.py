@@ -5,31 +5,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
-from vaikit.arch import Target
-from vaikit.codegen.geometry import compute_cycles, rows_at_once, transfer_cycles, window_fits
-from vaikit.codegen.operations import EngineOp, KernelWindow, Parameters, producers_of, readers_of
+from vaikit.codegen.geometry import transfer_cycles
+from vaikit.codegen.operations import Dataflow, EngineOp, KernelWindow, Parameters
 from vaikit.codegen.views import ImageView
 
 # Transposed rows are scattered in DDR, so transposing has to be clearly faster.
 _HANDICAP = 1.15
 
 
-def transpose_flat_maps(ops: Sequence[EngineOp], target: Target) -> list[EngineOp]:
+def transpose_flat_maps(ops: Sequence[EngineOp]) -> list[EngineOp]:
     """Chooses for each operation whether to transpose it, as the shortest path through a trellis of two states.
 
     Neighbours that lie differently can meet only in DDR. Changing state therefore costs a save and a load, and whole
     runs of operations are transposed together.
     """
-    producers = producers_of(ops)
-    readers = readers_of(producers)
+    flow = Dataflow(ops)
     transposed_parameters: dict[Parameters, Parameters] = {}
     totals = [0.0, 0.0]  # The cheapest path so far that ends upright, and the cheapest that ends transposed.
     trellis: list[list[tuple[EngineOp, int]]] = []  # In each state: the operation, and the best state before it.
     for op in ops:
-        transposed, is_computed = _transposed(op, transposed_parameters), [bool(found) for found in producers[op]]
-        own = [_cycles(each, is_computed, bool(readers[op]), target) for each in (op, transposed)]
-        own[1] = own[1] * _HANDICAP if _can_transpose(op, transposed, target) else math.inf
-        change = 2 * sum(transfer_cycles(view, target) for view in compress(transposed.inputs, is_computed))
+        transposed, is_computed = _transposed(op, transposed_parameters), list(map(bool, flow.sources[op]))
+        own = [_cycles(each, is_computed, bool(flow.readers[op])) for each in (op, transposed)]
+        can_transpose = all(map(_is_plain, (*op.inputs, *op.writes))) and transposed.fits_banks
+        own[1] = own[1] * _HANDICAP if can_transpose else math.inf
+        change = 2 * sum(transfer_cycles(view, op.target) for view in compress(transposed.inputs, is_computed))
         best = [min((totals[before] + change * (before != state), before) for before in (0, 1)) for state in (0, 1)]
         totals = [total + cycles for (total, _), cycles in zip(best, own, strict=True)]
         trellis.append([(op, best[0][1]), (transposed, best[1][1])])
@@ -40,19 +39,11 @@ def transpose_flat_maps(ops: Sequence[EngineOp], target: Target) -> list[EngineO
     return chosen[::-1]
 
 
-def _cycles(op: EngineOp, is_computed: list[bool], is_read: bool, target: Target) -> float:
+def _cycles(op: EngineOp, is_computed: list[bool], is_read: bool) -> float:
     """Returns the time for computing, and for moving the graph's own inputs and outputs."""
     moved = [view for view, computed in zip(op.inputs, is_computed, strict=False) if not computed]
     moved += () if is_read else op.writes
-    return compute_cycles(op, target) + sum(transfer_cycles(view, target) for view in moved)
-
-
-def _can_transpose(op: EngineOp, transposed: EngineOp, target: Target) -> bool:
-    return (
-        all(map(_is_plain, (*op.inputs, *op.writes)))
-        and rows_at_once(transposed, target) > 0
-        and window_fits(transposed, target)
-    )
+    return op.cycles + sum(transfer_cycles(view, op.target) for view in moved)
 
 
 def _is_plain(view: ImageView) -> bool:
@@ -64,14 +55,7 @@ def _is_plain(view: ImageView) -> bool:
 
 
 def _transposed(op: EngineOp, known: dict[Parameters, Parameters]) -> EngineOp:
-    window, parameters = op.window, op.parameters
-    if parameters:
-        parameters = known.setdefault(parameters, parameters.swapped())
-    return replace(
-        op,
-        inputs=tuple(view.swapped() for view in op.inputs),
-        output=op.output.swapped(),
-        mirrors=tuple(view.swapped() for view in op.mirrors),
-        window=KernelWindow(window.kernel[::-1], window.strides[::-1], window.left, window.top),
-        parameters=parameters,
-    )
+    kernel, strides, top, left = op.window
+    window = KernelWindow(kernel[::-1], strides[::-1], left, top)
+    parameters = op.parameters and known.setdefault(op.parameters, op.parameters.swapped())
+    return replace(op.with_images(ImageView.swapped), window=window, parameters=parameters)

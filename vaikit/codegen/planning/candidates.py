@@ -4,16 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vaikit.arch import Target
-from vaikit.codegen.geometry import (
-    compute_cycles,
-    groups,
-    load_cycles,
-    stripes,
-    transfer_cycles,
-    weight_cycles,
-    weight_lines,
-)
+from vaikit.codegen.geometry import load_cycles, transfer_cycles
 from vaikit.codegen.operations import EngineOp
 from vaikit.codegen.planning.layouts import BankLayout, OpGraph
 from vaikit.codegen.planning.sharing import twin_of
@@ -140,9 +131,10 @@ class CandidateTable:
     """The table holds every cascade candidate of a graph, by the index at which it stops."""
 
     def __init__(self, graph: OpGraph) -> None:
+        self.graph = graph
         self.twins = {op: twin for op in graph.ops if (twin := twin_of(op, graph))}
-        work = {op: _work(op, graph.target) for op in (*graph.ops, *self.twins.values())}
-        self.ending = {stop: list(_Growth(graph, self.twins, work, stop)) for stop in range(1, len(graph.ops) + 1)}
+        self.work = {op: _work(op) for op in (*graph.ops, *self.twins.values())}
+        self.ending = {stop: list(_Growth(self, stop)) for stop in range(1, len(graph.ops) + 1)}
 
     def like(self, other: CascadeCandidate) -> CascadeCandidate:
         """Returns the candidate with the same operations as one from another graph of the same shapes."""
@@ -155,10 +147,8 @@ class _Growth:
     Going backwards, an operation's readers are known before it is, and so is how far ahead of them it has to run.
     """
 
-    def __init__(
-        self, graph: OpGraph, twins: dict[EngineOp, EngineOp], work: dict[EngineOp, Workload], stop: int
-    ) -> None:
-        self._graph, self._twins, self._work_of, self._stop = graph, twins, work, stop
+    def __init__(self, table: CandidateTable, stop: int) -> None:
+        self._graph, self._twins, self._work_of, self._stop = table.graph, table.twins, table.work, stop
         self._layouts: dict[BankLayout, Reach] = {}
         self._loads: dict[tuple[BankLayout, ImageView], tuple[Crossing, list[EngineOp]]] = {}
         self._saves: list[Crossing] = []
@@ -176,9 +166,9 @@ class _Growth:
             self._add_work(op, halo)
             if self._work.weight_lines > target.bank_depth and stop - first > _MAX_OPS_WITH_STREAMED_WEIGHTS:
                 return  # Weights that overfill the banks are loaded again for each stripe, so this never pays.
-            self._add_inputs(op, _input_reach(op, lead, halo, target))
+            self._add_inputs(op, _input_reach(op, lead, halo))
             crossings = (*self._saves, *(crossing for crossing, _ in self._loads.values()))
-            most_stripes = max(most_stripes, stripes(op, target))
+            most_stripes = max(most_stripes, op.stripes)
             layouts = dict(self._layouts)
             yield CascadeCandidate(first, stop, most_stripes, columns, self._work, self._depthwise, layouts, crossings)
 
@@ -214,17 +204,15 @@ class _Growth:
         self._loads = {key: load for key, load in self._loads.items() if not load[1] or graph.index[load[1][0]] < first}
 
 
-def _work(op: EngineOp, target: Target) -> Workload:
-    whole = compute_cycles(op, target)
-    cycles = Cycles(whole, compute_cycles(op, target, strips=2) - whole)
+def _work(op: EngineOp) -> Workload:
+    cycles = Cycles(op.cycles, op.cycles_in_strips(2) - op.cycles)
     if op.engine == Engine.MISC:
         return Workload(misc=cycles)
-    lines, loading = weight_lines(op, target), weight_cycles(op, target)
-    return Workload(cycles, Cycles(), lines * groups(op.output, target), loading, ((stripes(op, target), loading),))
+    return Workload(cycles, Cycles(), op.weight_lines * op.groups, op.weight_cycles, ((op.stripes, op.weight_cycles),))
 
 
-def _input_reach(op: EngineOp, lead: int, halo: int, target: Target) -> Reach:
+def _input_reach(op: EngineOp, lead: int, halo: int) -> Reach:
     (height, width), (down, across), top, _ = op.window
-    below = ceil_div(max(0, height - top - down), target.pixel_parallel)
-    above = ceil_div(max(0, top), target.pixel_parallel)
+    below = ceil_div(max(0, height - top - down), op.target.pixel_parallel)
+    above = ceil_div(max(0, top), op.target.pixel_parallel)
     return Reach(lead * down + below, lead * down - above, max(0, halo * across + width - across))

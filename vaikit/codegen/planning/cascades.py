@@ -7,7 +7,6 @@ compute engines have work. Where the banks are too small for whole rows, it does
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vaikit.arch import Target
 from vaikit.codegen.planning.candidates import BankNeeds, CandidateTable, CascadeCandidate, Crossing
 from vaikit.codegen.planning.sharing import WEIGHT_ROOM
 from vaikit.codegen.views import ceil_div
@@ -40,11 +39,11 @@ class Cascade(NamedTuple):
 
 
 class CascadeChooser:
-    def __init__(self, candidates: CandidateTable, target: Target, strategy: Strategy) -> None:
+    def __init__(self, candidates: CandidateTable, strategy: Strategy) -> None:
         self._candidates = candidates
-        self._target = target
+        self._target = candidates.graph.target
         self._strategy = strategy
-        self._capacity = target.image_groups * target.bank_depth
+        self._capacity = self._target.image_groups * self._target.bank_depth
         self._best: dict[tuple[int, int, float], tuple[float, Cascade] | None] = {}
 
     def choose(self, squeeze: Sequence[float]) -> list[Cascade]:

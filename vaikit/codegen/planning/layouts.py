@@ -6,21 +6,26 @@ from functools import cached_property
 from typing import NamedTuple
 
 from vaikit.arch import Target, UnprovenForm
-from vaikit.codegen.geometry import groups, rows_at_once
-from vaikit.codegen.operations import EngineOp, Kind, Reading, producers_of, readers_of
-from vaikit.codegen.views import ImageView, ceil_div
+from vaikit.codegen.geometry import groups
+from vaikit.codegen.operations import Dataflow, EngineOp, Kind, Reading
+from vaikit.codegen.views import Buffer, ImageView, ceil_div
 from vaikit.ir.dpu_graph import OUTPUT_REGION
 
 
 @dataclass(frozen=True, eq=False)
 class BankLayout:
-    """An image lies in `blocks` blocks, each of which has `rows_per_bank` rows in every bank of a group."""
+    """An image lies in `blocks` blocks, each of which has `rows_per_bank` rows in all `banks` banks of a group."""
 
     blocks: int
     columns: int
     pitch: int
     """Lines in each pixel."""
     rows_per_bank: int
+    banks: int
+
+    @cached_property
+    def block_rows(self) -> int:
+        return self.banks * self.rows_per_bank
 
     @cached_property
     def column_lines(self) -> int:
@@ -43,15 +48,13 @@ class BankOperand(NamedTuple):
     first_group: int = 0
 
 
-class OpGraph:
+class OpGraph(Dataflow):
     """The graph holds the operations in running order, with the layouts of their operands and who reads whom."""
 
-    def __init__(self, ops: Sequence[EngineOp], target: Target) -> None:
-        self.ops = ops
-        self.target = target
+    def __init__(self, ops: Sequence[EngineOp], ports: dict[str, Buffer], target: Target) -> None:
+        super().__init__(ops)
+        self.ops, self.ports, self.target = ops, ports, target
         self.index = {op: index for index, op in enumerate(ops)}
-        self.sources = producers_of(ops)
-        self.readers = readers_of(self.sources)
         self.moves_slices = {UnprovenForm.WIDE_LOAD_PITCH, UnprovenForm.WIDE_SAVE_PITCH} <= target.unlocked
         """Loads and saves may move just some channels of a layout."""
         self._layouts: dict[tuple[ImageView, int], BankLayout] = {}
@@ -65,10 +68,10 @@ class OpGraph:
             self._work_in_place(op)
 
     def hands_over(self, writer: EngineOp, reading: Reading) -> bool:
-        operands = self.inputs[reading.op]
-        if reading.operand >= len(operands) or operands[reading.operand].layout is not self.output[writer].layout:
+        image = reading.image
+        if not image or self.inputs[reading.op][reading.operand].layout is not self.output[writer].layout:
             return False
-        return not any(reading.op.inputs[reading.operand].may_overlap(mirror) for mirror in writer.mirrors)
+        return not any(map(image.may_overlap, writer.mirrors))
 
     def is_always_saved(self, op: EngineOp) -> bool:
         return (
@@ -79,10 +82,9 @@ class OpGraph:
 
     def operand(self, view: ImageView, rows_per_bank: int = 1) -> BankOperand:
         if (view, rows_per_bank) not in self._layouts:
-            blocks = ceil_div(view.rows, self.target.pixel_parallel * rows_per_bank)
-            self._layouts[view, rows_per_bank] = BankLayout(
-                blocks, view.columns, groups(view, self.target), rows_per_bank
-            )
+            banks, pitch = self.target.pixel_parallel, groups(view, self.target)
+            blocks = ceil_div(view.rows, banks * rows_per_bank)
+            self._layouts[view, rows_per_bank] = BankLayout(blocks, view.columns, pitch, rows_per_bank, banks)
         return BankOperand(self._layouts[view, rows_per_bank])
 
     def _within_concat(self, op: EngineOp) -> BankOperand | None:
@@ -106,19 +108,15 @@ class OpGraph:
             return None
         is_inside = first >= 0 and channels.stop <= whole.channels
         is_aligned = first % lanes == 0 and (channels.stop % lanes == 0 or channels.stop == whole.channels)
-        if not (is_inside and is_aligned and can_stack_rows(op, layout.rows_per_bank, self.target)):
+        if not (is_inside and is_aligned and can_stack_rows(op, layout.rows_per_bank)):
             return None
         self.concats[op] = readings[0]
         return BankOperand(layout, first // lanes)
 
     def _rows_per_bank(self, op: EngineOp) -> int:
         """Returns the row stride of the first reader for which the operation can stack its output rows, or else 1."""
-        for reader, operand in self.readers[op]:
-            stride = reader.window.strides[0]
-            is_image = operand < len(reader.inputs) and reader.inputs[operand] == op.output
-            if is_image and can_stack_rows(op, stride, self.target):
-                return stride
-        return 1
+        strides = (reading.op.window.strides[0] for reading in self.readers[op] if reading.image == op.output)
+        return next((stride for stride in strides if can_stack_rows(op, stride)), 1)
 
     def _work_in_place(self, op: EngineOp) -> None:
         """An ELEW overwrites an operand that nothing else reads: the one computed last."""
@@ -137,9 +135,9 @@ class OpGraph:
             self.output[source] = self.inputs[op][dying[source]] = self.output[op]
 
 
-def can_stack_rows(op: EngineOp, rows_per_bank: int, target: Target) -> bool:
+def can_stack_rows(op: EngineOp, rows_per_bank: int) -> bool:
     if op.kind == Kind.ELEW:
         return rows_per_bank <= 2
-    most = target.max_alu_stride_out if op.kind == Kind.ALU else target.max_conv_stride_out
-    divides = target.pixel_parallel % rows_per_bank == rows_at_once(op, target) % rows_per_bank == 0
+    most = op.target.max_alu_stride_out if op.kind == Kind.ALU else op.target.max_conv_stride_out
+    divides = op.target.pixel_parallel % rows_per_bank == op.rows_at_once % rows_per_bank == 0
     return rows_per_bank <= most and divides

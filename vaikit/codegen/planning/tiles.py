@@ -7,16 +7,7 @@ from dataclasses import dataclass, field
 from itertools import product, repeat
 from typing import NamedTuple
 
-from vaikit.codegen.geometry import (
-    block_numbers,
-    clipped,
-    even_pieces,
-    groups,
-    run_cycles,
-    stripe_rows,
-    stripes,
-    weight_lines,
-)
+from vaikit.codegen.geometry import block_numbers, clipped, even_pieces
 from vaikit.codegen.operations import EngineOp
 from vaikit.codegen.planning.cascades import Cascade
 from vaikit.codegen.planning.layouts import BankLayout, BankOperand, OpGraph
@@ -62,6 +53,15 @@ class TileOperand(NamedTuple):
 
     strip: Strip
     first_group: int
+
+    def place(self, row: int, column: int, group: int) -> tuple[int, int]:
+        """Returns the bank and the line, not yet wrapped, of one group of a pixel's channels."""
+        strip, layout = self.strip, self.strip.layout
+        turn, stacked = divmod(row, layout.rows_per_bank)
+        number, bank = divmod(turn, layout.banks)
+        block = strip.blocks[number]
+        pixel = stacked * len(strip.columns) + column - strip.columns.start
+        return block.bank_group * layout.banks + bank, block.address + pixel * layout.pitch + self.first_group + group
 
 
 class OutputTile(NamedTuple):
@@ -127,13 +127,12 @@ class TileOrder:
 
     def _workers(self, cascade: Cascade) -> dict[EngineOp, Iterator[_Worker]]:
         """Returns, for each operation, who computes each next batch of its stripes: itself or its twin."""
-        ops, target = self._ops(cascade), self._graph.target
-        shares = twin_shares(ops, self._twins, cascade.strips, target) if cascade.shares_depthwise else {}
+        ops = self._ops(cascade)
+        shares = twin_shares(ops, self._twins, cascade.strips) if cascade.shares_depthwise else {}
 
         def worker(op: EngineOp) -> _Worker:
-            count, lines = groups(op.output, target), weight_lines(op, target)
-            in_chunk = max(1, cascade.chunk_lines // lines) if lines else count
-            return _Worker(op, even_pieces(range(count), ceil_div(count, in_chunk)))
+            in_chunk = max(1, cascade.chunk_lines // op.weight_lines) if op.weight_lines else op.groups
+            return _Worker(op, even_pieces(range(op.groups), ceil_div(op.groups, in_chunk)))
 
         def taking_turns(own: _Worker, twin: _Worker, share: float) -> Iterator[_Worker]:
             return (twin if round((turn + 1) * share) > round(turn * share) else own for turn in itertools.count())
@@ -200,8 +199,8 @@ class TileOrder:
 
         def advance(op: EngineOp, until: int) -> None:
             while done[op] < until:
-                numbers = range(done[op], min(done[op] + cascade.batch, stripes(op, target)))
-                batch = [stripe_rows(op, number, target) for number in numbers]
+                numbers = range(done[op], min(done[op] + cascade.batch, op.stripes))
+                batch = [op.stripe_rows(number) for number in numbers]
                 done[op] = numbers.stop
                 needed = ceil_div(min(op.window.reach(0, batch[-1]).stop, op.inputs[0].rows), target.pixel_parallel)
                 for source in sources[op]:
@@ -213,9 +212,9 @@ class TileOrder:
                     self._add(OutputTile(index, worker, rows, computed[op], chunk, *operands[op], to_save, preloaded))
 
         sinks = [op for op in computed if not any(reading.op in computed for reading in graph.readers[op])]
-        for op, until in _in_step({op: stripes(op, target) for op in sinks}):
+        for op, until in _in_step({op: op.stripes for op in sinks}):
             advance(op, until)
-        for op, until in _in_step({op: stripes(op, target) for op in computed if op in shares}):
+        for op, until in _in_step({op: op.stripes for op in computed if op in shares}):
             advance(op, until)
 
     def _add(self, tile: OutputTile) -> None:
@@ -223,13 +222,13 @@ class TileOrder:
         if tile.columns.start >= op.output.present_columns(tile.rows.start).stop:
             return
         at_once = min(len(tile.rows), target.pixel_parallel if op.engine == Engine.CONV else target.alu_parallel)
-        start, cycles = self._clock, run_cycles(op, at_once, len(tile.columns), len(tile.groups), target)
+        start, cycles = self._clock, op.run_cycles(at_once, len(tile.columns), len(tile.groups))
         cycles *= ceil_div(len(tile.rows), at_once)
         self._clock += cycles
         read, uses = clipped(op.window.reach(0, tile.rows), op.inputs[0].rows), self.uses[tile.cascade]
         for (strip, _), rows in (*((operand, read) for operand in tile.inputs), (tile.output, tile.rows)):
             uses[op.engine, rows is not read, strip.live_range] += cycles
-            numbers = block_numbers(rows, strip.layout.rows_per_bank, target)
+            numbers = block_numbers(rows, strip.layout.block_rows)
             strip.live_range.is_straddled |= len(numbers) > 1
             for number in numbers:
                 if number not in strip.blocks:

@@ -7,16 +7,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from vaikit.arch import Target, UnprovenForm
-from vaikit.codegen.geometry import (
-    block_numbers,
-    clipped,
-    compute_cycles,
-    even_pieces,
-    groups,
-    read_groups,
-    run_cycles,
-    transfer_cycles,
-)
+from vaikit.codegen.geometry import block_numbers, channels_of, clipped, even_pieces, groups, transfer_cycles
 from vaikit.codegen.operations import POINT, EngineOp, KernelWindow, Kind
 from vaikit.codegen.planning.tiles import Block, OutputTile, TileOperand
 from vaikit.codegen.scheduling.allocations import AddressSpace, Allocation
@@ -59,10 +50,8 @@ class _Contents:
             self.groups_in_row[row] = self.groups_in_row.get(row, 0) | mask
 
     def lines(self, rows: range) -> BankLines:
-        first, last = (
-            (rows[0] - self.first_row) // self.rows_per_bank,
-            (rows[-1] - self.first_row) // self.rows_per_bank,
-        )
+        first = (rows[0] - self.first_row) // self.rows_per_bank
+        last = (rows[-1] - self.first_row) // self.rows_per_bank
         banks = (2 << last) - (1 << first) << self.first_bank
         return BankLines(banks, self.allocation.address, self.allocation.address + self.allocation.size)
 
@@ -76,7 +65,7 @@ class _Contents:
 
 
 class TaskBuilder:
-    def __init__(self, tiles: Sequence[OutputTile], ports: Sequence[Buffer], target: Target) -> None:
+    def __init__(self, tiles: Sequence[OutputTile], ports: dict[str, Buffer], target: Target) -> None:
         self.tasks = Tasks()
         self.ddr = Ddr(self.tasks, tiles, ports, target.pixel_parallel)
         self._first_of_cascade: dict[int, int] = {}
@@ -111,9 +100,8 @@ class TaskBuilder:
 
     def _blocks(self, held: TileOperand, rows: range) -> Iterator[tuple[_Contents, range]]:
         """Yields the blocks under some rows, each with its part of those rows."""
-        strip = held.strip
-        size = self._target.pixel_parallel * strip.layout.rows_per_bank
-        for number in block_numbers(rows, strip.layout.rows_per_bank, self._target):
+        strip, size = held.strip, held.strip.layout.block_rows
+        for number in block_numbers(rows, size):
             block = strip.blocks[number]
             if block not in self._contents:
                 allocation = self._bank_groups[block.bank_group].allocate(block.address, strip.live_range.block_lines)
@@ -137,12 +125,12 @@ class TaskBuilder:
             for missing, run in groupby(lacks, key=lambda lack: lack[0]):
                 rows = [row for _, row in run]
                 for which in _runs_of_bits(missing >> held.first_group):
-                    channels = range(which.start * target.channel_parallel, which.stop * target.channel_parallel)
-                    part = view.part(range(rows[0], rows[-1] + 1), held.strip.columns, clipped(channels, view.channels))
+                    channels = channels_of(which, view, target)
+                    part = view.part(range(rows[0], rows[-1] + 1), held.strip.columns, channels)
                     after = contents.allocation.before_writing() + self.ddr.before_loading(part)
                     burst = image_burst(part, len(rows), target)
                     emit = partial(image_loads, view, held, rows, which, self.ddr, target)
-                    task = add_loads(self.tasks, burst, after, emit, tile.op.step, target)
+                    task = add_loads(self.tasks, burst, after, emit, tile.op)
                     contents.note(rows, _mask(held, which), task)
 
     def _compute(self, tile: OutputTile) -> list[Task]:
@@ -157,17 +145,16 @@ class TaskBuilder:
             before += result.writers(tile.rows, _mask(tile.output, tile.groups))
         # A CONV sums over all of a pixel's lines. Anything else reads only the channels that it writes.
         every = range(groups(op.inputs[0], target))
-        reads_all = op.engine == Engine.CONV and read_groups(op, target) == len(every)
-        runs = [(rows, self._sources(tile, rows)) for rows in row_runs(tile, target)]
+        reads_all = op.engine == Engine.CONV and op.read_groups == len(every)
+        runs = [(rows, self._sources(tile, rows)) for rows in row_runs(tile)]
         made = []
         for which in self._channel_pieces(tile):
             for rows, sources in runs:
-                cycles = run_cycles(op, len(rows), len(tile.columns), len(which), target) + 1  # The INIT takes a cycle.
+                cycles = op.run_cycles(len(rows), len(tile.columns), len(which)) + 1  # The INIT takes a cycle.
                 read = every if reads_all else which
                 after = [task for held, contents, part in sources for task in contents.writers(part, _mask(held, read))]
-                task = self.tasks.add(
-                    op.engine, cycles, before + after, partial(compute, tile, rows, which, loaded, target), op.step
-                )
+                emit = partial(compute, tile, rows, which, loaded)
+                task = self.tasks.add(op.engine, cycles, before + after, emit, op.step)
                 task.reads = [contents.lines(part) for _, contents, part in sources]
                 task.writes = result.lines(rows)
                 for allocation in (*parameters, *(contents.allocation for _, contents, _ in sources)):
@@ -188,8 +175,8 @@ class TaskBuilder:
         if op.kind == Kind.ELEW or (op.kind == Kind.ALU and UnprovenForm.WIDE_ALU_PITCH not in target.unlocked):
             return [tile.groups]
         if op not in self._groups_in_task:
-            grain = max(_SHORTEST_TASK, compute_cycles(op, target) // _TASKS_IN_AN_OP)
-            self._groups_in_task[op] = grain / run_cycles(op, len(tile.rows), len(tile.columns), 1, target)
+            grain = max(_SHORTEST_TASK, op.cycles // _TASKS_IN_AN_OP)
+            self._groups_in_task[op] = grain / op.run_cycles(len(tile.rows), len(tile.columns), 1)
         count = int(len(tile.groups) / self._groups_in_task[op])
         return even_pieces(tile.groups, min(len(tile.groups), max(1, count)))
 
@@ -197,11 +184,10 @@ class TaskBuilder:
         target = self._target
         ((contents, _),) = self._blocks(tile.output, tile.rows)
         writers = contents.writers(tile.rows, _mask(tile.output, range(groups(view, target))))
-        after = [task for task in writers if task.engine != Engine.LOAD] + self.ddr.before_saving(
-            view.buffer, tile.cascade
-        )
+        after = [task for task in writers if task.engine != Engine.LOAD]
+        after += self.ddr.before_saving(view.buffer, tile.cascade)
         part = view.part(tile.rows, tile.saved_columns)
-        emit = partial(image_saves, view, tile.output, tile.rows, tile.saved_columns, self.ddr, target)
+        emit = partial(image_saves, view, tile.output, tile.rows, tile.saved_columns, self.ddr)
         task = self.tasks.add(Engine.SAVE, transfer_cycles(part, target), after, emit, tile.op.step)
         contents.allocation.users.append(task)
         self.ddr.note_save(part, task)

@@ -1,62 +1,44 @@
 """Makes the CONV, ALU and ELEW instructions for some rows and channel groups of a tile, each after its INIT."""
 
-from vaikit.arch import Target
-from vaikit.codegen.geometry import (
-    MAX_LENGTH,
-    block_numbers,
-    clipped,
-    groups,
-    pieces,
-    read_groups,
-    rows_at_once,
-    weight_lines,
-)
+from vaikit.codegen.geometry import MAX_LENGTH, block_numbers, clipped, groups, pieces
 from vaikit.codegen.operations import Kind
 from vaikit.codegen.planning.tiles import OutputTile
 from vaikit.codegen.scheduling.parameters import Loaded
-from vaikit.codegen.scheduling.transfers import place
 from vaikit.isa import Instruction
 
 _LAP_FIELDS = ("bank_addr_in", "bank_addr_in_1", "bank_addr_in_2", "bank_addr_in_3")
 
 
-def row_runs(tile: OutputTile, target: Target) -> list[range]:
+def row_runs(tile: OutputTile) -> list[range]:
     """Returns the rows of each instruction.
 
     An ELEW writes one row to a bank, so it stacks rows by taking every other one.
     """
     if tile.op.kind != Kind.ELEW:
-        return pieces(tile.rows, rows_at_once(tile.op, target))
-    stacked = tile.output.strip.layout.rows_per_bank
-    return [run for first in range(stacked) for run in pieces(tile.rows[first::stacked], target.alu_parallel)]
+        return pieces(tile.rows, tile.op.rows_at_once)
+    stacked, most = tile.output.strip.layout.rows_per_bank, tile.op.target.alu_parallel
+    return [run for first in range(stacked) for run in pieces(tile.rows[first::stacked], most)]
 
 
-def compute(tile: OutputTile, rows: range, which: range, loaded: Loaded, target: Target) -> list[Instruction]:
+def compute(tile: OutputTile, rows: range, which: range, loaded: Loaded) -> list[Instruction]:
     if tile.op.kind == Kind.ELEW:
-        return _elew(tile, rows, which, target)
+        return _elew(tile, rows, which)
     if tile.op.kind == Kind.ALU:
-        return _alu(tile, rows, which, loaded, target)
-    return [
-        instruction
-        for columns in pieces(tile.columns, MAX_LENGTH)
-        for instruction in _conv(tile, rows, columns, which, loaded, target)
-    ]
+        return _alu(tile, rows, which, loaded)
+    return [each for columns in pieces(tile.columns, MAX_LENGTH) for each in _conv(tile, rows, columns, which, loaded)]
 
 
-def _conv(
-    tile: OutputTile, rows: range, columns: range, which: range, loaded: Loaded, target: Target
-) -> list[Instruction]:
-    op, source = tile.op, tile.op.inputs[0]
+def _conv(tile: OutputTile, rows: range, columns: range, which: range, loaded: Loaded) -> list[Instruction]:
+    op, source, target = tile.op, tile.op.inputs[0], tile.op.target
     assert loaded.weights and loaded.bias
-    count, lines = read_groups(op, target), weight_lines(op, target)
-    reads_all = count == groups(source, target)
+    reads_all = op.read_groups == groups(source, target)
     settings = _settings(tile, rows) | {"valid_pixel_parallel": len(rows)}
     common = {
         "length": len(columns),
-        "channel_group": count,
+        "channel_group": op.read_groups,
         "channel_offset": -source.channels % target.channel_parallel if reads_all else 0,
-    } | _window(tile, rows, columns, 0, target)
-    bank, line = place(tile.output, rows.start, columns.start, 0, target)
+    } | _window(tile, rows, columns, 0)
+    bank, line = tile.output.place(rows.start, columns.start, 0)
     shifts = op.parameters.shifts if op.parameters else None
     instructions = [Instruction("CONVINIT", settings)] if shifts is None else []
     for group in which:
@@ -64,52 +46,45 @@ def _conv(
             cut, bias = shifts[group * target.channel_parallel].tolist()
             shifted = {"shift_cut": settings["shift_cut"] + cut, "shift_bias": settings["shift_bias"] + bias}
             instructions.append(Instruction("CONVINIT", settings | shifted))
-        fields = common if reads_all else common | _window(tile, rows, columns, group, target)
+        fields = common if reads_all else common | _window(tile, rows, columns, group)
+        weights_line = loaded.weights.address + (group - tile.groups.start) * op.weight_lines
         own = {
             "bank_id_out": bank,
             "bank_addr_out": line + group,
-            "bank_addr_weights": (loaded.weights.address + (group - tile.groups.start) * lines) % target.bank_depth,
+            "bank_addr_weights": weights_line % target.bank_depth,
             "bank_addr_bias": loaded.bias.address + group,
         }
         instructions.append(Instruction("CONV", fields | own))
     return instructions
 
 
-def _alu(tile: OutputTile, rows: range, which: range, loaded: Loaded, target: Target) -> list[Instruction]:
+def _alu(tile: OutputTile, rows: range, which: range, loaded: Loaded) -> list[Instruction]:
     settings = _settings(tile, rows) | {"length": len(tile.columns), "channel_group": len(which)}
-    bank, line = place(tile.output, rows.start, tile.columns.start, which.start, target)
-    fields = _window(tile, rows, tile.columns, which.start, target)
-    fields |= {"valid_pixel_parallel": len(rows), "bank_id_out": bank, "bank_addr_out": line}
+    fields = _window(tile, rows, tile.columns, which.start) | _result(tile, rows, which)
     if loaded.weights:
-        settings["jump_read_weights"] = groups(tile.op.output, target)
-        fields["bank_addr_weights"] = (loaded.weights.address + which.start) % target.bank_depth
+        settings["jump_read_weights"] = tile.op.groups
+        fields["bank_addr_weights"] = (loaded.weights.address + which.start) % tile.op.target.bank_depth
     if loaded.bias:
         fields["bank_addr_bias"] = loaded.bias.address + which.start
     return [Instruction("ALUINIT", settings), Instruction("ALU", fields)]
 
 
-def _elew(tile: OutputTile, rows: range, which: range, target: Target) -> list[Instruction]:
+def _elew(tile: OutputTile, rows: range, which: range) -> list[Instruction]:
     instructions = []
     for number, (held, shift) in enumerate(zip(tile.inputs, tile.op.read_shifts, strict=True)):
-        bank, line = place(held, rows.start, tile.columns.start, which.start, target)
+        bank, line = held.place(rows.start, tile.columns.start, which.start)
         operand = {"id": number, "bank_id_in": bank, "bank_addr_in": line, "shift_read": shift}
-        instructions.append(
-            Instruction(
-                "ELEWINIT",
-                operand | {"jump_read": held.strip.layout.pitch, "jump_bank": rows.step if len(rows) > 1 else 1},
-            )
-        )
-    bank, line = place(tile.output, rows.start, tile.columns.start, which.start, target)
-    fields = {
-        "num": len(tile.inputs),
-        "length": len(tile.columns),
-        "channel_group": len(which),
-        "valid_pixel_parallel": len(rows),
-        "bank_id_out": bank,
-        "bank_addr_out": line,
-        "jump_write": tile.output.strip.layout.pitch,
-    }
-    return [*instructions, Instruction("ELEW", tile.op.arithmetic | fields)]
+        jumps = {"jump_read": held.strip.layout.pitch, "jump_bank": rows.step if len(rows) > 1 else 1}
+        instructions.append(Instruction("ELEWINIT", operand | jumps))
+    sizes = {"num": len(tile.inputs), "length": len(tile.columns), "channel_group": len(which)}
+    result = _result(tile, rows, which) | {"jump_write": tile.output.strip.layout.pitch}
+    return [*instructions, Instruction("ELEW", tile.op.arithmetic | sizes | result)]
+
+
+def _result(tile: OutputTile, rows: range, which: range) -> dict[str, int]:
+    """Returns the fields that say where an ALU or an ELEW writes."""
+    bank, line = tile.output.place(rows.start, tile.columns.start, which.start)
+    return {"valid_pixel_parallel": len(rows), "bank_id_out": bank, "bank_addr_out": line}
 
 
 def _settings(tile: OutputTile, rows: range) -> dict[str, int]:
@@ -132,20 +107,19 @@ def _settings(tile: OutputTile, rows: range) -> dict[str, int]:
     }
 
 
-def _window(tile: OutputTile, rows: range, columns: range, group: int, target: Target) -> dict[str, int]:
+def _window(tile: OutputTile, rows: range, columns: range, group: int) -> dict[str, int]:
     """Returns where the input window lies, and which of it is padding."""
-    window, source, held = tile.op.window, tile.op.inputs[0], tile.inputs[0]
+    window, source, held, target = tile.op.window, tile.op.inputs[0], tile.inputs[0], tile.op.target
     down, across = window.reach(0, rows), window.reach(1, columns)
     block_rows = target.pixel_parallel * window.strides[0]
-    present = clipped(down, source.rows)
     fields = {
         "pad_top": max(0, -down.start),
         "pad_left": max(0, -across.start),
         "pad_bottom": window.kernel[0] - 1 - max(0, down.stop - source.rows),
         "pad_right": window.kernel[1] - 1 - max(0, across.stop - source.columns),
     }
-    for number in block_numbers(present, window.strides[0], target):
-        first_bank, line = place(held, number * block_rows, across.start, group, target)
+    for number in block_numbers(clipped(down, source.rows), block_rows):
+        first_bank, line = held.place(number * block_rows, across.start, group)
         fields[_LAP_FIELDS[number - down.start // block_rows]] = line % target.bank_depth
         fields["bank_id_in"] = first_bank + down.start // window.strides[0] % target.pixel_parallel
     return fields

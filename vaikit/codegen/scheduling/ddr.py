@@ -32,7 +32,7 @@ class Constants:
 
 
 class Ddr:
-    def __init__(self, tasks: Tasks, tiles: Sequence[OutputTile], ports: Sequence[Buffer], stripe_rows: int) -> None:
+    def __init__(self, tasks: Tasks, tiles: Sequence[OutputTile], ports: dict[str, Buffer], stripe_rows: int) -> None:
         self.constants = Constants()
         self.sizes: dict[int, int] = defaultdict(int)
         self._tasks = tasks
@@ -49,18 +49,19 @@ class Ddr:
                 self._last_cascade[view.buffer] = cascade
                 if view.row_bounds:
                     self._margins[view.buffer] = _ALIGNMENT
-        for port in ports:
+        for port in ports.values():
             self._allocations[port] = Allocation(_aligned(self.sizes[port.region]), self._size(port))
             self.sizes[port.region] = self._allocations[port].address + self._size(port)
+        self.ports = {name: self._address(port) for name, port in ports.items()}
 
-    def address(self, buffer: Buffer) -> Address:
+    def _address(self, buffer: Buffer) -> Address:
         if (data := buffer.data) is not None:
             return self.constants.address(buffer, lambda: data, self._margins[buffer])
         return Address(buffer.region, self._allocations[buffer].address + self._margins[buffer])
 
-    def start(self, view: ImageView) -> Address:
-        base = self.address(view.buffer)
-        return Address(base.region, base.offset + view.offset)
+    def start(self, view: ImageView, row: int = 0) -> Address:
+        base = self._address(view.buffer)
+        return Address(base.region, base.offset + view.offset + row * view.row_stride)
 
     def before_loading(self, view: ImageView) -> list[Task]:
         waits = []
@@ -92,9 +93,7 @@ class Ddr:
         """Reuses no buffer that the previous cascade read, since that may still be running."""
         self._living = [other for other in self._living if self._last_cascade[other] >= cascade - 1]
         address, size = 0, self._size(buffer)
-        for allocation in sorted(
-            (self._allocations[other] for other in self._living), key=lambda allocation: allocation.address
-        ):
+        for allocation in sorted(map(self._allocations.__getitem__, self._living), key=lambda each: each.address):
             if allocation.address - address >= size:
                 break
             address = _aligned(allocation.address + allocation.size)

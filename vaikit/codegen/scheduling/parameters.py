@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import groups, pieces, read_groups, weight_lines
+from vaikit.codegen.geometry import pieces
 from vaikit.codegen.operations import EngineOp, Parameters
 from vaikit.codegen.scheduling.allocations import Allocation, Ring
 from vaikit.codegen.scheduling.ddr import Ddr
@@ -38,15 +38,15 @@ class ParameterBanks:
         target, parameters, computed = self._target, op.parameters, op.computed_weights
         bias = weights = None
         if parameters:
-            bias = self._biases.allocate(parameters, groups(op.output, target))
+            bias = self._biases.allocate(parameters, op.groups)
             if not bias.written:
                 self._fill(bias, op, self._constant((parameters, "bias"), lambda: parameters.bias), target.bias_bank)
         if op.engine == Engine.CONV:
-            weights = self._conv_weights.allocate((parameters, computed, chunk), len(chunk) * weight_lines(op, target))
+            weights = self._conv_weights.allocate((parameters, computed, chunk), len(chunk) * op.weight_lines)
             if not weights.written:
                 self._fill_lanes(weights, op, chunk)
         elif parameters or computed:
-            weights = self._alu_weights.allocate(computed or parameters, op.window.taps * groups(op.output, target))
+            weights = self._alu_weights.allocate(computed or parameters, op.window.taps * op.groups)
             if computed and not weights.written:
                 weights.earlier += ((0, task) for task in self._ddr.before_loading(computed))
                 self._fill(weights, op, partial(self._ddr.start, computed), target.alu_weight_bank)
@@ -59,20 +59,19 @@ class ParameterBanks:
 
     def _fill(self, allocation: Allocation, op: EngineOp, source: Callable[[], Address], bank: int) -> None:
         """Loads rows of one byte for each of the operation's channels."""
-        target, size = self._target, op.output.channels
-        pitch = groups(op.output, target)
+        target, size, pitch = self._target, op.output.channels, op.groups
         count = allocation.size // pitch
 
         def emit() -> list[Instruction]:
             return row_loads(source(), count, size, size, bank, allocation.address, pitch, target)
 
         burst = Burst(1, allocation.size, 0, count * size)
-        allocation.written = [add_loads(self._tasks, burst, allocation.before_writing(), emit, op.step, target)]
+        allocation.written = [add_loads(self._tasks, burst, allocation.before_writing(), emit, op)]
 
     def _fill_lanes(self, allocation: Allocation, op: EngineOp, chunk: range) -> None:
         """Loads each lane's bank with the weights of its output channels, a kernel tap to a pixel."""
         target, lanes, computed = self._target, self._target.channel_parallel, op.computed_weights
-        pitch = read_groups(op, target)
+        pitch = op.read_groups
         size = min(op.inputs[0].channels, pitch * lanes)
         of_lanes = [
             range(chunk.start * lanes + lane, min(chunk.stop * lanes, op.output.channels), lanes)
@@ -99,7 +98,7 @@ class ParameterBanks:
             for some in pieces(range(len(of_lanes)), 2 * ceil_div(_LINES_IN_A_TASK, 2 * lines)):
                 burst = Burst(len(some), lines, gaps, len(part) * size)
                 emitter = partial(emit, of_lanes[some.start : some.stop], part)
-                loads.append(add_loads(self._tasks, burst, after, emitter, op.step, target))
+                loads.append(add_loads(self._tasks, burst, after, emitter, op))
         allocation.written = self._tasks.join(loads)
 
     def _lane_source(self, op: EngineOp, channels: range, size: int) -> tuple[Address, int]:
@@ -117,7 +116,6 @@ def _lane_weights(parameters: Parameters, channels: range, size: int) -> np.ndar
     if parameters.weights.ndim == 4:
         return parameters.weights[which]
     diagonal = np.zeros((len(channels), *parameters.weights.shape[:2], size), np.int8)
-    diagonal[np.arange(len(channels)), ..., np.array(channels) % size] = np.moveaxis(
-        parameters.weights[..., which], -1, 0
-    )
+    by_channel = np.moveaxis(parameters.weights[..., which], -1, 0)
+    diagonal[np.arange(len(channels)), ..., np.array(channels) % size] = by_channel
     return diagonal

@@ -7,18 +7,18 @@ from vaikit.codegen.scheduling.ddr import Constants
 from vaikit.codegen.scheduling.spacers import Spacers
 from vaikit.codegen.scheduling.tasks import Task, Tasks
 from vaikit.codegen.scheduling.tokens import Line, set_tokens
+from vaikit.ir.dpu_graph import Step
 from vaikit.isa import Engine, Instruction
 
 
-def write_program(tasks: Tasks, constants: Constants, target: Target) -> tuple[list[Instruction], list[int]]:
+def write_program(tasks: Tasks, constants: Constants, target: Target) -> tuple[list[Instruction], list[Step]]:
     """Returns the instructions in file order, and the step that each serves."""
-    working = sorted((task for task in tasks if task.engine is not None), key=lambda task: task.start)
     spacers = Spacers(constants, target)
     settings: dict[Engine, Instruction] = {}
     lines: list[Line] = []
     ends: dict[Task, tuple[Instruction, Instruction]] = {}
-    for task in working:
-        if not (own := task.emit()):
+    for task in sorted(tasks, key=lambda task: task.start):
+        if not task.step or not (own := task.emit()):
             continue
         instructions = [each for each in (*spacers.before(task, own), *own) if not _repeats_setting(each, settings)]
         _set_own_bits(instructions)

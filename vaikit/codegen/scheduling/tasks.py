@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from vaikit.ir.dpu_graph import Step
 from vaikit.isa import Engine, Instruction
 
 Emitter = Callable[[], list[Instruction]]
@@ -31,7 +32,7 @@ class Task:
     after: Sequence["Task"]
     emit: Emitter = list
     """It is called only for the schedule that is chosen."""
-    step: int = 0
+    step: Step | None = None
     overlap: int = 0
     """The engine's next task can start this many cycles before this one ends, on the other load port."""
     reads: Sequence[BankLines] = ()
@@ -49,7 +50,7 @@ class Tasks(list[Task]):
     """The tasks are in an order that could run one at a time. Where two are ready at once, the earlier goes first."""
 
     def add(
-        self, engine: Engine | None, cycles: int, after: Sequence[Task], emit: Emitter = list, step: int = 0
+        self, engine: Engine | None, cycles: int, after: Sequence[Task], emit: Emitter = list, step: Step | None = None
     ) -> Task:
         task = Task(len(self), engine, cycles, after, emit, step)
         self.append(task)

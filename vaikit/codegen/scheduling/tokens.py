@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from vaikit.codegen.scheduling.tasks import Task, Tasks
+from vaikit.ir.dpu_graph import Step
 from vaikit.isa import Engine, Instruction
 
 MAX_PENDING_TOKENS = 32
@@ -24,7 +25,7 @@ class Line(NamedTuple):
     start: float
     end: float
     instruction: Instruction
-    step: int
+    step: Step
 
 
 @dataclass(slots=True)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vaikit.arch import Target
-from vaikit.codegen.geometry import MAX_LENGTH, groups, pieces
+from vaikit.codegen.geometry import MAX_LENGTH, channels_of, groups, pieces
+from vaikit.codegen.operations import EngineOp
 from vaikit.codegen.planning.tiles import TileOperand
 from vaikit.codegen.scheduling.ddr import Ddr
 from vaikit.codegen.scheduling.tasks import Emitter, Task, Tasks
@@ -16,6 +17,8 @@ from vaikit.ir.dpu_graph import Address
 from vaikit.isa import Engine, Instruction
 
 _MAX_DDR_JUMP = 1 << 16
+
+Fields = dict[str, int]
 
 
 class Burst(NamedTuple):
@@ -27,93 +30,65 @@ class Burst(NamedTuple):
     size: int
 
 
-def add_loads(tasks: Tasks, burst: Burst, after: Sequence[Task], emit: Emitter, step: int, target: Target) -> Task:
+def add_loads(tasks: Tasks, burst: Burst, after: Sequence[Task], emit: Emitter, op: EngineOp) -> Task:
     """Adds a task for some loads. It ends a little after it has made way for the next."""
-    costs = target.costs.dpu
+    costs = op.target.costs.dpu
     holding = costs.loads_cycles(*burst)
     on_ports = ceil_div(burst.transfers, 2) * costs.transfer_cycles(burst.lines, burst.gaps)
     in_ddr = costs.transfer_startup + int(burst.transfers * burst.size / costs.ddr_bytes_per_cycle)
-    task = tasks.add(Engine.LOAD, max(holding, on_ports, in_ddr), after, emit, step)
+    task = tasks.add(Engine.LOAD, max(holding, on_ports, in_ddr), after, emit, op.step)
     task.overlap = task.cycles - holding
     return task
 
 
 def image_burst(view: ImageView, rows: int, target: Target) -> Burst:
-    gaps = (view.columns - 1) * (view.column_stride > view.channels)
     size = (view.columns - 1) * min(view.column_stride, view.channels) + view.channels
-    return Burst(rows, view.columns * groups(view, target), gaps, size)
-
-
-def place(held: TileOperand, row: int, column: int, group: int, target: Target) -> tuple[int, int]:
-    """Returns the bank and the line, not yet wrapped, of one group of a pixel's channels."""
-    strip, layout = held.strip, held.strip.layout
-    turn, stacked = divmod(row, layout.rows_per_bank)
-    number, bank = divmod(turn, target.pixel_parallel)
-    block = strip.blocks[number]
-    pixel = stacked * len(strip.columns) + column - strip.columns.start
-    return (
-        block.bank_group * target.pixel_parallel + bank,
-        block.address + pixel * layout.pitch + held.first_group + group,
-    )
+    return Burst(rows, view.columns * groups(view, target), view.gaps, size)
 
 
 def row_loads(
     source: Address, count: int, size: int, jump: int, bank: int, line: int, pitch: int, target: Target
 ) -> list[Instruction]:
     """Loads `count` pixels of `size` bytes that start `jump` bytes apart in DDR."""
-    return [
-        Instruction(
-            "LOAD",
-            {
-                "reg_id": source.region,
-                "ddr_addr": source.offset + part.start * jump,
-                "jump_read": jump if len(part) > 1 else size,
-                "channel": size,
-                "length": len(part),
-                "bank_id": bank,
-                "bank_addr": (line + part.start * pitch) % target.bank_depth,
-                "jump_write": pitch if len(part) > 1 else 1,
-            },
-        )
-        for part in pieces(range(count), 1 if jump > _MAX_DDR_JUMP else MAX_LENGTH)
-    ]
+    loads = []
+    for run, fields in _ddr_runs(source, range(count), size, jump, "jump_read"):
+        first_line = (line + run.start * pitch) % target.bank_depth
+        fields |= {"bank_id": bank, "bank_addr": first_line, "jump_write": pitch if len(run) > 1 else 1}
+        loads.append(Instruction("LOAD", fields))
+    return loads
 
 
 def image_loads(
     view: ImageView, held: TileOperand, rows: Sequence[int], which: range, ddr: Ddr, target: Target
 ) -> list[Instruction]:
     """Loads the channel groups `which` of some rows, across the whole strip."""
-    lanes, columns, pitch = target.channel_parallel, held.strip.columns, held.strip.layout.pitch
-    part = view.part(channels=range(which.start * lanes, min(which.stop * lanes, view.channels)))
+    columns, pitch = held.strip.columns, held.strip.layout.pitch
+    part = view.part(channels=channels_of(which, view, target))
     loads = []
     for row in _across_banks(rows, held):
         present = _common(view.present_columns(row), columns)
-        for run, fields in _row_transfers(part, row, present, ddr):
-            bank, line = place(held, row, run.start, which.start, target)
-            fields |= {"jump_read": fields.pop("jump"), "bank_id": bank, "bank_addr": line, "jump_write": pitch}
+        for run, fields in _ddr_runs(ddr.start(part, row), present, part.channels, part.column_stride, "jump_read"):
+            bank, line = held.place(row, run.start, which.start)
+            fields |= {"bank_id": bank, "bank_addr": line, "jump_write": pitch}
             loads.append(Instruction("LOAD", fields | _masks(part, run, target)))
         if view.fill is None:
             continue
-        for absent in (
-            (range(columns.start, present.start), range(present.stop, columns.stop)) if present else (columns,)
-        ):
-            size = len(absent) * part.channels
-            if size:
+        ends = (range(columns.start, present.start), range(present.stop, columns.stop)) if present else (columns,)
+        for absent in ends:
+            if size := len(absent) * part.channels:
                 filler = ddr.constants.address((view.fill, size), partial(np.full, size, view.fill))
-                bank, line = place(held, row, absent.start, which.start, target)
+                bank, line = held.place(row, absent.start, which.start)
                 loads += row_loads(filler, len(absent), part.channels, part.channels, bank, line, pitch, target)
     return loads
 
 
-def image_saves(
-    view: ImageView, held: TileOperand, rows: range, columns: range, ddr: Ddr, target: Target
-) -> list[Instruction]:
-    layout = held.strip.layout
+def image_saves(view: ImageView, held: TileOperand, rows: range, columns: range, ddr: Ddr) -> list[Instruction]:
     saves = []
     for row in _across_banks(rows, held):
-        for run, fields in _row_transfers(view, row, _common(view.present_columns(row), columns), ddr):
-            bank, line = place(held, row, run.start, 0, target)
-            fields |= {"jump_write": fields.pop("jump"), "bank_id": bank, "bank_addr": line, "jump_read": layout.pitch}
+        present = _common(view.present_columns(row), columns)
+        for run, fields in _ddr_runs(ddr.start(view, row), present, view.channels, view.column_stride, "jump_write"):
+            bank, line = held.place(row, run.start, 0)
+            fields |= {"bank_id": bank, "bank_addr": line, "jump_read": held.strip.layout.pitch}
             saves.append(Instruction("SAVE", fields))
     return saves
 
@@ -127,22 +102,14 @@ def _common(one: range, other: range) -> range:
     return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
-def _row_transfers(view: ImageView, row: int, columns: range, ddr: Ddr) -> Iterator[tuple[range, dict[str, int]]]:
-    """Yields the DDR side of the instructions for some columns of a row."""
-    base = ddr.address(view.buffer)
-    is_far = view.column_stride > _MAX_DDR_JUMP
-    for run in pieces(columns, 1 if is_far else MAX_LENGTH):
-        fields = {
-            "reg_id": base.region,
-            "ddr_addr": base.offset + view.offset + row * view.row_stride + run.start * view.column_stride,
-            "jump": view.column_stride if len(run) > 1 else view.channels,
-            "channel": view.channels,
-            "length": len(run),
-        }
-        yield run, fields
+def _ddr_runs(start: Address, pixels: range, size: int, jump: int, jump_field: str) -> Iterator[tuple[range, Fields]]:
+    """Cuts a row into instructions, and yields each one's pixels with the fields of its side in DDR."""
+    for run in pieces(pixels, 1 if jump > _MAX_DDR_JUMP else MAX_LENGTH):
+        address = {"reg_id": start.region, "ddr_addr": start.offset + run.start * jump}
+        yield run, address | {"length": len(run), "channel": size, jump_field: jump if len(run) > 1 else size}
 
 
-def _masks(view: ImageView, run: range, target: Target) -> dict[str, int]:
+def _masks(view: ImageView, run: range, target: Target) -> Fields:
     """Zeroes the bytes that an augmented load takes from before and after its row."""
     if not view.row_bounds:
         return {}
