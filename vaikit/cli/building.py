@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
-from vaikit.cli.command import PATH, refuse_overwriting
+from vaikit.cli import display
+from vaikit.cli.command import PATH, main, refuse_overwriting
 from vaikit.cli.flags import calibration_flags, model_flags, options_from
 
 
-@click.command("compile", short_help="Compile a model into a deployment folder.")
+@main.command("compile", short_help="Compile a model into a deployment folder.")
 @model_flags
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="The deployment folder.  [default: build/NAME]")
 @calibration_flags
@@ -38,19 +39,17 @@ def compile_command(model: Path, arch: str, output: Path | None, **flags: Any) -
     from vaikit.arch import resolve_target
 
     target = resolve_target(arch)
-    from vaikit.cli import display
     from vaikit.compiler.jobs import compile_model
     from vaikit.deployment.contents import REPORT
     from vaikit.report import terminal
 
     with display.shown_progress() as progress:
         folder, report = compile_model(model, target, output, options_from(flags), progress)
-    console = display.console()
-    terminal.print_summary(console, report, [("Wrote", str(folder)), ("Report", str(folder / REPORT))])
-    terminal.print_next(console, "vaikit", "verify", folder)
+    terminal.print_summary(report, [("Wrote", str(folder)), ("Report", str(folder / REPORT))])
+    terminal.print_next("vaikit", "verify", folder)
 
 
-@click.command(short_help="Show what would run where, and why.")
+@main.command(short_help="Show what would run where, and why.")
 @model_flags
 @click.option("--json", "as_json", is_flag=True, help="Print it all in the form of partition.json.")
 @click.option(
@@ -64,7 +63,6 @@ def compile_command(model: Path, arch: str, output: Path | None, **flags: Any) -
 def inspect(model: Path, arch: str, as_json: bool, html: Path | None, **flags: Any) -> None:
     """Show what of MODEL would run on the DPU, and why the rest would not. It needs no data."""
     from vaikit.arch import resolve_target
-    from vaikit.cli import display
     from vaikit.compiler import gates, jobs
     from vaikit.report import partition_json, render_html, terminal
     from vaikit.runtime.files import staged_file
@@ -76,15 +74,14 @@ def inspect(model: Path, arch: str, as_json: bool, html: Path | None, **flags: A
     if html:
         with staged_file(html) as path:
             path.write_text(render_html(report), encoding="utf-8", errors="replace")
-    console = display.console()
     if as_json:
         display.print_json(partition_json(report))
     else:
-        terminal.print_summary(console, report, [("Report", str(html))] if html else [], with_reasons=True)
+        terminal.print_summary(report, [("Report", str(html))] if html else [], with_reasons=True)
     gates.require_placement(report.subgraphs, options)
     if not as_json:
         last = ["--calib", "DATA"] if report.placement.dpu_subgraphs else ["--allow-cpu-only"]
-        terminal.print_next(console, "vaikit", "compile", model, "--arch", arch, *_reading_flags(flags), *last)
+        terminal.print_next("vaikit", "compile", model, "--arch", arch, *_reading_flags(flags), *last)
 
 
 def _reading_flags(flags: dict[str, Any]) -> list[str]:
@@ -108,7 +105,7 @@ def _reading_flags(flags: dict[str, Any]) -> list[str]:
     return [word for flag, given in values.items() for value in given for word in (flag, str(value))] + switches
 
 
-@click.command(short_help="Write the quantized model, which compile accepts.")
+@main.command(short_help="Write the quantized model, which compile accepts.")
 @model_flags
 @click.option("-o", "--output", type=PATH, required=True, metavar="FILE", help="The file to write, such as q.onnx.")
 @calibration_flags
@@ -118,7 +115,6 @@ def quantize(model: Path, arch: str, output: Path, **flags: Any) -> None:
     A FILE that ends in .xmodel gets only the DPU subgraphs, as the XIR that AMD's vai_c_xir takes.
     """
     from vaikit.arch import resolve_target
-    from vaikit.cli import display
     from vaikit.compiler.jobs import quantize_model
     from vaikit.ir.nodes import PYTHON
     from vaikit.report import terminal
@@ -126,8 +122,7 @@ def quantize(model: Path, arch: str, output: Path, **flags: Any) -> None:
     refuse_overwriting(output, model, flags["calib"])
     with display.shown_progress() as progress:
         report = quantize_model(model, resolve_target(arch), output, options_from(flags), progress)
-    console = display.console()
-    terminal.print_summary(console, report, [("Wrote", str(output))])
+    terminal.print_summary(report, [("Wrote", str(output))])
     holds_code = any(node.op == PYTHON for subgraph in report.subgraphs for node in subgraph.nodes)
     trust = ["--trust"] if holds_code else []
-    terminal.print_next(console, "vaikit", "compile", output, "--arch", arch, *trust)
+    terminal.print_next("vaikit", "compile", output, "--arch", arch, *trust)

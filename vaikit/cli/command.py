@@ -1,4 +1,4 @@
-"""For all subcommands, this module turns errors, warnings and signals into a message and an exit status."""
+"""This is the group of all subcommands. It turns errors, warnings and signals into a message and an exit status."""
 
 import functools
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from vaikit import __version__
 from vaikit.errors import VaikitError
 
 _DEBUG = "vaikit.debug"
@@ -24,7 +25,7 @@ def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> 
         context.meta[_DEBUG] = True
 
 
-debug_option = click.option(
+_debug_option = click.option(
     "--debug", is_flag=True, expose_value=False, callback=_remember_debug, help="Show a traceback on errors."
 )
 
@@ -34,7 +35,7 @@ class Group(click.Group):
         return list(self.commands)
 
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
-        super().add_command(debug_option(cmd), name)
+        super().add_command(_debug_option(cmd), name)
 
     def invoke(self, ctx: click.Context) -> Any:
         for stream in (sys.stdout, sys.stderr):
@@ -54,6 +55,20 @@ class Group(click.Group):
             interrupted = signal.SIGINT in received or isinstance(error, KeyboardInterrupt)
             _say("Error", "red", "Interrupted." if interrupted else _printable_lines(_explained(error)))
             ctx.exit(_INTERRUPTED if interrupted else 1)
+
+
+@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="vaikit")
+@_debug_option
+def main() -> None:
+    """Deploy neural networks on AMD's DPUCZDX8G, with no vendor tools.
+
+    \b
+      vaikit compile model.h5 --arch ZCU104 --calib samples.npy
+      vaikit run build/model in.npz -o out.npz
+
+    Exit status: 0 done; 1 a stated problem with the model, the data or the result; 2 wrong usage.
+    """
 
 
 def _stop_on_signals(context: click.Context) -> list[int]:
@@ -91,7 +106,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
 
 
 def _printable_lines(text: str) -> str:
-    from vaikit.runtime import printable
+    from vaikit.runtime import printable  # This needs NumPy, whose import an interrupt may have broken off.
 
     return "\n".join(map(printable, text.split("\n")))
 

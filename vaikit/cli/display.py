@@ -4,19 +4,14 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-from rich import progress as bars
-from rich.console import Console
 
-from vaikit.records import Progress
+if TYPE_CHECKING:
+    from vaikit.records import Progress
 
 _SECONDS_BETWEEN_LOG_LINES = 5
-
-
-def console() -> Console:
-    return Console(highlight=False, markup=False, emoji=False)
 
 
 def print_json(document: Any) -> None:
@@ -24,8 +19,11 @@ def print_json(document: Any) -> None:
 
 
 @contextlib.contextmanager
-def shown_progress() -> Iterator[Progress]:
+def shown_progress() -> Iterator["Progress"]:
     """A terminal gets a bar that vanishes, and a log gets a line every few seconds."""
+    from rich import progress as bars
+    from rich.console import Console
+
     errors = Console(stderr=True)
     if not errors.is_interactive:
         yield _ProgressLog()

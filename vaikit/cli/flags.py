@@ -1,5 +1,6 @@
 """These flags belong to the commands that start from a model."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -55,21 +56,18 @@ def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tu
     return tuple(name.strip() for value in values for name in value.split(",") if name.strip())
 
 
-def _numbers(_: click.Context, __: click.Parameter, value: str | None) -> list[float] | None:
-    try:
-        return None if value is None else [float(number) for number in value.strip("()[] ").split(",")]
-    except ValueError:
-        raise click.BadParameter(f"{value!r} is not a number, or one for each channel with commas between.") from None
+def _numbers(value: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        return [float(number) for number in value.strip("()[] ").split(",")]
+    raise click.BadParameter(f"{value!r} is not a number, or one for each channel with commas between.")
 
 
-def _share(_: click.Context, __: click.Parameter, value: str | None) -> float | None:
-    try:
-        share = None if value is None else float(value.removesuffix("%")) / (100 if value.endswith("%") else 1)
-    except ValueError:
-        share = -1
-    if share is not None and not 0 <= share <= 1:
-        raise click.BadParameter(f"{value!r} is no share. Give one such as 0.95 or 95%.")
-    return share
+def _share(value: str) -> float:
+    with contextlib.suppress(ValueError):
+        share = float(value.removesuffix("%")) / (100 if value.endswith("%") else 1)
+        if 0 <= share <= 1:
+            return share
+    raise click.BadParameter(f"{value!r} is no share. Give one such as 0.95 or 95%.")
 
 
 def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
@@ -127,7 +125,7 @@ model_flags = _all_of(
     click.option("--approximate", is_flag=True, help="Prefer cheaper, less accurate circuits for SiLU and the like."),
     click.option("--exact-activations", is_flag=True, help="Keep SiLU, sigmoid and the like exact, on the CPU."),
     click.option("--cpu", multiple=True, metavar="LAYER", help="Keep this layer in float, on the CPU. Repeatable."),
-    click.option("--min-dpu-share", callback=_share, metavar="0..1", help="Keep this share of MACs on the DPU."),
+    click.option("--min-dpu-share", type=_share, metavar="0..1", help="Keep this share of MACs on the DPU."),
     click.option("--max-dpu-subgraphs", type=click.IntRange(0), metavar="N", help="Make at most N DPU subgraphs."),
     click.option("--dump", type=PATH, metavar="DIR", help="Write the model after every stage there, as ONNX."),
 )
@@ -145,8 +143,8 @@ calibration_flags = _all_of(
         type=click.Choice(["raw", "unit", "tf", "caffe", "torch", "yolox"]),
         help="How image files become inputs: 0..255, 0..1, -1..1, or as Caffe, torchvision or YOLOX do.",
     ),
-    click.option("--mean", callback=_numbers, metavar="R,G,B", help="Subtract this, in place of --preprocess's own."),
-    click.option("--std", callback=_numbers, metavar="R,G,B", help="Divide by this, in place of --preprocess's own."),
+    click.option("--mean", type=_numbers, metavar="R,G,B", help="Subtract this, in place of --preprocess's own."),
+    click.option("--std", type=_numbers, metavar="R,G,B", help="Divide by this, in place of --preprocess's own."),
     click.option(
         "--crop",
         "crop_share",

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from vaikit.cli.command import PATH, refuse_overwriting
+from vaikit.cli.command import PATH, main, refuse_overwriting
 from vaikit.errors import ModelError
 
 
-@click.command(short_help="Run any xmodel's machine code on the simulator.")
+@main.command(short_help="Run any xmodel's machine code on the simulator.")
 @click.argument("path", type=PATH, metavar="X.xmodel")
 @click.argument("inputs", type=PATH, metavar="IN.npz")
 @click.option("-o", "--output", type=PATH, metavar="OUT.npz", help="Write the int8 outputs there, by tensor name.")
@@ -32,7 +32,7 @@ def simulate(path: Path, inputs: Path, output: Path | None) -> None:
     click.echo("\n".join(runtime.describe_outputs(outputs)))
 
 
-@click.command(short_help="Print an xmodel's machine code, or what it costs.")
+@main.command(short_help="Print an xmodel's machine code, or what it costs.")
 @click.argument("path", type=PATH, metavar="X.xmodel")
 @click.option("--stats", is_flag=True, help="Print its estimated cycles and DDR traffic instead.")
 def disasm(path: Path, stats: bool) -> None:
@@ -63,23 +63,7 @@ def disasm(path: Path, stats: bool) -> None:
         click.echo(f"busiest_engine: {max(busy.values())}")
 
 
-@click.command(short_help="Write a folder that tests and times a real board.")
-@click.option("-a", "--arch", required=True, metavar="ARCH", help="The board's DPU, as for `vaikit compile`.")
-@click.option("-o", "--output", type=PATH, default="build/probe", metavar="DIR", help="By default, build/probe.")
-def probe(arch: str, output: Path) -> None:
-    """Write a folder whose run.py tries each unproven form of instruction on a board, and times its DPU and CPU.
-
-    There it writes board.json. Given as --arch, that sets the cost model and unlocks the forms that passed.
-    """
-    from vaikit.arch import resolve_target
-    from vaikit.probe.folder import write_probe
-
-    write_probe(resolve_target(arch), output)
-    click.echo(f"Wrote {output}. Copy it to the board, and there run: python3 run.py")
-    click.echo("A trial may hang the DPU, so use a board that you can reboot.")
-
-
-@click.command(short_help="List the boards, their images and their fingerprints.")
+@main.command(short_help="List the boards, their images and their fingerprints.")
 def targets() -> None:
     """List what --arch takes. The fingerprint must equal the one that `xdputil query` prints on the board."""
     from vaikit.arch import BOARDS
@@ -93,3 +77,19 @@ def targets() -> None:
     for name, fingerprint in NAMED_FINGERPRINTS.items():
         click.echo(f"{name:<23}{fingerprint:#x}")
     click.echo("\nFor any other DPUCZDX8G, give its fingerprint, its arch.json, or saved `xdputil query` output.")
+
+
+@main.command(short_help="Write a folder that tests and times a real board.")
+@click.option("-a", "--arch", required=True, metavar="ARCH", help="The board's DPU, as for `vaikit compile`.")
+@click.option("-o", "--output", type=PATH, default="build/probe", metavar="DIR", help="By default, build/probe.")
+def probe(arch: str, output: Path) -> None:
+    """Write a folder whose run.py tries each unproven form of instruction on a board, and times its DPU and CPU.
+
+    There it writes board.json. Given as --arch, that sets the cost model and unlocks the forms that passed.
+    """
+    from vaikit.arch import resolve_target
+    from vaikit.probe.folder import write_probe
+
+    write_probe(resolve_target(arch), output)
+    click.echo(f"Wrote {output}. Copy it to the board, and there run: python3 run.py")
+    click.echo("A trial may hang the DPU, so use a board that you can reboot.")

@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
-from vaikit.cli.command import PATH, refuse_overwriting
+from vaikit.cli import display
+from vaikit.cli.command import PATH, main, refuse_overwriting
 from vaikit.errors import DeploymentError
 
 
-@click.command(short_help="Run a deployment on some inputs.")
+@main.command(short_help="Run a deployment on some inputs.")
 @click.argument("folder", type=PATH, metavar="DIR")
 @click.argument("inputs", type=PATH, nargs=-1, required=True, metavar="IN.npz")
 @click.option("-o", "--output", type=PATH, metavar="OUT.npz", help="Write the outputs there, by name.")
@@ -31,7 +32,6 @@ def run(folder: Path, inputs: tuple[Path, ...], output: Path | None, on: str, **
     IN.npz holds an array for each input, by name. Anything that --calib takes will do too, such as a folder of
     pictures. If the deployment has a --task, each picture's result is printed.
     """
-    from vaikit.cli import display
     from vaikit.deployment.host import open_runner
     from vaikit.runtime import printable
     from vaikit.runtime.listing import run_files
@@ -45,7 +45,7 @@ def run(folder: Path, inputs: tuple[Path, ...], output: Path | None, on: str, **
         click.echo(f"Wrote {printable(output)}")
 
 
-@click.command(short_help="Check a deployment as far as that can be done without a board.")
+@main.command(short_help="Check a deployment as far as that can be done without a board.")
 @click.argument("folder", type=PATH, metavar="DIR")
 @click.argument("inputs", type=PATH, nargs=-1, metavar="[IN.npz]")
 def verify(folder: Path, inputs: tuple[Path, ...]) -> None:
@@ -53,20 +53,18 @@ def verify(folder: Path, inputs: tuple[Path, ...]) -> None:
 
     The error is measured on IN.npz, or else on noise.
     """
-    from vaikit.cli import display
     from vaikit.deployment.verify import verify as verify_folder
     from vaikit.report import terminal
 
     with display.shown_progress() as progress:
         checks = verify_folder(folder, inputs, progress)
-    console = display.console()
-    terminal.print_checks(console, checks)
+    terminal.print_checks(checks)
     if failed := [check.title for check in checks if check.passed is False]:
         raise DeploymentError(f"{folder} fails verification ({'; '.join(failed)}). Do not deploy it: compile again.")
-    terminal.print_next(console, "vaikit", "run", folder, inputs[0] if inputs else "IN.npz", "-o", "OUT.npz")
+    terminal.print_next("vaikit", "run", folder, inputs[0] if inputs else "IN.npz", "-o", "OUT.npz")
 
 
-@click.command(short_help="Compare float and int8 on your data, and rank the layers by harm.")
+@main.command(short_help="Compare float and int8 on your data, and rank the layers by harm.")
 @click.argument("folder", type=PATH, metavar="DIR")
 @click.argument("data", type=PATH)
 @click.option(
@@ -88,7 +86,6 @@ def evaluate(folder: Path, data: Path, as_json: bool, **choices: Any) -> None:
     Labels come from --labels, from an array called "labels" in a .npz file, from a sub-folder for each class,
     or from YOLO's labels/ beside images/.
     """
-    from vaikit.cli import display
     from vaikit.deployment.verify import evaluate as evaluate_folder
     from vaikit.report import terminal
     from vaikit.report.partition_json import evaluation_json
@@ -98,4 +95,4 @@ def evaluate(folder: Path, data: Path, as_json: bool, **choices: Any) -> None:
     if as_json:
         display.print_json(evaluation_json(evaluation))
     else:
-        terminal.print_evaluation(display.console(), evaluation)
+        terminal.print_evaluation(evaluation)

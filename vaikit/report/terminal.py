@@ -1,9 +1,9 @@
 """Prints reports, evaluations and checks as summaries that fit on a screen."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
@@ -28,128 +28,129 @@ _MOST_CAUSES, _MOST_NOTES, _MOST_LAYERS, _MOST_SUBGRAPHS = 3, 2, 5, 6
 _LONGEST_NAME = 40
 _PARTS_OF_A_RUN = {"dpu": "DPU", "calls": "calls", "conversions": "conversions", "cpu": "CPU"}
 
+Line = str | Text
+"""A plain string is made printable. A Text, which has styles, must be so already."""
+Row = tuple[str, *tuple[Line, ...]]
+"""A row is a label, and the lines that stand beside it."""
 
-def print_summary(
-    console: Console, report: Report, files: Sequence[tuple[str, str]] = (), *, with_reasons: bool = False
-) -> None:
+
+def print_summary(report: Report, files: Sequence[Row] = (), *, with_reasons: bool = False) -> None:
     """`with_reasons` spells out why nodes are on the CPU. Only a pipe, which no screen limits, then gets them all."""
-    target, in_full = report.target, with_reasons and not console.is_terminal
+    target, in_full = report.target, with_reasons and not Console().is_terminal
     board = f"{target.board}, " if target.board else ""
-    console.print(
-        Text.assemble((printable(report.name), "bold"), f" for {board}{target.name}, fingerprint {target.fingerprint}"),
-        soft_wrap=True,
-    )
-    print_rows(console, [*_summary_rows(report, with_reasons, in_full), *files])
-    print_notes(console, report.notes, None if in_full else _MOST_NOTES)
+    _print((printable(report.name), "bold"), f" for {board}{target.name}, fingerprint {target.fingerprint}")
+    _print_rows([*_summary_rows(report, with_reasons, in_full), *files])
+    _print_notes(report.notes, None if in_full else _MOST_NOTES)
 
 
-def print_evaluation(console: Console, evaluation: Evaluation) -> None:
+def print_evaluation(evaluation: Evaluation) -> None:
+    _print_rows(_evaluation_rows(evaluation))
+    _print_notes(evaluation.notes)
+
+
+def print_checks(checks: Sequence[Check]) -> None:
+    verdicts = {True: ("passed  ", "green"), False: ("FAILED  ", "bold red"), None: ("untested", "yellow")}
+    for check in checks:
+        _print(verdicts[check.passed], " ", (check.title, "bold"), f". {printable(check.detail)}")
+
+
+def print_next(*command: object) -> None:
+    _print("Next: ", (printable(shlex.join(map(str, command))), "bold"))
+
+
+def _print(*parts: str | Text | tuple[str, str]) -> None:
+    """Prints one line, which is never cut. A pair is a text and its style."""
+    Console().print(Text.assemble(*parts), soft_wrap=True)
+
+
+def _print_rows(rows: Iterable[Row]) -> None:
+    """A terminal wraps a row's lines beside its label. A pipe gets each line whole."""
+    console = Console()
+    if not console.is_terminal:
+        for label, *lines in rows:
+            for index, line in enumerate(lines):
+                _print(f"  {'' if index else label:<10} ", _as_text(line))
+        return
+    table = Table.grid(padding=(0, 1))
+    table.add_column(style="dim", no_wrap=True, width=12)
+    table.add_column(overflow="fold")
+    for label, *lines in rows:
+        table.add_row(Text(f"  {label}"), Group(*map(_as_text, lines)))
+    console.print(table)
+
+
+def _as_text(line: Line) -> Text:
+    # A plain string would be read as markup.
+    return Text(printable(line)) if isinstance(line, str) else line
+
+
+def _print_notes(notes: Sequence[Note], most_infos: int | None = None) -> None:
+    """Prints every warning, after the first few other notes."""
+    infos = [note for note in notes if note.level == "info"]
+    for note in infos[:most_infos]:
+        _print(("Note: ", "cyan"), printable(note.text))
+    if most_infos is not None and len(infos) > most_infos:
+        _print(f"Note: the report has {len(infos) - most_infos} more notes.")
+    for note in notes:
+        if note.level == "warning":
+            _print(("Warning: ", "bold yellow"), printable(note.text))
+
+
+def _evaluation_rows(evaluation: Evaluation) -> Iterator[Row]:
     accuracy = evaluation.accuracy
-    rows: list[tuple[str, RenderableType]] = [("Samples", f"{accuracy.samples:,}")]
+    yield "Samples", f"{accuracy.samples:,}"
     for top in evaluation.top_k:
         change = (top.int8_share - top.float_share) * 100
-        rows.append((f"Top-{top.k}", f"float {top.float_share:.2%}, int8 {top.int8_share:.2%} ({change:+.2f} points)"))
+        yield f"Top-{top.k}", f"float {top.float_share:.2%}, int8 {top.int8_share:.2%} ({change:+.2f} points)"
     if evaluation.agreement is not None:
-        rows.append(("Agreement", f"int8 chooses the float model's class for {evaluation.agreement:.2%} of samples"))
-    rows += _task_rows(accuracy)
+        yield "Agreement", f"int8 chooses the float model's class for {evaluation.agreement:.2%} of samples"
+    yield from _task_rows(accuracy)
     if sqnr := accuracy.telling_sqnr_db:
-        rows.append(("SQNR", describe_sqnr(sqnr)))
+        yield "SQNR", _worst_first(sqnr)
     if accuracy.layers:
-        rows.append(("Layers", f"compared on {count(evaluation.ranked_samples, 'sample')}"))
-        rows.append(("Most harm", Group(*(line for layer in accuracy.layers[:_MOST_LAYERS] for line in _harm(layer)))))
-    print_rows(console, rows)
-    print_notes(console, evaluation.notes)
+        yield "Layers", f"compared on {count(evaluation.ranked_samples, 'sample')}"
+        yield "Most harm", *_harms(accuracy.layers[:_MOST_LAYERS])
 
 
-def _task_rows(accuracy: Accuracy) -> list[tuple[str, RenderableType]]:
-    rows: list[tuple[str, RenderableType]] = []
+def _task_rows(accuracy: Accuracy) -> Iterator[Row]:
     for each in accuracy.metrics:
         if each.float_value is not None:
             exact, found = (value * (100 if each.is_share else 1) for value in (each.float_value, each.int8_value))
             form = ".1f" if each.is_share else ".4g"
             figures = f"float {exact:{form}}, int8 {found:{form}} ({found - exact:+{form}})"
-            rows.append((printable(each.name), f"{figures}, on {count(each.samples, 'sample')}"))
+            yield printable(each.name), f"{figures}, on {count(each.samples, 'sample')}"
     if shares := [each for each in accuracy.metrics if each.float_value is None]:
         figures = ", ".join(f"{each.name.replace('_', ' ')} {each.int8_value:.1%}" for each in shares)
-        rows.append(("Results", f"against float, on {count(shares[0].samples, 'sample')}: {figures}"))
-    if accuracy.output_agreement:
-        agreeing = [f"{_short(name)} {share:.0%}" for name, share in accuracy.output_agreement.items()]
-        rows.append(("Agreement", f"of chosen or sorted outputs with float: {some(agreeing)}"))
-    return rows
+        yield "Results", f"against float, on {count(shares[0].samples, 'sample')}: {figures}"
+    if agreeing := [f"{_short(name)} {share:.0%}" for name, share in accuracy.output_agreement.items()]:
+        yield "Agreement", f"of chosen or sorted outputs with float: {some(agreeing)}"
 
 
-def _harm(layer: LayerError) -> list[Text]:
-    names = some([_short(name) for name in layer.layers or (layer.node,)])
-    figures = f"own SQNR {layer.own_sqnr_db:.1f} dB, {layer.clipped_share:.2%} clipped"
-    head = Text.assemble((names, "bold"), f": {layer.harm_share:.0%} of the error ({figures})")
-    return [head, Text(f"  {printable(layer.remedy)}")]
+def _harms(layers: Sequence[LayerError]) -> Iterator[Line]:
+    for layer in layers:
+        names = some([_short(name) for name in layer.layers or (layer.node,)])
+        figures = f"own SQNR {layer.own_sqnr_db:.1f} dB, {layer.clipped_share:.2%} clipped"
+        yield Text.assemble((names, "bold"), f": {layer.harm_share:.0%} of the error ({figures})")
+        yield f"  {layer.remedy}"
 
 
-def print_checks(console: Console, checks: Sequence[Check]) -> None:
-    verdicts = {True: ("passed  ", "green"), False: ("FAILED  ", "bold red"), None: ("untested", "yellow")}
-    for check in checks:
-        line = Text.assemble(verdicts[check.passed], " ", (check.title, "bold"), f". {printable(check.detail)}")
-        console.print(line, soft_wrap=True)
+def _worst_first(sqnr_db: dict[str, float]) -> str:
+    return some([f"{_short(name)} {decibels(sqnr_db[name])}" for name in sorted(sqnr_db, key=sqnr_db.__getitem__)])
 
 
-def print_rows(console: Console, rows: Iterable[tuple[str, RenderableType]]) -> None:
-    """Prints labelled rows. A terminal wraps them beside their labels; a pipe gets each on one line."""
-    if not console.is_terminal:
-        for label, body in rows:
-            for index, line in enumerate(body.renderables if isinstance(body, Group) else [body]):
-                console.print(Text(f"  {'' if index else label:<10} "), _as_text(line), sep="", soft_wrap=True)
-        return
-    table = Table.grid(padding=(0, 1))
-    table.add_column(style="dim", no_wrap=True, width=12)
-    table.add_column(overflow="fold")
-    for label, body in rows:
-        table.add_row(Text(f"  {label}"), _as_text(body))
-    console.print(table)
-
-
-def print_notes(console: Console, notes: Sequence[Note], most_infos: int | None = None) -> None:
-    """Prints every warning, after the first few other notes."""
-    infos = [note for note in notes if note.level == "info"]
-    for note in infos[:most_infos]:
-        console.print(Text.assemble(("Note: ", "cyan"), printable(note.text)), soft_wrap=True)
-    if most_infos is not None and len(infos) > most_infos:
-        console.print(Text(f"Note: the report has {len(infos) - most_infos} more notes."), soft_wrap=True)
-    for note in notes:
-        if note.level == "warning":
-            console.print(Text.assemble(("Warning: ", "bold yellow"), printable(note.text)), soft_wrap=True)
-
-
-def print_next(console: Console, *command: object) -> None:
-    words = printable(shlex.join(map(str, command)))
-    console.print(Text.assemble("Next: ", (words, "bold")), soft_wrap=True)
-
-
-def describe_sqnr(sqnr_db: dict[str, float]) -> str:
-    worst = sorted(sqnr_db.items(), key=lambda item: item[1])
-    parts = [f"{_short(name)} {decibels(value)}" for name, value in worst]
-    return some(parts)
-
-
-def _as_text(body: RenderableType) -> RenderableType:
-    # A plain string would be read as markup.
-    return Text(printable(body)) if isinstance(body, str) else body
-
-
-def _summary_rows(report: Report, with_reasons: bool, in_full: bool) -> Iterable[tuple[str, RenderableType]]:
+def _summary_rows(report: Report, with_reasons: bool, in_full: bool) -> Iterator[Row]:
     yield "Model", f"{_tensors(report.inputs)} -> {_tensors(report.outputs)}"
     yield "Placement", f"{_placement(report.placement)}, {count(report.crossings, 'crossing')}"
     if len(report.subgraphs) <= _MOST_SUBGRAPHS:
         yield "Subgraphs", _chain(report.subgraphs)
     verdict = verdict_of(report)
     yield "Verdict", Text(verdict.headline, "bold")
-    parts = ", ".join(
-        f"{_PARTS_OF_A_RUN[part.kind]} {duration(part.ms)}" for part in time_shares(report.estimate) if part.ms
-    )
-    yield "Estimate", Group(*map(Text, filter(None, (verdict.times, parts, printable(" ".join(verdict.caveats))))))
+    parts = [f"{_PARTS_OF_A_RUN[part.kind]} {duration(part.ms)}" for part in time_shares(report.estimate) if part.ms]
+    yield "Estimate", *filter(None, (verdict.times, ", ".join(parts), " ".join(verdict.caveats)))
     if causes := cpu_causes(report.subgraphs):
-        yield "On the CPU", _causes(causes, with_reasons, None if in_full else _MOST_CAUSES)
+        yield "On the CPU", *_causes(causes, with_reasons, None if in_full else _MOST_CAUSES)
     if gains := _gains(report):
-        yield "Could gain", Group(*(Text(printable(gain)) for gain in gains))
+        yield "Could gain", *gains
     if report.programs:
         cycles = f"{report.dpu_cycles:,} cycles at {report.target.clock_mhz} MHz"
         yield "DPU code", f"an estimated {cycles}, {byte_size(report.board_memory_bytes)} of DDR"
@@ -159,7 +160,7 @@ def _summary_rows(report: Report, with_reasons: bool, in_full: bool) -> Iterable
         yield "Accuracy", _accuracy(report.accuracy)
         yield from _task_rows(report.accuracy)
     if report.approximation_sqnr_db:
-        yield "Approx.", f"the inexact rewrites alone give an SQNR of: {describe_sqnr(report.approximation_sqnr_db)}"
+        yield "Approx.", f"the inexact rewrites alone give an SQNR of: {_worst_first(report.approximation_sqnr_db)}"
     for label, passed in (("Verified", True), ("Unverified", None)):
         if titles := [check.title for check in report.checks if check.passed is passed]:
             yield label, "; ".join(title[0].lower() + title[1:] for title in titles)
@@ -189,20 +190,19 @@ def _chain(subgraphs: Sequence[PlacedSubgraph]) -> Text:
     return Text(" > ").join(parts)
 
 
-def _causes(causes: Sequence[Cause], with_reasons: bool, most: int | None) -> Group:
-    lines, short = [], short_names((layer for cause in causes for layer in cause.layers), _LONGEST_NAME)
+def _causes(causes: Sequence[Cause], with_reasons: bool, most: int | None) -> Iterator[Line]:
+    short = short_names((layer for cause in causes for layer in cause.layers), _LONGEST_NAME)
     for cause in causes[:most]:
         layers = [printable(short[layer]) for layer in cause.layers]
         names = layers[0] + f" +{len(layers) - 1:,}" * (len(layers) > 1) if most else some(layers)
-        lines.append(Text.assemble((printable(cause.reason.cause), "bold"), f": {names} ({duration(cause.ms)})"))
+        yield Text.assemble((printable(cause.reason.cause), "bold"), f": {names} ({duration(cause.ms)})")
         if with_reasons and not (most and cause.reason.is_benign):
-            lines.append(Text(f"  {printable(cause.reason)}"))
+            yield f"  {cause.reason}"
         elif cause.reason.flag:
-            lines.append(Text(f"  {printable(cause.reason.remedy)}"))
+            yield f"  {cause.reason.remedy}"
     if most and len(causes) > most:
         where = "with --html or --json, or in a pipe" if with_reasons else "in the report"
-        lines.append(Text(f"and {count(len(causes) - most, 'more cause')} {where}"))
-    return Group(*lines)
+        yield f"and {count(len(causes) - most, 'more cause')} {where}"
 
 
 def _accuracy(accuracy: Accuracy) -> str:
@@ -210,7 +210,7 @@ def _accuracy(accuracy: Accuracy) -> str:
     if accuracy.measured_samples not in (None, accuracy.samples):
         data = f"{accuracy.measured_samples} of {data}"
     if sqnr := accuracy.telling_sqnr_db or ({} if accuracy.layers else accuracy.output_sqnr_db):
-        return f"output SQNR against float, on {data}: {describe_sqnr(sqnr)}"
+        return f"output SQNR against float, on {data}: {_worst_first(sqnr)}"
     worst = min(layer.sqnr_db for layer in accuracy.layers)
     return f"no output is real-valued and unsorted; the lowest SQNR of a DPU layer, on {data}: {decibels(worst)}"
 
