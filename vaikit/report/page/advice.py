@@ -20,10 +20,6 @@ class Advice:
     """This is the id of the part of the page that has the details."""
 
 
-def next_steps(facts: Facts) -> list[Advice]:
-    return [*_for_accuracy(facts), _to_proceed(facts)]
-
-
 def cpu_flags(facts: Facts) -> dict[str, str]:
     """Returns the flags that move each DPU subgraph that is too small, unless they would move a larger one too."""
     needed = {layer for part in facts.parts if part.on_dpu and not part.is_too_small for layer in part.layers}
@@ -34,7 +30,7 @@ def _flags(part: Part) -> str:
     return shlex.join(word for layer in part.layers for word in ("--cpu", layer))
 
 
-def _for_accuracy(facts: Facts) -> Iterator[Advice]:
+def next_steps(facts: Facts) -> Iterator[Advice]:
     accuracy, worst = facts.report.accuracy, facts.worst_output
     if accuracy and accuracy.synthetic:
         yield Advice("Calibrate on real data", "Compile again with `--calib DATA`: a few hundred typical inputs.")
@@ -46,14 +42,11 @@ def _for_accuracy(facts: Facts) -> Iterator[Advice]:
             f"{layer.harm_share:.0%} of the error. {layer.remedy}",
             "accuracy",
         )
-
-
-def _to_proceed(facts: Facts) -> Advice:
     if not facts.report.placement.dpu_subgraphs:
-        return Advice("Nothing runs on the DPU", "`vaikit compile --allow-cpu-only` makes a folder for the CPU alone.")
-    if not facts.report.programs:
-        return Advice(
-            "Compile it", "`vaikit compile` with `--calib DATA` adds the cycles and the accuracy to this page."
-        )
-    text = "`vaikit verify DIR` checks this folder. Then copy it to the board, and run `python3 run.py --selftest`."
-    return Advice("Try it on the board", text)
+        yield Advice("Nothing runs on the DPU", "`vaikit compile --allow-cpu-only` makes a folder for the CPU alone.")
+    elif not facts.report.programs:
+        text = "`vaikit compile` with `--calib DATA` adds the cycles and the accuracy to this page."
+        yield Advice("Compile it", text)
+    else:
+        text = "`vaikit verify DIR` checks this folder. Then copy it to the board, and run `python3 run.py --selftest`."
+        yield Advice("Try it on the board", text)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from vaikit.records import (
-    LayerError,
     PlacedNode,
     PlacedSubgraph,
     ProgramCost,
@@ -68,6 +67,8 @@ class RewriteGroup:
 
 
 class Facts:
+    """Facts are what the page's sections share. `steps` has each DPU node's cost in one call, and its calls."""
+
     def __init__(self, report: Report) -> None:
         self.report = report
         self.parts = _parts(report)
@@ -81,12 +82,8 @@ class Facts:
         self.too_small = [part for part in self.parts if part.is_too_small]
         self.rewrites = _rewrite_groups(report)
         self.memory = sum((Counter(program.memory_bytes) for program in report.programs), Counter[str]())
-        self.steps: dict[str, tuple[StepCost, int]] = {
-            step.node: (step, program.calls) for program in report.programs for step in program.steps
-        }
-        self.errors: dict[str, LayerError] = {
-            layer.node: layer for layer in (report.accuracy.layers if report.accuracy else ())
-        }
+        self.steps = {step.node: (step, program.calls) for program in report.programs for step in program.steps}
+        self.errors = {layer.node: layer for layer in report.accuracy.layers} if report.accuracy else {}
 
     def short(self, name: str) -> str:
         return self._short_names.get(name, name)
@@ -111,9 +108,8 @@ class Facts:
     @property
     def slowest_steps(self) -> list[tuple[StepCost, int]]:
         """Returns every step with the cycles for which it keeps the DPU busy in one run, the longest first."""
-        return sorted(
-            ((step, step.busy_cycles * calls) for step, calls in self.steps.values()), key=lambda pair: -pair[1]
-        )
+        cycles = [(step, step.busy_cycles * calls) for step, calls in self.steps.values()]
+        return sorted(cycles, key=lambda pair: -pair[1])
 
     @property
     def slowest_cpu_parts(self) -> list[Part]:

@@ -1,8 +1,8 @@
 """Words all that the map's script shows, so that the script only lays it out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,20 +25,9 @@ from vaikit.report.page.outline import MOST_SUBGRAPHS, Box, outline
 from vaikit.runtime import printable
 
 Json = dict[str, Any]
-T = TypeVar("T", bound=Hashable)
 
 _DOT = " \N{MIDDLE DOT} "
 _NOTABLE_HARM = 0.05
-
-
-class _Numbering(Generic[T]):
-    """Many boxes mention the same thing, which the page then holds once."""
-
-    def __init__(self) -> None:
-        self.numbers: dict[T, int] = {}
-
-    def of(self, things: Iterable[T]) -> list[int]:
-        return [self.numbers.setdefault(thing, len(self.numbers)) for thing in things]
 
 
 class MapData:
@@ -49,8 +38,8 @@ class MapData:
         self.boxes = {box: number for number, box in enumerate(outline(facts).walk())}
         on_dpu = [part.subgraph for part in facts.parts if part.on_dpu]
         self._at_dpu = {tensor.name for subgraph in on_dpu for tensor in (*subgraph.inputs, *subgraph.outputs)}
-        self._tensors: _Numbering[tuple[str, str]] = _Numbering()
-        self._reasons: _Numbering[Reason] = _Numbering()
+        self._tensors: dict[tuple[str, str], int] = {}
+        self._reasons: dict[Reason, int] = {}
         self._rewrites_of_layer: dict[str, list[int]] = defaultdict(list)
         for number, group in enumerate(facts.rewrites):
             for layer in group.layers:
@@ -67,15 +56,9 @@ class MapData:
 
     def document(self) -> Json:
         boxes = [{key: value for key, value in self._described(box).items() if value} for box in self.boxes]
-        document: Json = _printable(
-            {
-                "boxes": boxes,
-                "tensors": list(self._tensors.numbers),
-                "reasons": [(each.cause, each.rule, each.found, each.remedy) for each in self._reasons.numbers],
-                "rewrites": [(group.description, group.exact) for group in self._facts.rewrites],
-            }
-        )
-        return document
+        reasons = [(each.cause, each.rule, each.found, each.remedy) for each in self._reasons]
+        rewrites = [(group.description, group.exact) for group in self._facts.rewrites]
+        return _printable({"boxes": boxes, "tensors": list(self._tensors), "reasons": reasons, "rewrites": rewrites})
 
     def _described(self, box: Box) -> Json:
         if box.node:
@@ -135,7 +118,7 @@ class MapData:
             "layers": node.layers,
             "facts": [row for row in rows if row[1]],
             "constants": self._tensor_numbers(node.constants, on_dpu),
-            "reasons": self._reasons.of(node.reasons),
+            "reasons": _numbered(self._reasons, node.reasons),
             "rewrites": sorted({rule for layer in node.layers for rule in self._rewrites_of_layer.get(layer, ())}),
         }
 
@@ -165,14 +148,13 @@ class MapData:
                 reasons[0].cause if reasons else _census(nodes, 3),
             ],
             "facts": [row for row in rows if row[1]],
-            "reasons": self._reasons.of(reasons),
+            "reasons": _numbered(self._reasons, reasons),
         }
 
     def _fold(self, members: Sequence[Box]) -> Json:
         parts = [member.part for member in members if member.part]
-        nodes = [node for part in parts for node in part.subgraph.nodes] or [
-            member.node for member in members if member.node
-        ]
+        nodes = [node for part in parts for node in part.subgraph.nodes]
+        nodes += [member.node for member in members if member.node]  # The members are all subgraphs, or all nodes.
         on_dpu = sum(part.on_dpu for part in parts)
         title = count(len(nodes), "node")
         if parts:
@@ -191,7 +173,12 @@ class MapData:
         return f"{compact(macs)} ({describe_share(self._facts.mac_share(macs))})" if macs else ""
 
     def _tensor_numbers(self, tensors: Iterable[TensorInfo], on_dpu: bool) -> list[int]:
-        return self._tensors.of((tensor.name, _tensor_text(tensor, on_dpu)) for tensor in tensors)
+        return _numbered(self._tensors, [(tensor.name, _tensor_text(tensor, on_dpu)) for tensor in tensors])
+
+
+def _numbered(numbers: dict[Any, int], things: Iterable[Any]) -> list[int]:
+    """Returns each thing's number, which it gets at its first mention. The page then holds it once, for all boxes."""
+    return [numbers.setdefault(thing, len(numbers)) for thing in things]
 
 
 def _label(node: PlacedNode) -> str:
