@@ -27,9 +27,8 @@ def check_tensors(step: Json, dpu: Dpu, xmodel: str) -> None:
     """An xmodel may be swapped for a rebuilt one, but with other positions it would give wrong numbers."""
     listed = (*step["tensors_in"], *step["tensors_out"])
     # Only sizes count, since AMD's compiler may leave a first or last reshape out of its subgraph.
-    if dpu.tensors(step["subgraph"]) != {
-        each["name"]: (math.prod(each["shape"][1:]), each["position"]) for each in listed
-    }:
+    wanted = {each["name"]: (math.prod(each["shape"][1:]), each["position"]) for each in listed}
+    if dpu.tensors(step["subgraph"]) != wanted:
         raise DeploymentError(
             f"{xmodel} does not belong to this deployment: it has no subgraph {step['subgraph']!r} with the tensors "
             "that the manifest lists. Copy the whole folder again, or compile again."

@@ -91,16 +91,7 @@ class Runner(StepRunner):
             return {}
         stored, wrong = read_arrays(self.folder / SELFTEST), {}
         for step in self.dpu_steps():
-            try:
-                inputs, expected = (
-                    {
-                        tensor["name"]: stored[selftest_key(step["name"], side, index)]
-                        for index, tensor in enumerate(step[side])
-                    }
-                    for side in ("tensors_in", "tensors_out")
-                )
-            except KeyError as error:
-                raise DeploymentError(f"{SELFTEST} lacks {error}, which the manifest names. Compile again.") from None
+            inputs, expected = (_selftest_arrays(stored, step, side) for side in ("tensors_in", "tensors_out"))
             check_tensors(step, self._dpu, self.manifest["xmodel"])
             results = self._dpu.run(step["subgraph"], {name: x.repeat(self.cores, 0) for name, x in inputs.items()})
             wrong[step["name"]] = sum(
@@ -148,6 +139,14 @@ class Runner(StepRunner):
         """Makes one call of the model at its compiled batch size."""
         keep = [port["name"] for port in variant["outputs"]] + [state["output"] for state in variant["states"]]
         return {name: real(value) for name, value in self.execute(variant["steps"], feeds, keep).items()}
+
+
+def _selftest_arrays(stored: Arrays, step: Json, side: str) -> Arrays:
+    """Returns the stored inputs or outputs of a DPU step, under their names in the xmodel."""
+    try:
+        return {each["name"]: stored[selftest_key(step["name"], side, index)] for index, each in enumerate(step[side])}
+    except KeyError as error:
+        raise DeploymentError(f"{SELFTEST} lacks {error}, which the manifest names. Compile again.") from None
 
 
 def open_deployment(folder: Path, manifest: Json, executor: Callable[[Path], Dpu]) -> Runner:

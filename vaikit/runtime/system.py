@@ -6,7 +6,6 @@ import importlib.util
 import math
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -46,11 +45,9 @@ def vart_switch(name: str, default: bool) -> bool:
 
 def query_board() -> str:
     """Returns what `xdputil query` prints, or nothing where the board cannot be asked."""
-    tool = shutil.which("xdputil")
-    if tool is None:
-        return ""
+    command = ["xdputil", "query"]
     try:
-        return subprocess.run([tool, "query"], capture_output=True, text=True, errors="replace", timeout=60).stdout
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
 

@@ -17,9 +17,13 @@ def kind_of(path: Path) -> str | None:
 
 def find_files(root: Path) -> list[Path]:
     """Lists every file at any depth, in sorted order, except hidden ones. A linked folder is read once."""
-    seen = {root.resolve(), *root.resolve().parents}
+    # Links wait in `tops` until the real folders are done, so that a second name never takes a folder's place.
+    tops, seen = [root], set(root.resolve().parents)
 
-    def walk(folder: Path, links: list[Path]) -> Iterator[Path]:
+    def walk(folder: Path) -> Iterator[Path]:
+        if folder.resolve() in seen:
+            return
+        seen.add(folder.resolve())
         try:
             entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
         except OSError as error:
@@ -28,19 +32,11 @@ def find_files(root: Path) -> list[Path]:
             if not entry.is_dir():
                 yield entry
             elif entry.is_symlink():
-                links.append(entry)
-            elif entry.resolve() not in seen:
-                seen.add(entry.resolve())
-                yield from walk(entry, links)
+                tops.append(entry)
+            else:
+                yield from walk(entry)
 
-    # Links wait until the real folders are done, so that a second name never takes a folder's place.
-    links: list[Path] = []
-    files = list(walk(root, links))
-    for link in links:
-        if link.resolve() not in seen:
-            seen.add(link.resolve())
-            files += walk(link, links)
-    return sorted(files)
+    return sorted(file for top in tops for file in walk(top))
 
 
 class Folder:

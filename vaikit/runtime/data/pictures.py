@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError
-from ..messages import require
+from ..messages import require, shape_text
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
@@ -25,9 +25,24 @@ def _library(opencv: bool = False) -> tuple[Any, bool]:
         with contextlib.suppress(ImportError):
             return importlib.import_module("PIL.Image"), False
     purpose = "Resizing with OpenCV" if opencv else "Without Pillow, reading and resizing pictures"
-    return require(
-        "cv2", purpose, f"Install it with `pip3 install {'opencv-python-headless' if opencv else 'pillow'}`."
-    ), True
+    package = "opencv-python-headless" if opencv else "pillow"
+    return require("cv2", purpose, f"Install it with `pip3 install {package}`."), True
+
+
+def pixels_of(picture: Any, channels: int) -> np.ndarray:
+    """Takes a file's path, an image of Pillow's or a camera's frame, and gives height by width by `channels`."""
+    if isinstance(picture, (str, os.PathLike)):
+        return read_picture(picture, channels)
+    if hasattr(picture, "getbands"):
+        return _from_pillow(picture, channels, "The image")
+    pixels = np.asarray(picture)
+    if pixels.dtype == np.uint8 and pixels.size and pixels.ndim in (2, 3) and np.atleast_3d(pixels).shape[2] in MODES:
+        return _with_channels(pixels, channels)
+    found = "None, as a camera gives when it fails" if picture is None else f"{pixels.dtype} {shape_text(pixels.shape)}"
+    raise DataError(
+        f"A frame is uint8 of height x width x RGB, but this is {found}. "
+        "Give the pixels as the camera gives them; `run` takes arrays that are prepared already."
+    )
 
 
 def read_picture(path: str | os.PathLike[str], channels: int) -> np.ndarray:
@@ -37,14 +52,14 @@ def read_picture(path: str | os.PathLike[str], channels: int) -> np.ndarray:
         return _read_with_opencv(library, path, channels)
     try:
         with library.open(path) as file:
-            return from_pillow(importlib.import_module("PIL.ImageOps").exif_transpose(file), channels, path)
+            return _from_pillow(importlib.import_module("PIL.ImageOps").exif_transpose(file), channels, path)
     except (OSError, ValueError, SyntaxError, library.DecompressionBombError) as error:
         raise UnreadableImage(f"Cannot read the image {path}: {error}") from error
 
 
-def from_pillow(image: Any, channels: int, name: object) -> np.ndarray:
+def _from_pillow(image: Any, channels: int, name: object) -> np.ndarray:
     if image.mode[0] in "IF":  # Pillow would clip deep or float values instead of scaling them.
-        return with_channels(_as_bytes(np.asarray(image), name), channels)
+        return _with_channels(_as_bytes(np.asarray(image), name), channels)
     if "transparency" in image.info:
         image = image.convert("RGBA")
     return np.atleast_3d(image.convert(MODES[channels]))
@@ -61,7 +76,7 @@ def _read_with_opencv(cv2: Any, path: str | os.PathLike[str], channels: int) -> 
     if pixels is None:
         raise UnreadableImage(f"Cannot read the image {path}: OpenCV does not know its format.")
     pixels = _as_bytes(pixels, path)
-    return with_channels(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if pixels.ndim == 3 else pixels, channels)
+    return _with_channels(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if pixels.ndim == 3 else pixels, channels)
 
 
 def _as_bytes(pixels: np.ndarray, name: object) -> np.ndarray:
@@ -82,7 +97,7 @@ def _as_bytes(pixels: np.ndarray, name: object) -> np.ndarray:
     return np.rint(pixels * scale).astype(np.uint8)
 
 
-def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+def _with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     """Converts between grey, RGB and RGBA as Pillow does."""
     pixels = np.atleast_3d(pixels)
     if pixels.shape[2] == channels:

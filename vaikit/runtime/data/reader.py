@@ -15,7 +15,7 @@ from ..manifest import Arrays, Json
 from .arrays import StoredArray, stored_arrays
 from .folders import Folder, kind_of
 from .images import PREPROCESSING, FrameFit, ImageInput
-from .pictures import UnreadableImage, from_pillow, read_picture
+from .pictures import UnreadableImage, pixels_of
 from .ports import as_array, columns_of, sample_shape, split_samples, to_numpy
 from .sounds import clips, read_sound, resampled
 
@@ -76,9 +76,8 @@ class SampleReader:
             return _with_labels(samples, source[-1] if extra else None, is_whole_set)
         if _is_labelled(source, ports, is_whole_set):
             inputs, labels = source[:2]
-            if _are_listed_targets(labels) and isinstance(
-                inputs, (tuple, list)
-            ):  # Detectors' loaders leave a batch unstacked.
+            # Detectors' loaders leave a batch unstacked.
+            if _are_listed_targets(labels) and isinstance(inputs, (tuple, list)):
                 return _with_labels(self._iterable(inputs, ports), labels, is_whole_set)
             return _with_labels(self._samples(inputs, ports, is_whole_set), labels, is_whole_set)
         if _is_array(source) or _is_numbers(source, ports):
@@ -122,12 +121,9 @@ class SampleReader:
             yield from (sample._replace(file=path) for sample in samples)
 
     def _image(self, source: Any, port: Json) -> Iterator[Sample]:
-        image, file = ImageInput(self.preprocessing, sample_shape(port) or (), port["dtype"]), None
-        if isinstance(source, Path):
-            pixels, file = read_picture(source, image.channels), source
-        else:
-            pixels = from_pillow(source, image.channels, "An image")
-        array, fit = image.prepare(pixels)
+        image = ImageInput(self.preprocessing, sample_shape(port) or (), port["dtype"])
+        array, fit = image.prepare(pixels_of(source, image.channels))
+        file = source if isinstance(source, Path) else None
         return (sample._replace(file=file, fit=fit) for sample in self._array(array, port))
 
     def _sound(self, path: Path, port: Json) -> Iterator[Sample]:

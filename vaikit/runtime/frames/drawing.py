@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..data.pictures import read_picture
-from ..errors import DeploymentError
+from ..files import staged_file
 from ..messages import require
 from .results import Detections, Result, Segmentation
 
@@ -36,8 +36,5 @@ def draw(picture: Path, result: Result, target: Path) -> None:
             pen.rectangle((left, top, right, bottom), outline=_colour(number), width=max(2, image.width // 320))
             pen.rectangle((left, top, left + 6 * len(text) + 4, top + 12), fill=_colour(number))
             pen.text((left + 2, top), text, fill=(0, 0, 0))
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        image.save(target)
-    except OSError as error:
-        raise DeploymentError(f"Cannot write {target}: {error.strerror or error}.") from error
+    with staged_file(target) as partial:
+        image.save(partial, "PNG")

@@ -15,12 +15,12 @@ import numpy as np
 from ..data.arrays import read_arrays
 from ..data.images import LETTERBOX_GREY, FrameFit, ImageInput, letterbox
 from ..data.inputs import range_warning
-from ..data.pictures import MODES, from_pillow, read_picture, with_channels
+from ..data.pictures import MODES, pixels_of
 from ..data.ports import sample_shape, stacks_samples
 from ..errors import DataError, DeploymentError
 from ..int8 import Fixed, Values
 from ..manifest import Arrays, Json
-from ..messages import RangeWarning, shape_text
+from ..messages import RangeWarning
 from .decoder import SparseDecoder
 from .entry import EntryTable
 from .results import Result, Thresholds, result_of, select
@@ -101,7 +101,7 @@ class Predictor:
                 yield pending.popleft().result()
 
     def _start(self, frame: Any, opencv: bool) -> tuple[Values, FrameFit]:
-        pixels = _pixels(frame, self._image.channels)
+        pixels = pixels_of(frame, self._image.channels)
         if self._warning:
             warnings.warn(self._warning, RangeWarning, stacklevel=4)
             self._warning = None
@@ -146,25 +146,3 @@ def needed_steps(steps: Sequence[Json], wanted: Iterable[str], given: str | None
             needed.append(step)
             missing.update(step["inputs"])
     return needed[::-1]
-
-
-def _pixels(frame: Any, channels: int) -> np.ndarray:
-    if isinstance(frame, (str, os.PathLike)):
-        return read_picture(frame, channels)
-    if hasattr(frame, "getbands"):
-        return from_pillow(frame, channels, "The frame")
-    pixels = np.asarray(frame)
-    if (
-        pixels.dtype != np.uint8
-        or pixels.ndim not in (2, 3)
-        or not pixels.size
-        or np.atleast_3d(pixels).shape[2] not in MODES
-    ):
-        found = (
-            "None, as a camera gives when it fails" if frame is None else f"{pixels.dtype} {shape_text(pixels.shape)}"
-        )
-        raise DataError(
-            f"A frame is uint8 of height x width x RGB, but this is {found}. "
-            "Give the pixels as the camera gives them; `run` takes arrays that are prepared already."
-        )
-    return with_channels(pixels, channels)

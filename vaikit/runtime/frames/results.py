@@ -16,7 +16,7 @@ from ..cpu import NUMPY_OPERATORS
 from ..data.images import FrameFit
 from ..errors import DataError
 from ..int8 import Fixed, real
-from ..manifest import Json
+from ..manifest import Arrays, Json
 from .boxes import suppress
 
 _MOST_CANDIDATES = 30_000
@@ -89,7 +89,7 @@ def result_of(task: Json, outputs: Mapping[str, Any], fit: FrameFit, thresholds:
     return classify(task, outputs) if task["kind"] == "classify" else segment(task, outputs, fit)
 
 
-def one_sample(outputs: Mapping[str, np.ndarray], index: int, count: int) -> Mapping[str, np.ndarray]:
+def one_sample(outputs: Arrays, index: int, count: int) -> Arrays:
     """Takes one sample's outputs from those of a batch of `count`."""
     if count == 1:
         return outputs
