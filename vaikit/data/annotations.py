@@ -70,9 +70,8 @@ def with_masks(samples: Samples, source: Any) -> Samples:
 
 def _matching_files(folder: Path, is_label: Callable[[Path], bool], samples: Samples) -> Callable[[Sample], Any]:
     files = filter(is_label, find_files(folder))
-    return by_file_name(
-        ((file.relative_to(folder).with_suffix("").as_posix(), file) for file in files), samples, folder
-    )
+    entries = ((file.relative_to(folder).with_suffix("").as_posix(), file) for file in files)
+    return by_file_name(entries, samples, folder)
 
 
 def _text_beside(sample: Sample) -> Path | None:

@@ -135,14 +135,10 @@ def _read_table(path: Path) -> list[int] | dict[str, int]:
     start = has_class.index(True)
     titles = [[re.sub(r"\W+", "_", cell.lower()) for cell in cells] for _, cells in rows[:start]]
     # Whatever follows a row that heads a column of labels is data, even if it is no number.
-    start = next(
-        (
-            place + 1
-            for place, title in enumerate(titles)
-            if any(map(_LABEL_HEADER.fullmatch, title)) and len(title) == width
-        ),
-        start,
-    )
+    for place, title in enumerate(titles):
+        if len(title) == width and any(map(_LABEL_HEADER.fullmatch, title)):
+            start = place + 1
+            break
     for number, cells in rows[:start]:
         if any(kind_of(Path(cell)) for cell in cells[:2] if " " not in cell):
             raise DataError(f"Line {number} of {path} has no class number. {_FORMS}")

@@ -91,9 +91,8 @@ def open_samples(
     """Opens anything that a `SampleReader` reads, with that class's options, and checks the first sample at once."""
     if limit is not None and limit < 1:
         raise DataError(f"The number of samples to read must be at least 1, not {limit}.")
-    reader = SampleReader(
-        [dataclasses.asdict(port) for port in interface.inputs], preprocessing, sample_rate, limit, fit
-    )
+    ports = [dataclasses.asdict(port) for port in interface.inputs]
+    reader = SampleReader(ports, preprocessing, sample_rate, limit, fit)
 
     def read() -> Iterator[Sample]:
         return itertools.islice(reader.read(source), limit)

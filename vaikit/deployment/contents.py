@@ -1,7 +1,7 @@
 """This module writes the files of a deployment, and the manifest entries that describe them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -114,10 +114,8 @@ def _write_onnx(folder: Path, subgraph: Subgraph) -> Json:
     shapes = {value.name: static_shape(value) for node in subgraph.nodes for value in node.outputs}
     # A value from outside a loop stays float in its body: it is then converted once, not on every iteration.
     scope = subgraph.nodes[0].graph
-    inputs = _positions([x for x in subgraph.inputs if (by := x.producer()) and is_on_dpu(by) and by.graph is scope])
-    outputs = _positions(
-        [x for x in subgraph.outputs if not x.is_graph_output() and all(map(is_on_dpu, x.consumers()))]
-    )
+    inputs = _positions(x for x in subgraph.inputs if (by := x.producer()) and is_on_dpu(by) and by.graph is scope)
+    outputs = _positions(x for x in subgraph.outputs if not x.is_graph_output() and all(map(is_on_dpu, x.consumers())))
     numpy = softmax_nodes(subgraph, inputs) or lookup_nodes(model, inputs, outputs) or _numpy_nodes(model.graph, shapes)
     entries: dict[str, Any] = {"file": f"{subgraph.name}.onnx", "numpy": numpy}
     if not numpy:
@@ -126,17 +124,13 @@ def _write_onnx(folder: Path, subgraph: Subgraph) -> Json:
         cross_in_int8(model.graph, inputs, outputs, scaled)
         if scaled and any(is_op(node, "Erf") for node in subgraph.nodes):
             entries["fast_gelu"] = True  # Its error is lost in the rounding that follows.
-        if any(map(_scales_for_outliers, subgraph.nodes)):
+        if any(fallback_of(node) is Fallback.SCALING for node in subgraph.nodes):
             model = fuse_conversions(model)
     (folder / entries["file"]).write_bytes(model.SerializeToString(deterministic=True))
     return entries
 
 
-def _scales_for_outliers(node: ir.Node) -> bool:
-    return fallback_of(node) is Fallback.SCALING
-
-
-def _positions(values: Sequence[ir.Value]) -> dict[str, int]:
+def _positions(values: Iterable[ir.Value]) -> dict[str, int]:
     """Returns the positions of the values whose scale float32 holds with room to spare."""
     positions = {str(value.name): position_of(value) for value in values if value.dtype == ir.DataType.FLOAT}
     return {name: position for name, position in positions.items() if position is not None and abs(position) <= 64}

@@ -5,17 +5,17 @@ are moved as int8, which is a quarter of the bytes.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from vaikit.constraints.standard import VIEWS
 from vaikit.runtime.manifest import INT8_SUFFIX
 
-# These operators move the values of their first input. Those of the first group keep every one of them.
-_REORDERING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-_MOVING = _REORDERING | {"Slice", "Split", "Gather"}
+# These operators move the values of their first input. Only the views keep every one of them.
+_MOVING = {*VIEWS, "Slice", "Split", "Gather"}
 
 
 def cross_in_int8(
@@ -41,18 +41,13 @@ def cross_in_int8(
         made = [name.removesuffix(INT8_SUFFIX) for name in node.output]
         ordered += [node, *(_dequantize(graph, name, positions[name]) for name in made if name in wanted)]
     readers.update(outputs.keys())
+    # A value with no other reader may be converted early, since nothing will miss its float form.
+    private = {name for name, count in readers.items() if count == 1 and name not in positions}
     for name, position in outputs.items():
         if name in positions:
             ordered.append(_no_nan(graph, name))
         else:
-            _quantize(
-                graph,
-                ordered,
-                name,
-                position,
-                lambda each: readers[each] == 1 and each not in positions,
-                name in scaled,
-            )
+            _quantize(graph, ordered, name, position, private, name in scaled)
     for value in (*graph.input, *graph.output):
         if value.name in inputs or value.name in outputs:
             value.name += INT8_SUFFIX
@@ -72,15 +67,13 @@ def _quantize(
     nodes: list[onnx.NodeProto],
     name: str,
     position: int,
-    is_private: Callable[[str], bool],
+    private: set[str],
     is_plain: bool,
 ) -> None:
-    """Adds the nodes that make an output's int8 form and its sum, as early as values that nothing else reads allow."""
+    """Adds the nodes that make an output's int8 form and its sum, before any views of values that are `private`."""
     producers = {output: node for node in nodes for output in node.output}
     source, place = name, len(nodes)
-    while (node := producers.get(source)) and node.op_type in _REORDERING:
-        if not (is_private(source) and is_private(node.input[0])):
-            break
+    while (node := producers.get(source)) and node.op_type in VIEWS and {source, node.input[0]} <= private:
         source, place = node.input[0], nodes.index(node)
         _move_int8(node)
     if is_plain:

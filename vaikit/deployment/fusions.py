@@ -109,13 +109,10 @@ def _quantized(editor: Editor, x: ir.Value, scale: np.ndarray) -> ir.Value:
 
 
 def _divided(editor: Editor, scale: np.ndarray, factors: ir.Value) -> ir.Value:
+    """Returns `scale / factors`, with no division where the factors are a number over something."""
     node = factors.producer()
-    if (
-        node is not None
-        and is_op(node, "Div")
-        and (above := constant_of(node.inputs[0])) is not None
-        and above.ndim == 0
-    ):
+    above = constant_of(node.inputs[0]) if node and is_op(node, "Div") else None
+    if node and above is not None and above.ndim == 0:
         return editor.op("Mul", operand(node, 1), scale / above)
     return editor.op("Div", scale, factors)
 

@@ -1,12 +1,12 @@
 """These classes are the schema of manifest.json, which docs/deployment.md explains. Other keys are ignored."""
 
 import math
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, to_builtins
 
 from vaikit.runtime.cpu import LOOKUP, NUMPY_OPERATORS
+from vaikit.runtime.manifest import nested_steps
 from vaikit.runtime.softmax import SOFTMAX_OPERATORS
 
 _MAX_ELEMENTS = 2**31
@@ -111,7 +111,7 @@ class LoopEntry(ControlEntry, tag="loop"):
 
 
 class BranchEntry(ControlEntry, tag="branch"):
-    pass
+    """The first body runs if the operand is true, and otherwise the second."""
 
 
 AnyStep = DpuEntry | CpuEntry | PythonEntry | LoopEntry | BranchEntry
@@ -203,18 +203,11 @@ class Manifest(Struct):
         inputs = {tuple(port.name for port in variant.inputs) for variant in self.variants}
         if len(inputs) > 1 or set(self.ranges) - set(inputs.pop()):
             raise ValueError("The variants and the ranges name different inputs")
-        steps = [step for variant in self.variants for step in _nested(variant.steps)]
-        if len({step.name for step in steps}) < len(steps):
+        steps = [step for variant in self.variants for step in nested_steps(to_builtins(variant.steps))]
+        if len({step["name"] for step in steps}) < len(steps):
             raise ValueError("Two steps have one name")
-        if any(isinstance(step, DpuEntry) for step in steps) != bool(self.xmodel):
+        if any(step["kind"] == "dpu" for step in steps) != bool(self.xmodel):
             raise ValueError("DPU steps and an xmodel go together")
-
-
-def _nested(steps: list[AnyStep]) -> Iterator[AnyStep]:
-    for step in steps:
-        yield step
-        for body in step.bodies if isinstance(step, ControlEntry) else ():
-            yield from _nested(body.steps)
 
 
 def _require_known(names: list[str], known: set[str]) -> None:

@@ -24,7 +24,8 @@ def _class_number(label: Any, classes: int) -> int:
     raise DataError(f"A label is {found}, but the model tells {classes} classes apart. {_REMEDY}")
 
 
-def _holds_scores(output: np.ndarray) -> bool:
+def holds_scores(output: np.ndarray) -> bool:
+    """Tells whether a sample's output is one row of real numbers."""
     return output.dtype.kind == "f" and output.size > 0 and output.size in (1, *output.shape)
 
 
@@ -44,7 +45,7 @@ class Scoreboard:
 
     def add(self, exact: Arrays, found: Arrays, label: Any) -> None:
         """Scores one sample. Labels that are no class numbers or scores, such as masks or dicts, are passed over."""
-        name = next((name for name in self._thresholds if name in exact and _holds_scores(exact[name])), None)
+        name = next((name for name in self._thresholds if name in exact and holds_scores(exact[name])), None)
         if name is None or exact[name].shape != found[name].shape:
             return
         scores = np.stack([exact[name].ravel(), found[name].ravel()])

@@ -41,9 +41,8 @@ class ModelComparison:
         self.task, self._metric = task, metric
         self._ports = interface_of(imported.model).outputs
         self.outputs = OutputComparison(imported.model)
-        self.scoreboard = Scoreboard(
-            {port.name: 0.5 * is_probability(imported.model, port.name) for port in self._ports}
-        )
+        thresholds = {port.name: 0.5 * is_probability(imported.model, port.name) for port in self._ports}
+        self.scoreboard = Scoreboard(thresholds)
         self._score: DetectionScore | SegmentationScore | None = None
         self._kept: list[tuple[Arrays, Arrays, Any]] = []
         self.samples = self.labelled = 0
@@ -57,10 +56,8 @@ class ModelComparison:
                 observe(batch, self._streams[0].with_state(batch.feeds))  # type: ignore[misc]
             results = [stream.run([batch.feeds for batch in chunk]) for stream in self._streams]
             for call, batch in enumerate(chunk):
-                exact, found = (
-                    {port.name: np.asarray(each[port.name][call]) for port in self._ports} for each in results
-                )
-                self._add_call(batch, exact, found)
+                outputs = ({port.name: np.asarray(each[port.name][call]) for port in self._ports} for each in results)
+                self._add_call(batch, *outputs)
 
     def _add_call(self, batch: Batch, exact: Arrays, found: Arrays) -> None:
         if not self.samples:
@@ -73,7 +70,7 @@ class ModelComparison:
                 raise sample.label
             self.samples += 1
             self.labelled += sample.label is not None
-            first, second = (dict(one_sample(outputs, index, batch.size)) for outputs in (exact, found))
+            first, second = (one_sample(outputs, index, batch.size) for outputs in (exact, found))
             # The user's own metric may have labels of another form. Each scorer checks a label last of all.
             with contextlib.suppress(*[DataError] * bool(self._metric)):
                 if self._score:
@@ -88,29 +85,21 @@ class ModelComparison:
         if self._metric:
             *sides, labels = zip(*self._kept, strict=True)
             given = _joined([np.asarray(label)[None] if _is_plain(label) else label for label in labels])
-            exact, found = (
-                _named(
-                    self._metric(
-                        {name: _joined([each[name] for each in side]) for name in side[0]},
-                        given if self.labelled else None,
-                    )
-                )
-                for side in sides
-            )
+            outputs = ({name: _joined([each[name] for each in side]) for name in side[0]} for side in sides)
+            exact, found = (_named(self._metric(each, given if self.labelled else None)) for each in outputs)
             own += [Metric(name, exact[name], found[name], self.samples, is_share=False) for name in exact]
         return tuple(own)
 
     def losses(self, with_parts: bool = True) -> list[str]:
         """Words each way in which the other model has collapsed. A task's own measure overrules its outputs' SQNR."""
         worst, losses = self.outputs.worst(with_parts), list[str]()
+        agreement = self.scoreboard.agreement or 0
         if self.task and self._score:
             losses += filter(None, [self._score.loss])
             for part in filter(None, map(self.task.get, PARTS if self._score.can_judge else ())):
                 worst.pop(part["output"], None)
-        elif self.task and self.samples >= _FEWEST_CLASSIFIED and (self.scoreboard.agreement or 0) < _LEAST_AGREEMENT:
-            losses.append(
-                f"it chooses the float model's class for only {self.scoreboard.agreement or 0:.0%} of samples"
-            )
+        elif self.task and self.samples >= _FEWEST_CLASSIFIED and agreement < _LEAST_AGREEMENT:
+            losses.append(f"it chooses the float model's class for only {agreement:.0%} of samples")
         low = ((name, sqnr) for name, sqnr in worst.values() if sqnr < COLLAPSE_DB)
         return losses + [f"output {name!r} is only {sqnr:.1f} dB above its quantization error" for name, sqnr in low]
 
@@ -133,10 +122,8 @@ def _joined(pieces: list[Any]) -> Any:
 
 
 def _named(result: Any) -> dict[str, float]:
+    values = result if isinstance(result, Mapping) else {"metric": result}
     try:
-        return {
-            str(name): float(value)
-            for name, value in (result if isinstance(result, Mapping) else {"metric": result}).items()
-        }
+        return {str(name): float(value) for name, value in values.items()}
     except (TypeError, ValueError) as error:
         raise DataError(f"The metric must return a number, or a dict of numbers: {error}.") from error

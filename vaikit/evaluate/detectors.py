@@ -1,6 +1,7 @@
 """Finds a detector's boxes, scores and classes in one sample's outputs, and refuses those that it would misread."""
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,12 +105,8 @@ def _together(model: ir.Model, name: str, table: np.ndarray) -> Layout | None:
     if table.ndim != 2 or table.dtype.kind != "f":
         return None
     is_selected, transposed = name in selected_outputs(model), False
-    if (
-        table.shape[1] >= 6
-        and _are_shares(table[:, 4])
-        and _are_whole(table[:, 5])
-        and (is_selected or (table[:, 2:4] >= table[:, :2]).all())
-    ):
+    has_score_and_class = table.shape[1] >= 6 and _are_shares(table[:, 4]) and _are_whole(table[:, 5])
+    if has_score_and_class and (is_selected or (table[:, 2:4] >= table[:, :2]).all()):
         spans = {"scores": (4, 5), "classes": (5, 6)}
     else:
         # There are more candidates than columns, unless only the other way round puts probabilities behind a box.
@@ -181,7 +178,5 @@ def _candidate_form(model: ir.Model, layout: Layout, boxes: np.ndarray, image: I
 def _strides(count: int, size: tuple[int, int]) -> list[int] | None:
     """Finds the levels of a feature pyramid that have `count` cells in all."""
     pyramids = (_STRIDES[start:stop] for start, stop in itertools.combinations(range(len(_STRIDES) + 1), 2))
-    return next(
-        (list(each) for each in pyramids if count == sum(-(-size[0] // step) * -(-size[1] // step) for step in each)),
-        None,
-    )
+    cells = {step: math.ceil(size[0] / step) * math.ceil(size[1] / step) for step in _STRIDES}
+    return next((list(each) for each in pyramids if count == sum(cells[step] for step in each)), None)

@@ -119,15 +119,16 @@ def judge(
         # A few samples give a fair SQNR, but too few detections or classes to count.
         count = int(np.clip(_TASK_MACS / (DpuNetwork(subject.quantized.graph).macs + 1), *_TASK_SAMPLES))
         step = max(1, accuracy.samples // count)  # A folder's first files may all be of one class.
-        for with_own_labels in (True, False):
-            comparison = ModelComparison(floats, integers, task)
-            try:
-                data = _labelled(samples, None, task) if with_own_labels else relabelled(samples, lambda _: None)
-                comparison.add(itertools.islice(data.calls(), 0, count * step, step))
-                break
-            except DataError:  # Calibration does not need labels, so those of another form are no error here.
-                if not with_own_labels:
-                    raise
+
+        def compared(data: Samples) -> ModelComparison:
+            on_task = ModelComparison(floats, integers, task)
+            on_task.add(itertools.islice(data.calls(), 0, count * step, step))
+            return on_task
+
+        try:
+            comparison = compared(_labelled(samples, None, task))
+        except DataError:  # Calibration does not need labels, so those of another form are no error here.
+            comparison = compared(relabelled(samples, lambda _: None))
         accuracy = dataclasses.replace(accuracy, metrics=(*comparison.metrics(), *comparison.scoreboard.metrics))
     return accuracy, _verdict(subject, accuracy, comparison, samples)
 
@@ -197,29 +198,24 @@ def _blame(subject: Subject, accuracy: Accuracy, comparison: ModelComparison, sa
 
 
 def _label_notes(comparison: ModelComparison, samples: Samples, are_own: bool, has_metric: bool) -> list[Note]:
-    classes, folder = comparison.scoreboard.classes, samples.reader.folder
+    classes = comparison.scoreboard.classes
     is_classifier = not comparison.task or comparison.task["kind"] == "classify"
     if not comparison.labelled or has_metric:
         return []
     if is_classifier and not comparison.scoreboard.labelled:
         text = "The labels were not used: no output is one row of class scores. For boxes or masks, give --task."
         return [Note(text)]
-    notes = []
+    notes, own_folder = [], samples.reader.folder if are_own else None
     if unlabelled := comparison.samples - comparison.labelled:
-        cause = (
-            f", such as {folder.strays[0].name} beside the class folders"
-            if are_own and folder and folder.strays
-            else ""
-        )
-        text = (
-            f"{unlabelled} of the {comparison.samples} samples have no label{cause}. The accuracy is that of the rest."
-        )
-        notes.append(Note(text, "warning"))
-    if is_classifier and are_own and folder and folder.named_classes:
-        if folder.named_classes == classes:
+        text = f"{unlabelled} of the {comparison.samples} samples have no label"
+        if own_folder and own_folder.strays:
+            text += f", such as {own_folder.strays[0].name} beside the class folders"
+        notes.append(Note(f"{text}. The accuracy is that of the rest.", "warning"))
+    if is_classifier and own_folder and own_folder.named_classes:
+        if own_folder.named_classes == classes:
             return [*notes, Note("Classes are numbered by their folders' names, in alphabetical order.")]
         text = (
-            f"The data has {folder.named_classes} class folders, but the model has {classes} classes, so top-1 may "
+            f"The data has {own_folder.named_classes} class folders, but the model has {classes} classes, so top-1 may "
             "mean nothing. Name each folder by its class number, or give --labels."
         )
         notes.append(Note(text, "warning"))

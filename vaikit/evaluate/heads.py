@@ -3,8 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.constraints.checks import is_op, operand, source_behind
 from vaikit.evaluate.outputs import makers_of
 from vaikit.ir.nodes import static_shape
+from vaikit.ir.traversal import reachable
 
 _VIEWS = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Cast", "Resize", "Split", "Slice"}
 _NO_DECODING = _VIEWS | {"Conv", "Concat", "Constant", "Shape", "Gather", "Sigmoid", "Softmax"}
@@ -38,22 +40,23 @@ def _output(model: ir.Model, name: str) -> ir.Value:
 
 
 def _is_squashed(value: ir.Value) -> bool:
-    node = value.producer()
-    while node is not None and node.op_type in _VIEWS and node.inputs[0]:
-        node = node.inputs[0].producer()
-    return node is not None and node.op_type in ("Softmax", "Sigmoid", "HardSigmoid")
+    source = source_behind(value, lambda node: node.op_type in _VIEWS)
+    return is_op(source.producer(), "Softmax", "Sigmoid", "HardSigmoid")
 
 
 def _last_operators(model: ir.Model, name: str) -> set[str]:
     """Returns the operators from the head's own convolutions to an output."""
-    waiting, seen = [_output(model, name)], set()
-    while waiting:
-        if (node := waiting.pop().producer()) is None or node in seen:
-            continue
-        seen.add(node)
-        # A convolution that takes the mean of a distribution has a single output, and follows its softmax.
-        if node.op_type != "Conv" or (
-            (static_shape(node.inputs[1]) or (0,))[0] == 1 and node.inputs[0] and _is_squashed(node.inputs[0])
-        ):
-            waiting += filter(None, node.inputs)
-    return {node.op_type for node in seen}
+    values = reachable([_output(model, name)], _inputs_within_head)
+    return {node.op_type for value in values if (node := value.producer())}
+
+
+def _inputs_within_head(value: ir.Value) -> list[ir.Value]:
+    node = value.producer()
+    if node is None or (node.op_type == "Conv" and not _takes_mean(node)):
+        return []
+    return [each for each in node.inputs if each]
+
+
+def _takes_mean(conv: ir.Node) -> bool:
+    """A convolution that takes the mean of a distribution has a single output, and follows its softmax."""
+    return (static_shape(conv.inputs[1]) or (0,))[0] == 1 and _is_squashed(operand(conv))

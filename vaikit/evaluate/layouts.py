@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
+from vaikit.evaluate.classification import holds_scores
 from vaikit.evaluate.detectors import InputImage, detector_layout, part_of
 from vaikit.evaluate.heads import is_probability
 from vaikit.ir.interface import interface_of
@@ -40,9 +41,8 @@ def find_task(model: ir.Model, kind: str, feeds: Arrays, outputs: Arrays) -> dic
     layout, image = None, _image_of(model, feeds)
     first = next(iter(feeds.values()), np.zeros(()))
     outputs = {port.name: outputs[port.name] for port in interface_of(model).outputs}
-    sample = dict(
-        one_sample(outputs, 0, len(first) if first.ndim == 4 or (first.ndim > 1 and kind == "classify") else 1)
-    )
+    is_batch = first.ndim == 4 or (first.ndim > 1 and kind == "classify")
+    sample = one_sample(outputs, 0, len(first) if is_batch else 1)
     if kind == "classify":
         layout = _classifier(model, sample)
     elif image:
@@ -98,7 +98,7 @@ def _image_of(model: ir.Model, feeds: Arrays) -> InputImage | None:
 
 def _classifier(model: ir.Model, outputs: Arrays) -> dict[str, Any] | None:
     for name, array in outputs.items():
-        if array.dtype.kind == "f" and array.size in (1, *array.shape):
+        if holds_scores(array):
             sums_to_one = array.size > 1 and array.min() >= 0 and abs(array.sum() - 1) < 1e-3
             return {"scores": part_of(name, array.size), "logits": not (is_probability(model, name) or sums_to_one)}
     return None

@@ -32,20 +32,24 @@ class MaskOverlap:
         """The mean is over the classes that occur in either mask."""
         return float(np.mean([self._shared[number] / count for number, count in self._either.items() if count] or [1]))
 
-    def agreement(self, skipped: int | None = None) -> float:
-        """Returns the mean IoU with each class weighed by its pixels, so that a few stray ones count for little."""
-        shared, either = (counts.total() - counts.get(skipped, 0) for counts in (self._shared, self._either))  # type: ignore[arg-type]
-        return shared / either if either else 1.0
-
     @property
     def foreground_agreement(self) -> float:
-        """The commonest class is left out, unless it is nearly all, since it would hide the loss of every object."""
+        """This is the mean IoU with each class weighed by its pixels, so that a few stray ones count for little.
+
+        The commonest class is left out, unless it is nearly all, since it would hide the loss of every object.
+        """
+        shared, either = self._shared.total(), self._either.total()
         background, count = max(self._either.items(), key=lambda item: item[1], default=(0, 0))
-        return self.agreement(background if count < 0.995 * self._either.total() else None)
+        if count < 0.995 * either:
+            shared, either = shared - self._shared[background], either - count
+        return shared / either if either else 1.0
 
 
 class SegmentationScore:
     """A SegmentationScore compares two models' masks with each other, and with the labels where there are any."""
+
+    can_judge = True
+    """Even one picture has pixels enough."""
 
     def __init__(self, task: Json) -> None:
         self._task = task
@@ -87,10 +91,6 @@ class SegmentationScore:
             Metric("mIoU_with_float", None, self._with_float.mean_iou, self._samples),
             Metric("pixels_kept", None, self._agreeing / max(self._pixels, 1), self._samples),
         ]
-
-    @property
-    def can_judge(self) -> bool:
-        return self._samples > 0
 
     @property
     def loss(self) -> str | None:
