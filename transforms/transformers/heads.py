@@ -9,7 +9,7 @@ from vaikit.constraints.checks import computed_operands, is_op, operand, source_
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir.analysis.evaluate import move
 from vaikit.ir.analysis.facts import stated_fact
-from vaikit.ir.nodes import constant_of, known_shape, static_shape
+from vaikit.ir.nodes import known_shape, static_shape
 from vaikit.transforms.transformers.attention import operands_of
 from vaikit.transforms.transformers.editing import Editor, released
 from vaikit.transforms.transformers.matching import Attention, Projection
@@ -67,8 +67,8 @@ def _spread(value: ir.Value, numbers: np.ndarray) -> dict[Use, np.ndarray]:
     """Follows an array of the value's shape through all that only moves it, to the uses that do more."""
     uses: dict[Use, np.ndarray] = {(None, id(value)): numbers} if value.is_graph_output() else {}
     for node, index in value.uses():
-        settings = [constant_of(each) for each in node.inputs[1:]]
-        moved = move(node, [numbers, *settings], [*map(stated_fact, node.outputs)]) if _moves(node) else None
+        inputs, outputs = ([*map(stated_fact, values)] for values in (node.inputs, node.outputs))
+        moved = move(node, [numbers], inputs, outputs) if _moves(node) else None
         if moved is None:
             uses[node, index] = numbers
         for output, array in zip(node.outputs, moved or (), strict=False):

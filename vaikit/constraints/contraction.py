@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from vaikit.ir.analysis.einsum import spelled_out
+from vaikit.ir.analysis.einsum import matmul_equation, spelled_out
 
 
 @dataclass(frozen=True)
@@ -18,23 +18,15 @@ class Contraction:
 
 def contraction_of(node: ir.Node) -> Contraction | None:
     """Returns None for an Einsum that is not a plain product of two operands, and where a rank is unknown."""
-    if len(node.inputs) < 2 or (node.op_type == "Einsum" and len(node.inputs) != 2):
+    operands = node.inputs if node.op_type == "Einsum" else node.inputs[:2]
+    shapes = [value.shape for value in operands if value is not None and value.shape is not None]
+    if not len(shapes) == len(operands) == 2:
         return None
-    shapes = [value.shape for value in node.inputs[:2] if value is not None and value.shape is not None]
-    if len(shapes) < 2:
-        return None
-    ranks = [len(shape) for shape in shapes]
     if node.op_type == "Gemm":
         left = "km" if node.attributes.get_int("transA", 0) else "mk"
         return Contraction((left, "nk" if node.attributes.get_int("transB", 0) else "kn"), "mn")
-    if node.op_type == "MatMul":
-        left, right = ("...mk" if ranks[0] > 1 else "k"), ("...kn" if ranks[1] > 1 else "k")
-        return _parse(f"{left},{right}->...{'m' * (ranks[0] > 1)}{'n' * (ranks[1] > 1)}", shapes)
-    return _parse(node.attributes.get_string("equation", ""), shapes)
-
-
-def _parse(equation: str, shapes: list[ir.Shape]) -> Contraction | None:
     ranks = [len(shape) for shape in shapes]
+    equation = matmul_equation(*ranks) if node.op_type == "MatMul" else node.attributes.get_string("equation", "")
     if equation.count(",") != 1:
         return None
     (left, right), output = spelled_out(equation, ranks)

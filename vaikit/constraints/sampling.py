@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir.analysis.facts import slice_cuts, stated_fact
 from vaikit.ir.nodes import constant_of, known_shape
 
 MAX_RUNS = 16
@@ -27,13 +28,10 @@ def selected_indices(node: ir.Node) -> dict[int, np.ndarray]:
         axis = node.attributes.get_int("axis", 0) % len(shape)
         selections = {axis: np.ravel(np.asarray(parameter(node, 1))) % shape[axis]}
     else:
-        starts, ends, axes, steps = (parameter(node, index) for index in range(1, 5))
         selections = {}
-        if starts is not None and ends is not None:
-            for item, axis in enumerate(range(len(starts)) if axes is None else axes):
-                step = 1 if steps is None else int(steps[item])
-                start = max(int(starts[item]), -shape[axis])
-                selections[int(axis) % len(shape)] = np.arange(shape[axis])[start : int(ends[item]) : step]
+        for axis, start, end, step in slice_cuts(node, [*map(stated_fact, node.inputs)]) or ():
+            # Going backwards, ONNX moves a start that lies before the axis onto it, where Python would take nothing.
+            selections[axis % len(shape)] = np.arange(shape[axis])[max(start, -shape[axis]) : end : step]
     return {axis: taken for axis, taken in selections.items() if not np.array_equal(taken, np.arange(shape[axis]))}
 
 

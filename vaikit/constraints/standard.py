@@ -19,7 +19,7 @@ from vaikit.constraints.sampling import (
     selected_indices,
 )
 from vaikit.ir.names import as_typed
-from vaikit.ir.nodes import constant_of, known_shape, static_shape
+from vaikit.ir.nodes import constant_of, is_read, known_shape, static_shape
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 PRODUCTS = ("MatMul", "Gemm", "Einsum")
@@ -231,7 +231,7 @@ def plain_pool(node: ir.Node, target: Target) -> str | None:
     """A pool has no dilation and gives no indices."""
     if any(dilation != 1 for dilation in node.attributes.get_ints("dilations", ())):
         return f"The dilations are {tuple(node.attributes.get_ints('dilations', ()))}."
-    return "Its indices are used." if any(v.uses() or v.is_graph_output() for v in node.outputs[1:]) else None
+    return "Its indices are used." if any(map(is_read, node.outputs[1:])) else None
 
 
 @FORMS.add("BatchNormalization", cause="BatchNorm in training mode", remedy="Export the model in inference mode.")

@@ -11,6 +11,7 @@ The quantized model keeps one Pointwise node, with the circuit on its output. It
 import json
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 
@@ -95,6 +96,4 @@ def has_circuit(output: ir.Value) -> bool:
 
 
 def circuit_of(output: ir.Value) -> Circuit:
-    stored = json.loads(output.metadata_props[_KEY])
-    mix = stored["mix"] and IntegerAffine(**stored["mix"])
-    return Circuit(tuple(IntegerAffine(**ramp) for ramp in stored["ramps"]), mix)
+    return msgspec.json.decode(output.metadata_props[_KEY], type=Circuit)

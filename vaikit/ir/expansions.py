@@ -1,13 +1,13 @@
 """Each DPU operator, written as standard ONNX operators in float."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import Step, Tensor
-from vaikit.ir.formulas import emit_formula
 
 # A tensor's name, or a constant.
 Operand = str | np.ndarray
@@ -102,6 +102,15 @@ def expand_steps(steps: Sequence[Step], inputs: Mapping[Tensor, Operand], emit: 
         exact = expand_quantized(step.op, operands, shapes, positions, emit)
         result = values[step.output] = round_to_position(exact, step.output.position, emit)
     return result
+
+
+def emit_formula(formula: str, value: Any, emit: Callable[..., Any]) -> Any:
+    """Emits the operators of a text that `formulas` describes, and returns the last result."""
+    values = [value]
+    for op_type, operands, attributes in json.loads(formula):
+        inputs = (values[x] if isinstance(x, int) else None if x is None else _float(x) for x in operands)
+        values.append(emit(op_type, *inputs, **attributes))
+    return values[-1]
 
 
 def round_to_position(operand: Operand, position: int, emit: Emit) -> str:

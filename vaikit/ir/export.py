@@ -38,8 +38,8 @@ def export_nodes(
 ) -> onnx.ModelProto:
     """Returns a model of these nodes and the constants that they read. Inputs and outputs keep their names."""
     proto = onnx.ModelProto(ir_version=IR_VERSION, producer_name="vaikit")
-    writer = _Writer(proto.graph, [*inputs, *outputs])
-    writer.write_main(nodes, inputs, outputs, name)
+    writer = _Writer(proto.graph, inputs, outputs)
+    writer.write_main(nodes, name)
     proto.opset_import.add(domain="", version=OPSET)
     for domain, version in sorted(writer.domains.items()):
         proto.opset_import.add(domain=domain, version=version)
@@ -49,23 +49,20 @@ def export_nodes(
 class _Writer:
     """Gives out its own names, so the result is valid even where nested graphs repeat a name."""
 
-    def __init__(self, main: onnx.GraphProto, ports: Sequence[ir.Value]) -> None:
+    def __init__(self, main: onnx.GraphProto, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> None:
         self.domains: dict[str, int] = {}
         self._main = self._graph = main
-        self._name_of = {value: value.name for value in ports if value.name}
+        self._inputs, self._outputs = list(inputs), outputs
+        self._name_of = {value: value.name for value in (*inputs, *outputs) if value.name}
         self._tensor_names = UniqueNames(self._name_of.values())
         self._node_names = UniqueNames()
         self._stored: dict[ir.Value, str] = {}
         self._rounded: dict[ir.Value, str] = {}
-        self._fed: set[ir.Value] = set()
         self._stem = ""
 
-    def write_main(
-        self, nodes: Iterable[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], name: str
-    ) -> None:
-        self._fed = set(inputs)
-        self._write_nodes(nodes, inputs, name)
-        for value in outputs:
+    def write_main(self, nodes: Iterable[ir.Node], name: str) -> None:
+        self._write_nodes(nodes, self._inputs, name)
+        for value in self._outputs:
             if value.const_value is not None and value.producer() is None:
                 self._stem = self._name(value)
                 self._emit("Identity", self._read(value))
@@ -162,7 +159,7 @@ class _Writer:
     def _read(self, value: ir.Value | None) -> str:
         if value is None:
             return ""
-        if value.const_value is None or value.producer() is not None or value in self._fed:
+        if value.const_value is None or value.producer() is not None or value in self._inputs:
             return self._name(value)
         if value not in self._stored:
             data = value.const_value if position_of(value) is None else real_constant(value)

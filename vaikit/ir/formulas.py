@@ -5,16 +5,18 @@ left out, or an integer for a value: 0 is the input, and n the result of the nth
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from vaikit.ir.nodes import IR_VERSION, OPSET, constant_of
-from vaikit.runtime.sessions import open_session
+from vaikit.ir.builder import FLOAT, GraphBuilder
+from vaikit.ir.expansions import emit_formula
+from vaikit.ir.export import to_standard_onnx
+from vaikit.ir.nodes import constant_of
+from vaikit.ir.sessions import plain_session
 
 
 def formula_of(root: ir.Value, nodes: Sequence[ir.Node]) -> str:
@@ -33,15 +35,6 @@ def formula_of(root: ir.Value, nodes: Sequence[ir.Node]) -> str:
     )
 
 
-def emit_formula(formula: str, value: Any, emit: Callable[..., str]) -> str:
-    """Emits the formula's operators, and returns the last result."""
-    values = [value]
-    for op_type, operands, attributes in json.loads(formula):
-        inputs = (values[x] if isinstance(x, int) else None if x is None else np.array(x, np.float32) for x in operands)
-        values.append(emit(op_type, *inputs, **attributes))
-    return values[-1]
-
-
 def evaluate(formula: str, values: np.ndarray) -> np.ndarray:
     """Applies a formula in float32. onnxruntime computes it, so it means just what it meant in the model."""
     flat = np.ascontiguousarray(values, np.float32).reshape(-1)
@@ -50,18 +43,5 @@ def evaluate(formula: str, values: np.ndarray) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def _session(formula: str) -> Any:
-    graph = onnx.GraphProto(name="formula")
-
-    def stored(array: np.ndarray) -> str:
-        graph.initializer.append(onnx.numpy_helper.from_array(array, f"constant{len(graph.initializer)}"))
-        return graph.initializer[-1].name
-
-    def emit(op_type: str, *inputs: str | np.ndarray | None, **attributes: Any) -> str:
-        names = [stored(x) if isinstance(x, np.ndarray) else x or "" for x in inputs]
-        graph.node.append(onnx.helper.make_node(op_type, names, [f"value{len(graph.node)}"], **attributes))
-        return graph.node[-1].output[0]
-
-    for ports, name in ((graph.input, "x"), (graph.output, emit_formula(formula, "x", emit))):
-        ports.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None]))
-    model = onnx.helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[onnx.helper.make_opsetid("", OPSET)])
-    return open_session(model.SerializeToString(), optimize=False)
+    graph, x = GraphBuilder(), ir.val("x", FLOAT, [None])
+    return plain_session(to_standard_onnx(graph.finish("formula", [x], [emit_formula(formula, x, graph.op)])))

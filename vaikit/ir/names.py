@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from vaikit.ir.nodes import all_values
+
 
 class UniqueNames:
     """Hands out each name once, adding a number to repeats."""
@@ -43,13 +45,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def make_names_unique(graph: ir.Graph) -> None:
     """Renames repeats, across all nested graphs. The graph's inputs and outputs keep their names."""
-    values = dict.fromkeys([*graph.inputs, *graph.outputs])
-    nodes: list[ir.Node] = []
-    for scope in (graph, *graph.subgraphs()):
-        nodes.extend(scope)
-        values.update(dict.fromkeys([*scope.inputs, *scope.initializers.values()]))
-        # An empty name marks an optional output that is left out.
-        values.update(dict.fromkeys(value for node in scope for value in node.outputs if value.name != ""))
+    # An empty name marks an optional output that is left out.
+    present = (value for value in all_values(graph) if value.name != "" or value.producer() is None)
+    values = dict.fromkeys([*graph.inputs, *graph.outputs, *present])
+    nodes = [node for scope in (graph, *graph.subgraphs()) for node in scope]
     for items in (values, nodes):
         names = UniqueNames(item.name for item in items if item.name)
         seen = set()

@@ -5,7 +5,7 @@ All of it survives saving the model.
 
 import dataclasses
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -179,6 +179,17 @@ def values_read(node: ir.Node) -> list[ir.Value]:
 
 def computed_inputs(node: ir.Node) -> list[ir.Value]:
     return [value for value in values_read(node) if value.const_value is None]
+
+
+def is_read(value: ir.Value) -> bool:
+    """Tells whether a node reads the value, or it is an output."""
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Yields the inputs, the constants and the nodes' outputs of a graph, and then those of the graphs inside it."""
+    for scope in (graph, *graph.subgraphs()):
+        yield from (*scope.inputs, *scope.initializers.values(), *(value for node in scope for value in node.outputs))
 
 
 def remove_node(node: ir.Node) -> None:

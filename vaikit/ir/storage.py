@@ -13,7 +13,7 @@ from vaikit.errors import ModelError
 from vaikit.ir.interface import Port, interface_of
 from vaikit.ir.memory import LARGE_BYTES
 from vaikit.ir.names import make_names_unique
-from vaikit.ir.nodes import DEVICE_KEY, DOMAIN, IR_VERSION, constant_of, position_of, subgraph_of
+from vaikit.ir.nodes import DEVICE_KEY, DOMAIN, IR_VERSION, all_values, constant_of, position_of, subgraph_of
 from vaikit.ir.verifier import verify_graph
 
 FORMAT_VERSION = 1
@@ -101,16 +101,13 @@ def _check(model: ir.Model) -> None:
     _check_ports(interface.inputs, [state.input for state in interface.states], model.graph.inputs)
     _check_ports(interface.outputs, [state.output for state in interface.states], model.graph.outputs)
     verify_graph(model.graph)
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            _check_inline(value.const_value)
-            constant_of(value)
-            position_of(value)
+    for value in all_values(model.graph):
+        _check_inline(value.const_value)
+        constant_of(value)
+        position_of(value)
     for node in model.graph.all_nodes():
         for attribute in node.attributes.values():
             _check_inline(attribute.value)
-        for value in filter(None, (*node.inputs, *node.outputs)):
-            position_of(value)
 
 
 def _check_ports(ports: Sequence[Port], states: Sequence[str], values: Sequence[ir.Value]) -> None:

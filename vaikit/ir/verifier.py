@@ -4,14 +4,12 @@ import itertools
 
 import onnx_ir as ir
 
-from vaikit.ir.nodes import dpu_op, is_on_dpu, known_shape, position_of, subgraph_of
+from vaikit.ir.nodes import all_values, dpu_op, is_on_dpu, known_shape, position_of, subgraph_of
 
 
 def verify_graph(graph: ir.Graph) -> None:
     """At every stage, each value is made before it is read, and each DPU operator has the shape that it states."""
-    defined = {
-        value for scope in (graph, *graph.subgraphs()) for value in (*scope.inputs, *scope.initializers.values())
-    }
+    defined = {value for value in all_values(graph) if value.producer() is None}
     for node in graph.all_nodes():
         if not defined.issuperset(filter(None, node.inputs)):
             raise ValueError(f"node {node.name!r} reads a tensor that nothing makes")

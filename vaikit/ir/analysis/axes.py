@@ -6,13 +6,14 @@ every axis of an operator that is not listed, may mix its indices.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import onnx_ir as ir
 
-from vaikit.ir.analysis.einsum import spelled_out
+from vaikit.ir.analysis.einsum import matmul_equation, spelled_out
 from vaikit.ir.analysis.facts import Dims
 from vaikit.ir.analysis.shapes import ShapeAnalysis
+from vaikit.ir.nodes import is_read
 
 AxisMap = dict[int, int]
 """Maps an axis of one input to an axis of the output."""
@@ -29,6 +30,22 @@ class SampleAxis:
 
 class NotFollowed(Exception):
     """The analysis cannot show that a node keeps samples apart."""
+
+
+class Dependence(Protocol):
+    """These tests say what the analysis has found of a value so far. The proofs about loops rest on them."""
+
+    def is_shared(self, value: ir.Value) -> bool:
+        """It depends on no sample, nor on their number."""
+
+    def is_by_sample(self, value: ir.Value) -> bool:
+        """Each of its elements depends on one sample."""
+
+    def has_rows(self, value: ir.Value) -> bool:
+        """Row i of it belongs to sample i."""
+
+    def is_batch_size(self, value: ir.Value) -> bool:
+        """It is the number of samples."""
 
 
 class Operands:
@@ -98,21 +115,14 @@ def _unsqueeze(x: Operands) -> list[AxisMap]:
     return [dict(enumerate(sorted(set(range(rank)) - {axis % rank for axis in x.axes(1)})))]
 
 
-def _matmul(x: Operands) -> list[AxisMap]:
-    left, right = x.rank(0), x.rank(1)
-    if min(left, right) == 1:
-        return [x.all_but([-1]), _shifted(range(right - 2), 0) | ({right - 1: right - 2} if right > 1 else {})]
-    rank = max(left, right)
-    return [_shifted(range(left - 1), rank - left), _shifted([*range(right - 2), right - 1], rank - right)]
-
-
 def _gemm(x: Operands) -> list[AxisMap]:
     bias = x.rank(2) if x.has(2) else 0
     return [{x.get("transA", 0): 0}, {1 - x.get("transB", 0): 1}, _shifted(range(bias), 2 - bias)]
 
 
-def _einsum(x: Operands) -> list[AxisMap]:
-    terms, result = spelled_out(x.get("equation"), [x.rank(index) for index in range(len(x.node.inputs))])
+def _contraction(x: Operands) -> list[AxisMap]:
+    equation = x.get("equation") or matmul_equation(x.rank(0), x.rank(1))
+    terms, result = spelled_out(equation, [x.rank(index) for index in range(equation.count(",") + 1)])
     return [
         {axis: result.index(letter) for axis, letter in enumerate(term) if letter in result and term.count(letter) == 1}
         for term in terms
@@ -168,7 +178,7 @@ def _recurrence(x: Operands) -> list[AxisMap]:
 
 def _max_pool(x: Operands) -> list[AxisMap]:
     """The indices of the maxima, if they are used, count from the start of the batch."""
-    return [] if any(value.uses() or value.is_graph_output() for value in x.node.outputs[1:]) else [{0: 0}]
+    return [] if any(map(is_read, x.node.outputs[1:])) else [{0: 0}]
 
 
 def _python(x: Operands) -> list[AxisMap]:
@@ -210,7 +220,7 @@ AXIS_MAPS: dict[str, Callable[[Operands], list[AxisMap]]] = {
     ),
     **_names("Hardmax LogSoftmax LpNormalization Softmax TopK com.microsoft.QLinearSoftmax", _along(-1)),
     **_names("com.microsoft.MatMulNBits ai.onnx.ml.Normalizer ai.onnx.ml.Scaler QLinearMatMul", _along(-1)),
-    **_names("MatMul MatMulInteger", _matmul),
+    **_names("Einsum MatMul MatMulInteger", _contraction),
     **_names("DequantizeLinear QuantizeLinear", _quantization),
     **dict.fromkeys(RECURRENT, _recurrence),
     "BatchNormalization": lambda x: [] if x.get("training_mode") else [x.all_but([1])],
@@ -220,7 +230,6 @@ AXIS_MAPS: dict[str, Callable[[Operands], list[AxisMap]]] = {
     "CumSum": lambda x: [x.all_but(x.axes(1))],
     "DFT": lambda x: [x.all_but([x.get("axis", 1), -1])],
     "Det": lambda x: [x.all_but([-2, -1])],
-    "Einsum": _einsum,
     "Gather": _gather,
     "GatherElements": _along(0, inputs=2),
     "GatherND": _gather_nd,

@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.analysis.axes import NotFollowed
-from vaikit.ir.analysis.evaluate import MOVEMENTS, move
-from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, Dim, Dims, quotient
+from vaikit.ir.analysis.evaluate import MOVEMENTS, data_count, move
+from vaikit.ir.analysis.facts import Dim, Dims, quotient
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 
 _UNKNOWN_FACTORS = (f"unknown factor {number}" for number in itertools.count())
@@ -34,26 +34,20 @@ def product(sizes: Sequence[Dim]) -> Dims:
 
 def size_elements(value: ir.Value | None, facts: ShapeAnalysis) -> np.ndarray:
     """Gives the content of a small tensor, as far as it is known, in an array that can also hold a Multiple."""
-    fact = facts[value]
-    if fact.size is None or fact.size > SHAPE_LIKE_SIZE:
+    if (sizes := facts[value].sizes) is None:
         raise NotFollowed
-    return np.array(fact.elements, object).reshape(fact.dims)  # type: ignore[arg-type]
+    return sizes
 
 
 def compute_sizes(node: ir.Node, given: list[np.ndarray | None], facts: ShapeAnalysis) -> list[np.ndarray]:
     """Computes a node's outputs. `given` has the content of each input that holds a Multiple, and None for others."""
-    data_count = 1 if node.op_type in MOVEMENTS - {"Concat"} else len(given)
-    if any(array is not None for array in given[data_count:]):
+    count = data_count(node)
+    if any(array is not None for array in given[count:]):
         raise NotFollowed
-    data = [
-        size_elements(value, facts) if array is None else array
-        for value, array in zip(node.inputs[:data_count], given, strict=False)
-    ]
+    data = [size_elements(node.inputs[at], facts) if array is None else array for at, array in enumerate(given[:count])]
     results = None
     if node.op_type in MOVEMENTS:
-        settings = [facts[value].constant for value in node.inputs[data_count:]]
-        if all(value is None or facts[value].constant is not None for value in node.inputs[data_count:]):
-            results = move(node, data + settings, [facts[value] for value in node.outputs])
+        results = move(node, data, [facts[value] for value in node.inputs], [facts[value] for value in node.outputs])
     elif node.op_type in ("Abs", "Ceil", "Floor") or (node.op_type == "Cast" and _holds_sizes(node.outputs[0], facts)):
         results = data
     elif node.op_type == "ReduceProd" and data[0].ndim == 1:

@@ -23,7 +23,7 @@ from vaikit.ir.analysis.batch_layouts import BatchOperands, TakesOneSize, filled
 from vaikit.ir.analysis.batch_sizes import Multiple, compute_sizes
 from vaikit.ir.analysis.early_exits import EarlyExit
 from vaikit.ir.analysis.facts import LARGEST_SETTING, stated_fact
-from vaikit.ir.analysis.sample_loops import OuterValues, outputs_by_sample
+from vaikit.ir.analysis.sample_loops import outputs_by_sample
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.nodes import bodies_of, layers_of, values_read
 from vaikit.records import Note
@@ -82,7 +82,10 @@ def mixing_notes(verdict: BatchVerdict) -> list[Note]:
 
 
 class _Follower:
-    """Shapes are those of one batch size. The states, which say where that size went, hold for all."""
+    """Shapes are those of one batch size. The states, which say where that size went, hold for all.
+
+    The follower is the `Dependence` that the proofs about loops ask.
+    """
 
     def __init__(self, graph: ir.Graph, inputs: Collection[str], size: int, *, is_open: bool) -> None:
         self._graph, self._size, self._is_open = graph, size, is_open
@@ -138,7 +141,7 @@ class _Follower:
             return [follow_numbers(x, states, lambda plain: self._follow(node, plain))]
         if name == "Range":
             return [numbered_range(x, states)]
-        if name == "Loop" and (rows := outputs_by_sample(node, self._outer_values())):
+        if name == "Loop" and (rows := outputs_by_sample(node, self)):
             return [SampleAxis(0) if place in rows else node for place in range(len(node.outputs))]
         if name in ("If", "Loop", "Scan"):
             return self._conditional(node, first) if name == "If" else self._loop(x, states)
@@ -213,26 +216,23 @@ class _Follower:
         states = zip(*(self._visit(body, []) for body in bodies_of(node)), strict=True)
         return [self._joined(node, *pair) for pair in zip(values, states, strict=True)]
 
-    def _outer_values(self) -> OuterValues:
-        def is_batch_size(value: ir.Value) -> bool:
-            state = self._states.get(value)
-            if state is None and not self._is_open:
-                return self.facts[value].elements == [self._size]
-            return isinstance(state, np.ndarray) and state.ravel().tolist() == [Multiple(())]
-
-        return OuterValues(
-            self._is_shared,
-            is_batch_size,
-            lambda value: _same(self._states.get(value), SampleAxis(0)) or self._is_blank(value),
-        )
-
-    def _is_shared(self, value: ir.Value) -> bool:
+    def is_shared(self, value: ir.Value) -> bool:
         return self._states.get(value) is None
 
-    def _is_blank(self, value: ir.Value) -> bool:
-        """With a fixed batch, the tensor that a loop fills with its results starts as constant zeros."""
+    def is_by_sample(self, value: ir.Value) -> bool:
+        return isinstance(self._states.get(value), SampleAxis)
+
+    def has_rows(self, value: ir.Value) -> bool:
+        # With a fixed batch, the tensor that a loop fills with its results starts as constant zeros.
         array = self.facts[value].constant
-        return not self._is_open and array is not None and array.shape[:1] == (self._size,) and not array.any()
+        is_blank = not self._is_open and array is not None and array.shape[:1] == (self._size,) and not array.any()
+        return is_blank or _same(self._states.get(value), SampleAxis(0))
+
+    def is_batch_size(self, value: ir.Value) -> bool:
+        state = self._states.get(value)
+        if state is None and not self._is_open:
+            return self.facts[value].elements == [self._size]
+        return isinstance(state, np.ndarray) and state.ravel().tolist() == [Multiple(())]
 
     def _loop(self, x: Operands, states: list[_State]) -> list[_State]:
         """Iterates to a fixed point. The samples may end the loop only as `EarlyExit` allows."""
@@ -256,17 +256,15 @@ class _Follower:
                 break
             carried = joined
         if any(state is not None for state in (*states[:first], *results[:skipped])):
-            exits = EarlyExit(node, self.facts, self._is_shared, lambda v: isinstance(self._states.get(v), SampleAxis))
-            settled = exits.settled_outputs()
+            settled = EarlyExit(node, self.facts, self).settled_outputs()
             return [carried[place] if place in settled else node for place in range(len(node.outputs))]
-        for index, state in enumerate(results[skipped + len(carried) :], skipped + len(carried)):
-            axis = x.get("scan_output_axes", [0] * len(results))[index - skipped - len(joined)]
-            axis = axis if axis >= 0 else axis + len(self.facts[body.outputs[index]].dims or ()) + 1
-            carried = [
-                *carried,
-                node if isinstance(state, np.ndarray | SampleNumbers) or axis < 0 else _moved(state, axis, 1),
-            ]
-        return carried
+        stacked: list[_State] = []
+        for index, value in enumerate(body.outputs[skipped + len(carried) :]):
+            state, axis = self._states.get(value), x.get("scan_output_axes", [0] * len(results))[index]
+            axis = axis if axis >= 0 else axis + len(self.facts[value].dims or ()) + 1
+            is_lost = isinstance(state, np.ndarray | SampleNumbers) or axis < 0
+            stacked.append(node if is_lost else _moved(state, axis, 1))
+        return [*carried, *stacked]
 
 
 def _moved(state: _State, axis: int, step: int) -> _State:

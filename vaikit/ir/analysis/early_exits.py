@@ -8,12 +8,12 @@ In a batch, a sample goes through further iterations after it has finished. Its 
 3. a result no longer changes once the flag is set, or only grows by a constant with which it is padded anyway.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir.analysis.axes import Dependence
+from vaikit.ir.analysis.facts import slice_cuts
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.nodes import bodies_of, values_read
 
@@ -39,15 +39,9 @@ class FinishedFlag:
 
 
 class EarlyExit:
-    def __init__(
-        self,
-        loop: ir.Node,
-        facts: ShapeAnalysis,
-        is_shared: Callable[[ir.Value], bool],
-        is_by_sample: Callable[[ir.Value], bool],
-    ) -> None:
-        """The tests say whether a value depends on no sample, and whether each of its elements depends on one."""
-        self._loop, self._facts, self._is_shared, self._is_by_sample = loop, facts, is_shared, is_by_sample
+    def __init__(self, loop: ir.Node, facts: ShapeAnalysis, dependence: Dependence) -> None:
+        self._loop, self._facts = loop, facts
+        self._is_shared, self._is_by_sample = dependence.is_shared, dependence.is_by_sample
         (self._body,) = bodies_of(loop)
         self._carried = list(zip(loop.inputs[2:], self._body.inputs[2:], self._body.outputs[1:], strict=False))
 
@@ -121,16 +115,10 @@ class EarlyExit:
         return all(self._cuts_within(reader, axis, rank, length) for reader in pad.outputs[0].consumers())
 
     def _cuts_within(self, node: ir.Node, axis: int, rank: int, length: int) -> bool:
-        settings = [self._facts[value].constant for value in node.inputs[1:]]
-        if node.op_type != "Slice" or any(each is None for each in settings):
+        cuts = slice_cuts(node, [self._facts[value] for value in node.inputs]) if node.op_type == "Slice" else None
+        if cuts is None or not all(isinstance(number, int) for cut in cuts for number in cut):
             return False
-        starts, ends, *others = (np.ravel(np.asarray(each)) for each in settings)
-        axes = others[0] if others else range(len(starts))
-        steps = others[1] if len(others) > 1 else [1] * len(starts)
-        return any(
-            each % rank == axis and 0 <= start <= end <= length and step > 0
-            for start, end, each, step in zip(starts, ends, axes, steps, strict=True)
-        )
+        return any(each % rank == axis and 0 <= start <= end <= length and step > 0 for each, start, end, step in cuts)
 
     def _number(self, value: ir.Value | None) -> float | None:
         array = self._facts[value].constant

@@ -4,6 +4,12 @@ import string
 from collections.abc import Sequence
 
 
+def matmul_equation(left: int, right: int) -> str:
+    """Returns the equation of a MatMul of tensors of these ranks. A vector has no axis of rows or of columns."""
+    rows, columns = "m" * (left > 1), "n" * (right > 1)
+    return f"...{rows}k,...k{columns}->...{rows}{columns}"
+
+
 def spelled_out(equation: str, ranks: Sequence[int], spare: str = string.digits) -> tuple[list[str], str]:
     """Returns a symbol for each axis of each operand, and of the result.
 

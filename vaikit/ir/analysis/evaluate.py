@@ -1,12 +1,13 @@
 """Computes nodes whose inputs are known, wholly or in part."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, Dim, Fact
+from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, Dim, Fact, slice_cuts
 from vaikit.ir.nodes import bodies_of
 from vaikit.ir.sessions import probe_session
 
@@ -46,19 +47,28 @@ def is_pure(node: ir.Node) -> bool:
 
 def evaluate(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> list[np.ndarray] | None:
     """Returns the outputs of a node with constant inputs, or None if it fails, which run time then reports."""
-    arrays = [fact.constant for fact in inputs]
+    data = [fact.constant for fact in inputs[: data_count(node)]]
     try:
         with np.errstate(all="ignore"):
-            results = move(node, arrays, outputs) if node.op_type in MOVEMENTS else _compute(node, arrays, outputs)
+            results = move(node, data, inputs, outputs) if node.op_type in MOVEMENTS else _compute(node, data, outputs)
     except (IndexError, ValueError, TypeError):
         return None
     return _run_probe(node, inputs) if results is None else [np.asarray(result) for result in results]
 
 
-def move(node: ir.Node, arrays: Sequence, outputs: Sequence[Fact]) -> list[np.ndarray] | None:
-    """Works on object arrays too. Weights are not copied where NumPy can give a view."""
+def data_count(node: ir.Node) -> int:
+    """Returns how many of a node's inputs are its data. The others are settings, which say where that goes."""
+    return 1 if node.op_type in MOVEMENTS - {"Concat"} else len(node.inputs)
+
+
+def move(node: ir.Node, arrays: Sequence, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> list[np.ndarray] | None:
+    """Moves any arrays as the node moves its data, if its settings are constants and its outputs' shapes are known.
+
+    Weights are not copied where NumPy can give a view.
+    """
     data, axis = arrays[0], node.attributes.get_int("axis", 0)
-    if any(output.size is None for output in outputs):
+    settings: list = [fact.constant for value, fact in zip(node.inputs, inputs, strict=True) if value][len(arrays) :]
+    if any(setting is None for setting in settings) or any(output.size is None for output in outputs):
         return None
     shapes: list = [output.dims for output in outputs]
     match node.op_type:
@@ -67,18 +77,15 @@ def move(node: ir.Node, arrays: Sequence, outputs: Sequence[Fact]) -> list[np.nd
         case "Concat":
             return [np.concatenate(arrays, axis)]
         case "Gather":
-            return [np.take(data, np.ravel(arrays[1]), axis).reshape(shapes[0])]
+            return [np.take(data, np.ravel(settings[0]), axis).reshape(shapes[0])]
         case "Split":
             return np.split(data, np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=np.int64), axis)
         case "Expand":
             return [np.broadcast_to(data, shapes[0]).copy()]
         case "Slice":
-            starts, ends = arrays[1:3]
-            axes, steps = (*arrays[3:], None, None)[:2]
             index = [slice(None)] * data.ndim
-            for item, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-                step = 1 if steps is None else int(steps[item])
-                index[item if axes is None else axes[item]] = slice(start, end, step)
+            for cut_axis, *bounds in slice_cuts(node, inputs) or ():
+                index[cut_axis] = slice(*bounds)
             sliced = data[(*index, ...)]
             return [sliced] if sliced.shape == shapes[0] else None
     return [data.reshape(shapes[0])]
@@ -129,27 +136,15 @@ def evaluate_sizes(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact
     is_joined = node.op_type == "Concat" and outputs[0].dtype == ir.DataType.INT64
     if not is_joined and all(fact.partial is None for fact in inputs):
         return None
-    data_count = 1 if node.op_type in MOVEMENTS - {"Concat"} else len(inputs)
-    data = [_sizes(fact) for fact in inputs[:data_count]]
-    settings = [fact.constant for fact in inputs[data_count:]]
-    lacks_setting = any(
-        value is not None and setting is None for value, setting in zip(node.inputs[data_count:], settings, strict=True)
-    )
-    if lacks_setting or any(array is None for array in data):
+    data = [fact.sizes for fact in inputs[: data_count(node)]]
+    if any(array is None or any(isinstance(size, float) for size in array.flat) for array in data):
         return None
     try:
         if node.op_type in MOVEMENTS:
-            return move(node, data + settings, outputs)
+            return move(node, data, inputs, outputs)
         return _compute_sizes(node, data, outputs[0])
     except (IndexError, ValueError):
         return None
-
-
-def _sizes(fact: Fact) -> np.ndarray | None:
-    elements = fact.elements if fact.size is not None and fact.size <= SHAPE_LIKE_SIZE else None
-    if elements is None or fact.dims is None or any(isinstance(element, float) for element in elements):
-        return None
-    return np.array(elements, object).reshape(fact.dims)  # type: ignore[arg-type]
 
 
 def _compute_sizes(node: ir.Node, data: Sequence, output: Fact) -> list[np.ndarray] | None:
@@ -162,9 +157,7 @@ def _compute_sizes(node: ir.Node, data: Sequence, output: Fact) -> list[np.ndarr
         combine = np.frompyfunc(lambda one, other: _combine(node.op_type, one, other), 2, 1)
         return [np.asarray(combine(*data), object)]
     if node.op_type == "ReduceProd" and output.size == 1:
-        product: Dim = 1
-        for size in data[0].flat:
-            product = _combine("Mul", product, size)
+        product: Dim = functools.reduce(lambda one, other: _combine("Mul", one, other), [1, *data[0].flat])
         return [np.full((1,) * len(output.dims or ()), product, object)]
     return None
 

@@ -22,6 +22,18 @@ class Fact:
     partial: np.ndarray | None = None
     """This object array of Dims is the content of a small tensor that is computed from shapes, known in part."""
 
+    @staticmethod
+    def of(array: np.ndarray) -> "Fact":
+        """Returns the fact of a constant."""
+        array = np.asarray(array)
+        return Fact(ir.TensorType(ir.DataType.from_numpy(array.dtype)), array.shape, array)
+
+    @staticmethod
+    def from_proto(proto: onnx.TypeProto) -> "Fact":
+        """Returns what a type says. The dimensions of a sequence are those of its elements."""
+        shape = ir.serde.deserialize_type_proto_for_shape(proto)
+        return stated_fact(ir.Value(type=ir.serde.deserialize_type_proto_for_type(proto), shape=shape))
+
     @property
     def dtype(self) -> ir.DataType | None:
         return None if self.type is None else self.type.dtype
@@ -43,6 +55,19 @@ class Fact:
             return self.partial.ravel().tolist()
         return [None] * self.size if self.size is not None and self.size <= SHAPE_LIKE_SIZE else None
 
+    @property
+    def sizes(self) -> np.ndarray | None:
+        """Returns the `elements` of a shape-like tensor in its own shape, as an object array."""
+        is_small = self.size is not None and self.size <= SHAPE_LIKE_SIZE
+        return np.array(self.elements, object).reshape(self.dims) if is_small else None  # type: ignore[arg-type]
+
+    def join(self, other: "Fact") -> "Fact":
+        """Returns what holds of a value that may be either of two."""
+        if self.dims is None or other.dims is None or len(self.dims) != len(other.dims):
+            return Fact(self.type or other.type)
+        pairs = zip(self.dims, other.dims, strict=True)
+        return Fact(self.type or other.type, tuple(one if one == another else None for one, another in pairs))
+
     def type_proto(self) -> onnx.TypeProto:
         assert self.type is not None
         if isinstance(self.type, ir.TensorType):
@@ -57,11 +82,6 @@ UNKNOWN = Fact()
 SHAPE_LIKE_SIZE = 64
 # Shapes follow from small constants, such as axes and sizes, and never from weights.
 LARGEST_SETTING = 256
-
-
-def constant_fact(array: np.ndarray) -> Fact:
-    array = np.asarray(array)
-    return Fact(ir.TensorType(ir.DataType.from_numpy(array.dtype)), array.shape, array)
 
 
 def stated_fact(value: ir.Value | None) -> Fact:
@@ -88,13 +108,6 @@ def state_fact(value: ir.Value, fact: Fact, unnamed: Container[Dim] = ()) -> Non
     value.shape = None if dims is None else ir.Shape(None if size in unnamed else size for size in dims)
 
 
-def common_dims(first: Dims | None, second: Dims | None) -> Dims | None:
-    """Returns what holds of a value that may have either shape."""
-    if first is None or second is None or len(first) != len(second):
-        return None
-    return tuple(one if one == other else None for one, other in zip(first, second, strict=True))
-
-
 def filled_dims(found: Dims | None, hint: Dims | None) -> Dims | None:
     """Returns `found`, with its unknown sizes taken from `hint`."""
     if found is None or hint is None or len(found) != len(hint):
@@ -117,6 +130,15 @@ def quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dims | None:
     if bottom == 0 or top % bottom or below - above:
         return None
     return (*[top // bottom] * (top != bottom), *sorted((above - below).elements()))
+
+
+def slice_cuts(node: ir.Node, inputs: Sequence[Fact]) -> list[tuple] | None:
+    """Returns the axis, the start, the end and the step of each cut that a Slice makes, as far as they are known."""
+    settings: list = [fact.elements if value else [] for value, fact in zip(node.inputs[1:], inputs[1:], strict=True)]
+    if None in settings:
+        return None
+    starts, ends, axes, steps, *_ = [*settings, (), ()]
+    return list(zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=False))
 
 
 def static_only(dims: Dims | None) -> tuple[int | None, ...] | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import onnx
 import onnx_ir as ir
 
-from vaikit.ir.analysis.facts import LARGEST_SETTING, UNKNOWN, Dim, Dims, Fact, filled_dims, quotient
+from vaikit.ir.analysis.facts import LARGEST_SETTING, UNKNOWN, Dim, Dims, Fact, filled_dims, quotient, slice_cuts
 from vaikit.ir.nodes import OPSET
 
 _SAME_AS_INPUT = frozenset(
@@ -73,19 +73,7 @@ def _onnx_inference(node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
         raise Misfit(str(error).rpartition("Error]")[2].strip(" .\n")) from error
     except (onnx.checker.ValidationError, ValueError, RuntimeError, IndexError):
         return unknown
-    return [_fact(found[name]) if name in found else UNKNOWN for name in outputs]
-
-
-def _fact(proto: onnx.TypeProto) -> Fact:
-    if proto.HasField("sequence_type"):
-        return Fact(ir.serde.deserialize_type_proto_for_type(proto), _fact(proto.sequence_type.elem_type).dims)
-    dims = None
-    if proto.tensor_type.HasField("shape"):
-        dims = tuple(
-            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-            for dim in proto.tensor_type.shape.dim
-        )
-    return Fact(ir.serde.deserialize_type_proto_for_type(proto), dims)
+    return [Fact.from_proto(found[name]) if name in found else UNKNOWN for name in outputs]
 
 
 def _reshape(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
@@ -136,7 +124,10 @@ def _constant_of_shape(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
 def _resize(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
     if len(inputs) > 3 and inputs[3].elements:
         return tuple(inputs[3].elements)
-    return _kept_where(inputs[0].dims, inputs[2].elements if len(inputs) > 2 else None, 1)
+    source, scales = inputs[0].dims, inputs[2].elements if len(inputs) > 2 else None
+    if source is None or scales is None or len(source) != len(scales):
+        return None
+    return tuple(size if scale == 1 else None for size, scale in zip(source, scales, strict=True))
 
 
 def _tile(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
@@ -159,24 +150,13 @@ def _padded(size: Dim, before: Dim, after: Dim) -> Dim:
     return size if before == after == 0 else None
 
 
-def _kept_where(source: Dims | None, factors: Sequence[Dim] | None, neutral: int) -> Dims | None:
-    if source is None or factors is None or len(source) != len(factors):
-        return None
-    return tuple(size if factor == neutral else None for size, factor in zip(source, factors, strict=True))
-
-
 def _slice(node: ir.Node, inputs: Sequence[Fact]) -> Dims | None:
     """Axes that are not cut, or are cut at known places, have sizes even if other bounds are unknown."""
-    source, starts, ends = inputs[0].dims, inputs[1].elements, inputs[2].elements
-    if source is None or starts is None or ends is None:
-        return None
-    given = [len(node.inputs) > index and node.inputs[index] is not None for index in (3, 4)]
-    axes = inputs[3].elements if given[0] else range(len(starts))
-    steps = inputs[4].elements if given[1] else [1] * len(starts)
-    if axes is None or steps is None:
+    source, cuts = inputs[0].dims, slice_cuts(node, inputs)
+    if source is None or cuts is None:
         return None
     dims = list(source)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=False):
+    for axis, start, end, step in cuts:
         if not isinstance(axis, int) or not -len(dims) <= axis < len(dims):
             return None
         dims[axis] = _sliced(dims[axis], start, end, step)

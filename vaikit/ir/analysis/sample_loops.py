@@ -5,38 +5,24 @@ computes in between, its samples stay apart.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from vaikit.ir.analysis.axes import Dependence
 from vaikit.ir.nodes import bodies_of, constant_of, values_read
 
 # The counter keeps its number through these.
 _VIEWS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
-@dataclass(frozen=True)
-class OuterValues:
-    """These tests say what is known of a value from outside the loop."""
-
-    is_shared: Callable[[ir.Value], bool]
-    """It depends on no sample, nor on their number."""
-    is_batch_size: Callable[[ir.Value], bool]
-    has_rows: Callable[[ir.Value], bool]
-    """Row i of it belongs to sample i."""
-
-
-def outputs_by_sample(loop: ir.Node, outer: OuterValues) -> set[int]:
+def outputs_by_sample(loop: ir.Node, outer: Dependence) -> set[int]:
     """Returns the places of the loop's outputs whose row i depends on sample i alone."""
     (body,) = bodies_of(loop)
     carried = list(zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False))
     counters = {old: new for first, old, new in carried if _is_number(first, 0) and _is_successor(new, old)}
     starts = _is_number(loop.inputs[1], True) or _is_below_batch(loop.inputs[1], lambda x: _is_number(x, 0), outer)
-    if (
-        loop.inputs[0] is not None
-        or not starts
-        or not _is_below_batch(body.outputs[0], lambda x: x in counters.values(), outer)
-    ):
+    goes_on = _is_below_batch(body.outputs[0], lambda x: x in counters.values(), outer)
+    if loop.inputs[0] is not None or not starts or not goes_on:
         return set()
 
     numbers: set[ir.Value | None] = set(counters)
@@ -62,7 +48,7 @@ def outputs_by_sample(loop: ir.Node, outer: OuterValues) -> set[int]:
     return found
 
 
-def _reads_row(node: ir.Node, numbers: Collection[ir.Value | None], outer: OuterValues) -> bool:
+def _reads_row(node: ir.Node, numbers: Collection[ir.Value | None], outer: Dependence) -> bool:
     if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 0 or node.inputs[1] not in numbers:
         return False
     table = node.inputs[0]
@@ -79,7 +65,7 @@ def _is_successor(new: ir.Value, old: ir.Value) -> bool:
     return step is not None and step.op_type == "Add" and step.inputs[0] is old and _is_number(step.inputs[1], 1)
 
 
-def _is_below_batch(test: ir.Value | None, is_counter: Callable[[ir.Value | None], bool], outer: OuterValues) -> bool:
+def _is_below_batch(test: ir.Value | None, is_counter: Callable[[ir.Value | None], bool], outer: Dependence) -> bool:
     """Tells whether the test is `counter < batch size`. TensorFlow joins two of those, for two counters."""
     node = test.producer() if test is not None else None
     if node is None or node.op_type not in ("And", "Less"):

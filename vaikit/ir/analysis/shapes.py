@@ -10,18 +10,7 @@ import onnx_ir as ir
 
 from vaikit.ir.analysis.counting import counted_trips
 from vaikit.ir.analysis.evaluate import evaluate, evaluate_sizes, is_pure
-from vaikit.ir.analysis.facts import (
-    UNKNOWN,
-    Dim,
-    Dims,
-    Fact,
-    common_dims,
-    constant_fact,
-    filled_dims,
-    state_fact,
-    stated_fact,
-    static_only,
-)
+from vaikit.ir.analysis.facts import UNKNOWN, Dim, Dims, Fact, filled_dims, state_fact, stated_fact, static_only
 from vaikit.ir.analysis.operators import Misfit, infer_outputs, infer_types
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of
 
@@ -115,7 +104,7 @@ class ShapeAnalysis:
             self.misfits[node] = str(misfit)
             return infer_types(node, inputs)
         if self._may_fold(node, inputs, outputs) and (arrays := evaluate(node, inputs, outputs)) is not None:
-            return [constant_fact(array) for array in arrays]
+            return [Fact.of(array) for array in arrays]
         if inputs and (sizes := evaluate_sizes(node, inputs, outputs)) is not None:
             return [_sizes_fact(array, output) for array, output in zip(sizes, outputs, strict=True)]
         return outputs
@@ -152,10 +141,7 @@ class ShapeAnalysis:
         if taken is not None:
             return self.visit_graph(taken, [])
         first, second = (self.visit_graph(body, []) for body in bodies_of(node))
-        return [
-            Fact(one.type or other.type, common_dims(one.dims, other.dims))
-            for one, other in zip(first, second, strict=False)
-        ]
+        return list(map(Fact.join, first, second))
 
     def _settle(
         self, body: ir.Graph, before: Sequence[Fact], start: Sequence[Fact], after: Sequence[Fact], skipped: int
@@ -167,10 +153,7 @@ class ShapeAnalysis:
         carried = [Fact(fact.type, fact.dims if self._depth <= _DEEPEST_LOOP_TRIED else None) for fact in start]
         while True:
             outputs = self.visit_graph(body, [*before, *carried, *after])
-            widened = [
-                Fact(fact.type or output.type, common_dims(fact.dims, output.dims))
-                for fact, output in zip(carried, outputs[skipped:], strict=False)
-            ]
+            widened = list(map(Fact.join, carried, outputs[skipped:]))
             if all(old.dims == new.dims for old, new in zip(carried, widened, strict=False)):
                 return widened, outputs
             carried = widened
@@ -189,8 +172,7 @@ class ShapeAnalysis:
         going = body.outputs[0]
         while (producer := going.producer()) is not None and producer.op_type == "Identity" and producer.inputs[0]:
             going = producer.inputs[0]
-        starts = start is None or self._is_true(start)
-        if not starts:
+        if start is not None and not self._is_true(start):
             return None
         if not (going is body.inputs[1] or self._is_true(going)):
             return counted_trips(node, self.__getitem__) if self._depth == 1 else None
@@ -242,7 +224,7 @@ def _stacked(dims: Dims | None, axis: int, length: int | str | None) -> Dims | N
 def _sizes_fact(sizes: np.ndarray, output: Fact) -> Fact:
     dtype = output.dtype or ir.DataType.INT64
     if all(isinstance(size, int) for size in sizes.flat):
-        return constant_fact(sizes.astype(dtype.numpy()))
+        return Fact.of(sizes.astype(dtype.numpy()))
     return Fact(ir.TensorType(dtype), sizes.shape, partial=sizes)
 
 
@@ -251,9 +233,9 @@ def _constant(node: ir.Node) -> Fact:
     if attribute.name == "value":
         return stated_fact(ir.Value(const_value=attribute.value))
     if attribute.name in ("value_int", "value_ints"):
-        return constant_fact(np.array(attribute.value, np.int64))
+        return Fact.of(np.array(attribute.value, np.int64))
     if attribute.name in ("value_float", "value_floats"):
-        return constant_fact(np.array(attribute.value, np.float32))
+        return Fact.of(np.array(attribute.value, np.float32))
     return infer_outputs(node, [])[0]
 
 
