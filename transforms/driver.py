@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import OpKind, is_op, one_line
@@ -17,7 +18,17 @@ from vaikit.constraints.fallbacks import is_reserved
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, constant_value, dpu_node, layers_of, set_layers
+from vaikit.ir.nodes import (
+    DOMAIN,
+    FIX_POINT,
+    all_values,
+    constant_value,
+    dpu_node,
+    is_read,
+    layers_of,
+    remove_node,
+    set_layers,
+)
 from vaikit.records import Rewrite
 from vaikit.transforms.tables import Preference, SideTables
 
@@ -34,16 +45,19 @@ class Edit:
         self.adds_rounding = False
         self.preference = tables.preferences.get(node, Preference())
 
-    def constant(self, array: np.ndarray, dtype: type = np.float32) -> ir.Value:
+    def constant(self, array: ArrayLike, dtype: type = np.float32) -> ir.Value:
         return constant_value(np.require(array, dtype, "C"))
 
     def dpu(self, op: ops.DpuOp, *inputs: ir.Value | np.ndarray) -> ir.Value:
-        values = [value if isinstance(value, ir.Value) else self.constant(value) for value in inputs]
-        return self._add(dpu_node(op, values))
+        return self.add(dpu_node(op, [self._value(each) for each in inputs]))
 
     def standard(self, op_type: str, inputs: Sequence[ir.Value | None], shape: Any, **attributes: Any) -> ir.Value:
         """Builds a standard node whose output has the given shape and the first input's type."""
         return self._add_typed(ir.node(op_type, inputs, attributes), shape, inputs[0].dtype if inputs[0] else None)
+
+    def elementwise(self, op_type: str, value: ir.Value, *others: ir.Value | ArrayLike, **attributes: Any) -> ir.Value:
+        """Builds a standard node whose output is like its first input. Numbers become float32 constants."""
+        return self.standard(op_type, [value, *map(self._value, others)], value.shape, **attributes)
 
     def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None], shape: Any) -> ir.Value:
         """Builds a one-output node again, on other inputs."""
@@ -51,17 +65,22 @@ class Edit:
         twin.metadata_props.update(node.metadata_props)
         return self._add_typed(twin, shape, node.outputs[0].dtype)
 
-    def _add_typed(self, node: ir.Node, shape: Any, dtype: ir.DataType | None) -> ir.Value:
-        node.outputs[0].shape = None if shape is None else ir.Shape(shape)
-        node.outputs[0].type = None if dtype is None else ir.TensorType(dtype)
-        return self._add(node)
-
-    def _add(self, node: ir.Node) -> ir.Value:
+    def add(self, node: ir.Node) -> ir.Value:
+        """Takes a one-output node that was made elsewhere."""
         self.nodes.append(node)
         return node.outputs[0]
 
+    def _value(self, item: ir.Value | ArrayLike) -> ir.Value:
+        return item if isinstance(item, ir.Value) else self.constant(item)
+
+    def _add_typed(self, node: ir.Node, shape: Any, dtype: ir.DataType | None) -> ir.Value:
+        node.outputs[0].shape = None if shape is None else ir.Shape(shape)
+        node.outputs[0].type = None if dtype is None else ir.TensorType(dtype)
+        return self.add(node)
+
 
 RuleFunction = Callable[[ir.Node, Edit], Replacement]
+Condition = Callable[[ir.Node, Target], bool]
 
 
 @dataclass(frozen=True)
@@ -69,6 +88,7 @@ class Rule:
     function: RuleFunction
     ops: tuple[OpKind, ...]
     exact: bool
+    when: Condition
 
     @property
     def name(self) -> str:
@@ -80,9 +100,12 @@ class Rule:
         return one_line((self.function.__doc__ or "").split("\n\n")[0])
 
 
-def rule(*kinds: OpKind, exact: bool = True) -> Callable[[RuleFunction], Rule]:
-    """Makes a rule for standard operators or FixPoint, given by name, and for DPU operators, given by class."""
-    return lambda function: Rule(function, kinds, exact)
+def rule(*kinds: OpKind, exact: bool = True, when: Condition = lambda *_: True) -> Callable[[RuleFunction], Rule]:
+    """Makes a rule for standard operators or FixPoint, given by name, and for DPU operators, given by class.
+
+    It sees only the nodes that meet the condition `when`.
+    """
+    return lambda function: Rule(function, kinds, exact, when)
 
 
 class Rewriter:
@@ -129,10 +152,10 @@ class Rewriter:
         """Returns the new nodes, and the nodes whose inputs changed."""
         for candidate in rules:
             edit = Edit(node, self._target, self.tables)
-            result = candidate.function(node, edit)
+            result = candidate.function(node, edit) if candidate.when(node, self._target) else None
             if result is None:
                 for unused in edit.nodes:
-                    _detach(unused)
+                    remove_node(unused)
                 continue
             users = [user for output in node.outputs for user in output.consumers()]
             replacements = [result] if isinstance(result, ir.Value) else result
@@ -146,7 +169,7 @@ class Rewriter:
         final = [self._replace(old, new, edit) for old, new in replacements.items()]
         for built in reversed(edit.nodes):
             if _is_dead(built):
-                _detach(built)
+                remove_node(built)
         new = [built for built in edit.nodes if not _is_dead(built)]
         self._graph.insert_before(node, new)
         removed, inherited = self._remove_dead(node)
@@ -166,7 +189,7 @@ class Rewriter:
     def _replace(self, old: ir.Value, new: ir.Value, edit: Edit) -> ir.Value:
         if old.is_graph_output():
             if new.is_graph_output() or new.producer() is None or new.graph not in (None, self._graph):
-                new = edit.standard("Identity", [new], new.shape)
+                new = edit.elementwise("Identity", new)
             new.name = old.name
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         return new
@@ -183,12 +206,13 @@ class Rewriter:
             self._nodes_of_layer.subtract(layers)
             passes_all = not is_op(node, *VIEWS)
             inherited[:0] = [layer for layer in layers if passes_all or not self._nodes_of_layer[layer]]
-            for value in _detach(node):
+            inputs = list(filter(None, node.inputs))
+            remove_node(node)
+            for value in inputs:
                 if (producer := value.producer()) is not None:
                     pending.append(producer)
-                elif value.graph is not None and value.is_initializer() and _is_unread(value):
+                elif value.graph is not None and value.is_initializer() and not is_read(value):
                     del value.graph.initializers[str(value.name)]
-            self._graph.remove(node)
             removed.append(node)
         return removed, inherited
 
@@ -206,28 +230,15 @@ class Rewriter:
         set_layers(node, layers)
 
 
-def _is_unread(value: ir.Value) -> bool:
-    return not value.uses() and not value.is_graph_output()
-
-
 def _is_dead(node: ir.Node) -> bool:
-    return all(map(_is_unread, node.outputs))
-
-
-def _detach(node: ir.Node) -> list[ir.Value]:
-    inputs = [value for value in node.inputs if value is not None]
-    for index in range(len(node.inputs)):
-        node.replace_input_with(index, None)
-    return inputs
+    return not any(map(is_read, node.outputs))
 
 
 def _name_new_nodes(graph: ir.Graph, stems: dict[ir.Node, str]) -> None:
     """The first node that computes takes the layer's name; the others add their operator's."""
     new = [node for node in graph if node in stems]
     kept = [node for node in graph.all_nodes() if node not in stems]
-    kept_values = [value for node in kept for value in node.outputs] + list(graph.outputs)
-    for scope in (graph, *graph.subgraphs()):
-        kept_values += [*scope.inputs, *scope.initializers.values()]
+    kept_values = [value for value in all_values(graph) if value.producer() not in stems or value.is_graph_output()]
     node_names = UniqueNames(node.name for node in kept if node.name)
     value_names = UniqueNames(value.name for value in kept_values if value.name)
     used_stems = {node.name for node in kept}

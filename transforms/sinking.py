@@ -62,7 +62,7 @@ def sink_through_batch_norm(node: ir.Node, edit: Edit) -> ir.Value | None:
     if view.layout.is_plain or not left_by_dpu(edit, view.source):
         return None
     for op_type, constant in zip(("Mul", "Add"), batch_norm_terms(node), strict=True):
-        value = edit.standard(op_type, [value, edit.constant(constant)], value.shape)
+        value = edit.elementwise(op_type, value, constant)
         set_fallback(edit.nodes[-1], Fallback.BESIDE_CPU)
     return value
 

@@ -10,12 +10,12 @@ from vaikit.arch import Target
 from vaikit.compiler.passes import rewrite
 from vaikit.constraints import cpu_reasons
 from vaikit.constraints.standard import VIEWS
+from vaikit.ir.analysis.shapes import infer_node
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.nodes import constant_value, dpu_op, known_shape, layers_of
 from vaikit.ir.sessions import plain_session
 from vaikit.partition import describe, partition
 from vaikit.records import PlacedSubgraph, Rewrite
-from vaikit.transforms.simplify import infer_node
 
 B4096 = Target.from_fingerprint(0x101000056010407)
 B2304 = Target.from_fingerprint(0x101000056010405)

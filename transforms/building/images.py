@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from vaikit.ir.nodes import constant_of, dpu_op, known_shape
 from vaikit.transforms.driver import Edit
 
 _MAX_IDENTITY_CHANNELS = 4096
+_Numbers = TypeVar("_Numbers", bound=tuple[int, ...])
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ def four_pads(values: Sequence[int]) -> ops.Pads:
     return (*pair(values[:2]), *pair(values[2:]))
 
 
-def with_item(values: Sequence[int], index: int, item: int) -> tuple[int, ...]:
-    return (*values[:index], item, *values[index + 1 :])
+def with_item(values: _Numbers, index: int, item: int) -> _Numbers:
+    """Returns a shape, a pair or pads with one number changed."""
+    return cast(_Numbers, (*values[:index], item, *values[index + 1 :]))
 
 
 def channel_affine(

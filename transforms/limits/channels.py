@@ -48,26 +48,21 @@ def split_groups(node: ir.Node, edit: Edit) -> ir.Value | None:
     return concat(edit, parts, 3)
 
 
-@rule(ops.Conv)
+@rule(ops.Conv, when=breaks(hardware.conv_channels))
 def channels_into_columns(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A Dense layer with too many inputs reads them as several pixels, under a kernel that covers them."""
-    layer = weight_layer(node)
-    if not layer.is_pointwise or not breaks(node, edit, hardware.conv_channels):
-        return None
+    layer, shape = weight_layer(node), known_shape(node.inputs[0])
     assert isinstance(layer.op, ops.Conv)
-    shape = known_shape(layer.image)
-    if (folded := pixels_as_rows(layer.op, shape[1:], edit.target)) is None:
+    if not layer.is_pointwise or (folded := pixels_as_rows(layer.op, shape[1:], edit.target)) is None:
         return None
     image = reshaped(edit, layer.image, (shape[0], *folded.image))
     result = edit.dpu(folded.op, image, layer.weights.reshape(-1, *folded.kernel), layer.bias)
     return reshaped(edit, result, known_shape(node.outputs[0]))
 
 
-@rule(ops.Conv, ops.ConvTranspose)
-def split_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
+@rule(ops.Conv, ops.ConvTranspose, when=breaks(hardware.conv_channels, hardware.conv_weight_bank))
+def split_channels(node: ir.Node, edit: Edit) -> ir.Value:
     """Where the weights overfill a bank, each part of the input channels has a Conv, and the results are added."""
-    if not breaks(node, edit, hardware.conv_channels, hardware.conv_weight_bank):
-        return None
     layer, window = weight_layer(node), window_of(node)
     channels, lanes, depth = window.image[3], edit.target.channel_parallel, edit.target.bank_depth
     if layer.is_pointwise and not window.transposed:

@@ -10,21 +10,13 @@ from vaikit.constraints import hardware
 from vaikit.constraints.hardware import MAX_CONV_KERNEL, window_of
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
-from vaikit.transforms.building.images import (
-    WeightLayer,
-    concat,
-    crop,
-    four_pads,
-    pad_or_crop,
-    pair,
-    weight_layer,
-    with_item,
-)
+from vaikit.transforms.building.images import WeightLayer, concat, crop, pad_or_crop, weight_layer, with_item
 from vaikit.transforms.building.views import reshaped
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.limits.parts import breaks, sum_of, swap_rows_and_columns, with_padding_outside
 
 _CYCLES_TO_COPY_A_PIXEL = 8
+_ALU_SIZES = (hardware.alu_kernel, hardware.alu_window_in_banks, hardware.depthwise_weight_bank)
 
 
 @rule(ops.Conv)
@@ -89,19 +81,16 @@ def stride_out_of_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
     skipped, start = divmod(window.pads[axis], stride)
     count = math.ceil((start + length) / stride)
     after = window.image[axis + 1] + taps - 1 - skipped - count
-    pads = four_pads(with_item(with_item(window.pads, axis, skipped), axis + 2, after))
-    op = replace(layer.op, strides=pair(with_item(window.strides, axis, 1)), pads=pads)
+    pads = with_item(with_item(window.pads, axis, skipped), axis + 2, after)
+    op = replace(layer.op, strides=with_item(window.strides, axis, 1), pads=pads)
     wide = edit.dpu(op, layer.image, np.concatenate(phases), np.tile(layer.bias, stride))
     result = reshaped(edit, wide, with_item(shape, axis + 1, count * stride))
     return crop(edit, result, {axis + 1: range(start, start + length)})
 
 
-@rule(ops.ConvTranspose, ops.DepthwiseConvTranspose)
-def transposed_as_forward(node: ir.Node, edit: Edit) -> ir.Value | None:
+@rule(ops.ConvTranspose, ops.DepthwiseConvTranspose, when=breaks(hardware.conv_kernel, hardware.alu_pads, *_ALU_SIZES))
+def transposed_as_forward(node: ir.Node, edit: Edit) -> ir.Value:
     """A transposed convolution with too many taps becomes zeros between the pixels and an ordinary convolution."""
-    limits = (hardware.conv_kernel, hardware.alu_pads, hardware.alu_kernel, hardware.alu_window_in_banks)
-    if not breaks(node, edit, *limits, hardware.depthwise_weight_bank):
-        return None
     layer, window = weight_layer(node), window_of(node)
     image, channels = layer.image, window.image[3]
     if window.strides != (1, 1):
@@ -131,17 +120,15 @@ def neighbours_into_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
         for phase in range(phases)
     ]
     pads = with_item(window.pads, axis + 2, window.pads[axis + 2] + count * phases - shape[axis + 1])
-    op = replace(layer.op, strides=pair(with_item(window.strides, axis, phases)), pads=four_pads(pads))
+    op = replace(layer.op, strides=with_item(window.strides, axis, phases), pads=pads)
     wide = edit.dpu(op, layer.image, np.concatenate(shifted), np.tile(layer.bias, phases))
     result = reshaped(edit, wide, with_item(shape, axis + 1, count * phases))
     return crop(edit, result, {axis + 1: range(shape[axis + 1])})
 
 
-@rule(ops.Conv)
-def taps_into_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
+@rule(ops.Conv, when=breaks(hardware.conv_kernel))
+def taps_into_channels(node: ir.Node, edit: Edit) -> ir.Value:
     """For a kernel of over 16 taps, shifted copies of the input are stacked as channels under a shorter one."""
-    if not breaks(node, edit, hardware.conv_kernel):
-        return None
     window, layer = window_of(node), with_padding_outside(edit, weight_layer(node))
     axis = int(window.kernel[1] > MAX_CONV_KERNEL)
     kernel = window.kernel[axis]
@@ -156,11 +143,9 @@ def taps_into_channels(node: ir.Node, edit: Edit) -> ir.Value | None:
     return replace(layer, image=concat(edit, images, 3), weights=np.concatenate(kernels, 3)).build(edit)
 
 
-@rule(ops.DepthwiseConv)
-def split_kernel(node: ir.Node, edit: Edit) -> ir.Value | None:
+@rule(ops.DepthwiseConv, when=breaks(*_ALU_SIZES))
+def split_kernel(node: ir.Node, edit: Edit) -> ir.Value:
     """A depthwise kernel with too many taps is cut in two, and the results are added."""
-    if not breaks(node, edit, hardware.alu_kernel, hardware.alu_window_in_banks, hardware.depthwise_weight_bank):
-        return None
     window, layer = window_of(node), with_padding_outside(edit, weight_layer(node))
     axis = int(window.kernel[1] > hardware.MAX_ALU_WINDOW)
     halves = np.array_split(np.arange(window.kernel[axis]), 2)

@@ -11,11 +11,13 @@ from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.images import WeightLayer, activate, add_all, pad_or_crop
 from vaikit.transforms.building.views import reshaped
-from vaikit.transforms.driver import Edit
+from vaikit.transforms.driver import Condition, Edit
 
 
-def breaks(node: ir.Node, edit: Edit, *checks: Predicate) -> bool:
-    return any(c.check in checks and c.violation(node, edit.target) for c in HARDWARE.constraints)
+def breaks(*checks: Predicate) -> Condition:
+    """Returns the condition that a node breaks one of these limits of the hardware."""
+    limits = [limit for limit in HARDWARE.constraints if limit.check in checks]
+    return lambda node, target: any(limit.violation(node, target) for limit in limits)
 
 
 def swap_rows_and_columns(edit: Edit, image: ir.Value) -> ir.Value:

@@ -16,12 +16,12 @@ from vaikit.transforms.building.weights import averaging_weights, spread_taps
 from vaikit.transforms.driver import Edit, rule
 from vaikit.transforms.limits.parts import breaks, swap_rows_and_columns, with_padding_outside
 
+_is_oversized = breaks(hardware.alu_kernel, hardware.alu_window_in_banks)
 
-@rule(ops.Conv, ops.DepthwiseConv)
-def separate_dilation_and_stride(node: ir.Node, edit: Edit) -> ir.Value | None:
+
+@rule(ops.Conv, ops.DepthwiseConv, when=breaks(hardware.dilation_without_stride))
+def separate_dilation_and_stride(node: ir.Node, edit: Edit) -> ir.Value:
     """With a stride, a dilated kernel is written out with zeros; if that is too large, a Slice takes the stride."""
-    if not breaks(node, edit, hardware.dilation_without_stride):
-        return None
     layer, window = weight_layer(node), window_of(node)
     if max(window.extent) <= MAX_CONV_KERNEL:
         weights = spread_taps(layer.weights, window.dilations)
@@ -54,12 +54,11 @@ def dilation_into_rows(node: ir.Node, edit: Edit) -> ir.Value | None:
     return crop(edit, result, {axis + 1: range(shape[axis + 1])})
 
 
-@rule(ops.DepthwiseConv, ops.Pool)
+@rule(ops.DepthwiseConv, ops.Pool, when=breaks(hardware.alu_window_in_banks))
 def turn_tall_window(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A window too tall for the banks runs along the columns, on the image with rows and columns swapped."""
     op = dpu_op(node)
-    if not breaks(node, edit, hardware.alu_window_in_banks) or not isinstance(op, ops.DepthwiseConv | ops.Pool):
-        return None
+    assert isinstance(op, ops.DepthwiseConv | ops.Pool)
     image = swap_rows_and_columns(edit, operand(node))
     top, left, bottom, right = op.pads
     op = replace(op, strides=op.strides[::-1], pads=(left, top, right, bottom))
@@ -68,17 +67,13 @@ def turn_tall_window(node: ir.Node, edit: Edit) -> ir.Value | None:
     else:
         layer = weight_layer(node)
         turned = edit.dpu(replace(op, dilations=op.dilations[::-1]), image, layer.weights.swapaxes(1, 2), layer.bias)
-    if breaks(edit.nodes[-1], edit, hardware.alu_window_in_banks, hardware.alu_kernel):
-        return None
-    return swap_rows_and_columns(edit, turned)
+    return None if _is_oversized(edit.nodes[-1], edit.target) else swap_rows_and_columns(edit, turned)
 
 
-@rule(ops.Convolution, ops.Pool)
-def pad_separately(node: ir.Node, edit: Edit) -> ir.Value | None:
+@rule(ops.Convolution, ops.Pool, when=breaks(hardware.pads_within_kernel, hardware.alu_pads))
+def pad_separately(node: ir.Node, edit: Edit) -> ir.Value:
     """Padding too wide for the operator becomes a Pad before it, or a Slice after a transposed convolution."""
     op = dpu_op(node)
-    if not breaks(node, edit, hardware.pads_within_kernel, hardware.alu_pads):
-        return None
     if isinstance(op, ops.Pool):
         # An edge pixel lies in every window that its copies do, so they never change a maximum.
         padded = edit.dpu(ops.Pad(op.pads, "edge" if isinstance(op, ops.MaxPool) else "zero"), operand(node))
@@ -90,34 +85,33 @@ def pad_separately(node: ir.Node, edit: Edit) -> ir.Value | None:
     return pad_or_crop(edit, uncropped, [-max(pad, 0) for pad in layer.op.pads])
 
 
-@rule(ops.DepthwiseConv, ops.Pool)
-def stride_separately(node: ir.Node, edit: Edit) -> ir.Value | None:
+@rule(ops.DepthwiseConv, ops.Pool, when=breaks(hardware.alu_stride))
+def stride_separately(node: ir.Node, edit: Edit) -> ir.Value:
     """A stride beyond 256 becomes a Slice."""
     op = dpu_op(node)
-    if not breaks(node, edit, hardware.alu_stride) or not isinstance(op, ops.DepthwiseConv | ops.Pool):
-        return None
+    assert isinstance(op, ops.DepthwiseConv | ops.Pool)
     beyond = pair([stride if stride > hardware.MAX_ALU_WINDOW else 1 for stride in op.strides])
     within = pair([stride // step for stride, step in zip(op.strides, beyond, strict=True)])
     inputs = [operand(node, index) for index in range(len(node.inputs))]
     return _subsample(edit, edit.dpu(replace(op, strides=within), *inputs), beyond)
 
 
-def _oversized(node: ir.Node, edit: Edit) -> ops.Pool | None:
+def _pool_of(node: ir.Node) -> ops.Pool:
     op = dpu_op(node)
-    too_large = breaks(node, edit, hardware.alu_kernel, hardware.alu_window_in_banks)
-    return op if too_large and isinstance(op, ops.Pool) else None
+    assert isinstance(op, ops.Pool)
+    return op
 
 
 def _along(op: ops.Pool, axis: int, kernel: int, stride: int, before: int = 0, after: int = 0) -> ops.Pool:
     pads = four_pads(with_item((0, 0), axis, before) + with_item((0, 0), axis, after))
-    return type(op)(pair(with_item((1, 1), axis, kernel)), pair(with_item((1, 1), axis, stride)), pads)
+    return type(op)(with_item((1, 1), axis, kernel), with_item((1, 1), axis, stride), pads)
 
 
-@rule(ops.Pool)
+@rule(ops.Pool, when=_is_oversized)
 def pool_columns_then_rows(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A pool too large for the banks is done along the columns, then along the rows."""
-    op = _oversized(node, edit)
-    if op is None or any(op.kernel[axis] == op.strides[axis] == 1 for axis in (0, 1)):
+    op = _pool_of(node)
+    if any(op.kernel[axis] == op.strides[axis] == 1 for axis in (0, 1)):
         return None
     edit.adds_rounding = isinstance(op, ops.AveragePool)
     image = operand(node)
@@ -126,11 +120,11 @@ def pool_columns_then_rows(node: ir.Node, edit: Edit) -> ir.Value | None:
     return image
 
 
-@rule(ops.Pool)
+@rule(ops.Pool, when=_is_oversized)
 def pool_in_blocks(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A long pool first pools blocks. A global one pads its last block, and an average is scaled to make up for it."""
-    op = _oversized(node, edit)
-    if op is None or any(op.pads):
+    op = _pool_of(node)
+    if any(op.pads):
         return None
     axis = int(op.kernel[1] > 1)
     kernel, stride = op.kernel[axis], op.strides[axis]
@@ -150,12 +144,10 @@ def pool_in_blocks(node: ir.Node, edit: Edit) -> ir.Value | None:
     return affine(edit, image, count * block / kernel if edit.adds_rounding else 1)
 
 
-@rule(ops.Pool)
-def sliding_long_pool(node: ir.Node, edit: Edit) -> ir.Value | None:
+@rule(ops.Pool, when=_is_oversized)
+def sliding_long_pool(node: ir.Node, edit: Edit) -> ir.Value:
     """A long sliding maximum is a maximum of maxima; a long sliding average is a depthwise convolution."""
-    op, image = _oversized(node, edit), operand(node)
-    if op is None:
-        return None
+    op, image = _pool_of(node), operand(node)
     if isinstance(op, ops.AveragePool):
         weights, bias = averaging_weights(op.kernel, known_shape(image)[3])
         return edit.dpu(ops.DepthwiseConv(op.strides, op.pads), image, weights, bias)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op, operand, readers_beyond, source_behind
+from vaikit.constraints.checks import computed_operands, is_op, readers_beyond, source_behind
 from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import clip_bounds, is_weight_layer
 from vaikit.ir import ops
@@ -105,8 +105,7 @@ def leaky_slope(node: ir.Node, edit: Edit) -> ir.Value:
 @rule("HardSigmoid", "HardSwish")
 def hard_sigmoid(node: ir.Node, edit: Edit) -> ir.Value:
     """A hard sigmoid of any slope becomes the DPU's, after a scaling; hard swish multiplies its input by that."""
-    nhwc = ElementwiseMapping.of(edit, operand(node))
-    image = nhwc.enter(edit, operand(node))
+    nhwc, (image,) = common_images(node, edit)
     if node.op_type == "HardSwish":
         return nhwc.leave(edit, edit.dpu(ops.Mul(), image, edit.dpu(ops.HardSigmoid(), image)))
     scale, shift = 6 * node.attributes.get_float("alpha", 0.2), 6 * node.attributes.get_float("beta", 0.5) - 3

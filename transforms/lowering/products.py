@@ -10,12 +10,12 @@ from vaikit.constraints.contraction import contraction_of
 from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
 from vaikit.ir.nodes import known_shape
-from vaikit.transforms.building.images import affine
 from vaikit.transforms.building.layout import Layout, Run
-from vaikit.transforms.building.nhwc import ElementwiseMapping, calls_for
+from vaikit.transforms.building.nhwc import calls_for
 from vaikit.transforms.building.views import materialize, on_dpu, rearrange, reshaped, transpose, view_of
 from vaikit.transforms.building.weights import block_diagonal
 from vaikit.transforms.driver import Edit, rule
+from vaikit.transforms.lowering.arithmetic import scale_and_shift
 
 
 @rule("MatMul", "Gemm", "Einsum")
@@ -45,7 +45,7 @@ def weight_product(node: ir.Node, edit: Edit) -> ir.Value | None:
         return math.prod(sizes[letter] for letter in letters)
 
     # The weights become one matrix, with a row for each output and a block on its diagonal for each group.
-    weights = np.einsum(weights, [*range(weights.ndim)], _axes(weight_sizes, grouped + columns + summed))
+    weights = np.einsum(weights, [*range(weights.ndim)], [*map(list(weight_sizes).index, grouped + columns + summed)])
     matrix = np.broadcast_to(weights, [*weights.shape[: weights.ndim - len(summed)], *(sizes[k] for k in summed)])
     matrix = block_diagonal(matrix.reshape(-1, 1, 1, size_of(summed)), size_of(grouped))[:, 0, 0]
     if (alpha := node.attributes.get_float("alpha", 1.0)) != 1:
@@ -60,13 +60,7 @@ def weight_product(node: ir.Node, edit: Edit) -> ir.Value | None:
     result = rearrange(edit, product, layout, known_shape(node.outputs[0]))
     if (bias := parameter(node, 2)) is None:
         return result
-    shift = bias * node.attributes.get_float("beta", 1.0)
-    nhwc = ElementwiseMapping.for_constants(edit, result, shift)
-    return nhwc.leave(edit, affine(edit, nhwc.enter(edit, result), shift=nhwc.lay(shift)))
-
-
-def _axes(sizes: dict[str, int], letters: list[str]) -> list[int]:
-    return [list(sizes).index(letter) for letter in letters]
+    return scale_and_shift(edit, result, np.array(1), bias * node.attributes.get_float("beta", 1.0))
 
 
 def _multiply_rows(edit: Edit, data: ir.Value, rows: int, matrix: np.ndarray) -> ir.Value:

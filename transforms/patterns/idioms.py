@@ -63,7 +63,7 @@ def respell_prelu(node: ir.Node, edit: Edit) -> ir.Value | None:
         return None
     if static_shape(value) is None or value.shape != node.outputs[0].shape:
         return None
-    return edit.standard("PRelu", [value, edit.constant(-factors)], value.shape)
+    return edit.elementwise("PRelu", value, -factors)
 
 
 @rule("Concat")
@@ -91,7 +91,7 @@ def respell_accumulating_gemm(node: ir.Node, edit: Edit) -> ir.Value | None:
     if [constant_of(value) is None for value in node.inputs] != [True, False, True]:
         return None
     product = edit.copy(node, node.inputs[:2], node.outputs[0].shape)
-    return edit.standard("Add", [product, node.inputs[2]], product.shape)
+    return edit.elementwise("Add", product, node.inputs[2])
 
 
 RULES = (respell_accumulating_gemm, respell_padded_pool, respell_broadcast, respell_prelu, respell_repeat)

@@ -133,13 +133,13 @@ def respell_activation(node: ir.Node, edit: Edit) -> ir.Value | None:
         samples, root = chain.sample(), chain.root
         slope, low, high = float(np.float32(samples[0] / PROBE[0])), samples[0], samples[-1]
         if _equal(samples, _FUNCTIONS["HardSwish"](PROBE)):
-            return edit.standard("HardSwish", [root], root.shape)
+            return edit.elementwise("HardSwish", root)
         if _equal(samples, _hard_sigmoid(PROBE, 1 / 6)):
-            return edit.standard("HardSigmoid", [root], root.shape, alpha=1 / 6, beta=0.5)
+            return edit.elementwise("HardSigmoid", root, alpha=1 / 6, beta=0.5)
         if slope != 1 and _equal(samples, _FUNCTIONS["LeakyRelu"](PROBE, slope)):
-            return edit.standard("LeakyRelu", [root], root.shape, alpha=slope)
+            return edit.elementwise("LeakyRelu", root, alpha=slope)
         if max(-low, high) < PROBE[-1] and low < high and _equal(samples, np.clip(PROBE, low, high)):
-            return edit.standard("Clip", [root, edit.constant(low), edit.constant(high)], root.shape)
+            return edit.elementwise("Clip", root, low, high)
     return None
 
 

@@ -51,19 +51,14 @@ def conv_3d(node: ir.Node, edit: Edit) -> ir.Value | None:
 def pool_3d(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A 3-D pool becomes one within the frames, and then one along time."""
     axes, value = _axes(node, edit, node.attributes.get_ints("kernel_shape", ())), operand(node)
-    if (
-        axes is None
-        or len(node.outputs) > 1
-        or node.attributes.get_int("ceil_mode")
-        or max(a.dilation for a in axes) > 1
-    ):
+    is_plain = len(node.outputs) == 1 and not node.attributes.get_int("ceil_mode")
+    if axes is None or not is_plain or max(axis.dilation for axis in axes) > 1:
         return None
     (time, rows, columns), channels = axes, known_shape(value)[1]
-    counting = (
-        {"count_include_pad": node.attributes.get_int("count_include_pad", 0)} if is_op(node, "AveragePool") else {}
-    )
+    counts_pads = node.attributes.get_int("count_include_pad", 0)
+    counting = {"count_include_pad": counts_pads} if is_op(node, "AveragePool") else {}
     # The padding between stacked frames is a part of the image, so an average cannot leave it out.
-    if counting == {"count_include_pad": 0} and (rows.before or rows.after):
+    if is_op(node, "AveragePool") and not counts_pads and (rows.before or rows.after):
         return None
     if not (rows.is_idle and columns.is_idle):
         value = _within_frames(edit, value, rows, columns, channels, [], **counting)
@@ -85,10 +80,8 @@ def _along_time(
     edit: Edit, value: ir.Value, time: WindowAxis, outputs: int, constants: list[Any], **more: Any
 ) -> ir.Value:
     batch, channels, frames, height, width = known_shape(value)
-    image, pixels = (
-        reshape(edit, value, (batch, channels, frames, height * width)),
-        WindowAxis(1, 1, 1, 0, 0, height * width),
-    )
+    image = reshape(edit, value, (batch, channels, frames, height * width))
+    pixels = WindowAxis(1, 1, 1, 0, 0, height * width)
     result = _window(edit, [image, *constants], (time, pixels), (batch, outputs, time.count, pixels.count), **more)
     return reshape(edit, result, (batch, outputs, time.count, height, width))
 

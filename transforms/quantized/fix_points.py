@@ -129,10 +129,6 @@ def _spread_positions(graph: ir.Graph) -> None:
 
 
 def _spread(neighbours: list[int | None], value: ir.Value) -> None:
-    if (
-        value.dtype == ir.DataType.FLOAT
-        and position_of(value) is None
-        and len(set(neighbours)) == 1
-        and neighbours[0] is not None
-    ):
-        set_position(value, neighbours[0])
+    position = neighbours[0] if len(set(neighbours)) == 1 else None
+    if position is not None and position_of(value) is None and value.dtype == ir.DataType.FLOAT:
+        set_position(value, position)

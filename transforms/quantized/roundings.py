@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike
 
 from vaikit.arch import Target
 from vaikit.constraints.checks import is_op, operand, readers_beyond, source_behind
@@ -28,17 +27,8 @@ _LARGEST_GAIN_ERROR = 0.025
 _BITS_THAT_MAKE_HALVES_RARE = 8
 
 
-def _with_constant(edit: Edit, op_type: str, value: ir.Value, numbers: ArrayLike) -> ir.Value:
-    return edit.standard(op_type, [value, edit.constant(np.asarray(numbers))], value.shape)
-
-
-def _relu(edit: Edit, value: ir.Value) -> ir.Value:
-    return edit.standard("Relu", [value], value.shape)
-
-
 def _fixed(edit: Edit, value: ir.Value, position: int) -> ir.Value:
-    edit.nodes.append(fix_point_node(value, position))
-    return edit.nodes[-1].outputs[0]
+    return edit.add(fix_point_node(value, position))
 
 
 def _rounded_to_even(edit: Edit, value: ir.Value, position: int, extra_bits: int) -> ir.Value:
@@ -49,8 +39,8 @@ def _rounded_to_even(edit: Edit, value: ir.Value, position: int, extra_bits: int
     """
     exact, half = _fixed(edit, value, position + extra_bits), 2.0 ** -(position + 1)
     offsets = (-half, half * (1 - 2.0**-extra_bits))
-    parts = [_fixed(edit, _with_constant(edit, "Add", exact, offset), position - 1) for offset in offsets]
-    return _with_constant(edit, "Mul", _fixed(edit, edit.standard("Add", parts, value.shape), position - 1), 0.5)
+    parts = [_fixed(edit, edit.elementwise("Add", exact, offset), position - 1) for offset in offsets]
+    return edit.elementwise("Mul", _fixed(edit, edit.elementwise("Add", *parts), position - 1), 0.5)
 
 
 def _rounded(edit: Edit, value: ir.Value, position: int, grid: Grid) -> ir.Value:
@@ -60,9 +50,9 @@ def _rounded(edit: Edit, value: ir.Value, position: int, grid: Grid) -> ir.Value
     extra_bits = exact_position(value) - position if high < 64 else 0
     may_differ = extra_bits == math.inf and source_behind(grid.source, is_view).producer() is not None
     if low == 0 and not _is_rectified(value):
-        value = _relu(edit, value)
+        value = edit.elementwise("Relu", value)
     if grid.floors:  # The DPU rounds halves up, which is the floor of half a step more.
-        value = _with_constant(edit, "Add", value, -step / 2)
+        value = edit.elementwise("Add", value, -step / 2)
     elif extra_bits > 0 and max(-low, high + 1) * 2**extra_bits <= 128:
         value = _rounded_to_even(edit, value, position, int(extra_bits))
     else:
@@ -74,9 +64,9 @@ def _rounded(edit: Edit, value: ir.Value, position: int, grid: Grid) -> ir.Value
         return value
     # ReLU clips the distance below `high`, and then that above `low`. ReLU6 would need a scale that is not exact.
     for top in (high, high - low):
-        below = _with_constant(edit, "Add", _with_constant(edit, "Mul", value, -1), top * step)
-        value = _fixed(edit, _relu(edit, below), position)
-    return _fixed(edit, _with_constant(edit, "Add", value, low * step), position) if low else value
+        below = edit.elementwise("Add", edit.elementwise("Mul", value, -1), top * step)
+        value = _fixed(edit, edit.elementwise("Relu", below), position)
+    return _fixed(edit, edit.elementwise("Add", value, low * step), position) if low else value
 
 
 def _fits_int8(grid: Grid) -> bool:
@@ -95,8 +85,8 @@ def _kept(edit: Edit, grid: Grid) -> ir.Value | None:
         return None
     position = -round(math.log2(grid.step.max()))
     factor = 2.0**-position / grid.step.astype(np.float64)
-    rounded = _rounded(edit, _with_constant(edit, "Mul", grid.source, factor), position, grid)
-    return _with_constant(edit, "Mul", rounded, 1 / factor)
+    rounded = _rounded(edit, edit.elementwise("Mul", grid.source, factor), position, grid)
+    return edit.elementwise("Mul", rounded, 1 / factor)
 
 
 @rule("DequantizeLinear", "Mul")
@@ -136,8 +126,8 @@ def drop_foreign_scale(node: ir.Node, edit: Edit) -> ir.Value | None:
     if grid.low < 0 or _is_rectified(source, trusts_inputs=True):
         return source
     if np.allclose(grid.high * grid.step, 6, rtol=1e-4):
-        return edit.standard("Clip", [source, edit.constant(np.array(0)), edit.constant(np.array(6))], source.shape)
-    return _relu(edit, source)
+        return edit.elementwise("Clip", source, 0, 6)
+    return edit.elementwise("Relu", source)
 
 
 def _is_rectified(value: ir.Value, *, trusts_inputs: bool = False) -> bool:
@@ -163,11 +153,9 @@ def drop_dpu_gain(node: ir.Node, edit: Edit) -> ir.Value | None:
     source, gain = operand(node), single(operand(node, 1))
     if gain is None or source.shape != node.outputs[0].shape:
         return None
-    maker = source.producer()
-    while maker is not None and is_op(maker, "Transpose"):
-        maker = operand(maker).producer()
+    maker = source_behind(source, lambda each: is_op(each, "Transpose")).producer()
     if is_op(maker, "Clip") and math.isclose(gain, HARD_SIGMOID_SLOPE, rel_tol=1e-6):
-        return edit.standard("Mul", [source, edit.constant(np.array(1 / 6))], source.shape)
+        return edit.elementwise("Mul", source, 1 / 6)
     if is_op(maker, "HardSigmoid") and math.isclose(gain, 6 * HARD_SIGMOID_SLOPE, rel_tol=1e-6):
         return source
     count = _averaged_count(maker)
@@ -228,10 +216,10 @@ def split_leaky_layer(node: ir.Node, edit: Edit) -> ir.Value | None:
     for each in reversed(chain):
         value = edit.copy(each, [value, *each.inputs[1:]], each.outputs[0].shape)
     position = node.attributes["position"].as_int()
-    positive = _fixed(edit, _relu(edit, operand(leaky)), position)
-    negative = _fixed(edit, _relu(edit, _with_constant(edit, "Mul", value, -np.abs(slope))), position)
-    signed = _fixed(edit, _with_constant(edit, "Mul", negative, np.where(slope < 0, 1, -1)), position)
-    return _fixed(edit, edit.standard("Add", [positive, signed], value.shape), position)
+    positive = _fixed(edit, edit.elementwise("Relu", operand(leaky)), position)
+    negative = _fixed(edit, edit.elementwise("Relu", edit.elementwise("Mul", value, -np.abs(slope))), position)
+    signed = _fixed(edit, edit.elementwise("Mul", negative, np.where(slope < 0, 1, -1)), position)
+    return _fixed(edit, edit.elementwise("Add", positive, signed), position)
 
 
 _GRID_RULES = (keep_power_of_two_scale, keep_trained_rounding, halve_unsigned_scale, drop_foreign_scale)

@@ -3,14 +3,12 @@
 import onnx_ir as ir
 
 from vaikit.ir.analysis.facts import stated_fact
-from vaikit.ir.analysis.shapes import ShapeAnalysis, infer_node
+from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import remove_dead_nodes
 from vaikit.records import Rewrite
 from vaikit.transforms.simplify.cleanup import Cleanup
 from vaikit.transforms.simplify.loops import redirect, uncarry_invariants
-
-__all__ = ["infer_node", "remove_dead_nodes", "simplify"]
 
 
 def simplify(model: ir.Model) -> list[Rewrite]:

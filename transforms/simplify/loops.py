@@ -58,11 +58,10 @@ def _uncarry(graph: ir.Graph, loop: ir.Node) -> None:
     inputs = [value for index, value in enumerate(loop.inputs) if index - 2 not in fixed]
     shorter = ir.Node("", "Loop", inputs, loop.attributes.values(), num_outputs=len(kept), name=loop.name)
     shorter.metadata_props.update(loop.metadata_props)
+    graph.insert_before(loop, shorter)
     for old, new in zip(kept, shorter.outputs, strict=True):
         new.name, new.type, new.shape = old.name, old.type, old.shape
         new.metadata_props.update(old.metadata_props)
-    graph.insert_before(loop, shorter)
-    for old, new in zip(kept, shorter.outputs, strict=True):
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     loop.attributes.clear()  # The body lives on.
     remove_node(loop)
@@ -85,8 +84,7 @@ def hoist_invariants(loop: ir.Node, facts: ShapeAnalysis) -> list[ir.Node]:
             varying.update(node.outputs)
             continue
         for value in node.outputs:
-            if value.is_graph_output():
-                _copy_out(body, value)
+            redirect(value, value)  # An output of the body must be made there.
         body.remove(node)
         loop.graph.insert_before(loop, node)
         hoisted.append(node)
@@ -100,11 +98,3 @@ def _may_fail(node: ir.Node, facts: ShapeAnalysis) -> bool:
     if setting.dtype is not None and setting.dtype.is_floating_point():
         return False
     return setting.constant is None or facts[node.inputs[0]].size is None
-
-
-def _copy_out(body: ir.Graph, value: ir.Value) -> None:
-    for index, output in enumerate(list(body.outputs)):
-        if output is value:
-            copy = ir.Value(name=f"{value.name}/copy", type=value.type, shape=value.shape)
-            body.append(ir.node("Identity", [value], outputs=[copy]))
-            body.outputs[index] = copy

@@ -83,10 +83,8 @@ def operands_of(attention: Attention) -> tuple[HeadTensor, HeadTensor, HeadTenso
     keys = arranged(products[0], scoring.operands, 1 - side, "".join((*heads, key, summed)))
     *heads, query, key = list(weighing.operands[0])
     channel = "".join(set(weighing.output) - set(weighing.operands[0]))
-    values, result = (
-        arranged(products[1], weighing.operands, 1, "".join((*heads, key, channel))),
-        [*heads, query, channel],
-    )
+    values = arranged(products[1], weighing.operands, 1, "".join((*heads, key, channel)))
+    result = [*heads, query, channel]
     if not (queries and keys and values) or len(summed) != 1 or sorted(result) != sorted(weighing.output):
         return None
     weights = (attention.softmax, *attention.after)[-1].outputs[0]
@@ -170,10 +168,10 @@ class DpuAttention:
         editor.before(attention.scoring, (attention.scoring, *self._folded))
         scores = scaled = self._scores(editor, queries, keys)
         old = (attention.scoring, *self._folded)[-1].outputs[0]
-        editor.replace(old, _shaped(editor, scores, known_shape(old)))
+        editor.replace(old, editor.shaped(scores, known_shape(old)))
 
         editor.before(attention.softmax, (attention.softmax, *attention.after))
-        scores = _shaped(editor, operand(attention.softmax), known_shape(scores)) if self._is_masked else scaled
+        scores = editor.shaped(operand(attention.softmax), known_shape(scores)) if self._is_masked else scaled
         top = editor.op("ReduceMax", scores, axes=[-1])
         if self._is_masked:  # A row that is minus infinity throughout gets no weight, rather than NaN.
             top = editor.op("Max", top, np.finfo(np.float32).min)
@@ -188,7 +186,7 @@ class DpuAttention:
         # With a whole number taken off, the values need no second rounding.
         centred = giving(editor.op("Sub", rows, mean := editor.op("Round", editor.op("ReduceMean", rows, axes=[0]))))
         mean = editor.op("Add", mean, (self._centres[2] * LARGEST / values).ravel())
-        columns = _shaped(editor, editor.transpose(centred, (1, 0)), (1, heads, values.shape[1], -1))
+        columns = editor.shaped(editor.transpose(centred, (1, 0)), (1, heads, values.shape[1], -1))
         sums = self._weighed(editor, weights, columns, float((self._result_peaks / values).max()))
         divisor = editor.op("Max", total, _TINY) if self._is_masked else total
         result = editor.op("Div", sums, divisor)
@@ -201,7 +199,7 @@ class DpuAttention:
         result = editor.transpose(editor.reshape(rows, (1, -1, *values.shape)), (0, 2, 1, 3))
         shape = known_shape(old := attention.weighing.outputs[0])
         by_head = [shape[self._order.index(axis)] for axis in range(rank(old))]
-        editor.replace(old, editor.transpose(_shaped(editor, result, by_head), self._order))
+        editor.replace(old, editor.transpose(editor.shaped(result, by_head), self._order))
 
     def _scores(self, editor: Editor, queries: np.ndarray, keys: np.ndarray) -> ir.Value:
         """Takes the ranges of each head's channels, and returns the scores as (1, head, query, key)."""
@@ -240,7 +238,7 @@ class DpuAttention:
             x = editor.reshape(x, (tokens, heads * channels))
         x = released(editor.op("Mul", x, (gains * factor).ravel()))
         x = x if index == 0 else released(editor.op("Add", x, (-centre * gains).ravel()))
-        return _shaped(editor, giving(x), (tokens, heads * channels))
+        return editor.shaped(giving(x), (tokens, heads * channels))
 
     def _weighed(self, editor: Editor, weights: ir.Value, columns: ir.Value, peak: float) -> ir.Value:
         """Returns the product, joined from its ranges. `peak` is in results of one key at full weight and value."""
@@ -265,7 +263,3 @@ class DpuAttention:
 def _floored(peaks: np.ndarray) -> np.ndarray:
     """A channel that calibration found quiet may wake on other data. With no data, all are taken to reach 4."""
     return np.maximum(peaks, (np.median(peaks) or peaks.max() or 8) / 2)
-
-
-def _shaped(editor: Editor, x: ir.Value, shape: Sequence[int]) -> ir.Value:
-    return x if known_shape(x) == tuple(shape) else editor.reshape(x, shape)

@@ -10,7 +10,7 @@ from vaikit.constraints.fallbacks import Fallback, hands_on, set_fallback
 from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
 from vaikit.ir.builder import GraphBuilder
-from vaikit.ir.nodes import computed_inputs, is_on_dpu, layers_of, set_layers, set_position
+from vaikit.ir.nodes import all_values, computed_inputs, is_on_dpu, layers_of, set_layers, set_position, static_shape
 
 Seen = Mapping[ir.Value, np.ndarray]
 """These are values as one run of the float model gave them."""
@@ -30,17 +30,9 @@ class Editor(GraphBuilder):
     folds_shape_arithmetic = False
 
     def __init__(self, model: ir.Model) -> None:
-        graph = model.graph
-        nodes = list(graph.all_nodes())
-        inputs = (value for scope in (graph, *graph.subgraphs()) for value in scope.inputs)
-        named: tuple[ir.Node | ir.Value, ...] = (
-            *nodes,
-            *inputs,
-            *graph.initializers.values(),
-            *(value for node in nodes for value in node.outputs),
-        )
+        named: list[ir.Node | ir.Value] = [*model.graph.all_nodes(), *all_values(model.graph)]
         super().__init__(item.name or "" for item in named)
-        self.main = graph
+        self.main = model.graph
         self._anchor: ir.Node | None = None
 
     def before(self, anchor: ir.Node, doing: Sequence[ir.Node] = ()) -> None:
@@ -67,9 +59,12 @@ class Editor(GraphBuilder):
         set_fallback(node, Fallback.SCALING)
         return node.outputs[0]
 
-    def affine(self, x: ir.Value, gain: np.ndarray, offset: np.ndarray) -> ir.Value:
-        scaled = self.op("Mul", x, gain)
-        return self.op("Add", scaled, offset) if offset.any() else scaled
+    def shaped(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
+        """Reshapes the value, unless it has that shape."""
+        return x if static_shape(x) == tuple(shape) else self.reshape(x, shape)
+
+    def shifted(self, x: ir.Value, offset: np.ndarray) -> ir.Value:
+        return self.op("Add", x, offset) if offset.any() else x
 
 
 def maker(value: ir.Value) -> ir.Node:

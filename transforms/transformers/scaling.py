@@ -127,7 +127,7 @@ class ScaledLayers:
             # The tokens' scales come first, since the conversion from int8 can apply those.
             y = taking(editor.op("Mul", y, gain if tokens is None else tokens))
             y = y if tokens is None else editor.op("Mul", y, gain)
-            y = editor.op("Add", y, offset) if offset.any() else y
+            y = editor.shifted(y, offset)
             if position is not None:
                 giving(y, position)
             editor.replace(each.result, editor.move_axis(y, -1, 1) if self._is_convolution else y)
@@ -198,11 +198,11 @@ def _affine(editor: Editor, x: ir.Value, gain: np.ndarray, offset: np.ndarray, r
             editor.layers += layers_of(node)
             epsilon = node.attributes.get_float("epsilon")
             x = editor.op("LayerNormalization", operand(node), own[0] * gain, own[1] * gain + offset, epsilon=epsilon)
-            return x if known_shape(x) == shape else editor.reshape(x, shape)
+            return editor.shaped(x, shape)
         else:
             break
-    x = editor.affine(x, gain[0] if (gain == gain[0]).all() else gain, offset)
-    return x if known_shape(x) == shape else editor.reshape(x, shape)
+    x = editor.op("Mul", x, gain[0] if (gain == gain[0]).all() else gain)
+    return editor.shaped(editor.shifted(x, offset), shape)
 
 
 def norm_affine(node: ir.Node, channels: int) -> tuple[np.ndarray, np.ndarray] | None:
