@@ -1,11 +1,9 @@
 """These operators work on each element alone."""
 
-import functools
-
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.emitters.registry import Emitter, emits, int64, scalar_like, wide, widened
+from vaikit.frontends.emitters.registry import emits, int64, scalar_like, wide, widened
 from vaikit.ir.builder import BOOL, FLOAT, INT64, GraphBuilder, rank
 
 # These tables go from TensorFlow's name to ONNX's.
@@ -19,23 +17,22 @@ _COMPARISONS = {op: op for op in ("Equal", "Greater", "Less")}
 _COMPARISONS |= {"GreaterEqual": "GreaterOrEqual", "LessEqual": "LessOrEqual"}
 
 
-def _direct(op_type: str) -> Emitter:
-    return lambda graph, *inputs: graph.op(op_type, *inputs)
+def direct(graph: GraphBuilder, *inputs: ir.Value, op_type: str) -> ir.Value:
+    return graph.op(op_type, *inputs)
 
 
-def _compare(op_type: str, graph: GraphBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+def compare(graph: GraphBuilder, x: ir.Value, y: ir.Value, *, op_type: str) -> ir.Value:
     return graph.op(op_type, wide(graph, x), wide(graph, y))
 
 
-for _op, _op_type in (_DIRECT | _ARITHMETIC).items():
-    emits(_op)(widened(_direct(_op_type)) if _op in _ARITHMETIC else _direct(_op_type))
-for _op, _op_type in _COMPARISONS.items():
-    emits(_op)(functools.partial(_compare, _op_type))
+for _emitter, _table in ((direct, _DIRECT), (widened(direct), _ARITHMETIC), (compare, _COMPARISONS)):
+    for _op, _op_type in _table.items():
+        emits(_op, op_type=_op_type)(_emitter)
 
 
 @emits("NotEqual")
 def not_equal(graph: GraphBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    return graph.op("Not", _compare("Equal", graph, x, y))
+    return graph.op("Not", compare(graph, x, y, op_type="Equal"))
 
 
 @emits("Identity", "Cast")
@@ -44,14 +41,10 @@ def identity(graph: GraphBuilder, x: ir.Value) -> ir.Value:
     return x
 
 
-@emits("Floor")
-def floor(graph: GraphBuilder, x: ir.Value) -> ir.Value:
-    return graph.op("Floor", x) if x.dtype == FLOAT else x
-
-
-@emits("Round", "Rint")
-def round_to_even(graph: GraphBuilder, x: ir.Value) -> ir.Value:
-    return graph.op("Round", x) if x.dtype == FLOAT else x
+@emits("Floor", op_type="Floor")
+@emits("Round", "Rint", op_type="Round")
+def to_whole_number(graph: GraphBuilder, x: ir.Value, *, op_type: str) -> ir.Value:
+    return graph.op(op_type, x) if x.dtype == FLOAT else x
 
 
 @emits("Square")
@@ -137,14 +130,20 @@ def truncate_divide(graph: GraphBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return graph.op("Mul", graph.op("Sign", quotient), graph.op("Floor", graph.op("Abs", quotient)))
 
 
-def _shift(scale: Emitter, graph: GraphBuilder, x: ir.Value, places: ir.Value) -> ir.Value:
-    """ONNX shifts only unsigned numbers, so `scale` multiplies or divides by a power of two."""
+@emits("LeftShift", left=True)
+@emits("RightShift", left=False)
+def shift(graph: GraphBuilder, x: ir.Value, places: ir.Value, *, left: bool) -> ir.Value:
+    """ONNX shifts only unsigned numbers, so this multiplies or divides by a power of two."""
     powers = 2 ** np.arange(63, dtype=np.int64)
     places = graph.op("Clip", int64(graph, places), 0, min((x.dtype or INT64).bitwidth, len(powers)) - 1)
-    return scale(graph, int64(graph, x), graph.op("Gather", powers, places))
+    x, power = int64(graph, x), graph.op("Gather", powers, places)
+    return graph.op("Mul", x, power) if left else floor_divide(graph, x, power)
 
 
-def _bitwise(op_type: str, graph: GraphBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+@emits("BitwiseAnd", op_type="And")
+@emits("BitwiseOr", op_type="Or")
+@emits("BitwiseXor", op_type="Xor")
+def bitwise(graph: GraphBuilder, x: ir.Value, y: ir.Value, *, op_type: str) -> ir.Value:
     """Opset 17 has no bitwise operators, so the bits are spread along a new axis."""
     places = np.arange((x.dtype or INT64).bitwidth, dtype=np.uint64)
 
@@ -155,9 +154,3 @@ def _bitwise(op_type: str, graph: GraphBuilder, x: ir.Value, y: ir.Value) -> ir.
 
     weights = (np.uint64(1) << places).view(np.int64)
     return graph.op("MatMul", int64(graph, graph.op(op_type, bits(x), bits(y))), weights)
-
-
-emits("LeftShift")(functools.partial(_shift, _direct("Mul")))
-emits("RightShift")(functools.partial(_shift, floor_divide))
-for _op_type in ("And", "Or", "Xor"):
-    emits(f"Bitwise{_op_type}")(functools.partial(_bitwise, _op_type))

@@ -1,6 +1,5 @@
 """These emitters write convolutions, pools and other operators on images. ONNX wants their channels first."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import onnx_ir as ir
 
 from vaikit.frontends.emitters.registry import UnsupportedError, emits, int64, setting
 from vaikit.ir.builder import FLOAT, GraphBuilder, dims
-from vaikit.ir.nodes import constant_of
+from vaikit.ir.nodes import constant_of, known_shape
 
 
 class ImageAxes:
@@ -75,7 +74,7 @@ def _padded(graph: GraphBuilder, x: ir.Value, geometry: dict[str, Any], filler: 
     return graph.with_sizes(y, [*(size or -1 for size in dims(x)[:2]), *[-1] * len(geometry["strides"])])
 
 
-def _onnx_kernel(graph: GraphBuilder, kernel: ir.Value | np.ndarray, depthwise: bool) -> tuple[ir.Value, list[Any]]:
+def onnx_kernel(graph: GraphBuilder, kernel: ir.Value | np.ndarray, depthwise: bool) -> tuple[ir.Value, list[Any]]:
     """Turns (*window, a, b) into (b, a, *window), and also returns the shape that the kernel had."""
     array = constant_of(kernel) if isinstance(kernel, ir.Value) else kernel
     given: list[Any] = dims(graph.value(kernel)) if array is None else list(array.shape)
@@ -85,33 +84,29 @@ def _onnx_kernel(graph: GraphBuilder, kernel: ir.Value | np.ndarray, depthwise: 
     order = [len(shape) - 1, len(shape) - 2, *range(len(shape) - 2)]
     if array is not None:
         return graph.constant(array.reshape(shape).transpose(order), "kernel"), given
-    return graph.transpose(
-        graph.reshape(graph.value(kernel), shape) if depthwise else graph.value(kernel), order
-    ), given
+    computed = graph.value(kernel)
+    return graph.transpose(graph.reshape(computed, shape) if depthwise else computed, order), given
 
 
 @emits("Conv2D", "Conv3D")
+@emits("DepthwiseConv2dNative", depthwise=True)
 def convolution(
     graph: GraphBuilder, x: ir.Value, kernel: Any, *bias: ir.Value, depthwise: bool = False, **attributes: Any
 ) -> ir.Value:
     axes = ImageAxes(graph, **attributes)
-    x, (weights, (*window, depth, _)) = axes.to_onnx(x), _onnx_kernel(graph, kernel, depthwise)
+    x, (weights, (*window, depth, _)) = axes.to_onnx(x), onnx_kernel(graph, kernel, depthwise)
     groups, geometry = depth if depthwise else (dims(x)[1] or depth) // depth, axes.geometry(window, dims(x)[2:])
     return axes.from_onnx(graph.op("Conv", _padded(graph, x, geometry), weights, *bias, group=groups, **geometry))
 
 
 def spread(
-    axes: ImageAxes,
-    x: ir.Value,
-    kernel: Any,
-    *bias: ir.Value,
-    crops: np.ndarray,
-    groups: int = 1,
-    depthwise: bool = False,
+    axes: ImageAxes, x: ir.Value, weights: ir.Value, *bias: ir.Value, crops: np.ndarray, groups: int = 1
 ) -> ir.Value:
-    """Adds a transposed convolution. `crops` has what comes off the full result: a row before and a row after."""
-    graph = axes.graph
-    weights, (*window, _, _) = _onnx_kernel(graph, kernel, depthwise)
+    """Adds a transposed convolution, with weights from `onnx_kernel`.
+
+    `crops` has what comes off the full result: a row before and a row after.
+    """
+    graph, window = axes.graph, known_shape(weights)[2:]
     # A negative crop lengthens the result, which ONNX says with another attribute.
     ends = {"pads": crops.clip(0).ravel().tolist(), "output_padding": (-crops[1]).clip(0).tolist()}
     geometry = axes.geometry(window, [None] * len(window)) | ends
@@ -119,33 +114,31 @@ def spread(
 
 
 @emits("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+@emits("DepthwiseConv2dNativeBackpropInput", depthwise=True)
 def transposed_convolution(
     graph: GraphBuilder, sizes: ir.Value, kernel: ir.Value, x: ir.Value, *, depthwise: bool = False, **attributes: Any
 ) -> ir.Value:
     """TensorFlow describes it by the convolution that it undoes, whose input has these `sizes`."""
     axes = ImageAxes(graph, **attributes)
-    *window, depth, _ = _onnx_kernel(graph, kernel, depthwise)[1]
+    weights, (*window, depth, _) = onnx_kernel(graph, kernel, depthwise)
     result = attributes["result_dims"] or [None] * len(axes.order)
-    options = {"groups": depth if depthwise else (result[axes.order[1]] or depth) // depth, "depthwise": depthwise}
+    groups = depth if depthwise else (result[axes.order[1]] or depth) // depth
     wanted, given = axes.spatial(result), axes.spatial(dims(x))
     geometry = axes.geometry(window, wanted)
     strides, starts = np.array(geometry["strides"]), geometry.get("pads", [])[: len(window)]
     if None not in wanted + given:
         after = (np.array(given) - 1) * strides + _spans(geometry) + 1 - starts - wanted
-        return spread(axes, x, kernel, crops=np.array([starts, after]), **options)
+        return spread(axes, x, weights, crops=np.array([starts, after]), groups=groups)
     # The largest result that any size could need is cut at run time.
-    full = spread(axes, x, kernel, crops=np.array([0 * strides, 1 - strides]), **options)
+    full = spread(axes, x, weights, crops=np.array([0 * strides, 1 - strides]), groups=groups)
     sizes = int64(graph, sizes)
     sizes = sizes if dims(sizes) == [len(window)] else graph.op("Gather", sizes, axes.order[2:])
     starts = starts or _same_padding(graph, sizes, geometry)[0]
     return graph.op("Slice", full, starts, graph.op("Add", starts, sizes), axes.order[2:])
 
 
-emits("DepthwiseConv2dNative")(functools.partial(convolution, depthwise=True))
-emits("DepthwiseConv2dNativeBackpropInput")(functools.partial(transposed_convolution, depthwise=True))
-
-
 @emits("MaxPool", "MaxPool3D")
+@emits("AvgPool", "AvgPool3D", averages=True)
 def pool(graph: GraphBuilder, x: ir.Value, *, ksize: list[int], averages: bool = False, **attributes: Any) -> ir.Value:
     axes = ImageAxes(graph, **attributes)
     if any(np.prod(sizes) != np.prod(axes.spatial(sizes)) for sizes in (ksize, attributes["strides"])):
@@ -160,9 +153,6 @@ def pool(graph: GraphBuilder, x: ir.Value, *, ksize: list[int], averages: bool =
         ones = graph.with_sizes(graph.op("Expand", 1.0, graph.op("Shape", x)), [size or -1 for size in dims(x)])
         y = graph.op("Div", y, graph.op("AveragePool", _padded(graph, ones, geometry), **window))
     return axes.from_onnx(y)
-
-
-emits("AvgPool", "AvgPool3D")(functools.partial(pool, averages=True))
 
 
 @emits("MaxPoolV2")
@@ -184,15 +174,13 @@ def pool_with_positions(graph: GraphBuilder, x: ir.Value, *, ksize: list[int], *
     return [values, within]
 
 
-def _shuffle(op_type: str, graph: GraphBuilder, x: ir.Value, *, block_size: int, data_format: str = "NHWC") -> ir.Value:
+@emits("DepthToSpace", op_type="DepthToSpace")
+@emits("SpaceToDepth", op_type="SpaceToDepth")
+def shuffle(graph: GraphBuilder, x: ir.Value, *, op_type: str, block_size: int, data_format: str = "NHWC") -> ir.Value:
     """onnxruntime shuffles only floats, and doubles hold integers exactly."""
     axes = ImageAxes(graph, data_format)
     image = axes.to_onnx(x if x.dtype == FLOAT else graph.cast(x, ir.DataType.DOUBLE))
     return graph.cast(axes.from_onnx(graph.op(op_type, image, blocksize=block_size)), x.dtype or FLOAT)
-
-
-for _op in ("DepthToSpace", "SpaceToDepth"):
-    emits(_op)(functools.partial(_shuffle, _op))
 
 
 @emits("LRN")

@@ -3,7 +3,6 @@
 Where a reader knows the result's shape better than the inputs tell it, it passes that as `result_dims`.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -131,12 +130,10 @@ def gather_points(graph: GraphBuilder, table: ir.Value, indices: ir.Value) -> ir
 
 
 @emits("TensorScatterUpdate")
+@emits("TensorScatterAdd", how="add")
 @widened
 def scatter(graph: GraphBuilder, x: ir.Value, indices: ir.Value, updates: ir.Value, *, how: str = "none") -> ir.Value:
     return graph.op("ScatterND", x, int64(graph, indices), updates, reduction=how)
-
-
-emits("TensorScatterAdd")(functools.partial(scatter, how="add"))
 
 
 @emits("Where")

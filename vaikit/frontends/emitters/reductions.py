@@ -1,6 +1,5 @@
 """These operators sum, search or multiply along axes."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ def _reduce(graph: GraphBuilder, x: ir.Value, axis: Any, *, keep_dims: bool, op_
 
 
 for _op, _op_type in REDUCTIONS.items():
-    emits(_op)(functools.partial(_reduce, op_type=_op_type))
+    emits(_op, op_type=_op_type)(_reduce)
 
 
 @emits("All")
@@ -38,17 +37,13 @@ def all_true(graph: GraphBuilder, x: ir.Value, axis: Any, *, keep_dims: bool) ->
     return graph.op("Not", _reduce(graph, graph.op("Not", x), axis, keep_dims=keep_dims, op_type="ReduceSum"))
 
 
-def _position_of_extreme(
-    op_type: str, graph: GraphBuilder, x: ir.Value, axis: Any, keep_dims: bool = False
-) -> ir.Value:
+@emits("ArgMax", op_type="ArgMax")
+@emits("ArgMin", op_type="ArgMin")
+def find_extreme(graph: GraphBuilder, x: ir.Value, axis: Any, *, op_type: str, keep_dims: bool = False) -> ir.Value:
     """onnxruntime cannot search int64 values, so those become doubles."""
     x = wide(graph, x)
     x = graph.cast(x, ir.DataType.DOUBLE) if x.dtype == INT64 else x
     return graph.op(op_type, x, axis=setting(axis, "axis"), keepdims=int(keep_dims))
-
-
-for _op in ("ArgMax", "ArgMin"):
-    emits(_op)(functools.partial(_position_of_extreme, _op))
 
 
 @emits("TopKV2")

@@ -25,9 +25,11 @@ class UnsupportedError(Exception):
     """This use of a layer or an operator has no ONNX form. The message says why, as in "it ..."."""
 
 
-def emits(*ops: str) -> Callable[[Emitter], Emitter]:
+def emits(*ops: str, **settings: Any) -> Callable[[Emitter], Emitter]:
+    """Registers an emitter. One that serves several operators is told by `settings` how these differ from the rest."""
+
     def register(emitter: Emitter) -> Emitter:
-        EMITTERS.update(dict.fromkeys(ops, emitter))
+        EMITTERS.update(dict.fromkeys(ops, functools.partial(emitter, **settings)))
         return emitter
 
     return register

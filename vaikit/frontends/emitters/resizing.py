@@ -23,6 +23,7 @@ _TABLE_STEPS = 1024
 
 
 @emits("ResizeBilinear")
+@emits("ResizeNearestNeighbor", method="nearest")
 def resize(graph: GraphBuilder, x: ir.Value, size: Any, *, method: str = "bilinear", **attributes: Any) -> ir.Value:
     """The result is float. Pixel centres lie at half-integers, as in TensorFlow 2, unless an attribute says not."""
     axes, has_centres = ImageAxes(graph, **attributes), attributes.get("half_pixel_centers", True)
@@ -30,9 +31,7 @@ def resize(graph: GraphBuilder, x: ir.Value, size: Any, *, method: str = "biline
     x = graph.cast(axes.to_onnx(x), FLOAT)
     given = graph.sizes(x)
     sizes = [*given[:2], *elements(graph, size, 2)]
-    if method == "nearest" and not all(
-        _has_safe_ties(mapping, *pair) for pair in zip(given[2:], sizes[2:], strict=True)
-    ):
+    if method == "nearest" and not all(_has_safe_ties(mapping, given[axis], sizes[axis]) for axis in (2, 3)):
         for axis in (2, 3):
             x = graph.op("Gather", x, _nearest_pixels(graph, mapping, given[axis], sizes[axis]), axis=axis)
     elif method == "bicubic" and not all(map(_lies_on_table, given[2:], sizes[2:])):
@@ -43,9 +42,6 @@ def resize(graph: GraphBuilder, x: ir.Value, size: Any, *, method: str = "biline
         options |= {"nearest_mode": "floor"} if (method, mapping) == ("nearest", "asymmetric") else {}
         x = graph.op("Resize", x, None, None, graph.vector(sizes), **options)
     return axes.from_onnx(graph.with_sizes(x, sizes))
-
-
-emits("ResizeNearestNeighbor")(functools.partial(resize, method="nearest"))
 
 
 def _has_safe_ties(mapping: str, size: Size, wanted: Size) -> bool:
@@ -93,9 +89,8 @@ def _bicubic_along(graph: GraphBuilder, x: ir.Value, axis: int, size: Size, want
     centres = op("Unsqueeze", op("Add", graph.cast(graph.positions(wanted), FLOAT), 0.5), [1])
     places = op("Sub", op("Mul", centres, op("Div", length, count)), 0.5)
     pixels = op("Add", op("Floor", places), [-1.0, 0.0, 1.0, 2.0])
-    gaps = op(
-        "Abs", op("Div", op("Round", op("Mul", op("Sub", places, pixels), float(_TABLE_STEPS))), float(_TABLE_STEPS))
-    )
+    steps = op("Round", op("Mul", op("Sub", places, pixels), float(_TABLE_STEPS)))
+    gaps = op("Abs", op("Div", steps, float(_TABLE_STEPS)))
     near, far = (
         functools.reduce(lambda total, term: op("Add", op("Mul", total, gaps), term), terms[1:], graph.value(terms[0]))
         for terms in ((1.5, -2.5, 0.0, 1.0), (-0.5, 2.5, -4.0, 2.0))

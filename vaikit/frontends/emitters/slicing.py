@@ -91,9 +91,8 @@ def slice_by_size(graph: GraphBuilder, x: ir.Value, begin: ir.Value, size: ir.Va
     if is_known(starts) and is_known(counts):
         lengths = np.array(setting(counts, "size"), np.int64)
         return graph.op("Slice", x, starts, np.where(lengths < 0, END, lengths + setting(starts, "begin")))
-    return graph.op(
-        "Slice", x, starts, graph.op("Where", graph.op("Less", counts, 0), END, graph.op("Add", starts, counts))
-    )
+    ends = graph.op("Where", graph.op("Less", counts, 0), END, graph.op("Add", starts, counts))
+    return graph.op("Slice", x, starts, ends)
 
 
 @emits("ReverseV2")

@@ -74,8 +74,8 @@ def transposed(call: LayerCall) -> ir.Value:
     crops = np.array([_crop(same, *axis) for axis in zip(extents, strides, extras, strict=True)]).T
     x, filters = call.input, call.option("filters")
     axes = images.ImageAxes(call.graph, data_format(call, x), strides=strides, dilations=dilations, padding="VALID")
-    kernel = call.weight(*window, filters, dims(x)[axes.order[1]])
-    return activate(call, images.spread(axes, x, kernel, *_bias(call, filters), crops=crops))
+    weights, _ = images.onnx_kernel(call.graph, call.weight(*window, filters, dims(x)[axes.order[1]]), depthwise=False)
+    return activate(call, images.spread(axes, x, weights, *_bias(call, filters), crops=crops))
 
 
 def _crop(same: bool, extent: int, stride: int, output_padding: int | None) -> tuple[int, int]:
