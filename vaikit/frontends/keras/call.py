@@ -110,7 +110,7 @@ class LayerCall:
 
     @property
     def tensors(self) -> list[ir.Value]:
-        return [leaf for leaf in leaves([self.args, self.kwargs]) if isinstance(leaf, ir.Value)]
+        return leaves([self.args, self.kwargs], ir.Value)
 
     @property
     def mask(self) -> ir.Value | None:

@@ -131,51 +131,45 @@ def _functional(config: dict[str, Any], layers: list[KerasLayer]) -> LayerGraph:
     # Some versions count a nested model's own construction as its first call, and Keras 3 does so only in `outputs`.
     if layers and layers[0].generation >= 3:
         nested = {layer.name for layer in layers if "input_layers" in layer.stored["config"]}
-        outputs = _shift_calls(outputs, dict.fromkeys(nested, 1))
-    excess: dict[str, int] = {}
-    for ref in refs([outputs, [[step.args, step.kwargs] for step in steps.values()]]):
-        if by_name[ref.layer].kind != "InputLayer" and (ref.layer, ref.call) not in steps:
-            excess[ref.layer] = 1
+        outputs = _shift_calls(outputs, nested)
+    used = refs([outputs, [[step.args, step.kwargs] for step in steps.values()]])
+    uncalled = {ref.layer for ref in used if (ref.layer, ref.call) not in steps}
+    excess = {name for name in uncalled if by_name[name].kind != "InputLayer"}
     if excess:
         outputs = _shift_calls(outputs, excess) if layers[0].generation < 3 else outputs
         for key, step in steps.items():
-            steps[key] = Invocation(step.layer, _shift_calls(step.args, excess), _shift_calls(step.kwargs, excess))
+            steps[key] = Invocation(step.layer, *_shift_calls([step.args, step.kwargs], excess))
     return LayerGraph(layers, steps, inputs, outputs)
 
 
-def _shift_calls(nest: Any, excess: dict[str, int]) -> Any:
-    def shift(leaf: Any) -> Any:
-        if isinstance(leaf, TensorRef) and leaf.layer in excess:
-            return dataclasses.replace(leaf, call=max(leaf.call - excess[leaf.layer], 0))
-        return leaf
+def _shift_calls(nest: Any, layers: Container[str]) -> Any:
+    """Makes the references to these layers name one call earlier."""
 
-    return map_leaves(shift, nest)
+    def shift(ref: TensorRef) -> TensorRef:
+        return dataclasses.replace(ref, call=max(ref.call - 1, 0)) if ref.layer in layers else ref
+
+    return map_leaves(shift, nest, TensorRef)
 
 
 def _sequential(stored: dict[str, Any], config: dict[str, Any], layers: list[KerasLayer]) -> LayerGraph:
+    """Each layer takes all that the one before it gives."""
     if layers[0].kind != "InputLayer":
         built = config.get("build_input_shape") or (stored.get("build_config") or {}).get("input_shape")
-        layers = [implied_input(layers[0], decode(built)), *layers]
-    return chain(layers)
-
-
-def chain(layers: list[KerasLayer]) -> LayerGraph:
-    """The first layer is the input, and each other layer takes all that the one before it gives."""
+        layers = [_implied_input(layers[0], decode(built)), *layers]
     steps = {}
-    last = TensorRef(layers[0].name)
+    first = last = TensorRef(layers[0].name)
     calls: dict[str, int] = {}
     for layer in layers[1:]:
         calls[layer.name] = calls.get(layer.name, -1) + 1
         steps[layer.name, calls[layer.name]] = Invocation(layer, [last])
         last = TensorRef(layer.name, calls[layer.name], output=-1)
-    return LayerGraph(layers, steps, TensorRef(layers[0].name), last)
+    return LayerGraph(layers, steps, first, last)
 
 
-def implied_input(first: KerasLayer, built_shape: list[int | None] | None) -> KerasLayer:
+def _implied_input(first: KerasLayer, built_shape: list[int | None] | None) -> KerasLayer:
     """Returns the input of a Sequential that has no InputLayer, named as Keras 2 names it."""
-    declaring = next((part for part in first.walk() if input_shape(part) is not None), first)
-    dtype = declaring.config.get("dtype") if input_shape(declaring) is not None else None
-    shape = built_shape if input_shape(declaring) is None else input_shape(declaring)
+    declaring = next((part for part in first.walk() if input_shape(part) is not None), None)
+    shape, dtype = (input_shape(declaring), declaring.config.get("dtype")) if declaring else (built_shape, None)
     config = {"batch_shape": shape, "dtype": dtype if isinstance(dtype, str) else "float32"}
     return KerasLayer(f"{first.name}_input", "InputLayer", config, first.generation)
 

@@ -1,5 +1,6 @@
 """Walks a network from its outputs, and turns each call of a layer into ONNX nodes."""
 
+import contextlib
 from collections.abc import Callable
 from graphlib import CycleError
 from typing import Any
@@ -12,15 +13,8 @@ from vaikit.frontends.keras import traced_fallback
 from vaikit.frontends.keras.call import LayerBuilder, LayerCall, OtherClassError, is_complex, with_mask
 from vaikit.frontends.keras.files import MALFORMED
 from vaikit.frontends.keras.layers import HANDLERS
-from vaikit.frontends.keras.network import (
-    Dialect,
-    KerasLayer,
-    LayerGraph,
-    TensorRef,
-    leaves,
-    map_leaves,
-    refs,
-)
+from vaikit.frontends.keras.network import Dialect, KerasLayer, LayerGraph, TensorRef, leaves, map_leaves, refs
+from vaikit.frontends.keras.raw_nodes import unpack_node
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.options import ReadOptions
 from vaikit.ir.limits import check_node_count
@@ -63,17 +57,14 @@ class ModelConverter:
         It goes on past a bad layer, to find them all.
         """
         for key in _needed_steps(network, results, wanted):
-            step = network.steps[key]
+            step, results[key] = network.steps[key], None
             try:
                 args, kwargs = _resolve([step.args, step.kwargs], results)
             except _SkippedError:
                 self._screen(step.layer)
-                results[key] = None
                 continue
-            try:
+            with contextlib.suppress(_SkippedError):
                 results[key] = intercept(step.layer, self.apply(step.layer, args, kwargs))
-            except _SkippedError:
-                results[key] = None
         return _resolve(wanted, results)
 
     def run_model(self, *arguments: Any) -> Any:
@@ -111,6 +102,10 @@ class ModelConverter:
             return traced_fallback.call_binding(call, self.options.bindings[layer.label])
         if layer.network is not None:
             return self._run_nested(layer.network, call)
+        if layer.dialect is Dialect.TF_NODE:
+            unpack_node(call)
+        elif layer.dialect is Dialect.TF_FUNCTION:
+            call.ignore("function")  # It is the layer's kind.
         if not self._has_handler(layer) or any(map(is_complex, call.tensors)):
             return traced_fallback.trace_layer(call)
         try:
@@ -128,8 +123,8 @@ class ModelConverter:
         ports = refs(network.inputs)
         if isinstance(given, dict) and not isinstance(network.inputs, dict):
             given = [given[port.layer] for port in ports]
-        if any(leaf is not None for leaf in leaves(call.keyword("mask"))):
-            masks = leaves(call.keyword("mask"))
+        masks = leaves(call.keyword("mask"))
+        if any(mask is not None for mask in masks):
             given = [with_mask(self.graph, *pair) for pair in zip(leaves(given), masks, strict=True)]
         values = [given] if len(ports) == 1 and len(leaves(given)) > 1 else leaves(given)
         results = {(port.layer, port.call): value for port, value in zip(ports, values, strict=True)}
@@ -156,15 +151,13 @@ class ModelConverter:
 
 
 def _resolve(nest: Any, results: dict[Key, Any]) -> Any:
-    def value(leaf: Any) -> Any:
-        if not isinstance(leaf, TensorRef):
-            return leaf
-        result = results[leaf.layer, leaf.call]
+    def value(ref: TensorRef) -> Any:
+        result = results[ref.layer, ref.call]
         if result is None:
             raise _SkippedError
-        return result if leaf.output == -1 else leaves(result)[leaf.output]
+        return result if ref.output == -1 else leaves(result)[ref.output]
 
-    return map_leaves(value, nest)
+    return map_leaves(value, nest, TensorRef)
 
 
 def _needed_steps(network: LayerGraph, results: dict[Key, Any], wanted: Any) -> list[Key]:

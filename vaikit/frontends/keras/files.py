@@ -77,9 +77,8 @@ def _read_h5(path: Path, files: contextlib.ExitStack) -> KerasLayer:
             f"{path} was saved with Theano or CNTK, whose convolutions differ. Load it in Keras 2.2 with the "
             "TensorFlow backend, which converts them, and save it again."
         )
-    model = _parse(
-        path, json.loads(hdf5.text(file.attrs["model_config"])), hdf5.text(attributes.get("keras_version", "1"))
-    )
+    version = hdf5.text(attributes.get("keras_version", "1"))
+    model = _parse(path, json.loads(hdf5.text(file.attrs["model_config"])), version)
     attach_h5_weights(model, weights)
     return model
 

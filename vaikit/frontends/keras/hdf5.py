@@ -1,5 +1,6 @@
 """Reads HDF5 while staying inside the file: no links, no external storage and no filter plug-ins."""
 
+import itertools
 import mmap
 import struct
 from collections.abc import Iterator
@@ -58,14 +59,9 @@ def text(value: Any) -> str:
 
 def names(group: h5py.Group, attribute: str) -> list[str]:
     """Keras splits a long list over numbered attributes."""
-    if attribute in group.attrs:
-        return [text(name) for name in group.attrs[attribute]]
-    found: list[str] = []
-    part = 0
-    while f"{attribute}{part}" in group.attrs:
-        found += map(text, group.attrs[f"{attribute}{part}"])
-        part += 1
-    return found
+    numbered = itertools.takewhile(lambda part: part in group.attrs, (f"{attribute}{n}" for n in itertools.count()))
+    parts = [attribute] if attribute in group.attrs else numbered
+    return [text(name) for part in parts for name in group.attrs[part]]
 
 
 def weight(group: h5py.Group, path: str) -> Weight:
@@ -73,6 +69,7 @@ def weight(group: h5py.Group, path: str) -> Weight:
 
 
 def dataset_paths(group: h5py.Group) -> Iterator[str]:
+    """Yields the path of every dataset. A group that is linked twice could hold itself, so it is refused."""
     seen = set()
 
     def visit(parent: h5py.Group, prefix: str) -> Iterator[str]:

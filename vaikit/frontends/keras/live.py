@@ -114,16 +114,9 @@ def _reader(variable: Any) -> Any:
 
 
 def _config(source: Any) -> dict[str, Any]:
-    def plain(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: plain(part) for key, part in item.items()}
-        if isinstance(item, list | tuple):
-            return [plain(part) for part in item]
-        return item.tolist() if isinstance(item, np.generic) else item
-
     try:
         with warnings.catch_warnings(action="ignore"):  # About reloading, which will not happen.
-            return decode(plain(source.get_config()))
+            return decode(map_leaves(lambda number: number.item(), source.get_config(), np.generic))
     except Exception:  # It wraps a layer that has no get_config. Its handler will decline, and it will be traced.
         return {"unknown": True}
 
@@ -148,15 +141,11 @@ def _network(model: Any, generation: int, described: dict[int, KerasLayer]) -> L
             index = calls[layer.name] = calls.get(layer.name, -1) + 1
             if layer.kind != "InputLayer":
                 steps[layer.name, index] = Invocation(layer, *map_leaves(argument, _arguments(node, generation)))
-            sources |= {
-                id(tensor): TensorRef(layer.name, index, place) for place, tensor in enumerate(leaves(node.outputs))
-            }
-    edges = (
-        (model._inputs_struct, model._outputs_struct)
-        if generation >= 3
-        else (model._nested_inputs, model._nested_outputs)
-    )
-    return LayerGraph(list(layers.values()), steps, *map_leaves(argument, edges))
+            for place, tensor in enumerate(leaves(node.outputs)):
+                sources[id(tensor)] = TensorRef(layer.name, index, place)
+    inputs = model._inputs_struct if generation >= 3 else model._nested_inputs
+    outputs = model._outputs_struct if generation >= 3 else model._nested_outputs
+    return LayerGraph(list(layers.values()), steps, *map_leaves(argument, [inputs, outputs]))
 
 
 def _arguments(node: Any, generation: int) -> tuple[Any, dict[str, Any]]:

@@ -99,29 +99,30 @@ class LayerGraph:
     outputs: Any
 
 
-def leaves(nest: Any) -> list[Any]:
-    """Flattens a nest in Keras's order, which sorts the keys of a dict."""
+def leaves(nest: Any, kind: type = object) -> list[Any]:
+    """Returns the leaves of this `kind` in Keras's order, which sorts the keys of a dict."""
     if isinstance(nest, dict):
-        return [leaf for key in sorted(nest) for leaf in leaves(nest[key])]
+        return leaves([nest[key] for key in sorted(nest)], kind)
     if isinstance(nest, list | tuple):
-        return [leaf for part in nest for leaf in leaves(part)]
+        return [leaf for part in nest for leaf in leaves(part, kind)]
     if isinstance(nest, slice):
-        return [nest.start, nest.stop, nest.step]
-    return [nest]
+        return leaves([nest.start, nest.stop, nest.step], kind)
+    return [nest] if isinstance(nest, kind) else []
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], nest: Any, kind: type = object) -> Any:
+    """Returns a copy of the nest, in which the function has replaced each leaf of this `kind`."""
     if isinstance(nest, dict):
-        return {key: map_leaves(function, nest[key]) for key in sorted(nest)}
+        return {key: map_leaves(function, nest[key], kind) for key in sorted(nest)}
     if isinstance(nest, list | tuple):
-        return [map_leaves(function, part) for part in nest]
+        return [map_leaves(function, part, kind) for part in nest]
     if isinstance(nest, slice):
-        return slice(*map(function, leaves(nest)))
-    return function(nest)
+        return slice(*map_leaves(function, [nest.start, nest.stop, nest.step], kind))
+    return function(nest) if isinstance(nest, kind) else nest
 
 
 def refs(nest: Any) -> list[TensorRef]:
-    return [leaf for leaf in leaves(nest) if isinstance(leaf, TensorRef)]
+    return leaves(nest, TensorRef)
 
 
 def numbered_name(class_name: str, uses: Counter[str]) -> str:

@@ -29,9 +29,8 @@ def convert_model(name: str, network: LayerGraph, converter: ModelConverter) -> 
             # Only a graph that was built for an unknown batch shows what becomes of its size.
             fresh = ModelConverter(converter.options, converter.user_code)
             graph = _Edges(network, fresh, edges.open_batches).convert(name)[0].graph
-        verdict = follow_batch(
-            graph, [port.name for port in interface.inputs if port.batched], is_open=bool(edges.open_batches)
-        )
+        batched = [port.name for port in interface.inputs if port.batched]
+        verdict = follow_batch(graph, batched, is_open=bool(edges.open_batches))
     except ModelError:
         verdict = BatchVerdict()
     converter.notes += mixing_notes(verdict)
@@ -51,7 +50,7 @@ class _Edges:
         self.graph, self.options = converter.graph, converter.options.with_whole_names(self.layers)
         self.inputs: dict[ir.Value, Port] = {}
         self.outputs: dict[ir.Value, Port] = {}
-        known = [*self.layers, *dict(self._named(network.inputs, network.outputs))]
+        known = [*self.layers, *dict(self._named(network.inputs) + self._named(network.outputs))]
         for flag, names in (("--inputs", self.options.inputs), ("--outputs", self.options.outputs)):
             check_names(flag, names, known, "not a top-level layer of the model")
 
@@ -65,15 +64,10 @@ class _Edges:
         return self.finish(name)
 
     @staticmethod
-    def _named(*nests: Any) -> list[tuple[str, TensorRef]]:
+    def _named(nest: Any) -> list[tuple[str, TensorRef]]:
         """A dict's tensors go by its keys, and any others by their layers."""
-        named = []
-        for nest in nests:
-            keys = (
-                {ref: key for key, ref in nest.items() if isinstance(ref, TensorRef)} if isinstance(nest, dict) else {}
-            )
-            named += [(keys.get(ref, ref.layer), ref) for ref in refs(nest)]
-        return named
+        keys = {ref: key for key, ref in nest.items() if isinstance(ref, TensorRef)} if isinstance(nest, dict) else {}
+        return [(keys.get(ref, ref.layer), ref) for ref in refs(nest)]
 
     def wanted_outputs(self) -> list[tuple[str, TensorRef]]:
         own = self._named(self.network.outputs)
@@ -138,11 +132,8 @@ class _Edges:
         dtype = "float32" if dtype == "bfloat16" else dtype
         kind = np.dtype(dtype).kind
         sizes = [f"{name}:{axis}" if size is None else size for axis, size in enumerate(shape)]
-        value = ir.Value(
-            name=name,
-            type=ir.TensorType(ir.DataType.FLOAT if kind in "fc" else ir.DataType.from_numpy(np.dtype(dtype))),
-            shape=ir.Shape([*sizes, 2] if kind == "c" else sizes),
-        )
+        held_as = ir.DataType.FLOAT if kind in "fc" else ir.DataType.from_numpy(np.dtype(dtype))
+        value = ir.val(name, held_as, [*sizes, 2] if kind == "c" else sizes)
         if kind == "c":
             mark_complex(value)
         self.graph.names.claim(name)

@@ -6,18 +6,21 @@ from vaikit.frontends.keras.call import LayerCall
 from vaikit.frontends.keras.network import leaves
 
 _FLOAT_TYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
+_TYPE_ATTRIBUTES = ("T", "N", "Tidx", "Tshape", "Tperm", "Tdim", "Tpaddings", "Tmultiples", "Index", "SrcT", "Tlen")
 
 
-def raw_arguments(call: LayerCall) -> tuple[list[Any], dict[str, Any]]:
-    """Returns the node's inputs, whose constants are stored apart, and its attributes, which are in protobuf's JSON."""
-    if call.kwargs:
-        return call.args, call.kwargs
-    args = leaves(call.args)
-    constants = call.layer.config.get("constants") or {}
+def unpack_node(call: LayerCall) -> None:
+    """Gives the call the node's inputs and attributes as its arguments, as if it called a function.
+
+    Constant inputs are stored apart from the others, and attributes are in protobuf's JSON.
+    """
+    call.args = leaves(call.args)
+    constants = call.option("constants", {})
     for position in sorted(constants, key=int):
-        args.insert(int(position), constants[position])
-    attributes = call.layer.config["node_def"].get("attr", {})
-    return args, {"T": None} | {name: _attribute(item) for name, item in attributes.items() if name[0] != "_"}
+        call.args.insert(int(position), constants[position])
+    attributes = call.option("node_def").get("attr", {})
+    call.kwargs = {name: _attribute(item) for name, item in attributes.items() if name[0] != "_"}
+    call.ignore(*_TYPE_ATTRIBUTES)
 
 
 def _attribute(tagged: dict[str, Any]) -> Any:

@@ -102,15 +102,14 @@ def _vetted(item: Any, generation: int, user_code: UserCode) -> Any:
         return item
     name = item.get("class_name")
     if name is None:
-        kept = {
-            key: part for key, part in item.items() if not (TRAINING_SETTING.fullmatch(key) and isinstance(part, dict))
-        }
+        dropped = {key for key, part in item.items() if TRAINING_SETTING.fullmatch(key) and isinstance(part, dict)}
+        kept = {key: part for key, part in item.items() if key not in dropped}
         if "trainable" in kept and "float" in str(kept.get("dtype")):
             kept["dtype"] = "float32"
         return {key: _vetted(part, generation, user_code) for key, part in kept.items()}
     if name in _PLAIN_TAGS:
         plain = decode(item)
-        if any(isinstance(leaf, str) for leaf in leaves(plain)) and "class_name" in str(plain):
+        if leaves(plain, str) and "class_name" in str(plain):
             raise ModelError("its settings hold an object inside a tuple, which vaikit does not build")
         return tuple(plain) if isinstance(plain, list) else plain
     if name == "function":
@@ -122,10 +121,8 @@ def _vetted(item: Any, generation: int, user_code: UserCode) -> Any:
         return config["name"]
     if name not in ("Sequential", "Functional") and _find_built_in(name, generation) is None:
         raise ModelError(f"its settings hold a {name}. Give the file that defines that with --custom-layers FILE.py")
-    vetted = {"class_name": name, "config": config}
-    vetted |= {
-        key: item[key] for key in ("name", "inbound_nodes") if key in item and "__lambda__" not in str(item[key])
-    }
+    wiring = {key: item[key] for key in ("name", "inbound_nodes") if key in item and "__lambda__" not in str(item[key])}
+    vetted = {"class_name": name, "config": config, **wiring}
     if '"module"' in str(vetted.get("inbound_nodes")).replace("'", '"'):
         raise ModelError("its settings hold a model that is called with objects, which vaikit does not build")
     module = "keras" if name in ("Sequential", "Functional") else "keras.layers"

@@ -16,8 +16,7 @@ from vaikit.frontends.keras import functions, rebuild
 from vaikit.frontends.keras.assign import load_weights
 from vaikit.frontends.keras.call import LayerBuilder, LayerCall, is_complex, mark_complex, mask_of, with_mask
 from vaikit.frontends.keras.frameworks import first_line, tensorflow_session
-from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves, map_leaves
-from vaikit.frontends.keras.raw_nodes import raw_arguments
+from vaikit.frontends.keras.network import KerasLayer, leaves, map_leaves
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.tensorflow import trace
 from vaikit.ir.builder import FLOAT, GraphBuilder, dims
@@ -54,9 +53,8 @@ def trace_layer(call: LayerCall, reason: str = "") -> Any:
     layer = call.layer
     try:
         function = _function_of(layer, call.converter.user_code)
-        args, kwargs = raw_arguments(call) if layer.dialect is Dialect.TF_NODE else (call.args, call.kwargs)
         with tensorflow_session():
-            tracing = _Tracing(call.graph, function, args, kwargs)
+            tracing = _Tracing(call.graph, function, call.args, call.kwargs)
             if layer.live is None and hasattr(function, "weights"):
                 tracing.build()
                 load_weights(function, layer.weights)
@@ -79,9 +77,7 @@ def call_binding(call: LayerCall, spec: str) -> Any:
     """The function gets the layer's tensors, and then its weights if it has room for them."""
     function = load_function(spec)
     parameters = inspect.signature(function).parameters.values()
-    room = sum(
-        parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD) for parameter in parameters
-    )
+    room = sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters)
     tensors, weights = call.tensors, call.layer.weights
     if weights and room >= len(tensors) + len(weights):
         tensors += [call.graph.constant(weight.read(), weight.role) for weight in weights]
@@ -123,10 +119,11 @@ class _Tracing:
         self.graph, self.function, self.arguments = graph, function, [args, kwargs]
         graph.may_hold_batch_size = True
         self.tf = importlib.import_module("tensorflow")
-        computed = [leaf for leaf in leaves(self.arguments) if isinstance(leaf, ir.Value) and leaf.const_value is None]
+        computed = [x for x in leaves(self.arguments, ir.Value) if x.const_value is None]
         self.inputs = list(dict.fromkeys([*computed, *filter(None, map(mask_of, computed))]))
         self.specs = [_spec(x) for x in self.inputs]
-        self.results: list[Any] = []
+        self.has_mask: list[bool] = []
+        """This tells, for each result of the latest call, whether its mask follows the results."""
 
     def __call__(self, *tensors: Any) -> list[Any]:
         given = {x: self.tf.identity(tensor) for x, tensor in zip(self.inputs, tensors, strict=True)}
@@ -135,20 +132,17 @@ class _Tracing:
             if mask is not None:
                 setattr(tensor, _KERAS_MASK, given[mask])
 
-        def argument(leaf: Any) -> Any:
-            if not isinstance(leaf, ir.Value):
-                return leaf
-            return given[leaf] if leaf in given else self.tf.constant(constant_of(leaf))
+        def argument(x: ir.Value) -> Any:
+            return given[x] if x in given else self.tf.constant(constant_of(x))
 
-        args, kwargs = map_leaves(argument, self.arguments)
+        args, kwargs = map_leaves(argument, self.arguments, ir.Value)
         if "training" in kwargs or _takes_training(self.function, len(args)):
             kwargs["training"] = False
         results = [result for result in leaves(self.function(*args, **kwargs)) if result is not None]
-        self.results = [
-            result if self.tf.is_tensor(result) else self.tf.convert_to_tensor(result) for result in results
-        ]
-        masks = [getattr(result, _KERAS_MASK, None) for result in self.results]
-        return [*self.results, *(mask for mask in masks if mask is not None)]
+        results = [result if self.tf.is_tensor(result) else self.tf.convert_to_tensor(result) for result in results]
+        masks = [getattr(result, _KERAS_MASK, None) for result in results]
+        self.has_mask = [mask is not None for mask in masks]
+        return [*results, *(mask for mask in masks if mask is not None)]
 
     def build(self) -> list[Any]:
         """Calls the function on symbolic tensors, which makes a layer create its weights."""
@@ -166,21 +160,19 @@ class _Tracing:
 
     def _check_open_sizes(self, traced: ir.Model) -> None:
         """Python code may take another path for a size that it knows than the one that was traced without it."""
-        if not any(None in shape[1:] for shape, _ in self.specs) or draws_random_numbers(traced):
+        declared, types = zip(*self.specs, strict=True)
+        if not any(None in shape[1:] for shape in declared) or draws_random_numbers(traced):
             return
         executor, random = FloatExecutor(traced), np.random.default_rng(0)
         for size in _PROBE_SIZES:
-            shapes = [[each or (size if axis else 2) for axis, each in enumerate(shape)] for shape, _ in self.specs]
+            shapes = [[each or (size if axis else 2) for axis, each in enumerate(shape)] for shape in declared]
             if max(map(math.prod, shapes)) > _LARGEST_PROBE:
                 break
-            arrays = [
-                random.uniform(0.1, 1.9, shape).astype(spec[1]) for shape, spec in zip(shapes, self.specs, strict=True)
-            ]
+            arrays = [random.uniform(0.1, 1.9, shape).astype(dtype) for shape, dtype in zip(shapes, types, strict=True)]
+            feeds = {str(x.name): as_real(array) for x, array in zip(traced.graph.inputs, arrays, strict=True)}
             try:
                 expected = [np.asarray(result) for result in self(*map(self.tf.constant, arrays))]
-                found = executor.run(
-                    {str(x.name): as_real(a) for x, a in zip(traced.graph.inputs, arrays, strict=True)}
-                )
+                found = executor.run(feeds)
             except Exception:  # A size that fails gives no wrong number.
                 continue
             for array, value in zip(expected, traced.graph.outputs, strict=False):
@@ -195,7 +187,7 @@ class _Tracing:
             constants = [self.graph.constant(result.numpy()) for result in self()]
             return constants[0] if len(constants) == 1 else constants
         signature = self.build()
-        has_mask = [getattr(result, _KERAS_MASK, None) is not None for result in self.results]
+        has_mask = self.has_mask
         traced = trace(self, self.specs, self.graph.layer, self.graph.for_proof)
         if not self.graph.for_proof:
             self._check_open_sizes(traced)
@@ -207,11 +199,9 @@ class _Tracing:
                 value.shape = ir.Shape([size or other for size, other in zip(sizes, found, strict=True)])
             if tensor.dtype.is_complex:
                 mark_complex(value)
-        masks = iter(values[len(has_mask) :])
-        outputs = [
-            with_mask(self.graph, y, next(masks) if masked else None)
-            for y, masked in zip(values, has_mask, strict=False)
-        ]
+        results, masks = values[: len(has_mask)], iter(values[len(has_mask) :])
+        own_masks = [next(masks) if masked else None for masked in has_mask]
+        outputs = [with_mask(self.graph, y, mask) for y, mask in zip(results, own_masks, strict=True)]
         return outputs[0] if len(outputs) == 1 else outputs
 
 

@@ -1,6 +1,5 @@
 """Attention layers become projections by constant weights around products of two computed tensors."""
 
-import functools
 import math
 
 import onnx_ir as ir
@@ -9,16 +8,13 @@ from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.keras.call import LayerCall, handles, mask_of, with_mask
 from vaikit.frontends.keras.layers.activations import LARGE_NEGATIVE, masked_softmax, softmax
 from vaikit.frontends.keras.layers.core import project
+from vaikit.frontends.keras.layers.merging import combined
 from vaikit.ir.builder import BOOL, FLOAT, GraphBuilder, dims, rank
 
 
 def _causal_mask(graph: GraphBuilder, query: ir.Value, value: ir.Value) -> ir.Value:
     rows, columns = (graph.positions(graph.sizes(x)[1]) for x in (query, value))
     return graph.op("GreaterOrEqual", graph.op("Unsqueeze", rows, [0, 2]), graph.op("Unsqueeze", columns, [0, 1]))
-
-
-def _all_of(graph: GraphBuilder, masks: list[ir.Value]) -> ir.Value | None:
-    return functools.reduce(lambda first, second: graph.op("And", first, second), masks) if masks else None
 
 
 def _heads(call: LayerCall, x: ir.Value, heads: int, width: int) -> ir.Value:
@@ -41,7 +37,7 @@ def _head_mask(call: LayerCall, query: ir.Value, value: ir.Value, key: ir.Value)
     if (given := call.keyword("attention_mask")) is not None:
         mask = graph.cast(graph.value(given), BOOL)
         masks.append(graph.op("Unsqueeze", mask, [1]) if rank(mask) == 3 else mask)
-    return _all_of(graph, masks)
+    return combined(graph, "And", masks) if masks else None
 
 
 @handles("MultiHeadAttention", mask="own")
@@ -98,7 +94,7 @@ def attention(call: LayerCall) -> ir.Value | list[ir.Value]:
     masks = [] if value_mask is None else [graph.op("Unsqueeze", graph.cast(value_mask, BOOL), [1])]
     if call.argument(None, "use_causal_mask", default=False) or call.option("causal", False):
         masks.append(_causal_mask(graph, query, value))
-    weights = masked_softmax(call, scores, _all_of(graph, masks))
+    weights = masked_softmax(call, scores, combined(graph, "And", masks) if masks else None)
     y = graph.op("MatMul", weights, value)
     if query_mask is not None:
         query_mask = graph.cast(query_mask, BOOL)

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.emitters import UnsupportedError
@@ -29,9 +30,13 @@ def _inputs(call: LayerCall) -> tuple[list[ir.Value], list[ir.Value | None]]:
     return common_type(call.graph, [call.graph.value(part) for part in parts]), masks
 
 
+def combined(graph: GraphBuilder, op_type: str, values: list[ir.Value]) -> ir.Value:
+    """Applies an operator of two inputs to any number of values, from the left."""
+    return functools.reduce(functools.partial(graph.op, op_type), values)
+
+
 def _join_masks(call: LayerCall, masks: list[ir.Value]) -> ir.Value:
-    op_type = "Or" if call.keras3 else "And"
-    return functools.reduce(lambda first, second: call.graph.op(op_type, first, second), masks)
+    return combined(call.graph, "Or" if call.keras3 else "And", masks)
 
 
 @handles(*_OPERATORS, mask="own")
@@ -43,13 +48,10 @@ def elementwise(call: LayerCall) -> ir.Value:
         raise UnsupportedError("its inputs have masks")
     # Keras adds missing axes after the batch, where NumPy would add them before it.
     full = max(map(rank, values))
-    values = [
-        graph.op("Unsqueeze", x, list(range(1, 1 + full - rank(x))))
-        if 0 < rank(x) < full and x.const_value is None
-        else x
-        for x in values
-    ]
-    y = functools.reduce(lambda first, second: graph.op(_OPERATORS[kind], first, second), values)
+    for index, x in enumerate(values):
+        if 0 < rank(x) < full and x.const_value is None:
+            values[index] = graph.op("Unsqueeze", x, list(range(1, 1 + full - rank(x))))
+    y = combined(graph, _OPERATORS[kind], values)
     if kind == "Average":
         y = graph.op("Mul", graph.cast(y, FLOAT), 1 / len(values))
     if not present or (call.keras3 and len(present) < len(masks)):
@@ -65,9 +67,7 @@ def concatenate(call: LayerCall) -> ir.Value:
     y = graph.op("Concat", *values, axis=axis)
     if all(mask is None for mask in masks):
         return y
-    filled = [
-        mask or graph.fill(graph.sizes(x)[:-1], BOOL.numpy().type(True)) for x, mask in zip(values, masks, strict=True)
-    ]
+    filled = [mask or graph.fill(graph.sizes(x)[:-1], np.True_) for x, mask in zip(values, masks, strict=True)]
     if axis < rank(y) - 1:
         return with_mask(graph, y, graph.op("Concat", *filled, axis=axis))
     return with_mask(graph, y, _join_masks(call, filled))

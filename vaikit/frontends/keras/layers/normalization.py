@@ -24,10 +24,18 @@ def _broadcast_shape(x: ir.Value, axes: list[int]) -> list[Any]:
     return [(size or -1) if axis in axes else 1 for axis, size in enumerate(dims(x))][min(axes, default=rank(x)) :]
 
 
+def spanning_weight(call: LayerCall, x: ir.Value, axes: list[int], role: str) -> ir.Value:
+    """Returns the layer's next weight, shaped to meet these axes of `x`."""
+    return call.graph.constant(call.weight().reshape(_broadcast_shape(x, axes)), role)
+
+
+def _affine_roles(call: LayerCall) -> list[str]:
+    return [role for setting, role in (("scale", "gamma"), ("center", "beta")) if call.option(setting, True)]
+
+
 def _affine(call: LayerCall, x: ir.Value, axes: list[int]) -> ir.Value:
-    for setting, op_type, role in (("scale", "Mul", "gamma"), ("center", "Add", "beta")):
-        if call.option(setting, True):
-            x = call.graph.op(op_type, x, call.graph.constant(call.weight().reshape(_broadcast_shape(x, axes)), role))
+    for role in _affine_roles(call):
+        x = call.graph.op("Mul" if role == "gamma" else "Add", x, spanning_weight(call, x, axes, role))
     return x
 
 
@@ -52,25 +60,14 @@ def batch_normalization(call: LayerCall) -> ir.Value:
     axes = _axes(call, x)
     if len(axes) != 1 or axes == [0]:
         raise UnsupportedError(f"it normalises the axes {axes}")
-    channels = dims(x)[axes[0]]
-    gamma = call.weight(channels) if call.option("scale", True) else None
-    beta = call.weight(channels) if call.option("center", True) else None
-    mean, variance = call.weight(channels), call.weight(channels)
+    (axis,) = axes
+    stored = {role: call.weight(dims(x)[axis]) for role in (*_affine_roles(call), "moving_mean", "moving_variance")}
     if call.option("renorm", False):
         call.remaining_weights()  # Only training uses them.
-    constants = {
-        "gamma": np.ones_like(mean) if gamma is None else gamma,
-        "beta": np.zeros_like(mean) if beta is None else beta,
-        "moving_mean": mean,
-        "moving_variance": variance,
-    }
-    y = graph.op(
-        "BatchNormalization",
-        graph.move_axis(x, axes[0], 1),
-        *(graph.constant(array, role) for role, array in constants.items()),
-        epsilon=float(call.option("epsilon")),
-    )
-    return graph.move_axis(y, 1, axes[0])
+    neutral = {"gamma": np.ones_like(stored["moving_mean"]), "beta": np.zeros_like(stored["moving_mean"])}
+    constants = (graph.constant(array, role) for role, array in (neutral | stored).items())
+    y = graph.op("BatchNormalization", graph.move_axis(x, axis, 1), *constants, epsilon=float(call.option("epsilon")))
+    return graph.move_axis(y, 1, axis)
 
 
 @handles("LayerNormalization", "Vitis>VitisLayernorm", mask="keep")
@@ -79,12 +76,10 @@ def layer_normalization(call: LayerCall) -> ir.Value:
     call.option("axis")  # Users' own classes of this name are common, and have none.
     call.choice("rms_scaling", (False,), False)
     axes, epsilon = _axes(call, x), float(call.option("epsilon"))
-    shape = dims(x)[axes[0] :]
     if axes != list(range(axes[0], rank(x))) or not call.option("scale", True):
         return _affine(call, _standardize(graph, x, axes, epsilon), axes)
-    gamma = graph.constant(call.weight(*shape), "gamma")
-    beta = [graph.constant(call.weight(*shape), "beta")] if call.option("center", True) else []
-    return graph.op("LayerNormalization", x, gamma, *beta, axis=axes[0] - rank(x), epsilon=epsilon)
+    weights = [graph.constant(call.weight(*dims(x)[axes[0] :]), role) for role in _affine_roles(call)]
+    return graph.op("LayerNormalization", x, *weights, axis=axes[0] - rank(x), epsilon=epsilon)
 
 
 @handles("RMSNormalization")
@@ -92,7 +87,7 @@ def rms_normalization(call: LayerCall) -> ir.Value:
     graph, x = call.graph, call.input
     call.option("axis")  # As for LayerNormalization.
     axes = _axes(call, x)
-    scale = graph.constant(call.weight().reshape(_broadcast_shape(x, axes)), "scale")
+    scale = spanning_weight(call, x, axes, "scale")
     return graph.op("Mul", _divide_by_rms(graph, x, axes, float(call.option("epsilon"))), scale)
 
 
@@ -124,10 +119,8 @@ def normalization(call: LayerCall) -> ir.Value:
         call.remaining_weights()  # The count of samples seen.
     else:
         mean, variance = (np.array(call.option(name), np.float32) for name in ("mean", "variance"))
-    deviation = np.maximum(np.sqrt(variance), _KERAS_EPSILON)
-    mean, deviation = (
-        array.reshape(_broadcast_shape(x, axes) if array.size > 1 else ()) for array in (mean, np.asarray(deviation))
-    )
+    deviation = np.asarray(np.maximum(np.sqrt(variance), _KERAS_EPSILON))
+    mean, deviation = (each.reshape(_broadcast_shape(x, axes) if each.size > 1 else ()) for each in (mean, deviation))
     if call.option("invert", False):
         return graph.op("Add", graph.op("Mul", x, deviation), mean)
     return graph.op("Div", graph.op("Sub", x, mean), deviation)

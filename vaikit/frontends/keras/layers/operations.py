@@ -15,36 +15,22 @@ from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.keras.call import Handler, LayerCall, handles
 from vaikit.frontends.keras.layers import activations
 from vaikit.frontends.keras.layers.merging import common_type
-from vaikit.frontends.keras.network import Dialect, leaves
-from vaikit.frontends.keras.raw_nodes import raw_arguments
+from vaikit.frontends.keras.network import leaves
 from vaikit.ir import composites
 from vaikit.ir.builder import BOOL, FLOAT, INT64, axis_index, rank
 
 _FIRST = ("x", "x1", "a", "input", "tensor", "input_tensor", "features", "logits", "value", "values", "t", "images")
 _SECOND = ("y", "x2", "b", "bias")
-_TYPE_ATTRIBUTES = ("T", "N", "Tidx", "Tshape", "Tperm", "Tdim", "Tpaddings", "Tmultiples", "Index", "SrcT", "Tlen")
 
 
 def operation(names: str) -> Callable[[Handler], Handler]:
-    """Registers a handler for several operations, whose arguments it gets by position or by name."""
-
-    def register(handler: Handler) -> Handler:
-        def with_arguments(call: LayerCall) -> Any:
-            call.ignore("function")
-            if call.layer.dialect is Dialect.TF_NODE:
-                call.ignore("node_def", "constants", *_TYPE_ATTRIBUTES)
-                call.args, call.kwargs = raw_arguments(call)
-            return handler(call)
-
-        handles(*names.split())(with_arguments)
-        return handler
-
-    return register
+    """Registers a handler for one operation under its names in all the dialects, which spaces set apart."""
+    return handles(*names.split())
 
 
 def tensor(call: LayerCall, item: Any) -> ir.Value:
     """A list with tensors in it is stacked, as TensorFlow does."""
-    if isinstance(item, list) and any(isinstance(leaf, ir.Value) for leaf in leaves(item)):
+    if isinstance(item, list) and leaves(item, ir.Value):
         return emit(call.graph, "Pack", *common_type(call.graph, [tensor(call, part) for part in item]))
     return call.graph.value(item)
 
@@ -151,9 +137,8 @@ def variance(call: LayerCall) -> ir.Value:
 @operation("ops.Clip tf.clip_by_value")
 def clip(call: LayerCall) -> ir.Value:
     low, high = call.argument(1, "x_min", "clip_value_min"), call.argument(2, "x_max", "clip_value_max")
-    return emit(
-        call.graph, "ClipByValue", *common_type(call.graph, [operand(call), tensor(call, low), tensor(call, high)])
-    )
+    values = common_type(call.graph, [operand(call), tensor(call, low), tensor(call, high)])
+    return emit(call.graph, "ClipByValue", *values)
 
 
 @operation("ops.Where tf.where")
@@ -179,11 +164,7 @@ def leaky_relu(call: LayerCall) -> ir.Value:
 
 
 operation("ops.ReLU")(activations.relu_layer)
-
-
-@operation("ops.Elu tf.nn.elu raw.Elu")
-def elu(call: LayerCall) -> ir.Value:
-    return call.graph.op("Elu", _float_operand(call), alpha=float(call.option("alpha", 1)))
+operation("ops.Elu tf.nn.elu raw.Elu")(activations.elu)
 
 
 @operation("ops.Gelu tf.nn.gelu")

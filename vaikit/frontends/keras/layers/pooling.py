@@ -32,7 +32,6 @@ def global_pool(call: LayerCall) -> ir.Value:
         y = graph.op("GlobalMaxPool" if "Max" in call.layer.kind else "GlobalAveragePool", x)
     else:
         counted = graph.op("Unsqueeze", graph.cast(mask, FLOAT), [1])
-        y = graph.op(
-            "Div", graph.op("ReduceSum", graph.op("Mul", x, counted), [2]), graph.op("ReduceSum", counted, [2])
-        )
+        total = graph.op("ReduceSum", graph.op("Mul", x, counted), [2])
+        y = graph.op("Div", total, graph.op("ReduceSum", counted, [2]))
     return axes.from_onnx(y) if call.option("keepdims", False) else graph.op("Flatten", y, axis=1)

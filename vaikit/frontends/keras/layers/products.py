@@ -14,6 +14,7 @@ from vaikit.frontends.keras.call import LayerCall, handles
 from vaikit.frontends.keras.layers.activations import activate
 from vaikit.frontends.keras.layers.core import project
 from vaikit.frontends.keras.layers.merging import common_type
+from vaikit.frontends.keras.layers.normalization import spanning_weight
 from vaikit.frontends.keras.layers.operations import axes_of, operands, operation, tensor
 from vaikit.frontends.keras.network import leaves
 from vaikit.ir.analysis.einsum import spelled_out
@@ -57,8 +58,7 @@ def einsum(call: LayerCall) -> ir.Value:
             "vaikit.compile, save it as a SavedModel, or use tf.matmul"
         )
     values = common_type(graph, [tensor(call, item) for item in given])
-    terms, result = _spell_out(equation, values)
-    return _contract(graph, values, terms, result)
+    return _contract(graph, values, *_spell_out(equation, values))
 
 
 @handles("EinsumDense")
@@ -69,9 +69,7 @@ def einsum_dense(call: LayerCall) -> ir.Value:
     terms, result = _spell_out(call.option("equation"), values)
     y = _contract(graph, values, terms, result)
     if bias_axes := call.option("bias_axes", ""):
-        first = min(result.index(letter) for letter in bias_axes)
-        shape = [(size or -1) if letter in bias_axes else 1 for letter, size in zip(result, dims(y), strict=True)]
-        y = graph.op("Add", y, graph.constant(call.weight().reshape(shape[first:]), "bias"))
+        y = graph.op("Add", y, spanning_weight(call, y, [result.index(letter) for letter in bias_axes], "bias"))
     return activate(call, y)
 
 

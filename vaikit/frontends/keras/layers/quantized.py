@@ -73,12 +73,9 @@ class _Quantizers:
         return with_mask(graph, graph.op("DequantizeLinear", graph.op("QuantizeLinear", x, *grid), *grid), mask_of(x))
 
     def _vitis_settings(self, role: str) -> dict[str, Any]:
-        for names, quantizers in (
-            ("quantizable_weights", "weight_quantizers"),
-            ("quantizable_biases", "bias_quantizers"),
-        ):
+        for names, kind in (("quantizable_weights", "weight"), ("quantizable_biases", "bias")):
             if role in self.settings.get(names, ()):
-                return self.settings[quantizers][self.settings[names].index(role)].get("quantizer_params", {})
+                return self.settings[f"{kind}_quantizers"][self.settings[names].index(role)].get("quantizer_params", {})
         return {}
 
     def _affine(self, name: str, narrow: bool) -> tuple[np.ndarray, np.ndarray, int]:
@@ -134,6 +131,5 @@ def quantize_wrapper(call: LayerCall) -> Any:
 
 @handles("CustomOpWrapper", "Vitis>CustomOpWrapper", mask="own")
 def custom_operator(call: LayerCall) -> Any:
-    weights = call.remaining_weights()
     call.ignore_all()
-    return call_wrapped(call, weights)
+    return call_wrapped(call, call.layer.weights)

@@ -1,6 +1,7 @@
 """LSTM, GRU and SimpleRNN, alone or bidirectional, become ONNX's recurrent operators."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -15,60 +16,48 @@ from vaikit.frontends.keras.layers.activations import function_name
 from vaikit.frontends.keras.network import KerasLayer, Weight, leaves
 from vaikit.ir.builder import FLOAT, INT64, GraphBuilder, dims
 
-# The ONNX operator, and which of Keras's gates comes at each of its places.
-_CELLS = {"LSTM": ("LSTM", [0, 3, 1, 2]), "GRU": ("GRU", [0, 1, 2]), "SimpleRNN": ("RNN", [0])}
+# The ONNX operator, which of Keras's gates comes at each of its places, and the settings that name its activations.
+_CELLS = {
+    "LSTM": ("LSTM", [0, 3, 1, 2], ("recurrent_activation", "activation", "activation")),
+    "GRU": ("GRU", [0, 1, 2], ("recurrent_activation", "activation")),
+    "SimpleRNN": ("RNN", [0], ("activation",)),
+}
 
 # ONNX's name, with its alpha and beta if it takes them.
-_ACTIVATIONS: dict[str | None, tuple[str, list[float], list[float]]] = {
-    "tanh": ("Tanh", [], []),
-    "sigmoid": ("Sigmoid", [], []),
-    "relu": ("Relu", [], []),
-    "softsign": ("Softsign", [], []),
-    "softplus": ("Softplus", [], []),
-    "elu": ("Elu", [1.0], []),
-    "leaky_relu": ("LeakyRelu", [0.2], []),
-    "linear": ("Affine", [1.0], [0.0]),
-    "hard_sigmoid": ("HardSigmoid", [1 / 6], [0.5]),
-    "keras2_hard_sigmoid": ("HardSigmoid", [0.2], [0.5]),
+_ACTIVATIONS: dict[str | None, tuple] = {
+    **{name.lower(): (name,) for name in ("Tanh", "Sigmoid", "Relu", "Softsign", "Softplus")},
+    "elu": ("Elu", 1.0),
+    "leaky_relu": ("LeakyRelu", 0.2),
+    "linear": ("Affine", 1.0, 0.0),
+    "hard_sigmoid": ("HardSigmoid", 1 / 6, 0.5),
+    "keras2_hard_sigmoid": ("HardSigmoid", 0.2, 0.5),
 }
 
 
-def _activation_attributes(call: LayerCall) -> dict[str, Any]:
-    settings = {
-        "LSTM": ("recurrent_activation", "activation", "activation"),
-        "GRU": ("recurrent_activation", "activation"),
-        "SimpleRNN": ("activation",),
-    }[call.layer.kind]
+def _activation_attributes(call: LayerCall, settings: tuple[str, ...]) -> dict[str, Any]:
+    """ONNX lists the names, then the alphas of those that take one, and then the betas."""
     names = [function_name(call, call.option(setting, "linear")) for setting in settings]
     if not all(name in _ACTIVATIONS for name in names):
         raise UnsupportedError("ONNX's recurrent operators lack its activation")
-    chosen = [_ACTIVATIONS[name] for name in names]
-    attributes = {
-        "activations": [name for name, _, _ in chosen],
-        "activation_alpha": [alpha for _, alphas, _ in chosen for alpha in alphas],
-        "activation_beta": [beta for _, _, betas in chosen for beta in betas],
-    }
-    return {name: values for name, values in attributes.items() if values}
+    columns = itertools.zip_longest(*(_ACTIVATIONS[name] for name in names))
+    lists = ([item for item in column if item is not None] for column in columns)
+    return dict(zip(("activations", "activation_alpha", "activation_beta"), lists, strict=False))
 
 
-def _parameters(call: LayerCall, features: int | None, units: int) -> list[ir.Value | None]:
-    """Returns ONNX's W, R and B."""
-    order = _CELLS[call.layer.kind][1]
+def _parameters(call: LayerCall, order: list[int], features: int | None, units: int) -> list[ir.Value | None]:
+    """Returns ONNX's W, R and B, with the gates in this order."""
     width = len(order) * units
 
     def reorder(array: np.ndarray) -> np.ndarray:
         return array.reshape(-1, len(order), units)[:, order].reshape(-1, width)
 
-    kernel, recurrent = reorder(call.weight(features, width)), reorder(call.weight(units, width))
+    kernel = call.graph.constant(reorder(call.weight(features, width)).T[None], "kernel")
+    recurrent = call.graph.constant(reorder(call.weight(units, width)).T[None], "recurrent_kernel")
     bias = call.bias(*((2, width) if call.option("reset_after", False) else (width,)))
-    constants: list[ir.Value | None] = [
-        call.graph.constant(kernel.T[None], "kernel"),
-        call.graph.constant(recurrent.T[None], "recurrent_kernel"),
-    ]
     if bias is None:
-        return [*constants, None]
+        return [kernel, recurrent, None]
     both = reorder(bias if bias.ndim == 2 else np.stack([bias, np.zeros_like(bias)]))
-    return [*constants, call.graph.constant(both.reshape(1, -1), "bias")]
+    return [kernel, recurrent, call.graph.constant(both.reshape(1, -1), "bias")]
 
 
 def _take_steps(graph: GraphBuilder, x: ir.Value, steps: ir.Value) -> ir.Value:
@@ -106,25 +95,23 @@ def _kept_state(call: LayerCall, batch: int | None, units: int) -> dict[str, ir.
     keys = [f"{call.layer.label}{direction}/{part}" for part in ("hc" if call.layer.kind == "LSTM" else "h")]
     for key in keys:
         if key not in states:
-            first = ir.Value(
-                name=call.graph.names.claim(key), type=ir.TensorType(FLOAT), shape=ir.Shape([batch, units])
-            )
+            first = ir.val(call.graph.names.claim(key), FLOAT, [batch, units])
             states[key] = (first, first)
     return {key: states[key][1] for key in keys}
 
 
 @handles(*_CELLS, mask="own")
 def recurrent(call: LayerCall) -> ir.Value | list[ir.Value]:
-    graph, op_type = call.graph, _CELLS[call.layer.kind][0]
+    graph, (op_type, gates, activations) = call.graph, _CELLS[call.layer.kind]
     call.ignore("unroll", "implementation", "unit_forget_bias", "use_cudnn", "enable_caching_device")
     call.choice("time_major", (False,), False)
     x, initial, mask = _given_inputs(call)
     batch, _, features = dims(x)
     (units,) = call.sizes("units", 1)
-    attributes = _activation_attributes(call)
+    attributes = {"hidden_size": units, **_activation_attributes(call, activations)}
     if op_type == "GRU":
         attributes["linear_before_reset"] = int(call.option("reset_after", False))
-    parameters = _parameters(call, features, units)
+    parameters = _parameters(call, gates, features, units)
     kept = {}
     if call.option("stateful", False):
         call.remaining_weights()  # Keras 3 stores the state that training left.
@@ -140,9 +127,7 @@ def recurrent(call: LayerCall) -> ir.Value | list[ir.Value]:
     lengths = counted and graph.cast(graph.op("ReduceSum", counted, [1], keepdims=0), ir.DataType.INT32)
     steps = graph.transpose(x if counted is None else _pack(graph, x, counted), [1, 0, 2])
     starts = [graph.op("Unsqueeze", part, [0]) for part in initial]
-    outputs = graph.multi_op(
-        op_type, 3 if op_type == "LSTM" else 2, steps, *parameters, lengths, *starts, hidden_size=units, **attributes
-    )
+    outputs = graph.multi_op(op_type, 3 if op_type == "LSTM" else 2, steps, *parameters, lengths, *starts, **attributes)
     sequence = graph.transpose(graph.op("Squeeze", outputs[0], [1]), [1, 0, 2])
     state = [graph.op("Squeeze", part, [0]) for part in outputs[1:]]
     last = state[0]
@@ -172,8 +157,7 @@ def cell_layer(call: LayerCall) -> Any:
     kind = cell["class_name"].removesuffix("Cell")
     if kind not in _CELLS or call.converter.user_code.defines(cell["class_name"]):
         raise UnsupportedError(f"its cell is a {cell['class_name']}")
-    config = {**cell["config"], **call.layer.config, "cell": None}
-    return _call_as(call, dataclasses.replace(call.layer, kind=kind, config=config))
+    return _call_as(call, kind, call.layer.weights, {**cell["config"], **call.layer.config, "cell": None})
 
 
 @handles("CuDNNLSTM", "CuDNNGRU", mask="own")
@@ -188,18 +172,14 @@ def cudnn(call: LayerCall) -> Any:
         np.hstack([part.T for part in recurrent_kernel]),
         bias if kind == "GRU" else bias.sum(axis=0),
     ]
-    config = {
-        **call.layer.config,
-        "activation": "tanh",
-        "recurrent_activation": "sigmoid",
-        "reset_after": kind == "GRU",
-    }
-    weights = [Weight("converted", array.view) for array in arrays]
-    return _call_as(call, dataclasses.replace(call.layer, kind=kind, config=config, weights=weights))
+    fixed = {"activation": "tanh", "recurrent_activation": "sigmoid", "reset_after": kind == "GRU"}
+    return _call_as(call, kind, [Weight("converted", array.view) for array in arrays], call.layer.config | fixed)
 
 
-def _call_as(call: LayerCall, layer: KerasLayer) -> Any:
+def _call_as(call: LayerCall, kind: str, weights: list[Weight], config: dict[str, Any]) -> Any:
+    """Converts the call as one of the plain recurrent layer that is described."""
     call.ignore_all()
+    layer = dataclasses.replace(call.layer, kind=kind, weights=weights, config=config)
     inner = LayerCall(call.converter, layer, call.all_arguments(), call.kwargs)
     result = recurrent(inner)
     inner.check_all_used()

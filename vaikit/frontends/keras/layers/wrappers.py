@@ -76,7 +76,7 @@ def split_weights(call: LayerCall, bookkeeping: str) -> tuple[list[Weight], list
     """Returns the wrapped layer's weights in their usual order, and the wrapper's own, whose roles match
     `bookkeeping`.
     """
-    stored = call.remaining_weights()
+    stored = call.layer.weights
     call.ignore_all()
     if any(weight.role.isdigit() for weight in stored):
         raise ModelError("a .keras file does not name this wrapper's weights. Save the model as .h5")
