@@ -18,6 +18,7 @@ from vaikit.compiler.options import named_or_given_preprocessing
 from vaikit.data import open_samples
 from vaikit.errors import ModelError
 from vaikit.frontends import read_model
+from vaikit.frontends.agreement import difference
 from vaikit.frontends.keras.frameworks import first_line
 from vaikit.frontends.keras.network import leaves
 from vaikit.ir.interface import interface_of
@@ -32,7 +33,6 @@ __all__ = ["load", "prepare"]
 
 _CALIBRATION_SAMPLES = 512
 _BATCH = 32
-_TOLERANCE = 1e-3
 
 
 def prepare(model: Any, calib: Any, *, preprocess: Any = None) -> Any:
@@ -76,7 +76,7 @@ def _check_same(model: Any, converted: Any, given: Any) -> None:
         raise ModelError(f"The model fails on the calibration data: {first_line(error)}. Check its shape.") from error
     for name, *pair in zip(converted.output_names, *results, strict=True):
         expected, found = (np.asarray(result, np.float64) for result in pair)
-        if found.shape != expected.shape or not np.abs(found - expected).max() <= _TOLERANCE * np.abs(expected).max():
+        if difference(expected, found):
             raise ModelError(
                 f"Rebuilt with tf_keras in float32, the model gives other values for its output {name!r}. The two "
                 "generations of Keras differ in masks and in mixed precision: build it in float32 with tf_keras."

@@ -49,9 +49,7 @@ class _Assembly:
         return keras.Model(self.resolve(self.plan.inputs), self.resolve(self.plan.outputs), name=self.plan.name)
 
     def resolve(self, nest: Any) -> Any:
-        return map_leaves(
-            lambda leaf: self.results[leaf.node][leaf.index] if isinstance(leaf, CallResult) else leaf, nest
-        )
+        return map_leaves(lambda tensor: self.results[tensor.node][tensor.index], nest, CallResult)
 
     def _arguments(self, node: UnitCall) -> Any:
         return self.resolve([node.args, node.kwargs])
@@ -81,7 +79,7 @@ class _Assembly:
         return result
 
     def _new_layer(self, node: UnitCall, unit: Unit, name: str, args: list[Any]) -> Any:
-        return _convolution(unit, name) if unit.kind in CONVOLUTIONS else unit.new_layer(name)
+        return unit.new_layer(name)
 
 
 class _RoundingAssembly(_Assembly):
@@ -92,14 +90,12 @@ class _RoundingAssembly(_Assembly):
         super().__init__(plan)
 
     def _arguments(self, node: UnitCall) -> Any:
-        if not _is_arithmetic(node):
-            if node.unit.selects and all(source.node in self._on_grid for source in node.sources):
-                self._on_grid.add(node)
-            return super()._arguments(node)
-        self._on_grid.add(node)
-        return map_leaves(
-            lambda leaf: self._on_dpu(leaf) if isinstance(leaf, CallResult) else leaf, [node.args, node.kwargs]
-        )
+        if _is_arithmetic(node):
+            self._on_grid.add(node)
+            return map_leaves(self._on_dpu, [node.args, node.kwargs], CallResult)
+        if node.unit.selects and all(source.node in self._on_grid for source in node.sources):
+            self._on_grid.add(node)
+        return super()._arguments(node)
 
     def _on_dpu(self, tensor: CallResult) -> Any:
         """Whatever enters the DPU is rounded, once."""
@@ -115,7 +111,7 @@ class _RoundingAssembly(_Assembly):
         if unit.kind in CONVOLUTIONS:
             kernel = "depthwise_kernel" if unit.kind.startswith("Depthwise") else "kernel"
             limits = {"lowest": ops.RELU6_POSITION} if unit.activation == "relu6" else {}
-            return rounding.wrapped(_convolution(unit, inner_name), name, kernel, start=unit.position, **limits)
+            return rounding.wrapped(unit.new_layer(inner_name), name, kernel, start=unit.position, **limits)
         if unit.kind in _AVERAGES:
             return rounding.wrapped(unit.new_layer(inner_name), name, gain=_average_gain(unit, args[0].shape))
         if (_is_arithmetic(node) and not self._defers(node)) or any(self._defers(s.node) for s in node.sources):
@@ -133,11 +129,6 @@ class _RoundingAssembly(_Assembly):
 def _is_arithmetic(node: UnitCall) -> bool:
     """Tells whether the DPU computes the call, and rounds its result."""
     return node.unit.kind in (*CONVOLUTIONS, AFFINE, *_AVERAGES, *_MERGES)
-
-
-def _convolution(unit: Unit, name: str) -> Any:
-    is_leaky = unit.activation == "leaky_relu"
-    return unit.new_layer(name, activation=keras.layers.LeakyReLU(unit.slope) if is_leaky else unit.activation)
 
 
 def _as_convolution(unit: Unit, shape: Any) -> Unit:

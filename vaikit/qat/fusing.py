@@ -4,11 +4,9 @@ The rules of `transforms.folding` do the same to ONNX nodes. Training needs Kera
 """
 
 from collections.abc import Callable
-from typing import Any
 
-from vaikit.frontends.keras.network import map_leaves
 from vaikit.ir import ops
-from vaikit.qat.plan import CallResult, Plan, UnitCall
+from vaikit.qat.plan import Plan
 from vaikit.qat.units import AFFINE, CONVOLUTIONS, Unit
 from vaikit.transforms.building.weights import fold_affine
 
@@ -38,22 +36,15 @@ def _absorb_activation(first: Unit, second: Unit) -> bool:
 
 
 def _merge_chains(plan: Plan, absorb: Callable[[Unit, Unit], bool]) -> None:
+    """A call that absorbs its only reader takes that reader's place, so later calls need no change.
+
+    The walk comes to that place later, and the chain goes on from there.
+    """
     readers = plan.only_readers()
-    merged: dict[UnitCall, UnitCall] = {}
-    for node in plan.nodes:
-        if node in merged or node.unit.kind not in (*CONVOLUTIONS, AFFINE) or node.unit.calls > 1:
-            continue
-        last = node
-        while last in readers and absorb(node.unit, readers[last].unit):
-            last = readers[last]
-            merged[last] = node
-        if last not in readers:  # It may be an output, whose name must stay.
-            node.unit.name = last.unit.name
-
-    def redirect(leaf: Any) -> Any:
-        return CallResult(merged[leaf.node]) if isinstance(leaf, CallResult) and leaf.node in merged else leaf
-
-    plan.nodes = [node for node in plan.nodes if node not in merged]
-    for node in plan.nodes:
-        node.args, node.kwargs = map_leaves(redirect, [node.args, node.kwargs])
-    plan.outputs = map_leaves(redirect, plan.outputs)
+    for node in list(plan.nodes):
+        unit, reader = node.unit, readers.get(node)
+        if reader and unit.kind in (*CONVOLUTIONS, AFFINE) and unit.calls == 1 and absorb(unit, reader.unit):
+            if reader not in readers:  # It may be an output, whose name must stay.
+                unit.name = reader.unit.name
+            reader.unit, reader.args, reader.kwargs = unit, node.args, node.kwargs
+            plan.nodes.remove(node)

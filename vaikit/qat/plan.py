@@ -1,6 +1,6 @@
 """A plan is a model as one flat list of calls, which is easier to change than a Keras model."""
 
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ class UnitCall:
 
     @property
     def sources(self) -> list["CallResult"]:
-        return [leaf for leaf in leaves([self.args, self.kwargs]) if isinstance(leaf, CallResult)]
+        return leaves([self.args, self.kwargs], CallResult)
 
 
 @dataclass(frozen=True)
@@ -37,24 +37,15 @@ class Plan:
     inputs: Any
     outputs: Any
 
-    @property
-    def input_nodes(self) -> list[UnitCall]:
-        return [tensor.node for tensor in leaves(self.inputs)]
-
     def as_inputs(self, items: list[Any]) -> Any:
         """Nests one item for each input as the model takes them."""
-        by_node = dict(zip(self.input_nodes, items, strict=True))
-        return map_leaves(lambda tensor: by_node[tensor.node], self.inputs)
+        by_input = dict(zip(leaves(self.inputs), items, strict=True))
+        return map_leaves(by_input.get, self.inputs)
 
     def only_readers(self) -> dict[UnitCall, UnitCall]:
         """Returns the reader of each node that is read once and is no output."""
-        readers: dict[UnitCall, list[UnitCall | None]] = defaultdict(list)
-        for node in self.nodes:
-            for source in node.sources:
-                readers[source.node].append(node)
-        for output in leaves(self.outputs):
-            readers[output.node].append(None)
-        return {node: found[0] for node, found in readers.items() if len(found) == 1 and found[0] is not None}
+        uses = Counter(tensor.node for tensor in leaves([self.outputs, [node.sources for node in self.nodes]]))
+        return {source.node: node for node in self.nodes for source in node.sources if uses[source.node] == 1}
 
 
 def plan_of(model: Any) -> Plan:
@@ -95,21 +86,17 @@ class _Flattener:
         self._units: dict[KerasLayer, list[Unit]] = {}
 
     def run(self, network: LayerGraph, inputs: list[CallResult]) -> Any:
-        results: dict[tuple[str, int], Any] = {
-            (ref.layer, ref.call): tensor for ref, tensor in zip(refs(network.inputs), inputs, strict=True)
-        }
+        results = {(ref.layer, ref.call): tensor for ref, tensor in zip(refs(network.inputs), inputs, strict=True)}
 
-        def resolve(leaf: Any) -> Any:
-            if not isinstance(leaf, TensorRef):
-                return leaf
-            result = results[leaf.layer, leaf.call]
+        def resolve(ref: TensorRef) -> CallResult:
+            result = results[ref.layer, ref.call]
             is_layers = isinstance(result, CallResult) and result.index == -1
-            return CallResult(result.node, leaf.output) if is_layers else leaves(result)[leaf.output]
+            return CallResult(result.node, ref.output) if is_layers else leaves(result)[ref.output]
 
         for key, step in network.steps.items():
-            args, kwargs = map_leaves(resolve, [step.args, step.kwargs])
+            args, kwargs = map_leaves(resolve, [step.args, step.kwargs], TensorRef)
             results[key] = self.call(step.layer, args, kwargs, index=-1)
-        return map_leaves(resolve, network.outputs)
+        return map_leaves(resolve, network.outputs, TensorRef)
 
     def call(self, layer: KerasLayer, args: list[Any], kwargs: dict[str, Any], index: int = 0) -> Any:
         if layer.network is not None:

@@ -75,9 +75,12 @@ class Unit:
         is_repeat = self.kind.startswith("UpSampling") and self.config.get("interpolation", "nearest") == "nearest"
         return is_repeat or self.is_relu or self.kind.startswith(_SELECTIONS)
 
-    def new_layer(self, name: str, **settings: Any) -> Any:
+    def new_layer(self, name: str) -> Any:
+        config = {**self.config, "name": name}
+        if self.kind in CONVOLUTIONS:
+            config["activation"] = keras.layers.LeakyReLU(self.slope) if self.slope else self.activation
         make = self.make or getattr(keras.layers, self.kind).from_config
-        return make({**self.config, **settings, "name": name})
+        return make(config)
 
 
 def units_of(layer: KerasLayer) -> list[Unit]:
@@ -149,9 +152,8 @@ def _affine_weights(live: Any) -> list[np.ndarray] | None:
     shape = [size or 2 for size in live.input.shape]
     if not 2 <= len(shape) <= 4:
         return None
-    offset, far = (
-        np.asarray(live(tf.fill(shape, level)), np.float32).reshape(-1, shape[-1]) for level in (0.0, _PROBE)
-    )
+    results = (np.asarray(live(tf.fill(shape, level)), np.float32) for level in (0.0, _PROBE))
+    offset, far = (result.reshape(-1, shape[-1]) for result in results)
     scale = (far - offset) / np.float32(_PROBE)
     is_by_channel = np.allclose(scale, scale[0]) and np.allclose(offset, offset[0])
     return [scale[0], offset[0]] if is_by_channel else None
