@@ -1,8 +1,7 @@
 """Reads a compiled xmodel as a partitioned, quantized model, so that its CPU operators run like any other model's."""
 
-import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -13,9 +12,7 @@ from vaikit.constraints.standard import VIEWS, has_dpu_form
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
 from vaikit.ir.nodes import (
-    DOMAIN,
     FIX_POINT,
-    PYTHON,
     dpu_node,
     is_on_dpu,
     is_python,
@@ -72,7 +69,7 @@ def _add_cpu_op(reader: ModelReader, op: xmodel.Op) -> bool:
     except ModelError:
         if reader.binding(op) or not op.inputs:
             raise
-        reader.add_stand_in(op, functools.partial(_failing_node, op))
+        reader.add_stand_in(op)
         return False
     return True
 
@@ -93,8 +90,7 @@ def _add_dpu_part(reader: ModelReader, part: DpuGraph, producers: Mapping[str, s
         set_subgraph(node, part.name, "DPU")
     for tensor, value in values.items():
         set_position(value, tensor.position)
-        if tensor.extra_bits:
-            set_extra_bits(value, tensor.extra_bits)
+        set_extra_bits(value, tensor.extra_bits)
     for tensor in part.outputs:
         values[tensor].name = tensor.name
         reader.values[producers[tensor.name]] = values[tensor]
@@ -113,13 +109,6 @@ def _leave_rounding_to_dpu_call(node: ir.Node) -> None:
         remove_node(node)
         source.name = rounded.name
         set_position(source, position)
-
-
-def _failing_node(op: xmodel.Op, inputs: Sequence[ir.Value]) -> ir.Node:
-    source = f"def unbound(*inputs):\n    raise NotImplementedError({bind_advice([op])!a})\n"
-    node = ir.Node(DOMAIN, PYTHON, inputs, [ir.AttrString("function", "unbound"), ir.AttrString("source", source)])
-    node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape(op.output.shape)
-    return node
 
 
 def _tag_cpu_nodes(graph: ir.Graph) -> None:

@@ -9,7 +9,7 @@ from vaikit import xmodel
 from vaikit.arch import Target
 from vaikit.errors import ModelError, TargetError
 from vaikit.ir import ops
-from vaikit.ir.dpu_graph import CONSTANT_REGION, DpuGraph, Step, Tensor
+from vaikit.ir.dpu_graph import CONSTANT_REGION, DpuGraph, Tensor
 from vaikit.vitis.to_dpu import READERS, DpuCall, StepBuilder
 from vaikit.xmodel.constants import EXTRA_BITS, ROW_OFFSETS, listed_rows
 from vaikit.xmodel.conventions import (
@@ -119,17 +119,11 @@ class _SubgraphReader:
                 image = self.steps.reshaped(result, (1, 1, 1, 1)[len(result.shape) :] + result.shape)
                 result = self.steps.reshaped(self.steps.add(ops.Identity(), [image]), result.shape)
             renamed[result] = dataclasses.replace(result, name=name)
-        steps = tuple(
-            Step(
-                step.name,
-                step.op,
-                tuple(renamed.get(tensor, tensor) for tensor in step.inputs),
-                renamed.get(step.output, step.output),
-                step.layers,
-            )
-            for step in self.steps.steps
-        )
-        return DpuGraph(self.program.name, tuple(self.inputs.values()), tuple(renamed.values()), steps)
+        steps = []
+        for step in self.steps.steps:
+            output, *inputs = (renamed.get(tensor, tensor) for tensor in (step.output, *step.inputs))
+            steps.append(dataclasses.replace(step, inputs=tuple(inputs), output=output))
+        return DpuGraph(self.program.name, tuple(self.inputs.values()), tuple(renamed.values()), tuple(steps))
 
 
 def _undo_amds_storage(convolution: xmodel.Op, arguments: dict[str, list[Tensor]]) -> None:

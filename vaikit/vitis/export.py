@@ -103,10 +103,8 @@ class _XirWriter:
     def _append(
         self, name: str, op_type: str, shape: Shape, arguments: dict[str, list[str]], attributes: dict[str, Any]
     ) -> None:
-        output = xmodel.XirTensor(name, shape, DataType.FLOAT, 32)
-        self.export.graph.ops.append(
-            xmodel.Op(name, op_type, output, arguments, attributes=infer_attributes(**attributes))
-        )
+        output, typed = xmodel.XirTensor(name, shape, DataType.FLOAT, 32), infer_attributes(**attributes)
+        self.export.graph.ops.append(xmodel.Op(name, op_type, output, arguments, attributes=typed))
 
 
 def _with_one_position_each(step: Step) -> list[Step]:

@@ -12,7 +12,7 @@ from vaikit import xmodel
 from vaikit.errors import ModelError
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.ir.names import as_typed, natural_key, suggestion
-from vaikit.ir.nodes import constant_of, known_shape, static_shape
+from vaikit.ir.nodes import DOMAIN, PYTHON, constant_of, known_shape, static_shape
 from vaikit.ir.traversal import reachable
 from vaikit.vitis.to_onnx import OnnxCall, XirBuilder, translator_of, with_activation
 from vaikit.xmodel import DataType
@@ -84,9 +84,13 @@ class ModelReader:
         except (UnsupportedFormError, *MALFORMED) as error:
             raise unreadable(op, error) from error
 
-    def add_stand_in(self, op: xmodel.Op, make_node: Callable[[list[ir.Value]], ir.Node]) -> None:
-        """Adds an operator that cannot be read, as a node that is made from its inputs."""
-        (result,) = self.builder.add(make_node(self._call(op).operands)).outputs
+    def add_stand_in(self, op: xmodel.Op) -> None:
+        """Adds an operator that cannot be read, as a function that fails with advice."""
+        source = f"def unbound(*inputs):\n    raise NotImplementedError({bind_advice([op])!a})\n"
+        node = ir.node(PYTHON, self._call(op).operands, {"function": "unbound", "source": source}, domain=DOMAIN)
+        (result,) = node.outputs
+        result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape(op.output.shape)
+        self.builder.add(node)
         result.name = op.output.name
         self.values[op.name] = result
 
@@ -113,7 +117,7 @@ class ModelReader:
     def _translate(self, op: xmodel.Op) -> ir.Value:
         shape = ir.Shape(checked_shape(op.output.shape))
         if op.type in _INPUT_TYPES:
-            value = ir.Value(name=op.output.name, type=ir.TensorType(ir.DataType.FLOAT), shape=shape)
+            value = ir.val(op.output.name, ir.DataType.FLOAT, shape)
             self._inputs.append(value)
             return value
         if op.type in _CONSTANT_TYPES:

@@ -14,6 +14,7 @@ from vaikit.ir.dpu_graph import DpuGraph, Tensor
 from vaikit.ir.traversal import reachable
 from vaikit.vitis.export import Export
 from vaikit.vitis.tool import NATIVE_ADVICE
+from vaikit.xmodel.program import Wiring
 
 _CPU_VERDICT = re.compile(r"xir::Op\{name = (.*?), type = [^}]*\} has been assigned to CPU:? ?\[?(.*?)\]?\.?\s*$", re.M)
 _CONVERSIONS = ("data", "data-fix", "const", "const-fix", "fix", "fix2float", "float2fix")
@@ -34,12 +35,8 @@ class Piece:
 def left_to_cpu(export: Export, compiled: xmodel.Graph, log: str) -> dict[str, str]:
     """Returns the user's layers that the compiler keeps off the DPU, each with the reason in its log."""
     logged = dict(_CPU_VERDICT.findall(log))
-    on_dpu = {name for part in compiled.sorted_subgraphs() if _is_dpu(part) for name in part.all_op_names()}
-    harmless = _edge_conversions(compiled, on_dpu)
     reasons: dict[str, str] = {}
-    for op in compiled.ops:
-        if op.name in on_dpu or op.name in harmless or op.type in _CONVERSIONS:
-            continue
+    for op in _cpu_work(compiled):
         origins = [name for name in export.steps if name in op.name]
         if not origins:
             raise _unmatched(f"an operator {op.name!r} ({op.type}) on the CPU that comes from no layer")
@@ -49,26 +46,17 @@ def left_to_cpu(export: Export, compiled: xmodel.Graph, log: str) -> dict[str, s
     return reasons
 
 
-def _is_dpu(subgraph: xmodel.XirSubgraph) -> bool:
-    return subgraph.get("device") == "DPU"
+def _cpu_work(compiled: xmodel.Graph) -> list[xmodel.Op]:
+    """Returns the CPU operators that have to run, apart from conversions.
 
-
-def _edge_conversions(compiled: xmodel.Graph, on_dpu: set[str]) -> set[str]:
-    """Returns operators that change no byte, and lie before the first DPU subgraph or after the last.
-
-    They need not run.
+    A reshape changes no byte, so it need not run unless it lies between two operators that work.
     """
-    ordered = compiled.sorted_ops()
-    passing = {op.name for op in ordered if op.name not in on_dpu and op.type in (*_CONVERSIONS, *_RESHAPES)}
-    leading: set[str] = set()
-    for op in ordered:
-        if op.name in passing and leading.issuperset(op.inputs):
-            leading.add(op.name)
-    trailing = set(passing)
-    for op in reversed(ordered):
-        if op.name not in trailing:
-            trailing.difference_update(op.inputs)
-    return leading | trailing
+    dpu_parts = [part for part in compiled.sorted_subgraphs() if part.get("device") == "DPU"]
+    on_dpu = {name for part in dpu_parts for name in part.all_op_names()}
+    working = on_dpu | {op.name for op in compiled.ops if op.type not in (*_CONVERSIONS, *_RESHAPES)}
+    wiring = Wiring(compiled)
+    between = reachable(working, wiring.readers.__getitem__) & reachable(working, lambda name: wiring.ops[name].inputs)
+    return [op for op in compiled.ops if op.name in between and op.name not in on_dpu and op.type not in _CONVERSIONS]
 
 
 def pieces(export: Export, graphs: Sequence[DpuGraph], compiled: xmodel.Graph) -> list[Piece]:
@@ -91,9 +79,8 @@ def pieces(export: Export, graphs: Sequence[DpuGraph], compiled: xmodel.Graph) -
             inputs = {_origin(port, wanted): port.name for port in program.inputs}
             if not len(inputs) == len(wanted) == len(program.inputs):
                 raise _unmatched(f"other inputs than {graph.name} has")
-            result.append(
-                Piece(part, graph.name, program.name, {t.name: name for t, name in (inputs | outputs).items()})
-            )
+            tensor_names = {tensor.name: name for tensor, name in (inputs | outputs).items()}
+            result.append(Piece(part, graph.name, program.name, tensor_names))
     return result
 
 

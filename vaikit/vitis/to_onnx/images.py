@@ -1,6 +1,7 @@
 """Translates XIR's convolutions, pools and resampling operators to standard ONNX."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -47,29 +48,24 @@ def _extents(call: OnnxCall, weights: np.ndarray) -> list[int]:
     return [(taps - 1) * step + 1 for taps, step in zip(weights.shape[1:-1], _per_axis(call, "dilation"), strict=True)]
 
 
-def _bias(call: OnnxCall) -> np.ndarray | None:
+def _convolve(call: OnnxCall, op_type: str, kernel: np.ndarray, **attributes: Any) -> ir.Value:
     bias = call.weights("bias")
-    return None if bias is None else bias.reshape(call.shape[-1])
+    bias = None if bias is None else bias.reshape(call.shape[-1])
+    steps = {"strides": _per_axis(call, "stride"), "dilations": _per_axis(call, "dilation")}
+    return call.channels_first(op_type, kernel, bias, **steps, **attributes)
 
 
-def _convolution(call: OnnxCall, *, depthwise: bool = False) -> ir.Value:
+def _convolution(call: OnnxCall) -> ir.Value:
     weights = call.required_weights("weights")
-    if depthwise:
+    if "depthwise" in call.op.type:
         kernel = np.moveaxis(weights, -1, 0).reshape(-1, 1, *weights.shape[1:-1])
     else:
         kernel = np.moveaxis(weights, -1, 1)
-    return call.channels_first(
-        "Conv",
-        kernel,
-        _bias(call),
-        strides=_per_axis(call, "stride"),
-        dilations=_per_axis(call, "dilation"),
-        pads=_window_pads(call, _extents(call, weights)),
-        group=call.source_shape[-1] // kernel.shape[1],
-    )
+    pads = _window_pads(call, _extents(call, weights))
+    return _convolve(call, "Conv", kernel, pads=pads, group=call.source_shape[-1] // kernel.shape[1])
 
 
-def _transposed_convolution(call: OnnxCall, *, depthwise: bool = False) -> ir.Value:
+def _transposed_convolution(call: OnnxCall) -> ir.Value:
     weights, strides = call.required_weights("weights"), _per_axis(call, "stride")
     before, _ = _declared_pads(call)
     after = []
@@ -77,19 +73,13 @@ def _transposed_convolution(call: OnnxCall, *, depthwise: bool = False) -> ir.Va
         if call.op.get("pad_mode") == "SAME":
             before[axis] = max(extent - strides[axis], 0) // 2
         after.append((call.source_shape[1 + axis] - 1) * strides[axis] + extent - before[axis] - call.shape[1 + axis])
-    beyond = [max(-crop, 0) for crop in after]
+    # A negative crop lengthens the result, which ONNX says with another attribute.
+    crops, beyond = before + [max(crop, 0) for crop in after], [max(-crop, 0) for crop in after]
     if any(extra >= stride for extra, stride in zip(beyond, strides, strict=True)):
         raise UnsupportedFormError("its result is a whole stride larger than its taps reach")
-    return call.channels_first(
-        "ConvTranspose",
-        np.moveaxis(conventions.flipped(weights), -1, 0),
-        _bias(call),
-        strides=strides,
-        dilations=_per_axis(call, "dilation"),
-        pads=before + [max(crop, 0) for crop in after],
-        output_padding=beyond,
-        group=call.source_shape[-1] if depthwise else 1,
-    )
+    kernel = np.moveaxis(conventions.flipped(weights), -1, 0)
+    groups = call.source_shape[-1] if "depthwise" in call.op.type else 1
+    return _convolve(call, "ConvTranspose", kernel, pads=crops, output_padding=beyond, group=groups)
 
 
 def _pool(call: OnnxCall) -> ir.Value:
@@ -159,10 +149,8 @@ def _instance_norm(call: OnnxCall) -> ir.Value:
 
 # By operator type, less its "-fix".
 IMAGE_TRANSLATORS: dict[str, Callable[[OnnxCall], ir.Value]] = {
-    **dict.fromkeys(("conv1d", "conv2d"), _convolution),
-    **dict.fromkeys(("depthwise-conv1d", "depthwise-conv2d"), lambda call: _convolution(call, depthwise=True)),
-    "transposed-conv2d": _transposed_convolution,
-    "transposed-depthwise-conv2d": lambda call: _transposed_convolution(call, depthwise=True),
+    **dict.fromkeys(("conv1d", "conv2d", "depthwise-conv1d", "depthwise-conv2d"), _convolution),
+    **dict.fromkeys(("transposed-conv2d", "transposed-depthwise-conv2d"), _transposed_convolution),
     **dict.fromkeys(("maxpool1d", "maxpool2d", "avgpool2d", "pool"), _pool),
     **dict.fromkeys(("resize", "upsample"), _resize),
     **dict.fromkeys(("gstiling", "tile", "space_to_depth"), _tile),

@@ -73,15 +73,12 @@ def _reduction(call: OnnxCall) -> ir.Value:
     return call.emit(_REDUCTIONS[kind], call.source, axes=axes, keepdims=keepdims)
 
 
-def _index_of(op_type: str) -> Translator:
+def _index_of_extreme(call: OnnxCall) -> ir.Value:
     """A fixed-point result holds the index as its integer, whatever its position."""
-
-    def translate(call: OnnxCall) -> ir.Value:
-        index = call.emit("Cast", call.emit(op_type, call.source, axis=call.op.get("axis")), to=int(ir.DataType.FLOAT))
-        position = call.op.output.get("fix_point", 0)
-        return call.emit("Mul", index, 2.0**-position) if position else index
-
-    return translate
+    op_type = "ArgMax" if call.op.type.startswith("argmax") else "ArgMin"
+    index = call.emit("Cast", call.emit(op_type, call.source, axis=call.op.get("axis")), to=int(ir.DataType.FLOAT))
+    position = call.op.output.get("fix_point", 0)
+    return call.emit("Mul", index, 2.0**-position) if position else index
 
 
 def _adaptive_average(call: OnnxCall) -> ir.Value:
@@ -193,8 +190,7 @@ _TRANSLATORS: dict[str, Translator] = {
     "gelu": lambda call: gelu(call.builder, call.source),
     "mish": lambda call: mish(call.builder, call.source),
     "softmax": lambda call: call.emit("Softmax", call.source, axis=call.op.get("axis")),
-    "argmax": _index_of("ArgMax"),
-    "argmin": _index_of("ArgMin"),
+    **dict.fromkeys(("argmax", "argmin"), _index_of_extreme),
     "aten::adaptive_avg_pool1d": _adaptive_average,
     "hard-tanh": _unary("Clip", -1.0, 1.0),
     "pow": lambda call: call.emit("Pow", call.source, *call.arguments["exponent"]),
