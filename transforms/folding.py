@@ -204,7 +204,7 @@ def average_by_weights(node: ir.Node, edit: Edit) -> ir.Value | None:
 def narrow_before_averaging(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A 1x1 Conv moves before a `same` average pool, as in Inception, where that leaves fewer channels to pool."""
     layer, correction = weight_layer(node), sole_producer(operand(node))
-    if correction is None or layer.image not in edit.tables.border_corrected or dpu_op(correction) != ops.Mul():
+    if not correction or dpu_op(correction) != ops.Mul() or operand(correction) not in edit.tables.border_corrected:
         return None
     average, outputs = WeightLayer.of(sole_producer(operand(correction))), len(layer.bias)
     if average is None or average.op.strides != (1, 1) or 2 * outputs > len(average.bias):

@@ -38,7 +38,7 @@ class SideTables:
     in_dpu_layout: set[ir.Value] = field(default_factory=set)
     """The CPU computes these values in the layout that the DPU left."""
     border_corrected: set[ir.Value] = field(default_factory=set)
-    """These are the results of averages that leave padding out."""
+    """A Mul corrects these averages to leave all their padding out. One that absorbs a Pad is a new value."""
     inexact_roundings: list[str] = field(default_factory=list)
     """These layers of a quantized source round to fewer than 8 bits a value that the DPU may not give exactly."""
 

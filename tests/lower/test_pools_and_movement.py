@@ -122,6 +122,13 @@ def test_inception_branch_is_narrowed_before_it_is_pooled():
     assert outcome.nodes("DPU")[-1].outputs[0].shape == (1, 7, 7, 8)
 
 
+def test_a_bias_stays_after_an_average_that_counts_zero_padding():
+    net = Net()
+    padded = net.Pad(net.conv(net.input(1, 4, 7, 7), 32), [0, 0, 1, 1, 0, 0, 1, 1])
+    outcome = rewritten(net, net.conv(net.AveragePool(padded, **SAME), 8))
+    assert "fold_padding" in outcome.fired and "narrow_before_averaging" not in outcome.fired
+
+
 def test_channel_order_goes_into_the_next_weights_where_the_last_are_shared():
     def shuffled_and_added(net, x):
         return net.Add(net.conv(shuffle(net, x)), x)

@@ -45,7 +45,7 @@ def window_pool(node: ir.Node, edit: Edit) -> ir.Value:
     average = edit.dpu(ops.DepthwiseConv(window.strides, pads), image, *averaging_weights(window.kernel, channels))
     edit.adds_rounding = True
     corrected = affine(edit, average, np.broadcast_to(correction[None, :, :, None], (1, *counts, channels)))
-    edit.tables.border_corrected.add(corrected)
+    edit.tables.border_corrected.add(average)
     return window.nhwc.leave(edit, corrected, shape)
 
 
