@@ -82,6 +82,18 @@ CASES = {
     "large average": ((1, 2, 120, 120), lambda n, x: n.GlobalAveragePool(x), "pool_columns_then_rows", True),
     "large maximum": ((1, 1, 300, 307), lambda n, x: n.GlobalMaxPool(x), "pool_in_blocks", False),
     "average of prime length": ((1, 2, 1009), lambda n, x: n.GlobalAveragePool(x), "pool_in_blocks", True),
+    "one long window of a longer signal": (
+        (1, 2, 1000),
+        lambda n, x: n.AveragePool(x, kernel_shape=[300], strides=[800]),
+        "pool_in_blocks",
+        True,
+    ),
+    "one window of many blocks": (
+        (1, 2, 1027),
+        lambda n, x: n.MaxPool(x, kernel_shape=[514], strides=[514]),
+        "pool_in_blocks",
+        False,
+    ),
     "sliding maximum": (
         (1, 2, 500),
         lambda n, x: n.MaxPool(x, kernel_shape=[301], pads=[9, 9]),

@@ -140,6 +140,8 @@ def pool_in_blocks(node: ir.Node, edit: Edit) -> ir.Value | None:
     if count == 1 and (is_global or stride == block):
         return image
     image = edit.dpu(_along(op, axis, count, min(count, MAX_ALU_WINDOW) if is_global else stride // block), image)
+    if is_global:  # The image may go on beyond the one window, far enough for the shorter stride to fit another.
+        image = crop(edit, image, {axis + 1: range(1)})
     edit.adds_rounding = isinstance(op, ops.AveragePool)
     return affine(edit, image, count * block / kernel if edit.adds_rounding else 1)
 
