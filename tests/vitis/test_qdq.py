@@ -94,3 +94,16 @@ def test_another_scale_is_dropped_and_the_activation_that_it_hid_comes_back(scal
     assert (dpu_op(conv).activation, position_of(conv.outputs[0])) == (activation, None)
     on_grid = np.rint(x * 32).clip(-128, 127) / 32
     np.testing.assert_allclose(FloatExecutor(model).run({"x": on_grid})["y"], expected, atol=scale * 0.51)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ['Resize<mode="cubic">(rectified, , scales)', "Concat<axis=2>(rectified, row)"],
+    ids=["cubic resize", "negative constant"],
+)
+def test_an_unsigned_range_clips_what_turns_negative_after_a_relu(body, tmp_path):
+    constants = {"scales": np.float32([1, 1, 2, 2]), "row": np.full((1, 4, 1, 6), -1, np.float32)}
+    body = f"rectified = Relu(convolved)\n result = {body}"
+    source, expected = model_of(tmp_path, body, 0.07, np.uint8(0), **constants)
+    rewrite(source, TARGET)
+    assert FloatExecutor(source).run({"x": x})["y"].min() == expected.min() == 0

@@ -13,6 +13,7 @@ from vaikit.constraints.sampling import Drift, resampling
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, VIEWS, can_rewrite, clip_bounds
 from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, layers_of, static_shape
 from vaikit.ir.ops import HARD_SIGMOID_SLOPE, LEAKY_SLOPE
+from vaikit.ir.traversal import reachable
 from vaikit.records import Note
 from vaikit.transforms.building.views import is_view
 from vaikit.transforms.driver import Edit, Rewriter, rule
@@ -132,19 +133,22 @@ def drop_foreign_scale(node: ir.Node, edit: Edit) -> ir.Value | None:
 
 def _is_rectified(value: ir.Value, *, trusts_inputs: bool = False) -> bool:
     """Tells whether a value is never negative, given that the model's inputs are not if it `trusts_inputs`."""
-    pending, seen = [value], set()
-    while pending:
-        node = pending.pop().producer()
-        if (node is None and trusts_inputs) or node in seen or is_op(node, "Relu", "Sigmoid", "HardSigmoid", "Softmax"):
-            continue
+
+    def sources(each: ir.Value) -> list[ir.Value]:
+        node = each.producer()
+        if node is None or not is_op(node, *_KEEPS_SIGN) or node.attributes.get_string("mode") == "cubic":
+            return []  # Cubic interpolation overshoots.
+        return list(filter(None, node.inputs)) if is_op(node, "Concat") else [operand(node)]
+
+    def is_non_negative(each: ir.Value) -> bool:
+        node, array = each.producer(), constant_of(each)
         if node is None:
-            return False
-        seen.add(node)
-        if is_op(node, *_KEEPS_SIGN):
-            pending += computed_inputs(node)
-        elif not is_op(node, "Clip") or (low := clip_bounds(node)[0]) is None or (low < 0).any():
-            return False
-    return True
+            return trusts_inputs if array is None else bool((array >= 0).all())
+        if is_op(node, "Clip"):
+            return (low := clip_bounds(node)[0]) is not None and bool((low >= 0).all())
+        return is_op(node, "Relu", "Sigmoid", "HardSigmoid", "Softmax")
+
+    return all(is_non_negative(each) for each in reachable([value], sources) if not sources(each))
 
 
 @rule("Mul")
