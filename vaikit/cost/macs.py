@@ -5,6 +5,7 @@ import math
 import onnx_ir as ir
 
 from vaikit.cost.loops import iterations
+from vaikit.ir.analysis.einsum import spelled_out
 from vaikit.ir.nodes import bodies_of, dpu_op, known_shape
 
 RECURRENT = ("LSTM", "GRU", "RNN")
@@ -61,11 +62,9 @@ def _fft(length: int) -> int:
 def _einsum(equation: str, shapes: list[list[int]]) -> int:
     if len(shapes) < 2:
         return 0
-    sizes: dict[str | int, int] = {}
-    for term, shape in zip(equation.replace(" ", "").split("->")[0].split(","), shapes, strict=False):
-        before, _, after = term.partition("...")
-        broadcast = range(len(before) + len(after) - len(shape), 0)
-        labels: list[str | int] = [*before, *broadcast, *after]
-        for label, size in zip(labels, shape, strict=False):
+    sizes: dict[str, int] = {}
+    terms, _ = spelled_out(equation, list(map(len, shapes)))
+    for term, shape in zip(terms, shapes, strict=True):
+        for label, size in zip(term, shape, strict=False):
             sizes[label] = max(size, sizes.get(label, 1))
     return math.prod(sizes.values())
