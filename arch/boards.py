@@ -30,8 +30,9 @@ class Board:
 
     @property
     def target(self) -> Target:
-        target = Target.from_fingerprint(self.fingerprint, board=self.spec, cores=self.cores, clock_mhz=self.clock_mhz)
-        return replace(target, costs=replace(target.costs, host=target.costs.host.on_cores(self.cpu_cores)))
+        target = Target.from_fingerprint(self.fingerprint)
+        costs = replace(target.costs, host=target.costs.host.on_cores(self.cpu_cores))
+        return replace(target, board=self.spec, cores=self.cores, clock_mhz=self.clock_mhz, costs=costs)
 
 
 BOARDS = (

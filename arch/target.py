@@ -46,7 +46,6 @@ class Target:
     conv_leaky_relu: bool
     alu_leaky_relu: bool
     channel_augmentation: bool
-    save_argmax: bool
     max_conv_stride_out: int
     max_alu_stride_out: int
     bank_depth: int = 2048
@@ -60,9 +59,7 @@ class Target:
     """These forms failed the probe on this board, and no code may have them."""
 
     @classmethod
-    def from_fingerprint(
-        cls, fingerprint: int, *, board: str | None = None, cores: int = 1, clock_mhz: int = DEFAULT_CLOCK_MHZ
-    ) -> Target:
+    def from_fingerprint(cls, fingerprint: int) -> Target:
         """Decodes a fingerprint, refusing other DPUs and impossible configurations."""
         _require_isa1(fingerprint)
 
@@ -91,12 +88,8 @@ class Target:
             conv_leaky_relu=bool(bits(28)),
             alu_leaky_relu=bool(bits(29)),
             channel_augmentation=bool(bits(26)),
-            save_argmax=bool(bits(30)),
             max_conv_stride_out=max_stride_out(bits(32, 2)),
             max_alu_stride_out=max_stride_out(bits(34, 2)),
-            board=board,
-            cores=cores,
-            clock_mhz=clock_mhz,
         )
 
     @property

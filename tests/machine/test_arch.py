@@ -44,7 +44,7 @@ def test_a_stock_board():
     assert (target.name, target.size, target.fingerprint_hex) == ("DPUCZDX8G_ISA1_B4096", "B4096", "0x101000056010407")
     assert (target.pixel_parallel, target.channel_parallel, target.alu_parallel) == (8, 16, 4)
     assert (target.conv_weight_bank, target.alu_weight_bank, target.bias_bank) == (16, 32, 33)
-    assert target.conv_leaky_relu and target.channel_augmentation and target.save_argmax and not target.alu_leaky_relu
+    assert target.conv_leaky_relu and target.channel_augmentation and not target.alu_leaky_relu
 
 
 def test_custom_builds():

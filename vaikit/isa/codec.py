@@ -6,12 +6,10 @@ import numpy as np
 
 from vaikit.errors import MachineCodeError
 from vaikit.isa.columns import Columns, Listing
-from vaikit.isa.table import ENCODINGS, OPCODE_SHIFT, Encoding, Instruction
+from vaikit.isa.table import BY_OPCODE, ENCODINGS, OPCODE_SHIFT, Encoding, Instruction
 
 _WORD = np.dtype("<u4")
-_WORDS_BY_OPCODE = [
-    next((encoding.words for encoding in ENCODINGS.values() if encoding.opcode == code), 0) for code in range(16)
-]
+_WORDS_BY_OPCODE = [BY_OPCODE[code].words if code in BY_OPCODE else 0 for code in range(16)]
 _DAMAGED = "The code is damaged, or is not for the DPUCZDX8G ISA1."
 
 
@@ -61,12 +59,10 @@ def decode_listing(code: bytes) -> Listing:
 
 def disassemble(instructions: Sequence[Instruction]) -> list[str]:
     """Returns one line for each instruction, in the text that AMD's tools keep in `ac_code`."""
-    templates = {
-        encoding.name: " ".join(
-            [encoding.name, "{:04b} {:04b}", *(f"{name} {{}}" for name in list(encoding.fields)[2:])]
-        )
-        for encoding in ENCODINGS.values()
-    }
+    templates = {}
+    for name, encoding in ENCODINGS.items():
+        _dpdon, _dpdby, *named = encoding.fields
+        templates[name] = " ".join([name, "{:04b} {:04b}", *(f"{field} {{}}" for field in named)])
     return [templates[each.name].format(*each.complete_fields().values()) for each in instructions]
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from vaikit.errors import MachineCodeError
-from vaikit.isa.table import ENCODINGS, Encoding, Instruction
+from vaikit.isa.table import BY_OPCODE, ENCODINGS, Encoding, Instruction
 
 Columns = dict[str, np.ndarray]
 """This holds the fields of some instructions of one kind, by name. "index" holds their places in the program."""
@@ -42,9 +42,7 @@ class Listing:
 
     def describe(self, index: int) -> str:
         """Returns an instruction's name and place, such as "CONV #12", for messages."""
-        return next(
-            f"{encoding.name} #{index}" for encoding in ENCODINGS.values() if encoding.opcode == self.opcodes[index]
-        )
+        return f"{BY_OPCODE[self.opcodes[index]].name} #{index}"
 
     def configured(self, name: str) -> Columns:
         """Returns the CONV or ALU instructions, each with the fields of the INIT that governs it."""

@@ -39,7 +39,6 @@ class AluMode(IntEnum):
 class Field:
     """A field lies in one word, and is stored as its value less `minimum`."""
 
-    name: str
     word: int
     lowest_bit: int
     bits: int
@@ -66,11 +65,11 @@ def _encoding(name: str, opcode: int, engine: Engine, *words: str) -> Encoding:
     """Each word lists its fields as `name[high:low]`, or `name-1[high:low]` where the value less one is stored."""
     layouts = (f"dpdon[27:24] dpdby[23:20] {words[0]}", *words[1:])
     fields = {
-        field: Field(field, word, int(low), int(high) - int(low) + 1, minimum=1 if less_one else 0)
+        field: Field(word, int(low), int(high) - int(low) + 1, minimum=1 if less_one else 0)
         for word, layout in enumerate(layouts)
         for field, less_one, high, low in re.findall(r"(\w+)(-1)?\[(\d+):(\d+)\]", layout)
     }
-    return Encoding(name, opcode, engine, len(words), fields, {field.name: field.minimum for field in fields.values()})
+    return Encoding(name, opcode, engine, len(words), fields, {key: field.minimum for key, field in fields.items()})
 
 
 _ENCODINGS = (
@@ -154,6 +153,7 @@ _ENCODINGS = (
 )
 
 ENCODINGS = {encoding.name: encoding for encoding in _ENCODINGS}
+BY_OPCODE = {encoding.opcode: encoding for encoding in _ENCODINGS}
 
 
 @dataclass(slots=True)

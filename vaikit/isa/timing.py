@@ -109,9 +109,8 @@ def _bank_conflicts(listing: Listing, target: Target) -> list[tuple[int, int]]:
 
     for kind in (listing.configured("CONV"), listing.configured("ALU")):
         last = kind["valid_pixel_parallel"] - 1
-        mark(
-            reads, kind, "bank_id_in", last + 1 + (kind["kernel_h"] - 1 + kind["stride_offset_in"]) // kind["stride_h"]
-        )
+        further = (kind["kernel_h"] - 1 + kind["stride_offset_in"]) // kind["stride_h"]
+        mark(reads, kind, "bank_id_in", 1 + last + further)
         mark(writes, kind, "bank_id_out", 1 + (last + kind["stride_offset_out"]) // kind["stride_out"])
     elews = listing.columns["ELEW"]
     mark(writes, elews, "bank_id_out", elews["valid_pixel_parallel"])

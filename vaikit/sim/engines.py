@@ -31,9 +31,8 @@ class Engines:
 
     def load(self, step: Step) -> None:
         values = strided(self.ddr[step.reg_id], step.ddr_addr, step.length, step.jump_read, step.channel)
-        if (
-            step.pad_start or step.pad_end or step.pad_idx > 1
-        ) and step.jump_read <= step.channel <= MAX_MASKED_CHANNEL:
+        sets_masks = step.pad_start or step.pad_end or step.pad_idx > 1
+        if sets_masks and step.jump_read <= step.channel <= MAX_MASKED_CHANNEL:
             values = values * self._load_mask(step)
         self.banks.write_row(step.bank_id, step.bank_addr, step.jump_write, values)
 
@@ -45,8 +44,7 @@ class Engines:
 
     def conv(self, step: Step) -> None:
         patches = self._conv_patches(step)
-        lines = step.kernel_h * step.kernel_w * step.channel_group
-        weights = self.banks.read_rows(self._weight_banks, step.bank_addr_weights, 1, 1, lines)
+        weights = self.banks.read_rows(self._weight_banks, step.bank_addr_weights, 1, 1, step.weight_lines)
         weights = weights[:, 0].astype(np.float32).T
         total = self._bias(step, lines=1)
         for first in range(0, len(weights), _EXACT_FLOAT32_TERMS):
@@ -112,10 +110,9 @@ class Engines:
         return self._patches
 
     def _depthwise(self, step: Step, window: np.ndarray) -> np.ndarray:
-        taps = step.kernel_h * step.kernel_w
-        dtype = np.float32 if taps <= _EXACT_FLOAT32_TERMS else np.float64
+        dtype = np.float32 if step.taps <= _EXACT_FLOAT32_TERMS else np.float64
         weights = self.banks.read_row(
-            self.target.alu_weight_bank, step.bank_addr_weights, taps, step.jump_read_weights, step.channel_group
+            self.target.alu_weight_bank, step.bank_addr_weights, step.taps, step.jump_read_weights, step.channel_group
         ).reshape(step.kernel_h, step.kernel_w, -1)
         total = np.einsum("yxijc,ijc->yxc", _taps(window.astype(dtype), step), weights.astype(dtype)).astype(np.float64)
         if step.exec_mode == AluMode.DEPTHWISE:
@@ -124,9 +121,8 @@ class Engines:
 
     def _bias(self, step: Step, lines: int) -> np.ndarray:
         """Returns the bias in the units of the sum of products, where it can be a half."""
-        return self.banks.read_row(self.target.bias_bank, step.bank_addr_bias, 1, 1, lines) * 2.0 ** (
-            step.shift_bias - 1
-        )
+        bias = self.banks.read_row(self.target.bias_bank, step.bank_addr_bias, 1, 1, lines)
+        return bias * 2.0 ** (step.shift_bias - 1)
 
     def _write(self, step: Step, result: np.ndarray) -> None:
         """Rounds half up, saturates, and stores."""

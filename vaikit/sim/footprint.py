@@ -43,11 +43,8 @@ def bank_footprint(code: ResolvedProgram) -> Footprint:
 
 
 def ddr_footprint(code: ResolvedProgram) -> Footprint:
-    saves = code.saves
-    writes = _runs(
-        saves["index"], saves["reg_id"], saves["ddr_addr"], saves["length"], saves["jump_write"], saves["channel"]
-    )
-    return Footprint(_ddr_reads(code), writes)
+    writes = (code.saves[field] for field in ("index", "reg_id", "ddr_addr", "length", "jump_write", "channel"))
+    return Footprint(_ddr_reads(code), _runs(*writes))
 
 
 def _runs(index: np.ndarray, space: Values, start: Values, count: Values, stride: Values, width: Values) -> Runs:
@@ -120,14 +117,11 @@ def _window_reads(code: ResolvedProgram, kind: Columns) -> Runs:
 
 def _parameter_reads(code: ResolvedProgram) -> Iterator[Runs]:
     convs, alus, target = code.convs, code.alus, code.target
-    lines = convs["kernel_h"] * convs["kernel_w"] * convs["channel_group"]
     for bank in range(target.conv_weight_bank, target.alu_weight_bank):
-        yield _runs(convs["index"], bank, convs["bank_addr_weights"], 1, 1, lines)
+        yield _runs(convs["index"], bank, convs["bank_addr_weights"], 1, 1, convs["weight_lines"])
     yield _runs(convs["index"], target.bias_bank, convs["bank_addr_bias"], 1, 1, 1)
     kind = select(alus, np.isin(alus["exec_mode"], (AluMode.DEPTHWISE, AluMode.DEPTHWISE_NO_BIAS)))
-    taps, width = kind["kernel_h"] * kind["kernel_w"], kind["channel_group"]
-    yield _runs(
-        kind["index"], target.alu_weight_bank, kind["bank_addr_weights"], taps, kind["jump_read_weights"], width
-    )
+    taps = (kind[field] for field in ("bank_addr_weights", "taps", "jump_read_weights", "channel_group"))
+    yield _runs(kind["index"], target.alu_weight_bank, *taps)
     kind = select(alus, alus["exec_mode"] == AluMode.DEPTHWISE)
     yield _runs(kind["index"], target.bias_bank, kind["bank_addr_bias"], 1, 1, kind["channel_group"])

@@ -55,10 +55,12 @@ def unmasked_end(loads: Columns, target: Target) -> np.ndarray:
 
 
 def with_window(kind: Columns) -> Columns:
-    """Adds the size of the CONV or ALU input window, and the ends of the part that is not padding."""
+    """Adds the sizes of the CONV or ALU kernel and input window, and the ends of the part that is not padding."""
     last_row = (kind["valid_pixel_parallel"] - 1) * kind["stride_h"]
     last_pixel = (kind["length"] - 1) * kind["stride_w"]
     return kind | {
+        "taps": kind["kernel_h"] * kind["kernel_w"],
+        "weight_lines": kind["kernel_h"] * kind["kernel_w"] * kind["channel_group"],
         "window_rows": last_row + kind["kernel_h"],
         "window_pixels": last_pixel + kind["kernel_w"],
         "rows_end": last_row + np.minimum(kind["kernel_h"], kind["pad_bottom"] + 1),

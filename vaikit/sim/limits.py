@@ -7,7 +7,7 @@ import numpy as np
 from vaikit.isa import Activation, AluMode, Columns
 from vaikit.sim.geometry import MAX_LAPS, ddr_end, has_masks, lines_for, unmasked_end
 from vaikit.sim.program import Offence, ResolvedProgram, at_most, one_of
-from vaikit.xmodel import DdrRegion, RegionKind
+from vaikit.xmodel import DpuProgram, RegionKind
 
 MAX_CONV_STRIDE = 8
 MAX_SHIFT_BIAS = 20
@@ -21,11 +21,9 @@ def find_broken_limits(code: ResolvedProgram) -> list[str]:
     return list(code.report((*_transfers(code), *_convs(code), *_alus(code), *_elews(code), *_unmodelled(code))))
 
 
-def find_stray_accesses(
-    code: ResolvedProgram, regions: dict[int, DdrRegion], *, allow_masked: bool = False
-) -> list[str]:
+def find_stray_accesses(code: ResolvedProgram, program: DpuProgram, *, allow_masked: bool = False) -> list[str]:
     """Loads and saves outside the declared DDR regions, and saves to constants."""
-    loads, saves = code.loads, code.saves
+    loads, saves, regions = code.loads, code.saves, program.regions
     load_ends = unmasked_end(loads, code.target) if allow_masked else ddr_end(loads, "jump_read")
     offences = []
     for kind, jump, ends in ((loads, "jump_read", load_ends), (saves, "jump_write", ddr_end(saves, "jump_write"))):
@@ -75,13 +73,13 @@ def _windows(code: ResolvedProgram, kind: Columns) -> Iterator[Offence]:
     rule = f"its window goes round the bank group more than {MAX_LAPS} times"
     yield Offence(rule, kind, last_bank >= MAX_LAPS * rows, ("bank_id_in", "kernel_h", "stride_h"))
     window_lines = kind["window_rows"] * kind["window_pixels"] * kind["channel_group"]
-    tap_lines = kind["length"] * kind["kernel_h"] * kind["kernel_w"] * kind["channel_group"]
+    tap_lines = kind["length"] * kind["weight_lines"]
     too_large = (window_lines > _MAX_WINDOW_LINES) | (tap_lines > _MAX_TAP_LINES)
     yield Offence("its window is far larger than the banks", kind, too_large, ("length", "channel_group"))
 
 
 def _weights_fit(code: ResolvedProgram, kind: Columns, has_weights: np.ndarray | bool) -> Offence:
-    too_many = kind["kernel_h"] * kind["kernel_w"] * kind["channel_group"] > code.target.bank_depth
+    too_many = kind["weight_lines"] > code.target.bank_depth
     shown = ("kernel_h", "kernel_w", "channel_group")
     return Offence("its weights are larger than a bank", kind, has_weights & too_many, shown)
 
@@ -104,7 +102,7 @@ def _alus(code: ResolvedProgram) -> Iterator[Offence]:
     yield at_most(alus, "stride_out", target.max_alu_stride_out)
     yield one_of(alus, "act_type", _activations(target.alu_leaky_relu))
     yield _weights_fit(code, alus, np.isin(alus["exec_mode"], (AluMode.DEPTHWISE, AluMode.DEPTHWISE_NO_BIAS)))
-    pointwise = alus["kernel_h"] * alus["kernel_w"] * alus["stride_h"] * alus["stride_w"] == 1
+    pointwise = alus["taps"] * alus["stride_h"] * alus["stride_w"] == 1
     is_sigmoid = alus["exec_mode"] == AluMode.HARD_SIGMOID
     yield Offence("a hard sigmoid must have kernel and stride 1", alus, is_sigmoid & ~pointwise)
 

@@ -28,7 +28,7 @@ class Simulator:
         self._target = program.target
         code = ResolvedProgram(decode_listing(program.code), self._target)
         # AMD's compiler lets the masked tail of a load hang over the end of its region.
-        if problems := find_broken_limits(code) + find_stray_accesses(code, program.regions, allow_masked=True):
+        if problems := find_broken_limits(code) + find_stray_accesses(code, program, allow_masked=True):
             raise MachineCodeError(f"Subgraph {program.name!r} cannot be simulated: {'; '.join(problems)}.")
         ends = code.listing.columns["END"]["index"]
         if not len(ends):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from vaikit.arch import Target, UnprovenForm
-from vaikit.isa import AluMode, Columns, Instruction, Listing, select
+from vaikit.isa import AluMode, Instruction, Listing, select
 from vaikit.sim.footprint import Runs, bank_footprint
 from vaikit.sim.geometry import lines_for
 from vaikit.sim.program import ResolvedProgram
@@ -49,12 +49,8 @@ def _low_risks(code: ResolvedProgram) -> _Found:
     for kind in code.operands:
         yield UnprovenForm.ELEW_BANK_JUMP, kind["index"][kind["jump_bank"] > 1]
     pools = select(code.alus, code.alus["exec_mode"] == AluMode.MAX_POOL)
-    yield UnprovenForm.FAST_MAX_POOL, pools["index"][_taps(pools) < pools["valid_pixel_parallel"]]
+    yield UnprovenForm.FAST_MAX_POOL, pools["index"][pools["taps"] < pools["valid_pixel_parallel"]]
     yield UnprovenForm.MAX_POOL_ROW_OFFSET, pools["index"][pools["stride_offset_in"] > 0]
-
-
-def _taps(kind: Columns) -> np.ndarray:
-    return kind["kernel_h"] * kind["kernel_w"]
 
 
 def _pitches(code: ResolvedProgram) -> _Found:
@@ -88,7 +84,7 @@ def _neighbours(code: ResolvedProgram) -> _Found:
     yield UnprovenForm.REPEATED_LOAD, np.array([found.other for found in repeated])
 
     cycles = np.zeros(code.listing.count, np.int64)  # An engine takes at least a cycle for each line that it reads.
-    for kind, reads in ((code.alus, _taps(code.alus)), (code.elews, code.elews["num"])):
+    for kind, reads in ((code.alus, code.alus["taps"]), (code.elews, code.elews["num"])):
         cycles[kind["index"]] = kind["length"] * kind["channel_group"] * reads
     misc = np.flatnonzero(cycles)
     is_elew = np.isin(misc, code.elews["index"])

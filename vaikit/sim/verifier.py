@@ -30,7 +30,7 @@ def check_program(program: DpuProgram, unlocked: Collection[UnprovenForm] = ()) 
         problems = find_broken_limits(code) or [*find_races(code), *_locked_forms(program, unlocked)]
     except MachineCodeError as error:
         return [str(error)]
-    return [*problems, *find_unproven_forms(code), *find_stray_accesses(code, program.regions)]
+    return [*problems, *find_unproven_forms(code), *find_stray_accesses(code, program)]
 
 
 def risky_forms(program: DpuProgram) -> dict[UnprovenForm, str]:
@@ -104,23 +104,19 @@ def _own_bits(code: ResolvedProgram) -> Iterator[Offence]:
 
 def _fresh_settings(code: ResolvedProgram) -> Iterator[Offence]:
     """AMD's simulator queues ELEWINITs, and each ELEW takes its own from the queue."""
-    columns = code.listing.columns
-    inits, elews = columns["ELEWINIT"], code.elews
-    is_next = inits["id"] == np.arange(len(inits["id"])) - _before_last_elew(
-        inits["index"], elews["index"], inits["index"]
-    )
+    inits, alu_inits, elews = code.listing.columns["ELEWINIT"], code.listing.columns["ALUINIT"]["index"], code.elews
+    is_next = inits["id"] == _since_last_elew(inits["index"], elews["index"], inits["index"])
     yield Offence("the ELEWINITs of an ELEW must count up from 0", inits, ~is_next, ("id",))
     counts = np.diff(np.searchsorted(inits["index"], elews["index"]), prepend=0)
     yield Offence("it needs a new ELEWINIT for each operand", elews, counts != elews["num"], ("num",))
-    is_stale = _before_last_elew(code.alus["index"], elews["index"], columns["ALUINIT"]["index"]) == np.searchsorted(
-        columns["ALUINIT"]["index"], code.alus["index"]
-    )
+    is_stale = _since_last_elew(code.alus["index"], elews["index"], alu_inits) == 0
     yield Offence("after an ELEW it needs a new ALUINIT", code.alus, is_stale)
 
 
-def _before_last_elew(indices: np.ndarray, elews: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """Returns, for each instruction, how many of `counted` come before the last ELEW before it."""
-    return np.append(0, np.searchsorted(counted, elews))[np.searchsorted(elews, indices)]
+def _since_last_elew(indices: np.ndarray, elews: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """Returns, for each instruction, how many of `counted` lie between it and the last ELEW before it."""
+    last_elew = np.append(0, elews)[np.searchsorted(elews, indices)]
+    return np.searchsorted(counted, indices) - np.searchsorted(counted, last_elew)
 
 
 def _save_pairs(saves: Columns) -> Iterator[Offence]:

@@ -179,22 +179,17 @@ class _SubgraphWriter:
         return op
 
     def _program(self, graph: DpuGraph) -> xmodel.DpuProgram:
-        regions = {
-            number: xmodel.DdrRegion(
-                _REGION_KINDS.get(number, RegionKind.INTERFACE),
-                size,
-                self.code.constants.ljust(size, b"\0") if number == CONSTANT_REGION else b"",
-            )
-            for number, size in sorted(self.code.region_sizes.items())
-            if size
-        }
+        regions = {}
+        for number, size in self.code.region_sizes.items():
+            data = self.code.constants.ljust(size, b"\0") if number == CONSTANT_REGION else b""
+            if size:
+                regions[number] = xmodel.DdrRegion(_REGION_KINDS.get(number, RegionKind.INTERFACE), size, data)
         return xmodel.DpuProgram(graph.name, self.target.fingerprint, self.code.code, regions, (), ())
 
 
 def _fixed_tensor(name: str, tensor: Tensor, **placement: int) -> xmodel.XirTensor:
-    return xmodel.XirTensor(
-        name, tensor.shape, attributes=infer_attributes(**fix_attributes(tensor.position), **placement)
-    )
+    attributes = infer_attributes(**fix_attributes(tensor.position), **placement)
+    return xmodel.XirTensor(name, tensor.shape, attributes=attributes)
 
 
 def _place(tensor: xmodel.XirTensor, address: Address) -> None:
@@ -224,11 +219,8 @@ def _cpu_ops(names: Names, port: str, tensor: Tensor, final: tuple[str, str] | N
 
 
 def _leaf(members: Sequence[xmodel.Op], workload: int = 0, **attributes: Any) -> xmodel.XirSubgraph:
-    return xmodel.XirSubgraph(
-        f"subgraph_{members[-1].name}",
-        [op.name for op in members],
-        attributes=infer_attributes(workload=_uint64(workload), **attributes),
-    )
+    typed = infer_attributes(workload=_uint64(workload), **attributes)
+    return xmodel.XirSubgraph(f"subgraph_{members[-1].name}", [op.name for op in members], attributes=typed)
 
 
 def _uint64(value: int) -> Attribute:

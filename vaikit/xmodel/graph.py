@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from vaikit.errors import ModelError
@@ -103,11 +105,8 @@ class Graph(Element):
 
     def structure_problems(self) -> Iterator[str]:
         """Reports names that repeat or refer to nothing. The other methods assume that there are none."""
-        ops: set[str] = set()
-        for op in self.ops:
-            if op.name in ops:
-                yield f"two operators are named {op.name!r}"
-            ops.add(op.name)
+        ops = Counter(op.name for op in self.ops)
+        yield from (f"two operators are named {name!r}" for name, count in ops.items() if count > 1)
         for op in self.ops:
             yield from (f"operator {op.name!r} reads the missing operator {n!r}" for n in op.inputs if n not in ops)
         for name in self.root.all_op_names() if self.root else ():
@@ -115,20 +114,16 @@ class Graph(Element):
                 yield f"a subgraph lists the missing operator {name!r}"
 
 
-def _topological_order(needs: list[set[int]], what: str) -> list[int]:
-    users: list[list[int]] = [[] for _ in needs]
-    for node, sources in enumerate(needs):
-        for source in sources:
-            users[source].append(node)
-    waiting = [len(sources) for sources in needs]
-    ready = [node for node, count in enumerate(waiting) if not count]
-    order = []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for user in users[order[-1]]:
-            waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, user)
-    if len(order) < len(needs):
-        raise ModelError(f"The xmodel's {what} feed each other in a cycle. The file is damaged; compile it again.")
-    return order
+def _topological_order(needs: list[set[int]], what: str) -> Iterator[int]:
+    """Yields the lowest place whose needs have all been yielded, again and again."""
+    sorter, ready = TopologicalSorter(dict(enumerate(needs))), list[int]()
+    try:
+        sorter.prepare()
+    except CycleError:
+        message = f"The xmodel's {what} feed each other in a cycle. The file is damaged; compile it again."
+        raise ModelError(message) from None
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        yield ready[0]
+        sorter.done(heapq.heappop(ready))

@@ -19,6 +19,10 @@ class RegionKind(StrEnum):
     INTERFACE = "INTERFACE"
 
 
+# Files from before the second table of kinds call workspace and interface alike DATA.
+_KINDS_BY_NAME = {**RegionKind.__members__, "DATA": RegionKind.INTERFACE}
+
+
 @dataclass(frozen=True)
 class DdrRegion:
     """A region is a range of DDR that the runtime allocates. Only a CONST region has `data`."""
@@ -165,17 +169,14 @@ def _regions(subgraph: XirSubgraph) -> dict[int, DdrRegion]:
         subject = f"region {name} of subgraph {subgraph.name!r}"
         if not re.fullmatch(r"REG_[0-7]", name):
             raise RuntimeCheckError(f"{subject} is not one of REG_0 to REG_7")
-        if kind != "DATA" and kind not in RegionKind.__members__:
+        if kind not in _KINDS_BY_NAME:
             raise RuntimeCheckError(f"{subject} has the unknown kind {kind!r}")
         if sizes.get(name, -1) < 0:
             raise RuntimeCheckError(f"{subject} has no size")
         if kind == RegionKind.CONST and name not in constants:
             raise RuntimeCheckError(f"{subject} has no constant values")
         data = constants[name] if kind == RegionKind.CONST else b""
-        # Files from before the second table of kinds do not tell workspace from interface.
-        regions[int(name[-1])] = DdrRegion(
-            RegionKind.INTERFACE if kind == "DATA" else RegionKind(kind), sizes[name], data
-        )
+        regions[int(name[-1])] = DdrRegion(_KINDS_BY_NAME[kind], sizes[name], data)
     return regions
 
 

@@ -19,6 +19,8 @@ _UNSEEN_POSTS = {"LOAD": 0b1101, "ELEW": 0b1101}
 
 Clock = list[int]
 """A clock has, for each engine, the place of an instruction that is known to have ended, or else -1."""
+Places = dict[Task, tuple[int, int]]
+"""These are the places of each task's first working instruction, and of its last."""
 
 
 class Line(NamedTuple):
@@ -36,8 +38,8 @@ class _Token:
     take: int
 
 
-def set_tokens(lines: Sequence[Line], tasks: Tasks, places: dict[Task, tuple[int, int]], *, any_mask: bool) -> None:
-    """Sets the bits in `dpdon` and `dpdby`. `places` has each task's first working instruction and its last."""
+def set_tokens(lines: Sequence[Line], tasks: Tasks, places: Places, *, any_mask: bool) -> None:
+    """Sets the bits in `dpdon` and `dpdby`."""
     tokens = [token for pair, waits in _waits(tasks, places, any_mask).items() for token in _tokens(*pair, waits)]
     _toggle(lines, *tokens)
     if not any_mask:
@@ -50,7 +52,7 @@ def _toggle(lines: Sequence[Line], *tokens: _Token) -> None:
         lines[token.take].instruction.fields["dpdon"] ^= 1 << token.source
 
 
-def _needs(tasks: Tasks, places: dict[Task, tuple[int, int]]) -> Iterator[tuple[Task, Clock]]:
+def _needs(tasks: Tasks, places: Places) -> Iterator[tuple[Task, Clock]]:
     """Yields what each task with instructions waits for. Joins and empty tasks pass their own waits on."""
     stands_for: dict[Task, Clock] = {}
     for task in tasks:
@@ -63,9 +65,7 @@ def _needs(tasks: Tasks, places: dict[Task, tuple[int, int]]) -> Iterator[tuple[
             yield task, needed
 
 
-def _waits(
-    tasks: Tasks, places: dict[Task, tuple[int, int]], keep_implied: bool
-) -> dict[tuple[int, int], list[tuple[int, int]]]:
+def _waits(tasks: Tasks, places: Places, keep_implied: bool) -> dict[tuple[int, int], list[tuple[int, int]]]:
     """Returns, for each pair of engines, each waiting instruction and the last one that it awaits.
 
     Vector clocks find the waits that others imply: by the engine's own order, or through a third engine.

@@ -33,12 +33,11 @@ def try_form(folder: Path, dpu: Dpu, name: str, repeats: int) -> str:
 
 def time_dpu(dpu: Dpu, timings: Json, repeats: int) -> dict[str, float]:
     """Returns the seconds that one call of each timing program takes."""
-    return {
-        name: _best_seconds(
-            partial(dpu.run, name, {k: np.zeros(s, np.int8) for k, s in entry["inputs"].items()}), repeats
-        )
-        for name, entry in timings.items()
-    }
+    seconds = {}
+    for name, entry in timings.items():
+        inputs = {port: np.zeros(shape, np.int8) for port, shape in entry["inputs"].items()}
+        seconds[name] = _best_seconds(partial(dpu.run, name, inputs), repeats)
+    return seconds
 
 
 def time_conversions(repeats: int, clock: Callable[[], float] = time.perf_counter) -> dict[str, float]:
@@ -61,9 +60,8 @@ def time_operators(
         seconds[rate] = _best_seconds(partial(session.run, None, feeds), repeats, clock)
     # The cost model charges the start of a session apart from the work in it.
     work = {rate: max(total - seconds["step_ns"], total / 2) for rate, total in seconds.items()}
-    return {
-        rate: total * 1e9 / models[rate]["units"] for rate, total in {**work, "step_ns": seconds["step_ns"]}.items()
-    }
+    work["step_ns"] = seconds["step_ns"]
+    return {rate: total * 1e9 / models[rate]["units"] for rate, total in work.items()}
 
 
 def _best_seconds(action: Callable[[], object], repeats: int, clock: Callable[[], float] = time.perf_counter) -> float:
