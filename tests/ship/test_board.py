@@ -96,6 +96,20 @@ def test_the_benchmark_sets_times_beside_estimates(board, classifier):
     assert rows["cpu_0"][1] == "-"
 
 
+def test_the_benchmark_pads_a_short_input_if_asked(board, classifier):
+    board.install(classifier)
+    np.save(board.home / "short.npy", models.images(1)[:, :, :9])
+    assert "calls a second" in board.run("deployed/run.py", "short.npy", "--pad", "--benchmark")
+
+
+def test_run_py_keeps_its_inputs_and_ignores_no_flag(board, classifier):
+    board.install(classifier)
+    np.savez(board.home / "in.npz", image=models.images(1))
+    assert "would destroy an input" in board.run("deployed/run.py", "in.npz", "-o", "./in.npz", status=1)
+    assert list(np.load(board.home / "in.npz")) == ["image"]
+    assert "need an input file" in board.run("deployed/run.py", "--draw", "drawings", status=2)
+
+
 @pytest.mark.parametrize("source", ["deployed", "net.xmodel"])
 def test_a_fingerprint_mismatch_names_both_and_a_command_that_mends_it(board, classifier, cli, source):
     folder = board.install(classifier)

@@ -99,6 +99,7 @@ def test_no_command_writes_over_its_own_input(cli, classifier, tmp_path):
     cli("quantize", "m.onnx", "-a", "ZCU104", "-o", "./m.onnx", status=1)
     cli("inspect", "m.onnx", "-a", "ZCU104", "--html", "m.onnx", status=1)
     cli("run", classifier, "in.npz", "-o", "in.npz", status=1)
+    cli("run", classifier, ".", "-o", "in.npz", status=1)
     assert models.contents(tmp_path) == before
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from vaikit.cli import display
-from vaikit.cli.command import PATH, main, refuse_overwriting
+from vaikit.cli.command import PATH, main
 from vaikit.cli.flags import calibration_flags, model_flags, options_from
 
 
@@ -65,7 +65,7 @@ def inspect(model: Path, arch: str, as_json: bool, html: Path | None, **flags: A
     from vaikit.arch import resolve_target
     from vaikit.compiler import gates, jobs
     from vaikit.report import partition_json, render_html, terminal
-    from vaikit.runtime.files import staged_file
+    from vaikit.runtime.files import refuse_overwriting, staged_file
 
     refuse_overwriting(html, model)
     options = options_from(flags | {"time_cpu": html is not None})
@@ -118,6 +118,7 @@ def quantize(model: Path, arch: str, output: Path, **flags: Any) -> None:
     from vaikit.compiler.jobs import quantize_model
     from vaikit.ir.nodes import PYTHON
     from vaikit.report import terminal
+    from vaikit.runtime.files import refuse_overwriting
 
     refuse_overwriting(output, model, flags["calib"])
     with display.shown_progress() as progress:

@@ -114,9 +114,3 @@ def _printable_lines(text: str) -> str:
 def _say(label: str, colour: str, text: str) -> None:
     label = f"{label}:" if os.environ.get("NO_COLOR") else click.style(f"{label}:", fg=colour, bold=True)
     click.echo(f"{label} {text}", err=True)
-
-
-def refuse_overwriting(output: Path | None, *sources: Path | None) -> None:
-    for source in sources:
-        if output and source and os.path.exists(output) and os.path.exists(source) and output.samefile(source):
-            raise VaikitError(f"Writing to {output} would destroy an input of this command. Choose another name.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from vaikit.cli.command import PATH, main, refuse_overwriting
+from vaikit.cli.command import PATH, main
 from vaikit.errors import ModelError
 
 
@@ -19,6 +19,7 @@ def simulate(path: Path, inputs: Path, output: Path | None) -> None:
     IN.npz holds int8 arrays by tensor name, also for what CPU subgraphs would supply, since those are not run.
     """
     from vaikit import runtime, sim, xmodel
+    from vaikit.runtime.files import refuse_overwriting
 
     refuse_overwriting(output, path, inputs)
     graph = xmodel.read_xmodel(path)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from vaikit.cli import display
-from vaikit.cli.command import PATH, main, refuse_overwriting
+from vaikit.cli.command import PATH, main
 from vaikit.errors import DeploymentError
 
 
@@ -36,7 +36,6 @@ def run(folder: Path, inputs: tuple[Path, ...], output: Path | None, on: str, **
     from vaikit.runtime import printable
     from vaikit.runtime.listing import run_files
 
-    refuse_overwriting(output, *inputs)
     with display.shown_progress() as progress:
         runner = open_runner(folder, on)
         lines = run_files(runner, inputs, output=output, progress=lambda *step: progress("Running", *step), **choices)

@@ -26,8 +26,8 @@ def _print_selftest(runner: Runner) -> bool:
     return not failed
 
 
-def _print_benchmark(runner: Runner, inputs: Any, repeats: int) -> None:
-    seconds = runner.profile(inputs, repeats)
+def _print_benchmark(runner: Runner, inputs: Any, repeats: int, pad: bool) -> None:
+    seconds = runner.profile(inputs, repeats, pad=pad)
     cycles_a_ms = runner.manifest["target"]["clock_mhz"] * 1000
     estimates = {step["name"]: f"{step['cycles'] / cycles_a_ms:.3f}" for step in runner.dpu_steps()}
     print(f"{'subgraph':<20}{'measured ms':>14}{'estimated ms':>14}")
@@ -42,7 +42,7 @@ def _print_benchmark(runner: Runner, inputs: Any, repeats: int) -> None:
     if not runner.manifest["variants"][0]["states"]:
         start, calls = time.perf_counter(), repeats * runner.cores
         with ThreadPoolExecutor(runner.cores + 1) as threads:
-            list(threads.map(lambda _: runner.run(inputs), range(calls)))
+            list(threads.map(lambda _: runner.run(inputs, pad=pad), range(calls)))
         print(f"{calls / (time.perf_counter() - start):.1f} calls a second on {runner.cores} DPU core(s)")
 
 
@@ -59,8 +59,10 @@ def main(folder: Path, usage: str | None, arguments: Sequence[str] | None = None
     parser.add_argument("--repeats", type=int, default=20, help="how many runs --benchmark times (default 20)")
     parser.add_argument("--pad", action="store_true", help="fill a short input with zeros up to a compiled length")
     options = parser.parse_args(arguments)
-    if options.repeats < 1 or (options.output and not options.inputs):
-        parser.error("--repeats must be at least 1" if options.repeats < 1 else "-o needs an input file")
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if (options.output or options.draw) and not options.inputs:
+        parser.error("-o and --draw need an input file")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         runner = load(folder)
@@ -71,7 +73,7 @@ def main(folder: Path, usage: str | None, arguments: Sequence[str] | None = None
             print("\n".join(run_files(runner, options.inputs, **choices)))
         if options.benchmark:
             inputs = runner.read_inputs(options.inputs) if options.inputs else runner.example_inputs()
-            _print_benchmark(runner, inputs, options.repeats)
+            _print_benchmark(runner, inputs, options.repeats, options.pad)
     except VaikitError as error:
         print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 1

@@ -1,4 +1,6 @@
-"""This module writes a file whole or not at all."""
+"""This module writes a file whole or not at all, and never over an input."""
+
+from __future__ import annotations
 
 import contextlib
 import os
@@ -25,3 +27,9 @@ def staged_file(destination: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise DeploymentError(f"Cannot write {destination}: {error.strerror or error}.") from error
+
+
+def refuse_overwriting(output: str | os.PathLike[str] | None, *sources: str | os.PathLike[str] | None) -> None:
+    for source in sources:
+        if output and source and os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
+            raise DeploymentError(f"Writing to {output} would destroy an input of this command. Choose another name.")

@@ -14,6 +14,7 @@ from .data.folders import kind_of
 from .data.inputs import is_one_batch, read_inputs, read_samples, shapes_of, stacked
 from .data.reader import Sample
 from .errors import DataError
+from .files import refuse_overwriting
 from .frames.drawing import draw
 from .frames.predictor import task_of
 from .frames.results import Thresholds, one_sample, result_of
@@ -45,6 +46,7 @@ def run_files(
     progress: Callable[[int, int], None] | None = None,
 ) -> list[str]:
     """Writes the outputs to `output` and pictures of the results into `drawings`. Returns the lines to print."""
+    refuse_overwriting(output, *paths)
     manifest, thresholds = runner.manifest, Thresholds(score)
     task = task_of(manifest) if drawings else manifest.get("task")
     pieces, lines = [], list[str]()
@@ -53,6 +55,7 @@ def run_files(
     else:
         sketchbook = _Sketchbook(Path(drawings), paths) if drawings else None
         for samples in _batches(manifest, read_samples(manifest, paths)):
+            refuse_overwriting(output, *{sample.file for sample in samples})  # It may lie in a folder of inputs.
             outputs = runner.run(stacked(manifest, samples), pad=pad)
             for index, sample in enumerate(samples):
                 lines.append(f"row {len(lines)}: {printable(sample.file)}")

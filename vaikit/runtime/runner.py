@@ -99,13 +99,13 @@ class Runner(StepRunner):
             )
         return wrong
 
-    def profile(self, inputs: Any, repeats: int) -> dict[str, float]:
+    def profile(self, inputs: Any, repeats: int, *, pad: bool = False) -> dict[str, float]:
         """Returns the median seconds that each subgraph takes each time that it runs."""
-        self.run(inputs)
+        self.run(inputs, pad=pad)
         self._seconds = {}
         try:
             for _ in range(repeats):
-                self.run(inputs)
+                self.run(inputs, pad=pad)
             return {name: statistics.median(times) for name, times in self._seconds.items()}
         finally:
             self._seconds = None
