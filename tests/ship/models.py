@@ -83,6 +83,17 @@ def custom(path):
     return write(path, text, w=weights(8, 4, seed=1))
 
 
+def custom_in_a_branch(path):
+    text = """net (float[1,8] x, bool wanted) => (float[1,4] y) {
+        a = MatMul(x, w)
+        y = If(wanted) <
+            then_branch = yes () => (float[1,4] b) { [twist] b = custom.Twist(a) },
+            else_branch = no () => (float[1,4] c) { c = Neg(a) }
+        >
+    }"""
+    return write(path, text, w=weights(8, 4, seed=1))
+
+
 def _stored(path, text, interface, **constants):
     model = ir.from_proto(parse(text, **constants))
     del model.opset_imports["custom"]

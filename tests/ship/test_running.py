@@ -152,8 +152,9 @@ def test_a_binding_travels_with_the_deployment(tmp_path):
         assert models.sqnr_db((x @ models.weights(8, 4, seed=1))[:, ::-1] * 2, found) > 25
 
 
-def test_a_quantized_file_with_bound_code_needs_trust(cli, tmp_path):
-    models.custom(tmp_path / "m.onnx")
+@pytest.mark.parametrize("make", [models.custom, models.custom_in_a_branch])
+def test_a_quantized_file_with_bound_code_needs_trust(cli, tmp_path, make):
+    make(tmp_path / "m.onnx")
     (tmp_path / "ops.py").write_text("def twist(values):\n    return -values\n")
     said = cli("quantize", "m.onnx", "-a", "ZCU104", "--bind", "twist=ops.py:twist", "-o", "q.onnx").stdout
     assert "--trust" in cli("compile", "q.onnx", "-a", "ZCU104", status=1).stderr

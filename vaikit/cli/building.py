@@ -118,12 +118,13 @@ def quantize(model: Path, arch: str, output: Path, **flags: Any) -> None:
     from vaikit.compiler.jobs import quantize_model
     from vaikit.ir.nodes import PYTHON
     from vaikit.report import terminal
+    from vaikit.report.causes import with_bodies
     from vaikit.runtime.files import refuse_overwriting
 
     refuse_overwriting(output, model, flags["calib"])
     with display.shown_progress() as progress:
         report = quantize_model(model, resolve_target(arch), output, options_from(flags), progress)
     terminal.print_summary(report, [("Wrote", str(output))])
-    holds_code = any(node.op == PYTHON for subgraph in report.subgraphs for node in subgraph.nodes)
+    holds_code = any(node.op == PYTHON for subgraph in report.subgraphs for node in with_bodies(subgraph.nodes))
     trust = ["--trust"] if holds_code else []
     terminal.print_next("vaikit", "compile", output, "--arch", arch, *trust)
