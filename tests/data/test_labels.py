@@ -27,6 +27,7 @@ def read(tmp_path):
     "text",
     [
         "65\n7\n0",
+        "# By model?\n65\n7\n#3\n0",
         "label\r\n65\r\n7\r\n\r\n0\r\n",
         "".join(f"{label:.18e}\n" for label in np.array([65, 7, 0])),
         "é.JPEG 0\n10.JPEG 65\na b.JPEG 7\nelse.JPEG 1",
@@ -64,6 +65,9 @@ def test_a_file_that_is_not_named_has_no_label(read):
         ("65\ncat\n0", "Line 2"),
         ("label\nn/a\n65\n7\n0", "Line 2"),
         ("65\n7.5\n0", "Line 2"),
+        ("65\n#N/A\n7\n0", "Line 2"),
+        ("label,file\n#DIV/0!,10.JPEG\n1,é.JPEG", "Line 2"),
+        pytest.param("cat;" * 999, r"ends in 'cat cat.{50,60}\. Give", id="one long line"),
         ("file,label\n10.JPEG,\né.JPEG,1\na b.JPEG,1", "Line 2"),
         ("10.JPEG 1\n10.JPEG 2", "second class"),
         ("1,2\n3,4\n5,6", "several columns"),

@@ -85,6 +85,12 @@ def test_wrong_yolo_labels_are_refused(detector, pictures, tmp_path, line, cause
         vaikit.load(detector).evaluate(pictures, labels=tmp_path)
 
 
+def test_a_damaged_label_file_is_no_picture_without_objects(detector, pictures, tmp_path):
+    (tmp_path / "00.txt").write_bytes(bytes(range(256)))
+    with pytest.raises(DataError, match=r"00\.txt is no text"):
+        vaikit.load(detector).evaluate(pictures, labels=tmp_path)
+
+
 def test_key_points_behind_a_box_are_no_polygon(detector, pictures, tmp_path):
     for number, file in enumerate(sorted((pictures.parent / "labels").iterdir())):
         points = " 0.1 0.9 2 0 0 0" if number % 2 else " 0.1 0.9 1"

@@ -25,6 +25,8 @@ from vaikit.runtime.data.reader import Sample, paired
 
 _LABEL_HEADER = re.compile(r"(true_?)?(labels?|class(es)?|targets?|category|y|gt)(_?(id|idx|index|number))?")
 _NAME_HEADER = re.compile(r"file|image|img|picture|photo|path|clip|sample|^(name|id)$")
+# A spreadsheet's errors, such as #N/A and #REF!, stand where a label should, and are no comments.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
 _FORMS = "Give a class number on each line, in the data's order, or a file's name and its class number."
 
@@ -32,9 +34,12 @@ _FORMS = "Give a class number on each line, in the data's order, or a file's nam
 def read_text(path: Path) -> str:
     try:
         # Among all code pages, a short file of UTF-8 is often taken for another.
-        return str(charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best() or "")
+        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best()
     except OSError as error:
         raise DataError(f"Cannot read the labels {path}: {error.strerror}.") from error
+    if text is None:
+        raise DataError(f"{path} is no text, or is damaged. Save the labels as plain text in UTF-8.")
+    return str(text)
 
 
 def relabelled(samples: Samples, label_of: Callable[[Sample], Any]) -> Samples:
@@ -112,7 +117,7 @@ def _class_in(cell: str) -> int | None:
 def _rows(text: str) -> list[tuple[int, list[str]]]:
     """Splits lines into cells, at the separator that most lines have."""
     lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1)]
-    lines = [(number, line) for number, line in lines if line.strip(',;|" \t') and not line.startswith("#")]
+    lines = [(number, line) for number, line in lines if line.strip(',;|" \t') and not _COMMENT.match(line)]
     separator = next((mark for mark in "\t;|," if sum(mark in line for _, line in lines) > len(lines) / 2), None)
     rows = []
     for number, line in lines:
@@ -131,7 +136,8 @@ def _read_table(path: Path) -> list[int] | dict[str, int]:
     width = max(widths, key=widths.count, default=0)
     has_class = [len(cells) == width and any(_class_in(cell) is not None for cell in cells) for _, cells in rows]
     if True not in has_class:
-        raise DataError(f"{path} holds no class numbers{f': it ends in {rows[-1][1]}' if rows else ''}. {_FORMS}")
+        ending = f": it ends in {' '.join(rows[-1][1])[:60]!r}" if rows else ""
+        raise DataError(f"{path} holds no class numbers{ending}. {_FORMS}")
     start = has_class.index(True)
     titles = [[re.sub(r"\W+", "_", cell.lower()) for cell in cells] for _, cells in rows[:start]]
     # Whatever follows a row that heads a column of labels is data, even if it is no number.
