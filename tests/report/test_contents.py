@@ -98,6 +98,13 @@ def test_an_approximation_is_marked_on_top_and_among_the_rewrites():
     assert re.search("Approximation.*?layer1", text["rewrites"])
 
 
+def test_a_figure_against_labels_stands_beside_that_of_float():
+    metrics = (Metric("mAP", 0.42, 0.4, 8), Metric("detections_kept", None, 0.95, 8))
+    text = sections(dataclasses.replace(report_of(["DPU"]), accuracy=Accuracy(8, False, {}, metrics=metrics)))
+    assert "mAP 40.0% Int8, where float has 42.0%, on 8 samples" in text["top"]
+    assert "mAP, where float has 42.0% 40.0% Detections kept 95.0%" in text["accuracy"]
+
+
 def test_the_tasks_terms_lead_and_a_sorted_output_has_no_sqnr():
     measures = {"output_agreement": {"t1": 0.9}, "metrics": (Metric("detections_kept", None, 0.95, 8),)}
     text = sections(dataclasses.replace(report_of(["DPU"]), accuracy=Accuracy(8, False, {"t1": -3.0}, **measures)))

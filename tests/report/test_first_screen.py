@@ -32,9 +32,12 @@ def test_the_verdict_follows_the_estimate(cpu_only_ms, headline):
     assert verdict.caveats == ("No bound is known for decoder, whose time is given for each iteration.",)
 
 
-def test_a_task_adds_the_frame_rate_of_predict():
-    report = dataclasses.replace(report_of(["DPU"]), estimate=Estimate(10, 1, 9, 30, 900, predict_ms=20))
-    assert verdict_of(report).times.endswith("takes about 20 ms: 50 frames a second.")
+@pytest.mark.parametrize(("ms", "said"), [(20, "20 ms: 50"), (0.8, "800 µs: 1,250"), (80, "80 ms: 12.5")])
+def test_a_task_adds_the_frame_rate_of_predict(ms, said):
+    report = dataclasses.replace(report_of(["DPU"]), estimate=Estimate(10, 1, 9, 30, 900, predict_ms=ms))
+    times = verdict_of(report).times
+    assert times.endswith(f"takes about {said} frames a second.")
+    assert ("skips" in times) == (ms < report.estimate.total_ms)
 
 
 def test_causes_and_changes_are_ranked_by_time_even_where_nothing_is_needed(visit):

@@ -8,6 +8,11 @@ from vaikit.records import TensorInfo
 _EXACT_DB = 150
 
 
+def three_digits(number: float) -> str:
+    """Writes three digits, or more where a large number would otherwise need an exponent."""
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
 def compact(number: float) -> str:
     """Writes a number with a prefix, as in 3.86 G."""
     return _with_prefix(number).rstrip()
@@ -22,13 +27,13 @@ def _with_prefix(number: float) -> str:
         if number < 999.5:
             return f"{number:.3g} {prefix}"
         number /= 1000
-    return f"{number:,.0f} T" if number >= 100 else f"{number:.3g} T"
+    return f"{three_digits(number)} T"
 
 
 def duration(milliseconds: float) -> str:
     if 0 < milliseconds < 0.9995:
         return f"{milliseconds * 1000:.3g} µs"
-    return f"{milliseconds:,.0f} ms" if milliseconds >= 100 else f"{milliseconds:.3g} ms"
+    return f"{three_digits(milliseconds)} ms"
 
 
 def decibels(sqnr_db: float) -> str:

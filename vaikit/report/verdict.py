@@ -6,7 +6,7 @@ from typing import Literal
 
 from vaikit.records import Change, Estimate, Report
 from vaikit.report.causes import cpu_causes
-from vaikit.report.figures import duration, some
+from vaikit.report.figures import duration, some, three_digits
 
 # The CPU's rates are known too loosely for a smaller speed-up to be called a gain.
 _CLEAR_GAIN = 1.25
@@ -51,8 +51,10 @@ def verdict_of(report: Report) -> Verdict:
         return Verdict("unused", "It all runs on the CPU", f"{times}.", "", caveats)
     times += f", against {duration(estimate.cpu_only_ms)} on the CPU alone."
     if estimate.predict_ms:
-        rate = f"{1000 / estimate.predict_ms:.3g} frames a second"
-        times += f" On a frame, `predict` skips some of that and takes about {duration(estimate.predict_ms)}: {rate}."
+        # A small detector's decoder can cost more than the steps that it replaces.
+        skips = "skips some of that and " if estimate.predict_ms < estimate.total_ms else ""
+        rate = f"{three_digits(1000 / estimate.predict_ms)} frames a second"
+        times += f" On a frame, `predict` {skips}takes about {duration(estimate.predict_ms)}: {rate}."
     largest = max(time_shares(estimate), key=lambda part: part.ms)
     limit = f"The speed is limited by {largest.title}: {largest.share:.0%} of the time."
     speed_up = estimate.cpu_only_ms / estimate.total_ms if estimate.cpu_only_ms and estimate.total_ms else 1
