@@ -13,7 +13,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.ir.analysis.evaluate import MOVEMENTS, move
+from vaikit.ir.analysis.facts import stated_fact
 from vaikit.ir.nodes import constant_of, real_constant, static_shape
+from vaikit.ir.traversal import reachable
 from vaikit.runtime.frames.decoder import GROUPWISE, POINTWISE
 
 _RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -24,7 +27,7 @@ class NotByRow(Exception):
     """The graph mixes rows, or has an operator that a row program lacks."""
 
 
-class RowsDiffer(Exception):
+class RowsDiffer(NotByRow):
     """The rows come from several inputs of a Concat. Those that are `like_first` can be traced together."""
 
     def __init__(self, like_first: np.ndarray) -> None:
@@ -64,9 +67,7 @@ class RowTracer:
 
     def program(self, results: Sequence[int]) -> tuple[list[dict[str, Any]], dict[int, int]]:
         """Returns the nodes that `results` need, and the new number of each."""
-        needed = set(results)
-        for number in reversed(range(len(self.nodes))):
-            needed.update(self.nodes[number]["inputs"] if number in needed else ())
+        needed = reachable(results, lambda number: self.nodes[number]["inputs"])
         numbers = {old: new for new, old in enumerate(sorted(needed))}
         nodes = (self.nodes[old] for old in numbers)
         return [node | {"inputs": [numbers[each] for each in node["inputs"]]} for node in nodes], numbers
@@ -97,26 +98,27 @@ class RowTracer:
             return self._arithmetic(node, index)
         if op in (*GROUPWISE, "Conv", "MatMul"):
             return self._along_axis(node, index)
-        return self.trace(first, _moved(node, value).ravel()[index])
+        if op in MOVEMENTS:
+            return self.trace(first, _moved(node)[node.outputs.index(value)].ravel()[index])
+        raise NotByRow
 
     def _constant(self, table: np.ndarray) -> int:
         table = table.astype(np.float32)
         return self._add("Constant", (), table.shape[1], table=table[:1] if (table == table[:1]).all() else table)
 
     def _arithmetic(self, node: ir.Node, index: np.ndarray) -> int:
-        shape = _shape(node.outputs[0])
-        operands = [
-            None
-            if value is None
-            else self.trace(value, index if _shape(value) == shape else _spread(value, shape)[index])
-            for value in node.inputs
-        ]
-        result, *others = operands
+        result, *others = (None if each is None else self._operand(node, each, index) for each in node.inputs)
         assert result is not None
         ops = ("Max", "Min") if node.op_type == "Clip" else [node.op_type] * len(others)
         for op, other in zip(ops, others, strict=False):
             result = result if other is None else self.pointwise(op, result, other)
         return result if others or node.op_type in ("Clip", "Max", "Min") else self.pointwise(node.op_type, result)
+
+    def _operand(self, node: ir.Node, value: ir.Value, index: np.ndarray) -> int:
+        """Traces the elements of an operand that are broadcast to `index` in the node's result."""
+        if _shape(value) != (shape := _shape(node.outputs[0])):
+            index = np.broadcast_to(flat_indices(value), shape).ravel()[index]
+        return self.trace(value, index)
 
     def _columns(self, inputs: list[int], order: np.ndarray) -> int:
         """Puts nodes side by side, and takes their columns in `order`."""
@@ -197,31 +199,12 @@ def flat_indices(value: ir.Value | None) -> np.ndarray:
     return np.arange(math.prod(_shape(value)), dtype=np.int32).reshape(_shape(value))
 
 
-def _spread(value: ir.Value, shape: tuple[int, ...]) -> np.ndarray:
-    return np.broadcast_to(flat_indices(value), shape).ravel()
-
-
-def _moved(node: ir.Node, output: ir.Value) -> np.ndarray:
+def _moved(node: ir.Node) -> list[np.ndarray]:
     """Applies an operator that only moves data to the flat indices of its input."""
-    indices, axis = flat_indices(node.inputs[0]), node.attributes.get_int("axis", 0)
-    match node.op_type:
-        case "Transpose":
-            return indices.transpose(node.attributes.get_ints("perm"))
-        case "Expand":
-            return np.broadcast_to(indices, _shape(output))
-        case "Gather":
-            return indices.take(_constant(node, 1), axis)
-        case "Split":
-            ends = np.cumsum([_shape(value)[axis] for value in node.outputs])
-            return np.split(indices, ends, axis)[list(node.outputs).index(output)]
-        case "Slice":
-            starts, ends = _constant(node, 1), _constant(node, 2)
-            axes, steps = _constant(node, 3, range(len(starts))), _constant(node, 4, [1] * len(starts))
-            slices = [slice(None)] * indices.ndim
-            for each, *bounds in zip(axes, starts, ends, steps, strict=True):
-                slices[each] = slice(*map(int, bounds))
-            return indices[tuple(slices)]
-    raise NotByRow
+    inputs, outputs = ([stated_fact(value) for value in values] for values in (node.inputs, node.outputs))
+    if (moved := move(node, [flat_indices(node.inputs[0])], inputs, outputs)) is None:
+        raise NotByRow
+    return moved
 
 
 def _axis_and_weights(node: ir.Node, rank: int) -> tuple[int, np.ndarray | None]:

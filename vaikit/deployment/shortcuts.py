@@ -107,10 +107,7 @@ def _entry(model: ir.Model, image: ImageInput) -> Json:
         return channels
 
     tracer = RowTracer({twins.get(source, source): lambda index: image.levels[:, channels_of(index)]})
-    try:
-        result = tracer.trace(twins[target], wanted.reshape(pixels.shape))
-    except RowsDiffer:
-        raise NotByRow from None
+    result = tracer.trace(twins[target], wanted.reshape(pixels.shape))
     read, position = tracer.nodes[result], position_of(target)
     if read["op"] != "Read" or position is None or np.isnan(read["levels"]).any():
         raise NotByRow
@@ -144,16 +141,15 @@ def _decoder(model: ir.Model, task: Json) -> list[Json]:
         except RowsDiffer as error:
             waiting += [numbers[~error.like_first], numbers[error.like_first]]
             if len(groups) + len(waiting) > _MOST_GROUPS:
-                raise NotByRow from None
+                raise
             continue
         boxes, *factors = traced.values()
         factors = [tracer.pointwise("Sigmoid", factor) if task["logits"] else factor for factor in factors]
         scores = tracer.pointwise("Mul", *factors) if len(factors) > 1 else factors[0]
         nodes, renumbered = tracer.program([boxes, scores])
         boxes, scores = renumbered[boxes], renumbered[scores]
-        groups.append(
-            {"numbers": numbers, "nodes": nodes, "boxes": boxes, "scores": scores, "gate": _gate(nodes, scores)}
-        )
+        gate = _gate(nodes, scores)
+        groups.append({"numbers": numbers, "nodes": nodes, "boxes": boxes, "scores": scores, "gate": gate})
     return groups
 
 

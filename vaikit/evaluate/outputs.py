@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.constraints.standard import VIEWS
 from vaikit.ir.interface import interface_of
 from vaikit.ir.nodes import bodies_of, static_shape, values_read
 from vaikit.quantize.comparison import Noise
@@ -17,7 +18,6 @@ _WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU",
 _SELECTORS = dict.fromkeys(("ArgMax", "ArgMin", "Hardmax"), _CHOSEN) | dict.fromkeys(
     ("TopK", "NonMaxSuppression", "NonZero", "Unique", "Compress"), _RANKED
 )
-_RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _MOST_PARTS = 6
 _MOST_ROWS = 1000
 # Real numbers agree if they differ by less than this share of their column's largest.
@@ -45,7 +45,7 @@ def makers_of(value: ir.Value, numbers: dict[ir.Value, int]) -> np.ndarray | Non
     node, shape = value.producer(), static_shape(value)
     if shape is None:
         return None
-    if node is None or node.op_type not in ("Concat", "Transpose", *_RESHAPES):
+    if node is None or node.op_type not in ("Concat", *VIEWS):
         return np.broadcast_to(np.int16(numbers.setdefault(value, len(numbers))), shape)
     sources = node.inputs if node.op_type == "Concat" else node.inputs[:1]
     inputs = [each for source in sources if source and (each := makers_of(source, numbers)) is not None]
@@ -53,11 +53,9 @@ def makers_of(value: ir.Value, numbers: dict[ir.Value, int]) -> np.ndarray | Non
         return None
     if node.op_type == "Concat":
         return np.concatenate(inputs, node.attributes.get_int("axis"))
-    return (
-        inputs[0].transpose(node.attributes.get_ints("perm"))
-        if node.op_type == "Transpose"
-        else inputs[0].reshape(shape)
-    )
+    if node.op_type == "Transpose":
+        return inputs[0].transpose(node.attributes.get_ints("perm"))
+    return inputs[0].reshape(shape)
 
 
 def parts_of(output: ir.Value) -> dict[str, tuple[slice, ...]]:
