@@ -72,9 +72,8 @@ def select_before_projecting(node: ir.Node, edit: Edit) -> ir.Value | None:
         return None
     value, (batch, _, features) = found.sequence, _sizes(found.sequence)
     for step in found.selection:
-        value = edit.copy(
-            step, [value, *step.inputs[1:]], (batch, features) if step is node else (batch, None, features)
-        )
+        shape = (batch, features) if step is node else (batch, None, features)
+        value = edit.copy(step, [value, *step.inputs[1:]], shape)
     edit.named_after = found.product
     for step in filter(None, (found.product, found.bias)):
         value = edit.copy(step, [value, step.inputs[1]], node.outputs[0].shape)

@@ -100,9 +100,8 @@ def _within_frames(
         value = _pad(edit, flat, 3, rows.before * width, below * width)
     image = reshape(edit, value, (batch, channels, frames * steps * rows.stride, width))
     stacked = WindowAxis(rows.taps, rows.stride, rows.dilation, 0, max(rows.extent - rows.stride, 0), frames * steps)
-    result = _window(
-        edit, [image, *constants], (stacked, columns), (batch, outputs, stacked.count, columns.count), **more
-    )
+    shape = (batch, outputs, stacked.count, columns.count)
+    result = _window(edit, [image, *constants], (stacked, columns), shape, **more)
     by_frame = reshape(edit, result, (batch, outputs, frames, steps * columns.count))
     kept = _slice(edit, by_frame, 3, range(rows.count * columns.count))
     return reshape(edit, kept, (batch, outputs, frames, rows.count, columns.count))

@@ -34,10 +34,6 @@ class Cleanup:
         self._merged_layers: dict[ir.Node, list[str]] = {}
 
     def clean(self, graph: ir.Graph) -> None:
-        for value in graph.inputs:
-            if graph is not self._main:
-                self._facts.state(value)
-        self._lift_constants(graph)
         seen: dict[Hashable, ir.Node] = {}
         pending = list(reversed(graph))
         while pending:
@@ -59,6 +55,9 @@ class Cleanup:
         if node.domain or node.op_type not in ("If", "Loop", "Scan"):
             return
         for body in bodies_of(node):
+            for value in body.inputs:
+                self._facts.state(value)
+            self._lift_constants(body)
             self.clean(body)
             remove_dead_nodes(body)
         if node.op_type == "If":
@@ -73,8 +72,6 @@ class Cleanup:
 
     def _lift_constants(self, graph: ir.Graph) -> None:
         """All constants live in the main graph, where any node can read them wherever it is moved."""
-        if graph is self._main:
-            return
         for value in list(graph.initializers.values()):
             if value.is_graph_output():
                 redirect(value, value)

@@ -24,7 +24,7 @@ from vaikit.ir.builder import rank
 from vaikit.ir.nodes import constant_of, dpu_node, known_shape, static_shape
 from vaikit.ir.shift_limits import MAX_CUT
 from vaikit.transforms.building.views import view_of
-from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, giving, maker, released, taking
+from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, giving, maker, taking
 from vaikit.transforms.transformers.matching import Attention, channel_affine, only_reader
 
 _HEADROOM, _VALUE_HEADROOM = 1.2, 1.4
@@ -236,8 +236,8 @@ class DpuAttention:
             x = view.source
         else:
             x = editor.reshape(x, (tokens, heads * channels))
-        x = released(editor.op("Mul", x, (gains * factor).ravel()))
-        x = x if index == 0 else released(editor.op("Add", x, (-centre * gains).ravel()))
+        x = editor.released("Mul", x, (gains * factor).ravel())
+        x = x if index == 0 else editor.released("Add", x, (-centre * gains).ravel())
         return editor.shaped(giving(x), (tokens, heads * channels))
 
     def _weighed(self, editor: Editor, weights: ir.Value, columns: ir.Value, peak: float) -> ir.Value:

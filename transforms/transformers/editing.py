@@ -1,6 +1,7 @@
 """The editor adds CPU nodes in the middle of a graph, and marks say at which positions they meet the DPU."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -48,6 +49,14 @@ class Editor(GraphBuilder):
         self._anchor.graph.insert_before(self._anchor, node)
         return node
 
+    def released(self, op_type: str, *inputs: Any, standing_for: ir.Node | None = None, **attributes: Any) -> ir.Value:
+        """Adds a node for the partitioner to place. It may be `standing_for` a layer, as its scaled form."""
+        node = maker(self.op(op_type, *inputs, **attributes))
+        set_fallback(node, None)
+        if standing_for is not None:
+            node.metadata_props[_SCALED] = standing_for.name or ""
+        return node.outputs[0]
+
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         new.name, old.name = old.name, new.name
         old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -71,18 +80,6 @@ def maker(value: ir.Value) -> ir.Node:
     node = value.producer()
     assert node is not None
     return node
-
-
-def released(value: ir.Value) -> ir.Value:
-    """Leaves the node that makes the value for the partitioner to place."""
-    set_fallback(maker(value), None)
-    return value
-
-
-def standing_for(value: ir.Value, layer: ir.Node) -> ir.Value:
-    """Releases the node that makes the value, and notes that it is the scaled form of that layer."""
-    maker(value).metadata_props[_SCALED] = layer.name or ""
-    return released(value)
 
 
 def is_scaling(node: ir.Node) -> bool:

@@ -11,7 +11,7 @@ from vaikit.ir.analysis.evaluate import move
 from vaikit.ir.analysis.facts import stated_fact
 from vaikit.ir.nodes import known_shape, static_shape
 from vaikit.transforms.transformers.attention import operands_of
-from vaikit.transforms.transformers.editing import Editor, released
+from vaikit.transforms.transformers.editing import Editor
 from vaikit.transforms.transformers.matching import Attention, Projection
 from vaikit.transforms.transformers.rotations import RUN_TIME_BLOCK, hadamard, rotated
 
@@ -82,5 +82,5 @@ def _plain(projection: Projection) -> tuple[np.ndarray, np.ndarray]:
 
 def _rebuild(editor: Editor, projection: Projection, weights: np.ndarray, bias: np.ndarray) -> None:
     editor.before(projection.node, projection.nodes)
-    product = released(editor.op("MatMul", projection.source, weights))
-    editor.replace(projection.result, released(editor.op("Add", product, bias)))
+    product = editor.released("MatMul", projection.source, weights)
+    editor.replace(projection.result, editor.released("Add", product, bias))

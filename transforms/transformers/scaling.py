@@ -18,16 +18,7 @@ from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.ir.builder import rank
 from vaikit.ir.nodes import constant_of, known_shape, layers_of
-from vaikit.transforms.transformers.editing import (
-    LARGEST,
-    Editor,
-    Seen,
-    given_position,
-    giving,
-    released,
-    standing_for,
-    taking,
-)
+from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, given_position, giving, taking
 from vaikit.transforms.transformers.matching import Projection, channel_affine, is_normalized
 from vaikit.transforms.transformers.rotations import RUN_TIME_BLOCK, hadamard, rotate, rotated
 
@@ -120,7 +111,7 @@ class ScaledLayers:
             if position is not None and tokens is None and not self._is_convolution:
                 # The DPU is to read this result again, so it writes it in that scale at once.
                 y = self._product(editor, each, x, weights * (step * each.gain))
-                editor.replace(each.result, editor.hand_on(released(editor.op("Add", y, offset)), position))
+                editor.replace(each.result, editor.hand_on(editor.released("Add", y, offset), position))
                 continue
             steps = self._ranges(each, weights, peaks) / LARGEST
             y, gain = self._product(editor, each, x, weights * (step / steps)), steps * each.gain
@@ -166,11 +157,11 @@ class ScaledLayers:
 
     def _product(self, editor: Editor, projection: Projection, x: ir.Value, weights: np.ndarray) -> ir.Value:
         if not self._is_convolution:
-            return standing_for(editor.op("MatMul", x, weights), projection.node)
+            return editor.released("MatMul", x, weights, standing_for=projection.node)
         window = {name: attribute.value for name, attribute in projection.node.attributes.items()}
         kernels = weights.transpose(-1, -2, *range(weights.ndim - 2))
-        sums = editor.op("Conv", editor.move_axis(x, -1, 1), kernels, **window)
-        return editor.move_axis(standing_for(sums, projection.node), 1, -1)
+        sums = editor.released("Conv", editor.move_axis(x, -1, 1), kernels, standing_for=projection.node, **window)
+        return editor.move_axis(sums, 1, -1)
 
 
 def _evening_scales(projections: Sequence[Projection]) -> np.ndarray:

@@ -26,6 +26,5 @@ def cpu_reasons(node: ir.Node, target: Target, *, at_an_end: bool = False) -> li
     tensors = TENSORS.violations(node, target) if has_dpu_form(node) else []
     if activation := activation_reason(node):
         return [activation, *tensors]
-    return [*([why.value] if why else []), *FORMS.violations(node, target), *tensors] or [
-        family_reason(node, at_an_end)
-    ]
+    found = [*([why.value] if why else []), *FORMS.violations(node, target), *tensors]
+    return found or [family_reason(node, at_an_end)]
