@@ -19,6 +19,17 @@ def subscripts(L, x):
     return [x[:, 0], x[:, -1, 1:], x[..., ::-1], x[:, 1:8:2, :-2], x[..., 2], x[:, None], x[:, :, None, 1]]
 
 
+def resized_bytes(L, x):
+    """The edges are sharp, so bicubic weights overshoot. At three times the size, no result lies on a half."""
+    image = ops.cast(ops.where(x > 0, 255, 0), "uint8")
+    return [
+        L.Resizing(27, 24)(image),
+        L.CenterCrop(27, 24)(image),  # This one casts to float first.
+        ops.image.resize(image, (27, 24), "bicubic"),
+        L.UpSampling2D(3, None, "bilinear")(image),
+    ]
+
+
 def dynamic_reshape(L, x):
     shape = tf.shape(x)
     return [tf.reshape(x, [shape[0], -1, shape[3]]), tf.reshape(x, [-1, shape[1] * shape[2], 4])]
@@ -26,6 +37,11 @@ def dynamic_reshape(L, x):
 
 OPERATIONS = {
     "operators": Case([STEPS, STEPS], arithmetic),
+    "equality": Case([WORDS, WORDS], lambda L, x, y: [x == 1, x != 0, x == y], K2, ("live",)),
+    "logic_of_numbers": Case(
+        [WORDS, WORDS], lambda L, x, y: [ops.logical_and(x, y > 2), ops.logical_or(x, y), ops.logical_not(x * 0.5)], K3
+    ),
+    "resizing_integers": Case(IMAGE, resized_bytes, K3),
     "subscripts": Case(IMAGE, subscripts, formats=("h5", "live")),
     "operators_and_masks": Case(WORDS, lambda L, x: [summarize(L, embed(L, x) * 2), summarize(L, embed(L, x) + 1)]),
     "tf_matmul": Case(

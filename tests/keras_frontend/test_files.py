@@ -257,3 +257,9 @@ def test_a_class_that_only_shares_its_name_with_one_of_keras(tmp_path):
 def test_a_file_in_which_keras_lost_the_operands_of_einsum(tmp_path):
     einsum = layer("TFOpLambda", "y", function="einsum") | {"inbound_nodes": [["_CONSTANT_VALUE", -1, "ij->ji", {}]]}
     assert_refused(write_h5(tmp_path / "m.h5", functional(image_input(3), einsum), {}), "without its operands")
+
+
+@pytest.mark.parametrize("function", ["__operators__.eq", "__operators__.ne"])
+def test_a_file_in_which_keras_lost_an_operand_of_a_comparison(function, tmp_path):
+    comparison = layer("TFOpLambda", "y", function=function) | {"inbound_nodes": [["x", 0, 0, {}]]}
+    assert_refused(write_h5(tmp_path / "m.h5", functional(image_input(3), comparison), {}), "second operand.*tf.equal")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.errors import ModelError
 from vaikit.frontends.emitters import UnsupportedError, emit
 from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.keras.call import Handler, LayerCall, handles
@@ -21,6 +22,7 @@ from vaikit.ir.builder import BOOL, FLOAT, INT64, axis_index, rank
 
 _FIRST = ("x", "x1", "a", "input", "tensor", "input_tensor", "features", "logits", "value", "values", "t", "images")
 _SECOND = ("y", "x2", "b", "bias")
+_OPERAND_TYPES = {"RealDiv": FLOAT, "LogicalAnd": BOOL, "LogicalOr": BOOL, "LogicalNot": BOOL}
 
 
 def operation(names: str) -> Callable[[Handler], Handler]:
@@ -49,19 +51,33 @@ def operands(call: LayerCall) -> list[ir.Value]:
     return common_type(call.graph, [operand(call), tensor(call, call.argument(1, *_SECOND))])
 
 
+def lost_operands(what: str, replacement: str) -> ModelError:
+    return ModelError(
+        f"Keras 2 saves {what}, and cannot load this file itself. Pass the model to vaikit.compile, "
+        f"save it as a SavedModel, or use {replacement}"
+    )
+
+
 def _float_operand(call: LayerCall) -> ir.Value:
     return call.graph.cast(operand(call), FLOAT)
 
 
 def _binary(op: str, call: LayerCall) -> ir.Value:
+    if call.layer.symbol in ("__operators__.eq", "__operators__.ne") and len(call.args) < 2:
+        raise lost_operands("== and != without their second operand", "tf.equal or tf.not_equal")
     call.choice("data_format", (None, "NHWC"), None)
-    x, y = operands(call)
-    return emit(call.graph, op, *(call.graph.cast(part, FLOAT) if op == "RealDiv" else part for part in (x, y)))
+    return _emit_in_own_type(call, op, *operands(call))
 
 
 def _unary(op: str, call: LayerCall) -> ir.Value:
     keeps_type = op in ("Abs", "Neg", "Sign", "Square", "Identity", "LogicalNot")
-    return emit(call.graph, op, operand(call) if keeps_type else _float_operand(call))
+    return _emit_in_own_type(call, op, operand(call) if keeps_type else _float_operand(call))
+
+
+def _emit_in_own_type(call: LayerCall, op: str, *inputs: ir.Value) -> ir.Value:
+    """Keras casts the operands of an operator that works in only one type."""
+    dtype = _OPERAND_TYPES.get(op)
+    return emit(call.graph, op, *(x if dtype is None else call.graph.cast(x, dtype) for x in inputs))
 
 
 def _activation(function: str, call: LayerCall) -> ir.Value:

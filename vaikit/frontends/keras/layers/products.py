@@ -6,7 +6,6 @@ import string
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.errors import ModelError
 from vaikit.frontends.emitters import UnsupportedError, emit
 from vaikit.frontends.emitters.reductions import TRANSPOSE_FLAGS
 from vaikit.frontends.emitters.registry import setting
@@ -15,7 +14,7 @@ from vaikit.frontends.keras.layers.activations import activate
 from vaikit.frontends.keras.layers.core import project
 from vaikit.frontends.keras.layers.merging import common_type
 from vaikit.frontends.keras.layers.normalization import spanning_weight
-from vaikit.frontends.keras.layers.operations import axes_of, operands, operation, tensor
+from vaikit.frontends.keras.layers.operations import axes_of, lost_operands, operands, operation, tensor
 from vaikit.frontends.keras.network import leaves
 from vaikit.ir.analysis.einsum import spelled_out
 from vaikit.ir.builder import GraphBuilder, dims, rank
@@ -53,10 +52,7 @@ def einsum(call: LayerCall) -> ir.Value:
     else:
         equation, *given = call.all_arguments()
     if not given:
-        raise ModelError(
-            "Keras 2 saves tf.einsum without its operands, and cannot load this file itself. Pass the model to "
-            "vaikit.compile, save it as a SavedModel, or use tf.matmul"
-        )
+        raise lost_operands("tf.einsum without its operands", "tf.matmul")
     values = common_type(graph, [tensor(call, item) for item in given])
     return _contract(graph, values, *_spell_out(equation, values))
 

@@ -94,18 +94,28 @@ def upsampling(call: LayerCall) -> ir.Value:
     scales = np.array([1, 1, *call.sizes("size", spatial_rank(call))], np.float32)
     method = call.choice("interpolation", tuple(INTERPOLATIONS), "nearest")
     attributes = _REPEAT if method == "nearest" else INTERPOLATIONS[method]
-    x = call.input
+    x = call.raw_input
     axes = images.ImageAxes(call.graph, data_format(call, x))
     if method == "bicubic":
         pairs = zip(axes.spatial(call.graph.sizes(x)), call.sizes("size", 2), strict=True)
         return resize(call, x, [call.graph.product(pair) for pair in pairs], method)
-    return axes.from_onnx(call.graph.op("Resize", axes.to_onnx(x), None, scales, **attributes))
+    y = axes.from_onnx(call.graph.op("Resize", axes.to_onnx(call.input), None, scales, **attributes))
+    return _rounded(call, y, method, x.dtype)
 
 
 def resize(call: LayerCall, x: ir.Value, size: list[Any], method: str) -> ir.Value:
     if method not in INTERPOLATIONS or rank(x) != 4:
         raise UnsupportedError(f"it resizes a tensor of rank {rank(x)} by the method {method!r}")
-    return resize_image(call.graph, x, size, method=method, data_format="NCHW" if call.channels_first else "NHWC")
+    y = resize_image(call.graph, x, size, method=method, data_format="NCHW" if call.channels_first else "NHWC")
+    return _rounded(call, y, method, x.dtype)
+
+
+def _rounded(call: LayerCall, y: ir.Value, method: str, dtype: ir.DataType | None) -> ir.Value:
+    """Keras 3 rounds an interpolated image of integers back to its type. Keras 2 leaves it in float."""
+    graph = call.graph
+    if not call.keras3 or method == "nearest" or dtype is None or not dtype.is_integer():
+        return y
+    return graph.cast(graph.op("Clip", graph.op("Round", y), float(dtype.min), float(dtype.max)), dtype)
 
 
 @handles("Resizing")
