@@ -37,6 +37,18 @@ def hard_curves(L, x):
     return L.Dense(2, "hard_sigmoid", name="scores")(x * 0.5 + x)
 
 
+def causal(L, steps):
+    return L.SeparableConv1D(4, 3, padding="causal", dilation_rate=2, name="scores")(steps)
+
+
+def shared_functions(L, first, second):
+    """Keras 2 has no layer for the tower's activation, or for either sum."""
+    keras = keras_of(3)
+    x = keras.Input((6,))
+    tower = keras.Model(x, L.Dense(6, "hard_swish")(x) + x)
+    return keras.src.ops.numpy.Add(name="scores")(tower(first), tower(second))
+
+
 CONVOLUTIONAL = Case((12, 12, 3), convolutional)
 
 
@@ -74,6 +86,8 @@ def test_the_deployment_gives_the_very_values_of_the_prepared_model(generation, 
         (Case([(6,), (6,)], nested_and_shared), 2),
         pytest.param(Case([(6,), (6,)], nested_and_shared), 3, marks=SLOW),
         (Case((6,), hard_curves), 3),
+        (Case((9, 4), causal), 2),
+        (Case([(6,), (6,)], shared_functions), 3),
     ],
 )
 def test_training_starts_near_the_float_model(case, generation):

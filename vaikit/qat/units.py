@@ -33,8 +33,12 @@ _SELECTIONS = (
     "SpatialDropout",
 )
 _PROBE = 1024.0
-_HARD_CURVES = ("hard_sigmoid", "hard_swish", "hard_silu")
 
+# Keras 2's hard sigmoid has another slope, and it has no hard swish.
+_HARD_CURVES: dict[str, Callable[[Any], Any]] = {
+    "hard_sigmoid": lambda x: tf.nn.relu6(x + 3.0) * (1 / 6),
+    **dict.fromkeys(("hard_swish", "hard_silu"), lambda x: x * _HARD_CURVES["hard_sigmoid"](x)),
+}
 # The keras.ops whose arguments TensorFlow's functions take in the same order.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "ops.Add": tf.add,
@@ -105,14 +109,18 @@ def units_of(layer: KerasLayer) -> list[Unit]:
 
 
 def _convolutions(layer: KerasLayer, name: str) -> list[Unit]:
-    config = {**_settings(layer.config), "activation": None, "use_bias": True}
+    config: dict[str, Any] = {**_settings(layer.config), "activation": None, "use_bias": True}
     weights = [weight.read() for weight in layer.weights]
     first = []
     if layer.kind in _SEPARABLE:
         geometry = {key: config[key] for key in _GEOMETRY}
         depthwise = weights.pop(0)
         zeros = np.zeros(depthwise.shape[-2] * depthwise.shape[-1], np.float32)
-        first = [Unit(f"{name}_depthwise", f"Depthwise{layer.kind[9:]}", geometry, [depthwise, zeros])]
+        if geometry["padding"] == "causal":  # Keras's depthwise layer lacks that padding.
+            reach = (geometry["kernel_size"][0] - 1) * geometry["dilation_rate"][0]
+            first.append(Unit(f"{name}_padding", "ZeroPadding1D", {"padding": (reach, 0)}))
+            geometry["padding"] = "valid"
+        first.append(Unit(f"{name}_depthwise", f"Depthwise{layer.kind[9:]}", geometry, [depthwise, zeros]))
         config = {"filters": config["filters"], "kernel_size": 1}
     bias = weights[1] if layer.config["use_bias"] else np.zeros(layer.live.output.shape[-1], np.float32)
     unit = Unit(name, layer.kind.removeprefix("Separable"), config, [weights[0], bias])
@@ -131,20 +139,20 @@ def _activation(layer: KerasLayer, function: Any, name: str) -> list[Unit]:
     if layer.generation < 3:
         return [Unit(name, "Activation", {"activation": function})]
     if setting in _HARD_CURVES:
-        return [Unit(name, "HardCurve", {}, make=lambda config: _hard_curve(setting, config["name"]))]
+        return [_function_unit(name, "HardCurve", _HARD_CURVES[setting])]
     if not hasattr(keras.activations, setting) and setting not in ("silu", "leaky_relu", "log_softmax"):
         raise ModelError(f"Keras 2 lacks its activation {function.__name__}")
     return [Unit(name, "Activation", {"activation": setting})]
 
 
-def _hard_curve(setting: str, name: str) -> Callable[[Any], Any]:
-    """Keras 2's hard sigmoid has another slope, and it has no hard swish."""
+def _function_unit(name: str, kind: str, function: Callable[..., Any]) -> Unit:
+    """Keras names a function's layers itself, so one Identity, which all calls share, carries the unit's name."""
 
-    def curve(x: Any) -> Any:
-        gate = tf.nn.relu6(x + 3.0) * (1 / 6)
-        return keras.layers.Identity(name=name)(gate if setting == "hard_sigmoid" else x * gate)
+    def make(config: dict[str, Any]) -> Callable[..., Any]:
+        named = keras.layers.Identity(name=config["name"])
+        return lambda *args, **kwargs: named(function(*args, **kwargs))
 
-    return curve
+    return Unit(name, kind, {}, make=make)
 
 
 def _affine_weights(live: Any) -> list[np.ndarray] | None:
@@ -161,7 +169,7 @@ def _affine_weights(live: Any) -> list[np.ndarray] | None:
 
 def _whole(layer: KerasLayer, name: str) -> Unit:
     if layer.kind in _OPERATIONS:
-        return Unit(name, layer.kind, {}, make=lambda config: _OPERATIONS[layer.kind])
+        return _function_unit(name, layer.kind, _OPERATIONS[layer.kind])
     if layer.kind in ("ops.Relu", "ops.Relu6"):
         activation = layer.kind[4:].lower()
         return Unit(name, "Activation", {"activation": activation}, activation=activation)
