@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from vaikit.arch.boards import BOARDS
 from vaikit.arch.costs import CostModel, DpuCosts
 from vaikit.arch.forms import UnprovenForm
 from vaikit.arch.host_costs import HostCosts
@@ -20,7 +21,7 @@ Costs = TypeVar("Costs", DpuCosts, HostCosts)
 
 
 class BoardFile(msgspec.Struct):
-    """Whatever the file leaves out keeps its default."""
+    """Whatever the file leaves out keeps its default. That of a cost is the named board's."""
 
     format: Literal[1]
     board: str | None = None
@@ -40,7 +41,8 @@ def with_findings(target: Target, document: dict[str, Any]) -> Target:
     """Returns the target with the cores, clock, costs and forms that a board.json gives."""
     try:
         found = msgspec.convert(document, BoardFile, strict=False)
-        costs = CostModel(_costs(DpuCosts, found.dpu_costs), _costs(HostCosts, found.host_costs))
+        usual = next((board.target for board in BOARDS if board.spec == found.board), target).costs
+        costs = CostModel(_costs(usual.dpu, found.dpu_costs), _costs(usual.host, found.host_costs))
     except msgspec.ValidationError as error:
         raise TargetError(f"The probe's findings cannot be read: {error}. {_REMEDY}") from None
     passed = frozenset(form for form, verdict in found.forms.items() if verdict == "passed")
@@ -55,13 +57,13 @@ def with_findings(target: Target, document: dict[str, Any]) -> Target:
     )
 
 
-def _costs(kind: type[Costs], given: dict[str, Any]) -> Costs:
-    costs = msgspec.convert(given, kind, strict=False)
+def _costs(usual: Costs, given: dict[str, Any]) -> Costs:
+    costs = msgspec.convert(dataclasses.asdict(usual) | given, type(usual), strict=False)
     known = dataclasses.asdict(costs)
     for name in given:
         if name not in known:
             raise TargetError(f"The cost model has no constant {name!r}. It has: {', '.join(known)}. {_REMEDY}")
         least = 1 if name == "fetch_depth" else 0.01 if name == "ddr_bytes_per_cycle" else 0
-        if not least <= known[name] < (_MOST_CYCLES if kind is DpuCosts else math.inf):
+        if not least <= known[name] < (_MOST_CYCLES if isinstance(usual, DpuCosts) else math.inf):
             raise TargetError(f"{name} cannot be {known[name]}. {_REMEDY}")
     return costs

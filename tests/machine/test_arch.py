@@ -134,3 +134,12 @@ def test_refused_files(tmp_path, text, message):
     (tmp_path / "arch.json").write_text(text)
     with pytest.raises(TargetError, match=f"arch.json: .*{message}"):
         resolve_target(tmp_path / "arch.json")
+
+
+def test_rates_that_a_probe_did_not_measure_stay_those_of_its_board(tmp_path):
+    """With no onnxruntime on a ZUBoard, the probe times no operator, and the board still has only two cores."""
+    board = resolve_target("ZUBoard")
+    found = {"format": 1, "fingerprint": board.fingerprint_hex, "board": board.board, "host_costs": {"call_ms": 0.5}}
+    (tmp_path / "board.json").write_text(json.dumps(found))
+    host = resolve_target(tmp_path).costs.host
+    assert (host.call_ms, host.conv_mac_ns) == (0.5, 0.3)
