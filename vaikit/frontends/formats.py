@@ -3,7 +3,6 @@
 import enum
 import os
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,6 +25,9 @@ _HDF5 = b"\x89HDF\r\n\x1a\n"
 _HEAD_BYTES = 4096
 _FIELDS_EXAMINED = 64
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_GRAPH_DEF_FIELDS = {(1, _BYTES), (2, _BYTES), (3, _VARINT), (4, _BYTES), (5, _BYTES)}
+_XMODEL_FIELDS = {(5, _BYTES), (10, _BYTES), (11, _BYTES), (101, _BYTES)}
+_SCHEMA_VERSION_1 = b"\x08\x01"  # Starts a SavedModel, where ONNX has its IR version.
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends the index of a TensorFlow checkpoint.
 
 _PYTORCH = (
@@ -62,10 +64,9 @@ def detect_format(path: str | os.PathLike[str]) -> Format:
         if path.is_dir():
             return _folder_format(path)
         if not path.exists():
-            is_checkpoint = Path(f"{path}.index").exists()
-            raise (
-                _refusal(path, _CHECKPOINT) if is_checkpoint else ModelError(f"{path} does not exist. Check the path.")
-            )
+            if Path(f"{path}.index").exists():
+                raise _refusal(path, _CHECKPOINT)
+            raise ModelError(f"{path} does not exist. Check the path.")
         if not path.is_file():
             raise _refusal(path, "not a regular file. Save the model to a file, and give that")
         check_file_size(path)
@@ -114,7 +115,7 @@ def _file_format(path: Path, file: BinaryIO) -> Format:
             raise _refusal(path, what)
     if all(byte >= 32 or byte in b"\t\r\n" for byte in head):
         return _text_format(path, head)
-    return _protobuf_format(path, file, size)
+    return _protobuf_format(path, head, file, size)
 
 
 def _zip_format(path: Path) -> Format:
@@ -150,15 +151,12 @@ def _text_format(path: Path, head: bytes) -> Format:
     raise _refusal(path, f"a text file, not a model. Give {_READABLE}")
 
 
-def _protobuf_format(path: Path, file: BinaryIO, size: int) -> Format:
+def _protobuf_format(path: Path, head: bytes, file: BinaryIO, size: int) -> Format:
     """The four protobuf formats differ in the numbers and wire types of their top-level fields."""
-    seen: set[tuple[int, int]] = set()
-    end = 0
-    for number, wire_type, end in _fields(file, size):  # noqa: B007
-        seen.add((number, wire_type))
+    seen, end = _first_fields(file, size)
     if (1, _VARINT) in seen and (7, _BYTES) in seen:
         found = Format.ONNX
-    elif seen == {(1, _VARINT), (2, _BYTES)} and _has_meta_graph(file, size):
+    elif seen == {(1, _VARINT), (2, _BYTES)} and head.startswith(_SCHEMA_VERSION_1):
         found = Format.SAVED_MODEL
     elif (1, _BYTES) in seen and seen & _XMODEL_FIELDS:
         found = Format.XMODEL
@@ -173,29 +171,20 @@ def _protobuf_format(path: Path, file: BinaryIO, size: int) -> Format:
     return found
 
 
-def _has_meta_graph(file: BinaryIO, size: int) -> bool:
-    """A SavedModel's schema version is 1, where ONNX has its IR version."""
-    file.seek(0)
-    return size > 2 and file.read(2) == b"\x08\x01"
-
-
-_GRAPH_DEF_FIELDS = {(1, _BYTES), (2, _BYTES), (3, _VARINT), (4, _BYTES), (5, _BYTES)}
-_XMODEL_FIELDS = {(5, _BYTES), (10, _BYTES), (11, _BYTES), (101, _BYTES)}
-
-
-def _fields(file: BinaryIO, size: int) -> Iterator[tuple[int, int, int]]:
-    """Returns the number, wire type and end of the first fields of a message, without reading their content."""
-    position = 0
+def _first_fields(file: BinaryIO, size: int) -> tuple[set[tuple[int, int]], int]:
+    """Returns the numbers and wire types of a message's first fields, and their end, without reading their content."""
+    seen, end = set(), 0
     for _ in range(_FIELDS_EXAMINED):
-        if position >= size:
-            return
-        file.seek(position)
+        if end >= size:
+            break
+        file.seek(end)
         number, wire_type = divmod(_varint(file), 8)
         if wire_type == _VARINT:
             _varint(file)
         length = _varint(file) if wire_type == _BYTES else {_FIXED64: 8, _FIXED32: 4}.get(wire_type, 0)
-        position = file.tell() + length
-        yield number, wire_type, position
+        seen.add((number, wire_type))
+        end = file.tell() + length
+    return seen, end
 
 
 def _varint(file: BinaryIO) -> int:
