@@ -4,12 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.onnx.newer import dequantize_linear, quantize_linear
-from vaikit.frontends.onnx.source_node import Converter, NoStandardForm, SourceNode
+from vaikit.frontends.onnx.source_node import NoStandardForm, SourceNode, converts
 from vaikit.ir.composites import gelu, swish
 
-DOMAIN = "com.microsoft"
-# vai_q_onnx and Quark write QuantizeLinear for other widths than 8 bits under names of their own.
-AMD_DOMAINS = ("com.vai.quantize", "com.amd.quark")
+_DOMAINS = ("com.microsoft",)
+_AMD_DOMAINS = ("com.vai.quantize", "com.amd.quark")
 
 _ACTIVATION_SETTINGS = {
     "Relu": (),
@@ -20,17 +19,19 @@ _ACTIVATION_SETTINGS = {
 }
 
 
+@converts("Gelu", "BiasGelu", "FastGelu", domains=_DOMAINS)
 def _gelu(call: SourceNode) -> ir.Value:
     x = call.inputs[0] if call.input(1) is None else call.op("Add", *call.inputs)
     return gelu(call.builder, call.builder.value(x), approximate=call.op_type == "FastGelu")
 
 
+@converts("QuickGelu", domains=_DOMAINS)
 def _quick_gelu(call: SourceNode) -> ir.Value:
     return swish(call.builder, call.builder.value(call.inputs[0]), call.get("alpha", 1.702))
 
 
+@converts("FusedConv", "FusedGemm", domains=_DOMAINS)
 def _fused(call: SourceNode) -> ir.Value:
-    """Takes apart FusedConv and FusedGemm."""
     name, summand = call.take("activation"), call.input(3)
     given = [call.take(f"activation_{setting}") for setting in ("alpha", "beta", "gamma")]
     settings = call.take("activation_params", [value for value in given if value is not None])
@@ -45,15 +46,8 @@ def _fused(call: SourceNode) -> ir.Value:
     return result
 
 
-CONVERTERS: dict[str, Converter] = {
-    **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), _gelu),
-    "DequantizeLinear": dequantize_linear,
-    "FusedConv": _fused,
-    "FusedGemm": _fused,
-    "QuantizeLinear": quantize_linear,
-    "QuickGelu": _quick_gelu,
-}
-AMD_CONVERTERS: dict[str, Converter] = {
-    **dict.fromkeys(("ExtendedDequantizeLinear", "VitisDequantizeLinear"), dequantize_linear),
-    **dict.fromkeys(("ExtendedQuantizeLinear", "VitisQuantizeLinear"), quantize_linear),
-}
+converts("QuantizeLinear", domains=_DOMAINS)(quantize_linear)
+converts("DequantizeLinear", domains=_DOMAINS)(dequantize_linear)
+# vai_q_onnx and Quark write these for other widths than 8 bits under names of their own.
+converts("ExtendedQuantizeLinear", "VitisQuantizeLinear", domains=_AMD_DOMAINS)(quantize_linear)
+converts("ExtendedDequantizeLinear", "VitisDequantizeLinear", domains=_AMD_DOMAINS)(dequantize_linear)

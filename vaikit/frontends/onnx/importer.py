@@ -9,10 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.bindings import python_node
-from vaikit.frontends.onnx import contrib, newer, older, qonnx, sequences, windows
+from vaikit.frontends.onnx import contrib, newer, older, qonnx, sequences, windows  # noqa: F401  They fill the table.
+from vaikit.frontends.onnx.inputs import DeclaredInput
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.schemas import definition_of, drop_foreign_attributes, needs_definition
-from vaikit.frontends.onnx.source_node import Converter, ImportBuilder, NoStandardForm, SourceNode
+from vaikit.frontends.onnx.source_node import ImportBuilder, NoStandardForm, SourceNode, converter_for
 from vaikit.ir.analysis.facts import Fact, state_fact
 from vaikit.ir.builder import integers
 from vaikit.ir.limits import check_nesting
@@ -21,11 +22,6 @@ from vaikit.ir.nodes import DOMAIN, tensor_of
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "stash_type")
 _STAND_IN = "Unsupported"
-_OTHER_DOMAINS = {
-    contrib.DOMAIN: contrib.CONVERTERS,
-    **dict.fromkeys(contrib.AMD_DOMAINS, contrib.AMD_CONVERTERS),
-    **dict.fromkeys(qonnx.DOMAINS, qonnx.CONVERTERS),
-}
 
 
 @dataclass
@@ -53,32 +49,29 @@ class Importer:
         is_double = any(value.dtype == ir.DataType.DOUBLE and len(value.shape or ()) > 1 for value in carriers)
         self._made_float32 = (*_HALF_TYPES, *[ir.DataType.DOUBLE] * is_double)
 
-    def dtype(self, dtype: ir.DataType) -> ir.DataType:
-        return ir.DataType.FLOAT if dtype in self._made_float32 else dtype
+    def _type(self, dtype: ir.DataType) -> ir.TensorType:
+        return ir.TensorType(ir.DataType.FLOAT if dtype in self._made_float32 else dtype)
 
-    def run(self, inputs: Mapping[ir.Value, ir.Value]) -> None:
+    def run(self, inputs: Sequence[DeclaredInput], *, open_batch: bool) -> None:
         """`inputs` take the place of those values of the file, whether or not a node makes them there."""
-        self._main.values.update(inputs)
-        self.builder.main.inputs.extend(inputs.values())
+        for each in inputs:
+            value = ir.Value(name=each.name, type=self._type(each.dtype), shape=each.shape(open_batch=open_batch))
+            self._main.values[each.source] = value
+            self.builder.main.inputs.append(value)
         self._copy_nodes(self._source.graph, self._main)
 
-    def imported(self, value: ir.Value) -> ir.Value:
-        return self._required(value, self._main)
-
-    def _value(self, value: ir.Value | None, scope: _Scope) -> ir.Value | None:
-        if value is None:
-            return None
-        if value not in scope.values:
-            if value.const_value is None:
-                raise ValueError(f"nothing makes the tensor {value.name!r}")
-            scope.values[value] = self.builder.initializer(self._array(value.const_value), value.name or "constant")
-        return scope.values[value]
-
-    def _required(self, value: ir.Value, scope: _Scope) -> ir.Value:
-        imported = self._value(value, scope)
-        if imported is None:
+    def imported(self, value: ir.Value, scope: _Scope | None = None) -> ir.Value:
+        """Returns what a value of the file has become. A weight is read when it is first needed."""
+        values = (scope or self._main).values
+        if value not in values and value.const_value is not None:
+            values[value] = self.builder.initializer(self._array(value.const_value), value.name or "constant")
+        if (new := values.get(value)) is None:
             raise ValueError(f"nothing makes the tensor {value.name!r}")
-        return imported
+        return new
+
+    def _optional(self, value: ir.Value | None, scope: _Scope) -> ir.Value | None:
+        """An input is left out either by its node, or by the caller of the function that the node is in."""
+        return None if value is None or scope.values.get(value, value) is None else self.imported(value, scope)
 
     def _array(self, tensor: ir.TensorProtocol) -> np.ndarray:
         array = self._weights.read(tensor)
@@ -89,7 +82,7 @@ class Importer:
         self._depth += 1
         for node in graph:
             self.builder.layers = scope.layers or _layers(node)
-            inputs = [self._value(value, scope) for value in node.inputs]
+            inputs = [self._optional(value, scope) for value in node.inputs]
             for old, new in zip(node.outputs, self._convert(node, inputs, scope), strict=False):
                 if old.name and scope.values.setdefault(old, new) is new and new is not None and new not in inputs:
                     self._describe(new, old)
@@ -103,7 +96,7 @@ class Importer:
         new.name = old.name
         if not isinstance(old.type, ir.TensorType) or (fact.type is not None and fact.dims is not None):
             return
-        new.type = fact.type or ir.TensorType(self.dtype(old.type.dtype))
+        new.type = fact.type or self._type(old.type.dtype)
         if old.shape is not None and self._depth == 1:
             new.shape = ir.Shape([None] * len(old.shape))
         self.builder.facts.restate(new)
@@ -132,7 +125,7 @@ class Importer:
             return [self.builder.initializer(call.get("value").numpy(), self.builder.layer)]
         if not call.domain and call.op_type in windows.WINDOWS:
             windows.spell_out_same_padding(call)
-        converter = _converter_for(call)
+        converter = converter_for(call)
         if converter and (result := converter(call)) is not None:
             return [result]
         if call.domain:
@@ -182,12 +175,12 @@ class Importer:
             new = scope.values[value] = ir.Value(name=value.name)
             state_fact(new, inputs[index] if index < len(inputs) else Fact())
             if new.type is None and isinstance(value.type, ir.TensorType):
-                new.type = ir.TensorType(self.dtype(value.type.dtype))
+                new.type = self._type(value.type.dtype)
             body.inputs.append(new)
         with self.builder.inside(body):
             self._copy_nodes(old, scope)
             for value in old.outputs:
-                result = self._required(value, scope)
+                result = self.imported(value, scope)
                 if result.graph is not body or result.producer() is None or result.is_graph_output():
                     result = self.builder.op("Identity", result)
                 body.outputs.append(result)
@@ -221,17 +214,6 @@ class Importer:
         bound = python_node(self._bindings[key], given, self.builder.layers[0], [(None, None)] * len(node.outputs))
         self.used_bindings.add(key)
         return self.builder.add(bound).outputs
-
-
-def _converter_for(call: SourceNode) -> Converter | None:
-    name = call.op_type
-    if call.domain:
-        return _OTHER_DOMAINS.get(call.domain, {}).get(name)
-    if name in older.CONVERTERS and call.opset < older.CONVERTERS[name][0]:
-        return older.CONVERTERS[name][1]
-    if name in newer.CONVERTERS and call.opset >= newer.CONVERTERS[name][0]:
-        return newer.CONVERTERS[name][1]
-    return sequences.CONVERTERS.get(name)
 
 
 def _mend_ranks(call: SourceNode) -> None:

@@ -1,8 +1,9 @@
 """Gets an ONNX file and its weights into memory, within the limits and from its own folder only."""
 
+import functools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -74,20 +75,10 @@ def source_model(proto: onnx.ModelProto) -> ir.Model:
     if proto.graph.sparse_initializer:
         raise ModelError("The model has sparse weights, which vaikit does not read. Export it with dense ones.")
     model = ir.serde.deserialize_model(proto)
-    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
-    for graph in graphs:
-        if not _is_sorted(graph):
-            graph.sort()
+    model.graph.sort()  # The sort is stable, so a graph that is in order stays as it is.
+    for function in model.functions.values():
+        function.sort()
     return model
-
-
-def _is_sorted(graph: ir.Graph | ir.Function) -> bool:
-    seen: set[ir.Node | None] = {None}
-    for node in graph.all_nodes():
-        if any(value is not None and value.producer() not in seen for value in node.inputs):
-            return False
-        seen.add(node)
-    return True
 
 
 class Weights:
@@ -96,12 +87,7 @@ class Weights:
     def __init__(self, model_path: Path) -> None:
         self._model_path = model_path
         self._total = 0
-        self._arrays: dict[ir.TensorProtocol, np.ndarray] = {}
-
-    def read(self, tensor: ir.TensorProtocol) -> np.ndarray:
-        if tensor not in self._arrays:
-            self._arrays[tensor] = self._load(tensor)
-        return self._arrays[tensor]
+        self.read: Callable[..., np.ndarray] = functools.cache(self._load)
 
     def _load(self, tensor: ir.TensorProtocol) -> np.ndarray:
         shape = tensor.shape.numpy()

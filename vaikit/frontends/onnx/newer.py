@@ -4,16 +4,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.source_node import Converter, NoStandardForm, Operand, SourceNode
+from vaikit.frontends.onnx.source_node import NoStandardForm, Operand, SourceNode, converts
 from vaikit.ir.builder import integers
 from vaikit.ir.limits import check_tensor_size
 from vaikit.ir.sessions import plain_session
 
 _BYTE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # What each reduction does to a lone value.
 _UNREDUCED = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}
 
 
+@converts(*(f"Reduce{name}" for name in _REDUCTIONS), since=18)
 def _reduction(call: SourceNode) -> ir.Value | None:
     x, axes = call.inputs[0], call.setting(1, "axes")
     may_be_idle = call.take("noop_with_empty_axes", 0)
@@ -30,6 +32,11 @@ def _reduction(call: SourceNode) -> ir.Value | None:
     return call.op("Greater", call.emit()[0], np.array(0, np.int32))
 
 
+def _size(call: SourceNode, x: Operand, axis: int | list[int]) -> ir.Value:
+    return call.op("Gather", call.op("Shape", x), integers(axis))
+
+
+@converts("Split", since=18)
 def _split(call: SourceNode) -> None:
     """All parts but the last have the size that is rounded up."""
     count, axis = call.take("num_outputs"), call.get("axis", 0)
@@ -37,7 +44,7 @@ def _split(call: SourceNode) -> None:
         return
     if count != len(call.outputs):
         raise ValueError(f"a Split into {count} parts has {len(call.outputs)} outputs")
-    size = call.op("Gather", call.op("Shape", call.inputs[0]), integers([axis]))
+    size = _size(call, call.inputs[0], [axis])
     part = call.op("Div", call.op("Add", size, integers([count - 1])), integers([count]))
     last = call.op("Sub", size, call.op("Mul", part, integers([count - 1])))
     call.inputs[1:] = [call.op("Concat", *[part] * (count - 1), last, axis=0)]
@@ -53,6 +60,7 @@ def _spread(call: SourceNode, given: Operand, places: list[int], neutral: ir.Val
     return call.op("Gather", call.op("Concat", neutral, given, axis=0), integers(order))
 
 
+@converts("Pad", since=18)
 def _pad(call: SourceNode) -> ir.Value | None:
     axes = call.setting(3, "axes")
     if axes is not None:
@@ -67,12 +75,13 @@ def _pad(call: SourceNode) -> ir.Value | None:
     x, pads = call.op("Pad", x, np.minimum(pads, 0)), np.maximum(pads, 0)
     for axis, (before, after) in enumerate(pads.reshape(2, -1).T.tolist()):
         if before or after:
-            size = call.op("Gather", call.op("Shape", x), integers(axis))
+            size = _size(call, x, axis)
             places_read = call.op("Range", integers(-before), call.op("Add", size, integers(after)), integers(1))
             x = call.op("Gather", x, call.op("Mod", places_read, size), axis=axis)
     return call.op("Identity", x)
 
 
+@converts("Resize", since=18)
 def _resize(call: SourceNode) -> ir.Value | None:
     call.inputs += [None] * (4 - len(call.inputs))
     if call.take("keep_aspect_ratio_policy", "stretch") != "stretch" and call.inputs[3] is not None:
@@ -124,23 +133,28 @@ def _resized_identity(call: SourceNode, size: int, wanted: float, by_size: bool)
         raise NoStandardForm("has settings that onnxruntime refuses") from error
 
 
+@converts("AveragePool", since=19)
+@converts("LpPool", since=18)
 def _pool(call: SourceNode) -> None:
     if all(step == 1 for step in call.get("dilations", ())):
         call.take("dilations")
 
 
+@converts("DFT", since=20)
 def _dft(call: SourceNode) -> None:
     axis = call.setting(2, "axis")
     call.set(axis=(-2 if axis is None else axis.item()) % len(call.dims()))
     del call.inputs[2:]
 
 
+@converts("GridSample", since=20)
 def _grid_sample(call: SourceNode) -> None:
     if len(call.fact(0).dims or ()) > 4:
         raise NoStandardForm("samples a volume")
     call.set(mode={"linear": "bilinear", "cubic": "bicubic"}.get(call.get("mode", "linear"), call.get("mode")))
 
 
+@converts("AffineGrid", since=20)
 def _affine_grid(call: SourceNode) -> ir.Value:
     """Multiplies each point's homogeneous coordinates by theta. ONNX's own definition fails on a batch of one."""
     rank, one = (call.fact(1).size or 4) - 2, np.float32(1)
@@ -158,6 +172,7 @@ def _affine_grid(call: SourceNode) -> ir.Value:
     return call.op("Reshape", grid, call.op("Concat", integers([0]), sizes, integers([rank]), axis=0))
 
 
+@converts("GroupNormalization", since=18)
 def _group_normalization(call: SourceNode) -> ir.Value:
     """Writes it as PyTorch does. Before opset 21, the scale and the bias were given for each group."""
     x, scale, bias = call.inputs
@@ -174,6 +189,7 @@ def _group_normalization(call: SourceNode) -> ir.Value:
     return call.op("Add", call.op("Mul", result, scale), bias)
 
 
+@converts("Col2Im", since=18)
 def _col2im(call: SourceNode) -> ir.Value:
     """Each tap of each block is added where it came from, as a transposed convolution with one-hot weights does."""
     image, block = call.setting(1, "image shape"), call.setting(2, "block shape")
@@ -191,16 +207,11 @@ def _col2im(call: SourceNode) -> ir.Value:
     return call.op("Reshape", summed, shape)
 
 
+@converts("ScatterElements", "ScatterND", since=18)
 def _scatter(call: SourceNode) -> None:
     """onnxruntime has max and min at any opset, but takes a reduction that it does not know for none."""
     if call.get("reduction", "none") not in ("none", "add", "mul", "max", "min"):
         raise NoStandardForm(f"has the reduction {call.get('reduction')}")
-
-
-def _cast(call: SourceNode) -> None:
-    """These settings concern 8-bit floats only."""
-    call.take("saturate")
-    call.take("round_mode")
 
 
 def _in_float(call: SourceNode, index: int) -> ir.Value:
@@ -209,10 +220,6 @@ def _in_float(call: SourceNode, index: int) -> ir.Value:
     if constant is None:
         return call.op("Cast", call.inputs[index], to=ir.DataType.FLOAT)
     return call.builder.constant(constant.astype(np.float32))
-
-
-def _as_standard(call: SourceNode, op_type: str) -> ir.Value:
-    return call.op(op_type, *call.inputs, axis=call.get("axis"))
 
 
 def _grid(call: SourceNode, index: int) -> ir.Value:
@@ -224,12 +231,11 @@ def _grid(call: SourceNode, index: int) -> ir.Value:
     axis = call.get("axis", 1) % rank
     if not call.get("block_size"):
         return call.op("Reshape", part, integers([-1] + [1] * (rank - axis - 1)))
-    places = call.op(
-        "Range", integers(0), call.op("Gather", call.op("Shape", call.inputs[0]), integers(axis)), integers(1)
-    )
+    places = call.op("Range", integers(0), _size(call, call.inputs[0], axis), integers(1))
     return call.op("Gather", part, call.op("Div", places, integers(call.get("block_size"))), axis=axis)
 
 
+@converts("QuantizeLinear", since=19)
 def quantize_linear(call: SourceNode) -> ir.Value | None:
     """Opset 17 quantizes to bytes only. Other integers are held as int32."""
     wanted = call.fact(2).dtype or ir.DataType(call.get("output_dtype") or ir.DataType.UINT8)
@@ -238,7 +244,7 @@ def quantize_linear(call: SourceNode) -> ir.Value | None:
     if wanted in _BYTE_TYPES and not call.get("block_size"):
         if call.input(2) is None and wanted == ir.DataType.INT8:
             call.inputs[2:] = [np.zeros_like(call.setting(1, "scale"), np.int8)]
-        return _as_standard(call, "QuantizeLinear")
+        return call.op("QuantizeLinear", *call.inputs, axis=call.get("axis"))
     steps = call.op("Round", call.op("Div", call.inputs[0], _grid(call, 1)))
     if call.input(2) is not None:
         steps = call.op("Add", steps, _grid(call, 2))
@@ -246,33 +252,10 @@ def quantize_linear(call: SourceNode) -> ir.Value | None:
     return call.op("Cast", clipped, to=wanted if wanted in _BYTE_TYPES else ir.DataType.INT32)
 
 
+@converts("DequantizeLinear", since=19)
 def dequantize_linear(call: SourceNode) -> ir.Value | None:
     source, zero = call.fact(0).dtype, call.fact(2).dtype
     if source in (*_BYTE_TYPES, ir.DataType.INT32) and zero in (None, source) and not call.get("block_size"):
-        return _as_standard(call, "DequantizeLinear")
+        return call.op("DequantizeLinear", *call.inputs, axis=call.get("axis"))
     steps = _in_float(call, 0)
     return call.op("Mul", steps if call.input(2) is None else call.op("Sub", steps, _grid(call, 2)), _grid(call, 1))
-
-
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
-
-# For each operator, the first opset that needs the conversion.
-CONVERTERS: dict[str, tuple[int, Converter]] = {
-    **{f"Reduce{name}": (18, _reduction) for name in _REDUCTIONS},
-    "AffineGrid": (20, _affine_grid),
-    "AveragePool": (19, _pool),
-    "Cast": (19, _cast),
-    "CastLike": (19, _cast),
-    "Col2Im": (18, _col2im),
-    "DFT": (20, _dft),
-    "DequantizeLinear": (19, dequantize_linear),
-    "GridSample": (20, _grid_sample),
-    "GroupNormalization": (18, _group_normalization),
-    "LpPool": (18, _pool),
-    "Pad": (18, _pad),
-    "QuantizeLinear": (19, quantize_linear),
-    "Resize": (18, _resize),
-    "ScatterElements": (18, _scatter),
-    "ScatterND": (18, _scatter),
-    "Split": (18, _split),
-}

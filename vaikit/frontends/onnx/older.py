@@ -1,23 +1,24 @@
 """Converts operators that were written differently before opset 17."""
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.source_node import Converter, NoStandardForm, SourceNode
+from vaikit.frontends.onnx.source_node import NoStandardForm, SourceNode, converts
 from vaikit.ir.builder import integers
 
-
-def _moved_to_inputs(*names: str) -> Callable[[SourceNode], None]:
-    def convert(call: SourceNode) -> None:
-        for name in names:
-            value = call.take(name)
-            call.inputs.append(None if value is None else integers(value).ravel())
-
-    return convert
+# These attributes have become inputs, in this order. For the other operators it was `axes`.
+_MOVED = {"Reshape": ["shape"], "Slice": ["starts", "ends", "axes"], "Split": ["split"], "TopK": ["k"]}
 
 
+@converts("Reshape", before=5)
+@converts("Slice", "TopK", before=10)
+@converts("ReduceSum", "Split", "Squeeze", "Unsqueeze", before=13)
+def _move_to_inputs(call: SourceNode) -> None:
+    for value in map(call.take, _MOVED.get(call.op_type, ["axes"])):
+        call.inputs.append(None if value is None else integers(value).ravel())
+
+
+@converts("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less", before=7)
 def _aligned_at_axis(call: SourceNode) -> None:
     """Before NumPy's broadcasting, `axis` said where the second operand's axes begin."""
     axis = call.take("axis")
@@ -30,11 +31,13 @@ def _append_axes(call: SourceNode, count: int) -> None:
         call.inputs[1] = call.op("Unsqueeze", call.inputs[1], integers(range(-count, 0)))
 
 
+@converts("PRelu", before=7)
 def _prelu(call: SourceNode) -> None:
     if len(call.dims(1)) == 1:  # One slope for each channel.
         _append_axes(call, len(call.dims(0)) - 2)
 
 
+@converts("BatchNormalization", before=14)
 def _batch_normalization(call: SourceNode) -> ir.Value | None:
     if any(call.outputs[1:]) and not call.get("is_test"):
         raise NoStandardForm("is in training mode")
@@ -46,20 +49,19 @@ def _batch_normalization(call: SourceNode) -> ir.Value | None:
     return call.op("Add", call.op("Mul", call.op("Sub", x, mean), call.op("Div", scale, deviation)), bias)
 
 
+@converts("Clip", before=11)
 def _clip(call: SourceNode) -> None:
     bounds = [call.take("min"), call.take("max")]
     call.inputs += [None if bound is None else np.array(bound, call.dtype()) for bound in bounds]
 
 
+@converts("Pad", before=11)
 def _pad(call: SourceNode) -> None:
     pads, value = call.take("pads", call.take("paddings")), call.take("value")
     call.inputs += [integers(pads), np.array(value, call.dtype()) if value else None]
 
 
-def _dropout(call: SourceNode) -> None:
-    call.take("ratio")
-
-
+@converts("Softmax", "LogSoftmax", "Hardmax", before=13)
 def _softmax(call: SourceNode) -> ir.Value | None:
     """It used to work on all axes from `axis` on, taken together."""
     axis, dims, x = call.get("axis", 1), call.fact(0).dims, call.inputs[0]
@@ -69,6 +71,8 @@ def _softmax(call: SourceNode) -> ir.Value | None:
     return call.op("Reshape", call.op(call.op_type, call.op("Flatten", x, axis=axis), axis=1), call.op("Shape", x))
 
 
+@converts("Resize", before=11)
+@converts("Upsample", before=18)
 def _upsample(call: SourceNode) -> ir.Value:
     """Converts Upsample, and Resize as it first was."""
     if "height_scale" in call.attributes:
@@ -87,56 +91,33 @@ def _upsample(call: SourceNode) -> ir.Value:
     )
 
 
-def _resize(call: SourceNode) -> ir.Value | None:
-    if call.opset < 11:
-        return _upsample(call)
-    # An empty tensor stood for an input that is left out.
+@converts("Resize", since=11, before=13)
+def _resize(call: SourceNode) -> None:
+    """An empty tensor stood for an input that is left out."""
     call.inputs = [None if call.fact(index).size == 0 and index else each for index, each in enumerate(call.inputs)]
-    return None
 
 
+@converts("Scatter", before=18)
 def _scatter(call: SourceNode) -> None:
     call.op_type = "ScatterElements"
 
 
+@converts("RoiAlign", before=16)
 def _roi_align(call: SourceNode) -> None:
     call.set(coordinate_transformation_mode="output_half_pixel")
 
 
+@converts("Concat", before=4)
 def _concat(call: SourceNode) -> None:
     call.set(axis=call.get("axis", 1))
 
 
+@converts("Scan", before=9)
 def _scan(call: SourceNode) -> None:
     raise NoStandardForm("has the batched form of opset 8")
 
 
+@converts("ImageScaler", before=18)
 def _image_scaler(call: SourceNode) -> ir.Value:
     scaled = call.op("Mul", call.inputs[0], np.array(call.get("scale", 1), call.dtype()))
     return call.op("Add", scaled, np.array(call.get("bias", [0]), call.dtype()).reshape(-1, 1, 1))
-
-
-_BINARY = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less")
-
-# For each operator, the first opset that needs no conversion.
-CONVERTERS: dict[str, tuple[int, Converter]] = {
-    **dict.fromkeys(_BINARY, (7, _aligned_at_axis)),
-    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (13, _softmax)),
-    **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), (13, _moved_to_inputs("axes"))),
-    "BatchNormalization": (14, _batch_normalization),
-    "Clip": (11, _clip),
-    "Concat": (4, _concat),
-    "Dropout": (12, _dropout),
-    "ImageScaler": (18, _image_scaler),
-    "PRelu": (7, _prelu),
-    "Pad": (11, _pad),
-    "Reshape": (5, _moved_to_inputs("shape")),
-    "Resize": (13, _resize),
-    "RoiAlign": (16, _roi_align),
-    "Scan": (9, _scan),
-    "Scatter": (18, _scatter),
-    "Slice": (10, _moved_to_inputs("starts", "ends", "axes")),
-    "Split": (13, _moved_to_inputs("split")),
-    "TopK": (10, _moved_to_inputs("k")),
-    "Upsample": (18, _upsample),
-}

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.source_node import Converter, NoStandardForm, Operand, SourceNode
+from vaikit.frontends.onnx.source_node import NoStandardForm, Operand, SourceNode, converts
 
-DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
+_DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
 
 _ROUNDINGS = {"ROUND": "Round", "HALF_EVEN": "Round", "FLOOR": "Floor", "CEIL": "Ceil"}
 # A sign is the floor of a value, clipped to -1 and 0, at any step. A small one leaves a bias before it its precision.
@@ -33,9 +33,7 @@ def _bounds(bits: int, signed: int, narrow: int) -> tuple[int, int]:
 def _on_grid(
     call: SourceNode, x: Operand, step: Operand, zero: Operand, rounding: str, bounds: tuple[int, int]
 ) -> ir.Value:
-    steps = call.op(
-        "Clip", call.op("Add", call.op("Div", x, step), zero), *(np.array(end, np.float32) for end in bounds)
-    )
+    steps = call.op("Clip", call.op("Add", call.op("Div", x, step), zero), *map(np.float32, bounds))
     return call.op("Mul", call.op("Sub", call.op(rounding, steps), zero), step)
 
 
@@ -45,6 +43,12 @@ def _sign(call: SourceNode, x: Operand) -> ir.Value:
     return call.op("Add", call.op("Mul", floor, 2 / _SIGN_STEP), np.float32(1))
 
 
+@converts("BipolarQuant", domains=_DOMAINS)
+def _bipolar(call: SourceNode) -> ir.Value:
+    return call.op("Mul", _sign(call, call.inputs[0]), call.inputs[1])
+
+
+@converts("Quant", "IntQuant", domains=_DOMAINS)
 def _quant(call: SourceNode) -> ir.Value:
     (x, scale, zero), bits, signed = call.inputs[:3], _bits(call, 3), call.get("signed", 1)
     if bits == 1 and signed:
@@ -53,6 +57,7 @@ def _quant(call: SourceNode) -> ir.Value:
     return _on_grid(call, x, scale, zero, _rounding(call, "ROUND"), _bounds(bits, signed, call.get("narrow", 1)))
 
 
+@converts("Trunc", domains=_DOMAINS)
 def _trunc(call: SourceNode) -> ir.Value:
     """Drops low bits. The first version kept the input's scale; the second states the output's, and saturates."""
     x, scale, zero = call.inputs[:3]
@@ -67,11 +72,3 @@ def _trunc(call: SourceNode) -> ir.Value:
     coarse, bounds = call.inputs[4], _bounds(_bits(call, -1), call.get("signed", 1), call.get("narrow", 0))
     zero = call.op("Div", call.op("Mul", zero, scale), coarse)
     return _on_grid(call, whole, coarse, zero, _rounding(call, "FLOOR"), bounds)
-
-
-CONVERTERS: dict[str, Converter] = {
-    "BipolarQuant": lambda call: call.op("Mul", _sign(call, call.inputs[0]), call.inputs[1]),
-    "IntQuant": _quant,
-    "Quant": _quant,
-    "Trunc": _trunc,
-}

@@ -74,13 +74,7 @@ class OnnxReader:
 
     def _import(self, inputs: Sequence[DeclaredInput], *, open_batch: bool) -> Importer:
         importer = Importer(self._source, self._weights, self._options.bindings)
-        types = [ir.TensorType(importer.dtype(each.dtype)) for each in inputs]
-        importer.run(
-            {
-                each.source: ir.Value(name=each.name, type=kind, shape=each.shape(open_batch=open_batch))
-                for each, kind in zip(inputs, types, strict=True)
-            }
-        )
+        importer.run(inputs, open_batch=open_batch)
         return importer
 
     def _check_bindings(self, importer: Importer) -> None:

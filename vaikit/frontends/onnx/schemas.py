@@ -10,8 +10,8 @@ from vaikit.ir.nodes import OPSET
 
 # The changes up to here are those that `newer` converts.
 _LAST_KNOWN_OPSET = 27
-# Hints for runtimes that are long gone.
-_IGNORED_ATTRIBUTES = ("consumed_inputs", "is_test", "output_sequence", "broadcast")
+# Some are hints for runtimes that are long gone. `ratio` concerns only training, and the last two only 8-bit floats.
+_IGNORED_ATTRIBUTES = ("consumed_inputs", "is_test", "output_sequence", "broadcast", "ratio", "saturate", "round_mode")
 
 
 def _schema(op_type: str, opset: int) -> Any:

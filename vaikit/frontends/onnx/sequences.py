@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.source_node import Converter, SourceNode
+from vaikit.frontends.onnx.source_node import SourceNode, converts
 from vaikit.ir.builder import integers
 
 
@@ -12,6 +12,7 @@ def _maker(call: SourceNode) -> ir.Node | None:
     return node if node is not None and not node.domain else None
 
 
+@converts("SequenceAt")
 def _sequence_at(call: SourceNode) -> ir.Value | None:
     maker, place = _maker(call), call.fact(1).constant
     if maker is None or place is None:
@@ -31,6 +32,7 @@ def _sequence_at(call: SourceNode) -> ir.Value | None:
     return call.op("Slice", whole, integers([start]), integers([start + size]), integers([axis]))
 
 
+@converts("ConcatFromSequence")
 def _concat_from_sequence(call: SourceNode) -> ir.Value | None:
     maker, axis = _maker(call), call.get("axis")
     if maker is None or maker.op_type != "SequenceConstruct":
@@ -38,6 +40,3 @@ def _concat_from_sequence(call: SourceNode) -> ir.Value | None:
     stacks = call.get("new_axis")
     parts = [call.op("Unsqueeze", part, integers([axis])) if stacks else part for part in maker.inputs]
     return call.op("Concat", *parts, axis=axis)
-
-
-CONVERTERS: dict[str, Converter] = {"ConcatFromSequence": _concat_from_sequence, "SequenceAt": _sequence_at}

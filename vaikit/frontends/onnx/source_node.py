@@ -1,5 +1,7 @@
-"""Presents one node of the file to its converter, with the builder of the imported graph."""
+"""Presents one node of the file to its converter, with the builder of the imported graph, and lists the converters."""
 
+import itertools
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -132,3 +134,22 @@ class SourceNode:
 
 # Gives the node's results, or None once it has changed the call into one that opset 17 has.
 Converter = Callable[[SourceNode], ir.Value | None]
+
+# By domain and operator, each converter with the first opset that needs it and the first that no longer does.
+_CONVERTERS: dict[tuple[str, str], list[tuple[int, float, Converter]]] = {}
+
+
+def converts(*ops: str, since: int = 0, before: float = math.inf, domains: Sequence[str] = ("",)) -> Callable:
+    """Registers a converter for these operators, in files whose opset is at least `since` and less than `before`."""
+
+    def register(converter: Converter) -> Converter:
+        for key in itertools.product(domains, ops):
+            _CONVERTERS.setdefault(key, []).append((since, before, converter))
+        return converter
+
+    return register
+
+
+def converter_for(call: SourceNode) -> Converter | None:
+    listed = _CONVERTERS.get((call.domain, call.op_type), ())
+    return next((converter for since, before, converter in listed if since <= call.opset < before), None)
