@@ -7,10 +7,8 @@ which the ONNX reader imports, and the result is compared with PyTorch's outputs
 import contextlib
 import io
 import itertools
-import logging
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from typing import Any
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.extras import import_extra
+from vaikit.frontends.extras import import_extra, silenced
 from vaikit.frontends.options import ReadOptions
 from vaikit.records import Note
 
@@ -47,21 +45,10 @@ def read_pytorch(source: Any, options: ReadOptions | None = None) -> tuple[ir.Mo
             f"{source} is a PyTorch archive, and loading one unpickles parts of it, which can run any code. "
             "If you trust the file, pass --trust."
         )
-    with _quiet():
+    # The exporter prints whole graphs when it fails.
+    with silenced(), contextlib.redirect_stderr(io.StringIO()):
         for package in ("torch", "onnxscript"):
             import_extra(package, "torch", "Reading a PyTorch model")
         from vaikit.frontends.pytorch import reader
 
         return reader.read_file(Path(source), options) if is_file else reader.read_live(source, options)
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter logs missing optional packages, and prints whole graphs when it fails."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)

@@ -1,33 +1,22 @@
 """Imports TensorFlow, and keeps its log off the user's terminal."""
 
 import contextlib
-import logging
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 
-from vaikit.frontends.extras import import_extra
+from vaikit.frontends.extras import import_extra, silenced
 
 _STDERR = 2
-_LOGGERS = ("tensorflow", "absl")
 
 
 @contextlib.contextmanager
 def quiet_tensorflow(purpose: str) -> Iterator[None]:
     """Inside, TensorFlow is imported and silent. `purpose` starts the message if it is missing."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with _native_log_discarded(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _native_log_discarded(), silenced():
         import_extra("tensorflow", "tensorflow", purpose)
-        levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
-        try:
-            for logger in levels:
-                logger.setLevel(logging.CRITICAL)
-            yield
-        finally:
-            for logger, level in levels.items():
-                logger.setLevel(level)
+        yield
 
 
 @contextlib.contextmanager
