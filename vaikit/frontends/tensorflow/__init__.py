@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from vaikit.frontends.options import ReadOptions
+from vaikit.frontends.options import Dims, ReadOptions
 from vaikit.frontends.tensorflow.loading import quiet_tensorflow
 from vaikit.records import Note
 
@@ -27,10 +27,7 @@ def read_tensorflow(path: Path, options: ReadOptions | None = None) -> tuple[ir.
 
 
 def trace(
-    function: Callable[..., Any],
-    input_specs: Sequence[tuple[Sequence[int | None], Any]],
-    name: str,
-    for_proof: bool = False,
+    function: Callable[..., Any], input_specs: Sequence[tuple[Dims, Any]], name: str, for_proof: bool = False
 ) -> ir.Model:
     """Returns a function of TensorFlow tensors, one for each (shape, dtype), as checked ONNX of the layer `name`.
 

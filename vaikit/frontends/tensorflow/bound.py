@@ -11,7 +11,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends.bindings import python_node, read_binding
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.graph_def import all_types, is_number, narrowed, op_def, output_types
-from vaikit.frontends.tensorflow.lowering import Conversion, lowers
+from vaikit.frontends.tensorflow.lowering import Context, lowers
 from vaikit.frontends.tensorflow.naming import title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.onnx_writer import describe
@@ -26,9 +26,10 @@ _BACK_TRACE = "gather_tree"
 _CTC_BEAM_SEARCH = f"{Path(__file__).with_name('ctc_beam_search.py')}:ctc_beam_search"
 
 
-def find_bindings(nodes: Sequence[TfNode], given: Mapping[str, str]) -> dict[TfNode, str]:
+def assign_bindings(nodes: Sequence[TfNode], given: Mapping[str, str]) -> None:
     """A binding names a node, or else all the nodes of one operator."""
-    bindings = {node: _BACK_TRACE for node in nodes if node.op in _GATHER_TREES}
+    for node in nodes:
+        node.binding = _BACK_TRACE if node.op in _GATHER_TREES else None
     nodes = [node for node in nodes if node.definition and not node.bodies]
     for name, spec in given.items():
         wanted = name.removesuffix(":0")
@@ -38,15 +39,15 @@ def find_bindings(nodes: Sequence[TfNode], given: Mapping[str, str]) -> dict[TfN
             calls = [title(node) for node in nodes if node.op in PYTHON_CALLS]
             hint = f" Its Python calls are: {', '.join(calls)}." if calls else suggestion(name, map(title, nodes))
             raise ModelError(f"--bind names {name!r}, which is no node that the model's outputs need.{hint}")
-        bindings |= dict.fromkeys(found, spec)
-    return bindings
+        for node in found:
+            node.binding = spec
 
 
-def call_bound(conversion: Conversion, node: TfNode, inputs: Sequence[Value]) -> list[Tensor]:
-    builder, spec = conversion.builder, conversion.bindings[node]
+def call_bound(context: Context, spec: str, inputs: Sequence[Value]) -> list[Tensor]:
+    builder, node = context.builder, context.node
     if op_def(node.op) and not all(is_number(dtype) and not dtype.is_complex for dtype in all_types(node.definition)):
         raise UnsupportedError("a bound function takes and gives only arrays of real numbers")
-    tensors = [builder.tensor(value) for value in inputs]
+    tensors = context.tensors(*inputs)
     values = [
         constant_value(value) if isinstance(value, np.ndarray) else describe(ir.Value(name=title(node)), tensor)
         for value, tensor in zip(inputs, tensors, strict=True)
@@ -61,22 +62,20 @@ def call_bound(conversion: Conversion, node: TfNode, inputs: Sequence[Value]) ->
             "that node's outputs. Return one array for each."
         )
     taken = all_types(node.definition)[: len(inputs)] if op_def(node.op) else [tensor.dtype for tensor in tensors]
-    conversion.signatures[node] = taken, types
+    context.signatures[node] = taken, types
     specs = [(narrowed(dtype), _sure_shape(y, tensors)) for dtype, y in zip(types, called.outputs, strict=True)]
     attributes = {name: attribute.value for name, attribute in called.attributes.items()}
     return builder.node(PYTHON, tensors, specs, DOMAIN, **attributes)
 
 
 @lowers("CTCBeamSearchDecoder")
-def search_ctc_beams(conversion: Conversion, node: TfNode, logits: Value, lengths: Value) -> list[Tensor]:
-    count = node.attribute("top_paths").i
-    settings = [np.array(node.attribute("beam_width").i), np.array(count), np.array(node.attribute("merge_repeated").b)]
+def search_ctc_beams(context: Context, logits: Value, lengths: Value) -> list[Tensor]:
+    count, width = context.attribute("top_paths").i, context.attribute("beam_width").i
+    settings = [np.array(width), np.array(count), np.array(context.attribute("merge_repeated").b)]
     specs = [(tf.int64, shape) for shape in ([None, 2], [None], [2]) for _ in range(count)]
     specs.append((tf.float32, [logits.shape[1], count]))
     function, source = read_binding(_CTC_BEAM_SEARCH)
-    return conversion.builder.node(
-        PYTHON, [logits, lengths, *settings], specs, DOMAIN, function=function, source=source
-    )
+    return context.builder.node(PYTHON, [logits, lengths, *settings], specs, DOMAIN, function=function, source=source)
 
 
 def _sure_shape(output: ir.Value, inputs: Sequence[Tensor]) -> list[int | None] | None:

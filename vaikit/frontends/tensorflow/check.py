@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from vaikit.errors import ModelError
-from vaikit.frontends.agreement import as_real, difference
+from vaikit.frontends.agreement import as_real, difference, draws_random_numbers
 from vaikit.frontends.tensorflow.conversion import Converted
 from vaikit.frontends.tensorflow.probes import ReferenceRun
 from vaikit.frontends.tensorflow.reference import Arrays, NoAnswerError, TensorFlowReference
@@ -20,31 +20,27 @@ def check(
 ) -> None:
     """One tie in a search, or one value on a threshold, can part two right answers, so a failure is tried again."""
     calls = 2 if converted.states else 1  # The second call shows the state.
-    try:
-        executor = FloatExecutor(converted.model, seconds)
-    except ModelError as error:
-        raise _wrong(str(error)) from error
+    is_random = draws_random_numbers(converted.model)
 
-    def fault(feeds: Arrays, expected: Arrays | None = None) -> str | None:
+    def fault(executor: FloatExecutor, feeds: Arrays, expected: Arrays | None = None) -> str | None:
         expected = reference.run(feeds, calls) if expected is None or calls > 1 else expected
-        try:
-            outputs = _run(executor, converted, feeds, calls)
-        except ModelError as error:
-            raise _wrong(str(error)) from error
-        for (name, array), found in zip(expected.items(), outputs, strict=False):
+        for (name, array), found in zip(expected.items(), _run(executor, converted, feeds, calls), strict=False):
             found = found[..., 0] + 1j * found[..., 1] if array.dtype.kind == "c" else found
-            is_comparable = not converted.is_random or array.ndim != found.ndim
+            is_comparable = not is_random or array.ndim != found.ndim
             if is_comparable and (text := difference(array, found, tolerance)):
                 return f"On trial inputs, its output {name!r} {text}."
         return None
 
-    first = fault(probe.feeds, probe.outputs)
-    if first is None:
-        return
-    with contextlib.suppress(NoAnswerError):
-        if not any(fault(probe.recipe.draw(converted.inputs, seed)) for seed in _RETRY_SEEDS):
-            return
-    raise _wrong(first)
+    try:
+        executor = FloatExecutor(converted.model, seconds)
+        first = fault(executor, probe.feeds, probe.outputs)
+        retries = (fault(executor, probe.recipe.draw(converted.inputs, seed)) for seed in _RETRY_SEEDS)
+        with contextlib.suppress(NoAnswerError):
+            if first is None or not any(retries):
+                return
+    except ModelError as error:
+        raise _wrong(str(error)) from error
+    raise _wrong(str(first))
 
 
 def _run(executor: FloatExecutor, converted: Converted, feeds: Arrays, calls: int) -> list[np.ndarray]:

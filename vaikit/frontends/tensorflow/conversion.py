@@ -9,15 +9,13 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from vaikit.errors import ModelError
-from vaikit.frontends.agreement import draws_random_numbers
 from vaikit.frontends.tensorflow import graph_def
-from vaikit.frontends.tensorflow.failures import refusal, unconvertible
+from vaikit.frontends.tensorflow.failures import refusal
 from vaikit.frontends.tensorflow.inputs import TfInput
 from vaikit.frontends.tensorflow.interpreter import Interpreter
-from vaikit.frontends.tensorflow.lowering import Conversion
-from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.lowering import Context, Signatures
 from vaikit.frontends.tensorflow.onnx_writer import OnnxWriter
-from vaikit.frontends.tensorflow.program import Program, written_variables
+from vaikit.frontends.tensorflow.program import written_variables
 from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor
 from vaikit.frontends.tensorflow.raw_operators import RawOperators
 from vaikit.frontends.tensorflow.source import PrunedGraph
@@ -37,30 +35,17 @@ class Converted:
     states: tuple[State, ...]
     stateful_variables: Sequence[str]
     """The states carry these variables of the user's from one call to the next."""
-    signatures: Mapping[TfNode, tuple[list[Any], list[Any]]]
-    """These are the types that each bound node takes and gives."""
-
-    @property
-    def is_random(self) -> bool:
-        return draws_random_numbers(self.model)
+    signatures: Signatures
 
     @property
     def has_work_for_dpu(self) -> bool:
         return any(node.op_type in _HEAVY and static_shape(node.outputs[0]) for node in self.model.graph.all_nodes())
 
 
-def convert(
-    source: PrunedGraph,
-    program: Program,
-    inputs: Sequence[TfInput],
-    bindings: dict[TfNode, str],
-    layers: Mapping[TfNode, str],
-    *,
-    for_proof: bool = False,
-) -> Converted:
+def convert(source: PrunedGraph, inputs: Sequence[TfInput], *, for_proof: bool = False) -> Converted:
     """A conversion `for_proof` serves only to show whether the samples of an unknown batch mix."""
-    builder = RawGraph()
-    conversion = Conversion(builder, RawOperators(builder), bindings, dict(source.variables))
+    builder, program = RawGraph(), source.program
+    context = Context(builder, RawOperators(builder), dict(source.variables))
     nodes = {node.name: node for node in program.main.nodes}
     given = {}
     for each in inputs:
@@ -71,13 +56,9 @@ def convert(
     carried = {}
     for name in written_variables([program.main]):
         with builder.at(node=nodes.get(name)):
-            carried[name] = _Carried(conversion, name)
+            carried[name] = _Carried(context, name)
 
-    interpreter = Interpreter(conversion, given)
-    results = interpreter.run(program.main)
-    if interpreter.failures:
-        untried = [node for node in interpreter.skipped if node not in bindings]
-        raise refusal(interpreter.failures | unconvertible(untried), layers)
+    results = Interpreter(context, given).run(program.main)
     for name, ref, value in zip(source.outputs, program.main.results, results, strict=True):
         with builder.at(node=ref.node):
             builder.main.outputs.append(_as_output(builder, name, value))
@@ -90,14 +71,14 @@ def convert(
             states.append(State(names.claim(name + suffix), names.claim(f"{name}{suffix}:next")))
             builder.main.inputs.append(first)
             builder.main.outputs.append(last)
-    writer = OnnxWriter(builder, layers, conversion.spectral)
+    writer = OnnxWriter(builder, context.spectral)
     model = writer.model(
         [*(each.name for each in inputs), *(state.input for state in states)],
         [*output_names, *(state.output for state in states)],
     )
     if writer.failures:
-        raise refusal(writer.failures, layers)
-    return Converted(model, inputs, tuple(states), list(stateful), conversion.signatures)
+        raise refusal(writer.failures)
+    return Converted(model, inputs, tuple(states), list(stateful), context.signatures)
 
 
 def _add_input(builder: RawGraph, port: TfInput) -> Value:
@@ -127,26 +108,26 @@ class _Carried:
     States start as zeros, so a second one, a flag, tells when the variable's stored value still holds.
     """
 
-    def __init__(self, conversion: Conversion, name: str) -> None:
-        if name not in conversion.variables:
+    def __init__(self, context: Context, name: str) -> None:
+        if name not in context.variables:
             raise ModelError(f"The graph assigns to {name!r}, which is no variable with a value. Give the SavedModel.")
-        self._conversion, self._name = conversion, name
-        builder, stored = conversion.builder, conversion.variables[name]
+        self._context, self._name = context, name
+        builder, stored = context.builder, context.variables[name]
         first = _as_output(builder, name, stored)
         self._previous = value = builder.placeholder(first.dtype, first.shape)
         self._started = builder.placeholder(tf.bool, []) if stored.any() else None
         if self._started is not None:
             value = tf.where(self._started, value, first)
-        conversion.variables[name] = from_pairs(value) if is_complex(stored) else value
+        context.variables[name] = from_pairs(value) if is_complex(stored) else value
         self.tensors: dict[str, tuple[Tensor, Tensor]] = {}
         """Each suffix of the variable's name has a state's graph input, and the output that feeds it next time."""
 
     def finish_if_read(self, needed: set[Any]) -> bool:
         if self.tensors or self._previous.op not in needed:
             return False
-        builder = self._conversion.builder
+        builder = self._context.builder
         with builder.at(node=builder.origin(self._previous.op)[1]):
-            last = _as_output(builder, self._name, self._conversion.variables[self._name])
+            last = _as_output(builder, self._name, self._context.variables[self._name])
             if not last.shape.is_compatible_with(self._previous.shape):
                 raise ModelError(f"The variable {self._name!r} changes its shape. Pass it in and out of the model.")
             self.tensors[""] = self._previous, tf.reshape(last, self._previous.shape)

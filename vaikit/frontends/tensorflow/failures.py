@@ -1,6 +1,6 @@
 """Says which nodes cannot be converted, and why."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import tensorflow as tf
 
@@ -11,7 +11,7 @@ from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.bound import PYTHON_CALLS
 from vaikit.frontends.tensorflow.fix_neuron import FIX_NEURON
 from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, HANDLERS
-from vaikit.frontends.tensorflow.naming import title
+from vaikit.frontends.tensorflow.naming import layer_of, title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.program import STRUCTURAL
 
@@ -21,13 +21,8 @@ def first_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines() if line.strip()]
     if lines and lines[0].startswith("Graph execution error"):
         lines = [line for line in lines if not line.startswith(("Graph exec", "Detected at", "Node:", "File "))]
-    return (
-        (lines[0] if lines else type(error).__name__)
-        .partition(" for '{{node")[0]
-        .rstrip(".")
-        .replace("{{node ", "'")
-        .replace("}}", "'")
-    )
+    reason = (lines[0] if lines else type(error).__name__).partition(" for '{{node")[0].rstrip(".")
+    return reason.replace("{{node ", "'").replace("}}", "'")
 
 
 def is_known(op: str) -> bool:
@@ -57,16 +52,10 @@ def missing_form(node: TfNode) -> str | None:
     return None
 
 
-def unconvertible(nodes: Iterable[TfNode]) -> dict[TfNode, str]:
-    """Returns those of these nodes, which were never tried, that would fail."""
-    return {node: reason for node in nodes if node.used is not None and (reason := missing_form(node))}
-
-
-def refusal(failures: Mapping[TfNode, str], layers: Mapping[TfNode, str]) -> ModelError:
+def refusal(failures: Mapping[TfNode, str]) -> ModelError:
     lines = []
     for node, reason in failures.items():
-        layer = layers.get(node, title(node))
-        place = "" if layer == title(node) else f" in {layer!r}"
+        place = "" if layer_of(node) == title(node) else f" in {node.layer!r}"
         lines.append(f"  {title(node)!r} ({node.op.strip('<>')}){place}: {reason}.")
     count = "1 node" if len(lines) == 1 else f"{len(lines)} nodes"
     return ModelError("\n".join([f"{count} of the model cannot be converted:", *lines]))

@@ -8,7 +8,7 @@ import tensorflow as tf
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.graph_def import GraphDef
 from vaikit.frontends.tensorflow.nodes import Linker, TfNode
-from vaikit.frontends.tensorflow.program import build_program, origin
+from vaikit.frontends.tensorflow.program import origin
 from vaikit.frontends.tensorflow.source import PrunedGraph
 from vaikit.frontends.tensorflow.switches import ControlFlow
 
@@ -30,8 +30,7 @@ def is_broken(source: PrunedGraph) -> bool:
     """Tells whether a node reads across the edge of a lowered loop, or takes a constant for a variable."""
     if ControlFlow(Linker(mended(source.graph).node).nodes.values()).mixes_frames:
         return True
-    program = build_program(source.graph, list(source.outputs.values()), source.targets)
-    return any(map(_takes_constant_for_variable, program.main.walk()))
+    return any(map(_takes_constant_for_variable, source.program.main.walk()))
 
 
 def _takes_constant_for_variable(node: TfNode) -> bool:

@@ -16,6 +16,7 @@ from vaikit.ir.traversal import reachable
 
 GraphDef = Any
 NodeDef = Any
+AttrValue = tf.compat.v1.AttrValue
 
 _TEXT_PROBE_BYTES = 256
 
@@ -68,9 +69,8 @@ def argument_types(node: NodeDef, argument: Any) -> list[int]:
 
 def output_types(node: NodeDef) -> list[int]:
     definition = op_def(node.op)
-    return (
-        [dtype for argument in definition.output_arg for dtype in argument_types(node, argument)] if definition else []
-    )
+    arguments = definition.output_arg if definition else []
+    return [dtype for argument in arguments for dtype in argument_types(node, argument)]
 
 
 def is_well_formed(node: NodeDef) -> bool:
@@ -128,11 +128,9 @@ def complete_attributes(graph: GraphDef) -> None:
         if definition is None:
             continue
         known = {attribute.name: attribute for attribute in definition.attr}
-        for name in set(node.attr) - set(known) - {"_output_shapes"}:
+        hints = {"config", "config_proto", "executor_type"} if node.op.endswith("PartitionedCall") else set()
+        for name in set(node.attr) - ({*known, "_output_shapes"} - hints):
             del node.attr[name]
-        if node.op.endswith("PartitionedCall"):
-            for name in {"config", "config_proto", "executor_type"} & set(node.attr):
-                del node.attr[name]
         for name, attribute in known.items():
             if name not in node.attr and attribute.HasField("default_value"):
                 node.attr[name].CopyFrom(attribute.default_value)
@@ -152,15 +150,13 @@ def pruned(graph: GraphDef, outputs: Iterable[str]) -> GraphDef:
     while waiting:
         node = waiting.pop()
         for name in [node.op, *called_functions(node)]:
-            if name in library:
-                function = library.pop(name)
+            if function := library.pop(name, None):
+                nodes = _needed(function.node_def, [*function.ret.values(), *function.control_ret.values()])
                 kept = result.library.function.add()
                 kept.CopyFrom(function)
                 del kept.node_def[:]
-                kept.node_def.extend(
-                    _needed(function.node_def, [*function.ret.values(), *function.control_ret.values()])
-                )
-                waiting.extend(kept.node_def)
+                kept.node_def.extend(nodes)
+                waiting += nodes
     return result
 
 
@@ -172,20 +168,18 @@ def _needed(nodes: Iterable[NodeDef], roots: Iterable[str]) -> list[NodeDef]:
     return [node for name, node in by_name.items() if name in needed]
 
 
+def redefine(node: NodeDef, op: str, inputs: Iterable[str] = (), **attributes: Any) -> None:
+    """Makes another operator of the node, in place. Only its name stays."""
+    node.CopyFrom(tf.compat.v1.NodeDef(name=node.name, op=op, input=inputs, attr=attributes))
+
+
 def make_placeholder(node: NodeDef, dtype: int, dims: Dims | None) -> None:
-    node.op = "Placeholder"
-    node.ClearField("input")
-    node.ClearField("attr")
-    node.attr["dtype"].type = dtype
-    node.attr["shape"].shape.CopyFrom(tf.TensorShape(dims).as_proto())
+    redefine(node, "Placeholder", dtype=AttrValue(type=dtype), shape=AttrValue(shape=tf.TensorShape(dims).as_proto()))
 
 
 def make_constant(node: NodeDef, value: np.ndarray) -> None:
-    node.op = "Const"
-    node.ClearField("input")
-    node.ClearField("attr")
-    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
-    node.attr["dtype"].type = node.attr["value"].tensor.dtype
+    tensor = tf.make_tensor_proto(value)
+    redefine(node, "Const", dtype=AttrValue(type=tensor.dtype), value=AttrValue(tensor=tensor))
 
 
 def cut(graph: GraphDef, node: NodeDef, index: int) -> NodeDef:

@@ -1,8 +1,7 @@
 """Finds a model's inputs as its file declares them, and the shapes that they are compiled for."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.source import PrunedGraph
 from vaikit.records import Note
 
+_PLACEHOLDERS = ("Placeholder", "PlaceholderWithDefault")
 _USUAL_SAMPLE_RATE = 16000
 # Until this version, a placeholder of unknown shape was written as a scalar.
 _LAST_AMBIGUOUS_VERSION = 21
@@ -32,6 +32,8 @@ class TfInput:
     """The model is compiled for this shape."""
     sample_rate: int | None = None
     """It is set for a WAV file, which the model now takes as (1, samples, channels)."""
+    is_guessed_scalar: bool = False
+    """Its rank is unknown. Beside other inputs, such a one is most often a setting, as a dropout rate is."""
 
     @property
     def may_vary_in_batch(self) -> bool:
@@ -42,15 +44,11 @@ def fix_constants(source: PrunedGraph, bindings: Mapping[str, str]) -> dict[str,
     """Applies each `--bind INPUT=NUMBER`, and gives the other bindings."""
     nodes, others = {node.name: node for node in source.graph.node}, {}
     for name, text in bindings.items():
-        node = nodes.get(source.inputs.get(name, name.removesuffix(":0")))
-        number = _number(text)
-        if number is None or node is None or node.op not in ("Placeholder", "PlaceholderWithDefault"):
+        node, number = nodes.get(source.inputs.get(name, name.removesuffix(":0"))), _number(text)
+        if number is None or node is None or node.op not in _PLACEHOLDERS or node.attr["dtype"].type == tf.string:
             others[name] = text
             continue
         dtype = tf.as_dtype(node.attr["dtype"].type)
-        if dtype == tf.string:
-            others[name] = text
-            continue
         value = np.full([size or 1 for size in graph_def.dims_of(node.attr["shape"].shape) or ()], number)
         if not dtype.is_floating and np.any(value.astype(dtype.as_numpy_dtype) != value):
             raise ModelError(f"--bind {name}={text}: that input takes {dtype.name}. Give a value of that type.")
@@ -110,25 +108,20 @@ def with_shapes(inputs: Sequence[TfInput], options: ReadOptions) -> tuple[list[T
     """
     shapes = resolve_shapes({each.name: each.declared for each in inputs}, options)
     if all(shape is None for shape in shapes.values()):
-        raise unknown_ranks(inputs, options)
+        raise unknown_ranks(list(shapes))
     given = [each for each in inputs if each.name in options.shapes or "" in options.shapes]
     batches = {(shapes[each.name] or [1])[0] for each in given if each.declared is None or each.declared[:1] == (None,)}
     batch = batches.pop() if len(batches) == 1 else 1
     fixed, free = [], []
     for each in inputs:
         shape = shapes[each.name] or ()
+        resolved = replace(each, shape=shape, is_guessed_scalar=shapes[each.name] is None)
         is_open = each not in given and (each.declared or ())[:1] == (None,)
-        fixed.append(dataclasses.replace(each, shape=(batch, *shape[1:]) if is_open else shape))
-        free.append(dataclasses.replace(each, shape=(None, *shape[1:]) if is_open else shape))
+        fixed.append(replace(resolved, shape=(batch, *shape[1:])) if is_open else resolved)
+        free.append(replace(resolved, shape=(None, *shape[1:])) if is_open else resolved)
     return fixed, free
 
 
-def guessed_scalars(inputs: Sequence[TfInput], options: ReadOptions) -> list[str]:
-    """Returns inputs of unknown rank, which beside other inputs are most often settings such as a dropout rate."""
-    return [each.name for each in inputs if each.declared is None and not {each.name, ""} & set(options.shapes)]
-
-
-def unknown_ranks(inputs: Sequence[TfInput], options: ReadOptions) -> ModelError:
-    names = guessed_scalars(inputs, options)
+def unknown_ranks(names: Sequence[str]) -> ModelError:
     flags = " ".join(shape_flag(name) for name in names)
     return ModelError(f"The graph does not record the rank of {', '.join(map(repr, names))}. Give every size: {flags}")

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow import bound, control_flow, graph_def, operators  # noqa: F401  It fills the tables.
-from vaikit.frontends.tensorflow.failures import first_line, missing_form
-from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, Conversion, as_list
+from vaikit.frontends.tensorflow.failures import first_line, missing_form, refusal
+from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, Context, as_list
 from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, Body, Endpoint, TfNode
 from vaikit.frontends.tensorflow.program import WRITES, is_invariant, written_variables
 from vaikit.frontends.tensorflow.raw_operators import fold
@@ -27,25 +27,26 @@ class _MissingInputError(UnsupportedError):
 
 
 class Interpreter:
-    def __init__(self, conversion: Conversion, inputs: dict[str, Value]) -> None:
-        self.failures: dict[TfNode, str] = {}
-        self.skipped: list[TfNode] = []
-        """These are nodes that a failure kept from being tried."""
-        self._conversion = conversion
-        self._builder = conversion.builder
+    def __init__(self, context: Context, inputs: dict[str, Value]) -> None:
+        self._context = context
+        self._builder = context.builder
         self._inputs = inputs
         self._values: dict[TfNode, Sequence[Value] | dict[int, Value]] = {}
 
     def run(self, main: Body) -> list[Value]:
-        """Gives nothing if there are failures. It goes on after one, to find the others."""
+        """Goes on after a failure, so that the refusal can name the others too."""
+        failures: dict[TfNode, str] = {}
+        skipped: list[TfNode] = []
         for node in main.nodes:
             try:
                 self._run_node(node)
             except _NodeError as failure:
-                self.skipped += Body([node], []).walk()
+                skipped += [each for each in Body([node], []).walk() if each.used is not None and not each.binding]
                 if not isinstance(failure.cause, _MissingInputError):
-                    self.failures[failure.node] = _explained(failure.cause)
-        return [] if self.skipped else [self._read(self._get(ref)) for ref in main.results]
+                    failures[failure.node] = _explained(failure.cause)
+        if failures:
+            raise refusal(failures | {node: reason for node in skipped if (reason := missing_form(node))})
+        return [self._read(self._get(ref)) for ref in main.results]
 
     def _get(self, ref: Endpoint) -> Value:
         if ref.node not in self._values:
@@ -53,7 +54,7 @@ class Interpreter:
         return self._values[ref.node][ref.output]
 
     def _read(self, value: Value) -> Value:
-        return self._conversion.variables[value.name] if isinstance(value, Variable) else value
+        return self._context.variables[value.name] if isinstance(value, Variable) else value
 
     def _run(self, body: Body, results: Sequence[int]) -> list[Value]:
         for node in body.nodes:
@@ -88,19 +89,19 @@ class Interpreter:
         return results
 
     def _apply(self, node: TfNode, inputs: list[Value]) -> list[Value]:
-        if node in self._conversion.bindings:
-            return bound.call_bound(self._conversion, node, inputs)
+        if node.binding is not None:
+            return bound.call_bound(self._context, node.binding, inputs)
         if node.op in GENERIC_HANDLERS:
-            return as_list(GENERIC_HANDLERS[node.op](self._conversion, node, *inputs))
+            return as_list(GENERIC_HANDLERS[node.op](self._context, *inputs))
         if (folded := fold(node, inputs)) is not None:
             return folded
         if reason := missing_form(node):
             raise UnsupportedError(reason)
         inputs = [self._narrowed(value) for value in inputs]
         if graph_def.is_complex(node.definition):
-            self._conversion.spectral.add(node)
-            return as_list(COMPLEX_HANDLERS[node.op](self._conversion, node, *inputs))
-        return self._conversion.apply(node, inputs)
+            self._context.spectral.add(node)
+            return as_list(COMPLEX_HANDLERS[node.op](self._context, *inputs))
+        return self._context.apply(inputs)
 
     def _narrowed(self, value: Value) -> Value:
         if is_complex(value):
@@ -111,7 +112,7 @@ class Interpreter:
 
     def _loop(self, node: TfNode) -> dict[int, Value]:
         assert node.used is not None and node.parameters is not None
-        parameters, variables = node.parameters, self._conversion.variables
+        parameters, variables = node.parameters, self._context.variables
         first = {index: self._get(node.inputs[index]) for index in sorted(node.used)}
         changing = [index for index in first if not is_invariant(node, index)]
         written = written_variables(node.bodies)
@@ -139,12 +140,11 @@ class Interpreter:
 
     def _choice(self, node: TfNode) -> dict[int, Value]:
         assert node.used is not None
-        used, variables = sorted(node.used), self._conversion.variables
+        used, variables = sorted(node.used), self._context.variables
         selector = self._read(self._get(node.inputs[0]))
         before = {name: variables[name] for name in written_variables(node.bodies)}
-        is_index = tf.as_dtype(selector.dtype) != tf.bool and not (
-            node.definition and node.definition.op.endswith("If")
-        )
+        # An If takes a number for a truth value, where a Case and the old _SwitchN take it for an index.
+        is_if = node.definition is not None and node.definition.op.endswith("If")
 
         def take(branch: int) -> list[Value]:
             variables.update(before)
@@ -157,10 +157,10 @@ class Interpreter:
             chosen = np.asarray(selector == branch) if isinstance(selector, np.ndarray) else tf.equal(selector, branch)
             return control_flow.choose(self._builder, chosen, lambda: take(branch), lambda: from_branch(branch + 1))
 
-        if is_index:
-            results = from_branch(0)
-        else:
+        if is_if or tf.as_dtype(selector.dtype) == tf.bool:
             results = control_flow.choose(self._builder, selector, lambda: take(1), lambda: take(0))
+        else:
+            results = from_branch(0)
         variables.update(zip(before, results[len(used) :], strict=True))
         return dict(zip(used, results, strict=False))
 

@@ -24,7 +24,11 @@ def title(node: TfNode) -> str:
     return "/".join(parts)
 
 
-def layer_names(nodes: Sequence[TfNode]) -> dict[TfNode, str]:
+def layer_of(node: TfNode) -> str:
+    return node.layer or title(node)
+
+
+def assign_layers(nodes: Sequence[TfNode]) -> None:
     """A node's layer is the scope that the user opened around it or, with no such scope, the node itself."""
     scopes = {node: _scope(title(node).split("/")) for node in nodes}
     # Keras puts the model's name before every layer's.
@@ -33,7 +37,8 @@ def layer_names(nodes: Sequence[TfNode]) -> dict[TfNode, str]:
     if len(tops) == 1 and 2 * len(nested) > sum(bool(node.inputs) for node in nodes):
         prefix = f"{tops.pop()}/"
         scopes = {node: _scope(title(node).removeprefix(prefix).split("/")) for node in nodes}
-    return {node: "/".join(scope) for node, scope in scopes.items()}
+    for node, scope in scopes.items():
+        node.layer = "/".join(scope)
 
 
 def _scope(parts: list[str]) -> list[str]:

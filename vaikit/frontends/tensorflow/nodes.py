@@ -7,7 +7,7 @@ from graphlib import CycleError
 from typing import Any, NamedTuple
 
 from vaikit.errors import ModelError
-from vaikit.frontends.tensorflow.graph_def import NodeDef, argument_types, is_well_formed, narrowed, node_name, op_def
+from vaikit.frontends.tensorflow.graph_def import NodeDef, argument_types, is_well_formed, node_name, op_def
 
 # Inputs are the first values of the loop's variables. Bodies are the test and the step.
 LOOP = "<loop>"
@@ -36,13 +36,17 @@ class TfNode:
     """This is the loop whose variables the node stands for."""
     used: set[int] | None = None
     """These outputs matter. It is None if the node need not run at all."""
+    layer: str = ""
+    """This is the user's layer. A node that need not run has none."""
+    binding: str | None = None
+    """This NumPy function stands in for the node, written as for --bind."""
+
+    @property
+    def sources(self) -> list["TfNode"]:
+        return [ref.node for ref in self.inputs] + self.controls
 
     def attribute(self, name: str) -> Any:
         return self.definition.attr[name]
-
-    def dtype(self, attribute: str) -> Any:
-        """Returns the type that vaikit computes in, for the one that an attribute names."""
-        return narrowed(self.attribute(attribute).type)
 
 
 @dataclass(eq=False, repr=False)
@@ -104,7 +108,3 @@ class Linker:
                     break
                 index += len(argument_types(node.definition, argument))
         return Endpoint(node, index)
-
-
-def sources_of(node: TfNode) -> list[TfNode]:
-    return [ref.node for ref in node.inputs] + node.controls

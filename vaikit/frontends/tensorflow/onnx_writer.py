@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import tensorflow as tf
 from vaikit.constraints.fallbacks import Fallback, set_fallback
 from vaikit.frontends.emitters import UnsupportedError, emit
 from vaikit.frontends.emitters.reductions import REDUCTIONS
-from vaikit.frontends.tensorflow.naming import title
+from vaikit.frontends.tensorflow.naming import layer_of, title
 from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.raw_graph import OnnxNode, RawGraph, Scope, Tensor
 from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE
@@ -42,11 +42,11 @@ class OnnxWriter(GraphBuilder):
 
     folds_shape_arithmetic = False
 
-    def __init__(self, raw: RawGraph, layers: Mapping[TfNode, str], in_float: Collection[TfNode]) -> None:
+    def __init__(self, raw: RawGraph, in_float: Collection[TfNode]) -> None:
         """`in_float` has the nodes whose complex arithmetic must not reach the DPU."""
         super().__init__()
         self.failures: dict[TfNode, str] = {}
-        self._raw, self._layer_names, self._in_float = raw, layers, in_float
+        self._raw, self._in_float = raw, in_float
         self._values: dict[str, ir.Value] = {}
         self._constants: dict[tuple, ir.Value] = {}
         self._unnamed: list[ir.Node] = []
@@ -103,13 +103,10 @@ class OnnxWriter(GraphBuilder):
 
     def _write(self, operation: Any) -> None:
         (scope, source), node = self._raw.origin(operation), self._raw.onnx_nodes.get(operation)
-        bodies = (
-            {} if node is None else {k: self._body(v, k) for k, v in node.attributes.items() if isinstance(v, Scope)}
-        )
         with self.inside(self._graphs[scope]):
-            self.layer = self._layer_names.get(source, title(source))
+            self.layer = layer_of(source)
             try:
-                results = self._emit(operation) if node is None else self._add_onnx(node, bodies)
+                results = self._emit(operation) if node is None else self._add_onnx(node)
             except (UnsupportedError, ValueError) as error:
                 advice = "; fix the model's input shapes with --shape" if isinstance(error, ValueError) else ""
                 self.failures.setdefault(source, f"{error}{advice}")
@@ -135,7 +132,7 @@ class OnnxWriter(GraphBuilder):
             value, source = self._value(tensor), self._raw.origin(tensor.op)[1]
             if value.producer() is None or value.graph is not self._graphs[scope] or value in outputs:
                 with self.inside(self._graphs[scope]):
-                    self.layer = self._layer_names.get(source, title(source))
+                    self.layer = layer_of(source)
                     value = describe(self.op("Identity", value), tensor)
                 self._label(source)
             outputs.append(value)
@@ -149,12 +146,11 @@ class OnnxWriter(GraphBuilder):
         remove_dead_nodes(body)
         return body
 
-    def _add_onnx(self, node: OnnxNode, bodies: dict[str, ir.Graph]) -> Sequence[ir.Value]:
+    def _add_onnx(self, node: OnnxNode) -> Sequence[ir.Value]:
+        bodies = {name: self._body(scope, name) for name, scope in node.attributes.items() if isinstance(scope, Scope)}
         inputs = [None if tensor is None else self._value(tensor) for tensor in node.inputs]
-        attributes = {**node.attributes, **bodies}
-        return self.add(
-            ir.node(node.op_type, inputs, attributes, domain=node.domain, num_outputs=len(node.outputs))
-        ).outputs
+        new = ir.node(node.op_type, inputs, node.attributes | bodies, domain=node.domain, num_outputs=len(node.outputs))
+        return self.add(new).outputs
 
     def _emit(self, operation: Any) -> list[ir.Value]:
         inputs: list[ir.Value | None] = list(map(self._operand, operation.inputs))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from vaikit.frontends.tensorflow import switches
-from vaikit.frontends.tensorflow.graph_def import GraphDef
+from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef
 from vaikit.frontends.tensorflow.nodes import (
     CHOICE,
     LOOP,
@@ -23,7 +23,6 @@ WHILES = {"While", "StatelessWhile"}
 _IFS = {"If", "StatelessIf"}
 _CASES = {"Case", "StatelessCase"}
 ASSERTIONS = {"Assert", "CheckNumerics", "CheckNumericsV2"}
-PRINTS = {"Print", "PrintV2"}
 # Every output of these is their first input.
 _TRANSPARENT = (
     {"Identity", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "DeepCopy", "GuaranteeConst"}
@@ -41,8 +40,8 @@ WRITES = {
 @dataclass(frozen=True)
 class Program:
     main: Body
-    dropped: list[TfNode]
-    """These are assertions and prints."""
+    assertions: list[TfNode]
+    """These were dropped."""
 
     def live_nodes(self) -> list[TfNode]:
         return [node for node in self.main.walk() if node.used is not None]
@@ -50,14 +49,22 @@ class Program:
 
 def build_program(graph: GraphDef, outputs: Sequence[str], targets: Sequence[str] = ()) -> Program:
     """`targets` are nodes that run for their effect alone."""
-    linker = Linker(graph.node)
     inliner = _Inliner(graph)
     with structure_checked():
-        flow = switches.ControlFlow(linker.nodes.values())
-        body = flow.body([linker.ref(name) for name in outputs], [linker.ref(name).node for name in targets])
+        _, body = _linked(graph.node, [], outputs, targets)
         main = inliner.copy(body, {}, "", 0)
         _mark_used(main)
-    return Program(main, inliner.dropped)
+    return Program(main, inliner.assertions)
+
+
+def _linked(
+    definitions: Iterable[NodeDef], arguments: Iterable[str], results: Iterable[str], targets: Iterable[str]
+) -> tuple[TfNode, Body]:
+    """Returns the parameters and the body of a graph or a function."""
+    linker = Linker(definitions, arguments)
+    flow = switches.ControlFlow(linker.nodes.values())
+    body, _ = flow.region([linker.ref(name) for name in results], [linker.ref(name).node for name in targets])
+    return linker.parameters, body
 
 
 def is_invariant(loop: TfNode, index: int) -> bool:
@@ -89,7 +96,7 @@ def _resolve(ref: Endpoint, copies: _Copies) -> Endpoint:
 
 class _Inliner:
     def __init__(self, graph: GraphDef) -> None:
-        self.dropped: list[TfNode] = []
+        self.assertions: list[TfNode] = []
         self._library = {function.signature.name: function for function in graph.library.function}
         self._functions: dict[str, tuple[TfNode, Body]] = {}
         self._count = 0
@@ -101,8 +108,8 @@ class _Inliner:
             check_node_count(self._count)
             inputs = [_resolve(ref, copies) for ref in node.inputs]
             new = TfNode(prefix + node.name, node.op, node.definition, inputs)
-            if node.op in ASSERTIONS | PRINTS:
-                self.dropped.append(new)
+            if node.op in ASSERTIONS:
+                self.assertions.append(new)
             if node.op in _TRANSPARENT:
                 copies[node] = inputs[0]
             elif node.op == "IdentityN":
@@ -142,13 +149,10 @@ class _Inliner:
             raise damaged(f"it calls the function {name!r}, which it does not hold")
         if name not in self._functions:
             function = self._library[name]
-            linker = Linker(function.node_def, [argument.name for argument in function.signature.input_arg])
-            results = [linker.ref(function.ret[argument.name]) for argument in function.signature.output_arg]
-            controls = [linker.ref(target).node for _, target in sorted(function.control_ret.items())]
-            self._functions[name] = (
-                linker.parameters,
-                switches.ControlFlow(linker.nodes.values()).body(results, controls),
-            )
+            names = [argument.name for argument in function.signature.input_arg]
+            results = [function.ret[argument.name] for argument in function.signature.output_arg]
+            targets = [target for _, target in sorted(function.control_ret.items())]
+            self._functions[name] = _linked(function.node_def, names, results, targets)
         parameters, body = self._functions[name]
         return self.copy(body, {parameters: arguments}, prefix, depth + 1)
 

@@ -4,7 +4,7 @@ What TensorFlow has no plain operator for is an ONNX node, whose outputs stand i
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +34,7 @@ class OnnxNode:
     op_type: str
     inputs: list[Tensor | None]
     outputs: list[Tensor]
-    attributes: Mapping[str, Any]
+    attributes: dict[str, Any]
     domain: str
 
 
@@ -46,21 +46,22 @@ class RawGraph:
         self.constants: dict[Any, np.ndarray] = {}
         self.batch_size: Tensor | None = None
         """This is set only where the graph is built to prove that samples do not mix, and will never run."""
+        self.source = TfNode("model", "")
+        """New operators come from this node of the user's."""
         self._origins: list[tuple[Scope, TfNode]] = []
-        self._node = TfNode("model", "")
         self._tensors: dict[int, tuple[np.ndarray, Tensor]] = {}
 
     @contextlib.contextmanager
     def at(self, scope: Scope | None = None, node: TfNode | None = None) -> Iterator[None]:
         """Operators made inside belong to this scope, and come from this node of the user's."""
-        outer = self.scope, self._node
-        self.scope, self._node = scope or self.scope, node or self._node
-        self._origins.append((self.scope, self._node))
+        outer = self.scope, self.source
+        self.scope, self.source = scope or self.scope, node or self.source
+        self._origins.append((self.scope, self.source))
         try:
             with self.graph.as_default(), self.graph.name_scope(f"{len(self._origins) - 1}/"):
                 yield
         finally:
-            self.scope, self._node = outer
+            self.scope, self.source = outer
 
     def is_open_in_batch(self, shape: Shape) -> bool:
         """Guesses whether the shape's one unknown size is the batch. If it is not, the proof merely fails."""
@@ -118,12 +119,16 @@ def sizes_of(value: Any) -> list[Any]:
     return [size_of(value, axis) for axis in range(len(value.shape))]
 
 
+def assume_shape(tensor: Tensor, shape: Shape) -> Tensor:
+    """Tells TensorFlow of sizes that its inference cannot find, and returns the same tensor."""
+    tensor.set_shape(shape)
+    return tensor
+
+
 def zero_like(value: Any) -> Tensor:
     return tf.zeros([], value.dtype)
 
 
 def filled_like(x: Tensor, value: Any = 0.0) -> Tensor:
     """Unlike `tf.zeros_like`, this needs only operators that have emitters."""
-    filled = tf.fill(tf.shape(x), value)
-    filled.set_shape(x.shape)
-    return filled
+    return assume_shape(tf.fill(tf.shape(x), value), x.shape)

@@ -12,7 +12,7 @@ from tensorflow.python.eager import context
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.graph_def import argument_types, dims_of, is_pure, narrowed, op_def
 from vaikit.frontends.tensorflow.nodes import TfNode
-from vaikit.frontends.tensorflow.raw_graph import RawGraph, Shape, Tensor
+from vaikit.frontends.tensorflow.raw_graph import RawGraph, Shape, Tensor, assume_shape
 from vaikit.frontends.tensorflow.values import Value
 from vaikit.ir.limits import check_tensor_size
 
@@ -113,9 +113,7 @@ class RawOperators:
         return tf.TensorShape([None if size < 0 else size for size in known])
 
     def filled(self, sizes: Value, value: Value) -> Tensor:
-        result = tf.fill(sizes, value)
-        result.set_shape(self.as_shape(sizes))
-        return result
+        return assume_shape(tf.fill(sizes, value), self.as_shape(sizes))
 
     def shape_of(self, tensor: Tensor, dtype: Any) -> Value:
         if tensor.shape.rank is None:

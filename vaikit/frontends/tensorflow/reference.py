@@ -3,10 +3,11 @@
 The graph is code from a file, so it runs only if every node that is left is one that cannot reach outside it.
 """
 
+import contextlib
 import functools
 import io
 import wave
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,14 @@ import tensorflow as tf
 from vaikit.frontends.bindings import load_function
 from vaikit.frontends.tensorflow import freezing, graph_def
 from vaikit.frontends.tensorflow.failures import first_line, is_known
-from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef
+from vaikit.frontends.tensorflow.graph_def import AttrValue, GraphDef, NodeDef
 from vaikit.frontends.tensorflow.inputs import TfInput
-from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.lowering import Signatures
 from vaikit.frontends.tensorflow.program import CALLS
 from vaikit.frontends.tensorflow.source import PrunedGraph
 from vaikit.runtime.functions import call_function
 
 Arrays = dict[str, np.ndarray]
-# A binding, with the types that its node takes and gives.
-BoundCall = tuple[str, list[Any], list[Any]]
 WAV_STEPS = 2**15
 
 _HARMLESS = {"Placeholder", "AsString", "StringFormat", "StringJoin", "TensorArrayCloseV3", "FakeParam"}
@@ -44,10 +43,8 @@ class TimeLimitError(NoAnswerError):
     pass
 
 
-class TensorFlowReference:
-    def __init__(
-        self, source: PrunedGraph, inputs: Sequence[TfInput], bindings: Mapping[TfNode, BoundCall], seconds: float
-    ) -> None:
+class TensorFlowReference(contextlib.AbstractContextManager):
+    def __init__(self, source: PrunedGraph, inputs: Sequence[TfInput], bindings: Signatures, seconds: float) -> None:
         self._source, self._inputs = source, inputs
         self._options = tf.compat.v1.RunOptions(timeout_in_ms=int(1000 * seconds))
         self._graph = tf.Graph()
@@ -60,7 +57,7 @@ class TensorFlowReference:
             self._loaders = {name: self._loader(name) for name in source.variables}
         self._session = tf.compat.v1.Session(graph=self._graph, config=_plain_config())
 
-    def close(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._session.close()
 
     @functools.cached_property
@@ -109,21 +106,19 @@ def _fed(port: TfInput, array: np.ndarray) -> Any:
     return content.getvalue()
 
 
-def _made_safe(source: PrunedGraph, bindings: Mapping[TfNode, BoundCall]) -> GraphDef:
+def _made_safe(source: PrunedGraph, bindings: Signatures) -> GraphDef:
     """Copies the graph without assertions, which probes may break, and with the bound functions in place."""
     graph = freezing.mended(source.graph)
-    bound = {node.definition.SerializeToString(deterministic=True): call for node, call in bindings.items()}
+    bound = {node.definition.SerializeToString(deterministic=True): node for node in bindings}
     names = {node.definition.name for node in bindings}
     functions = {function.signature.name for function in graph.library.function}
     for nodes, returns in [(graph.node, None), *((each.node_def, each.ret) for each in graph.library.function)]:
         for node in nodes:
             before = node.op
             if node.name in names and (found := bound.get(node.SerializeToString(deterministic=True))):
-                _call_python(node, *found)
+                _call_python(node, str(found.binding), *bindings[found])
             elif node.op in _PASSED_THROUGH:
-                dtype = graph_def.output_types(node)[0]
-                _replace(node, "Identity", node.input[:1])
-                node.attr["T"].type = dtype
+                _replace(node, "Identity", node.input[:1], T=AttrValue(type=graph_def.output_types(node)[0]))
             elif node.op in ("Assert", "PrintV2"):
                 _replace(node, "NoOp", [f"^{graph_def.node_name(node.input[0])}"])
             elif node.op in CALLS:
@@ -143,9 +138,10 @@ def _is_safe(node: NodeDef) -> bool:
     )
 
 
-def _replace(node: NodeDef, op: str, inputs: Iterable[str]) -> None:
-    node.op, node.input[:] = op, list(dict.fromkeys([*inputs, *(name for name in node.input if name[0] == "^")]))
-    node.ClearField("attr")
+def _replace(node: NodeDef, op: str, inputs: Iterable[str], **attributes: Any) -> None:
+    """Redefines a node, which keeps its control inputs."""
+    controls = [name for name in node.input if name[0] == "^"]
+    graph_def.redefine(node, op, dict.fromkeys([*inputs, *controls]), **attributes)
 
 
 def _rename_outputs(name: str, op: str, nodes: Iterable[NodeDef], returns: Any) -> None:
@@ -174,7 +170,4 @@ def _call_python(definition: NodeDef, spec: str, taken: list[Any], given: list[A
 
     with tf.name_scope("vaikit_binding"):
         model = tf.numpy_function(call, [tf.raw_ops.Placeholder(dtype=dtype) for dtype in taken], given)[0].op
-    definition.op = model.type
-    definition.ClearField("attr")
-    for name, attribute in model.node_def.attr.items():
-        definition.attr[name].CopyFrom(attribute)
+    graph_def.redefine(definition, model.type, definition.input, **model.node_def.attr)

@@ -1,5 +1,6 @@
 """A frozen graph or a traced function becomes a pruned GraphDef, with its inputs, outputs and variables."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.errors import ModelError
-from vaikit.frontends.options import ReadOptions
+from vaikit.frontends.options import Dims, ReadOptions
 from vaikit.frontends.tensorflow import graph_def, switches
 from vaikit.frontends.tensorflow.fix_neuron import replace_fix_neurons
 from vaikit.frontends.tensorflow.graph_def import GraphDef, NodeDef, node_name
 from vaikit.frontends.tensorflow.nodes import Linker, TfNode, structure_checked
-from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES
+from vaikit.frontends.tensorflow.program import ASSERTIONS, VARIABLES, WRITES, Program, build_program
 from vaikit.ir.names import natural_key, suggestion
 from vaikit.ir.traversal import reachable
 from vaikit.records import Note
@@ -35,6 +36,11 @@ class PrunedGraph:
     targets: tuple[str, ...] = ()
     """These are nodes that run for their effect on variables."""
     notes: list[Note] = field(default_factory=list)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """The graph must not change once this has been read."""
+        return build_program(self.graph, list(self.outputs.values()), self.targets)
 
 
 def read_frozen(path: Path, options: ReadOptions) -> PrunedGraph:
@@ -128,17 +134,14 @@ def _find_outputs(graph: GraphDef) -> list[str]:
     return outputs
 
 
-def trace_function(
-    function: Callable[..., Any], input_specs: Sequence[tuple[Sequence[int | None], Any]], name: str
-) -> PrunedGraph:
+def trace_function(function: Callable[..., Any], input_specs: Sequence[tuple[Dims, Any]], name: str) -> PrunedGraph:
     specs = [tf.TensorSpec(shape, tf.as_dtype(dtype)) for shape, dtype in input_specs]
     try:
         traced = tf.function(lambda *tensors: function(*tensors)).get_concrete_function(*specs)
     except ModelError:
         raise
     except Exception as error:
-        reason = str(error).strip().splitlines()
-        raise ModelError(f"{name!r} fails on its inputs in TensorFlow: {' '.join(' '.join(reason).split())}") from error
+        raise ModelError(f"{name!r} fails on its inputs in TensorFlow: {' '.join(str(error).split())}") from error
     targets = tuple(operation.name for operation in traced.graph.control_outputs)
     graph = traced.graph.as_graph_def()
     nodes = {node.name: node for node in graph.node}

@@ -7,16 +7,7 @@ is then the nodes that its results need and that carry its guard.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from vaikit.frontends.tensorflow.nodes import (
-    CHOICE,
-    LOOP,
-    PARAMETERS,
-    Body,
-    Endpoint,
-    TfNode,
-    damaged,
-    sources_of,
-)
+from vaikit.frontends.tensorflow.nodes import CHOICE, LOOP, PARAMETERS, Body, Endpoint, TfNode, damaged
 from vaikit.ir.limits import check_nesting
 from vaikit.ir.traversal import in_order
 
@@ -32,7 +23,7 @@ OPERATORS = SWITCHES | EXITS | _ENTERS | _MERGES | _BACK_EDGES | {"LoopCond", "C
 
 
 def _forward_sources(node: TfNode) -> list[TfNode]:
-    return [source for source in sources_of(node) if not (node.op in _MERGES and source.op in _BACK_EDGES)]
+    return [source for source in node.sources if not (node.op in _MERGES and source.op in _BACK_EDGES)]
 
 
 def _is_loop_merge(node: TfNode) -> bool:
@@ -109,26 +100,19 @@ class ControlFlow:
                 return [(predicate, branch) for branch in branches]
         raise damaged(f"the Merge {merge.name!r} does not join the branches of one conditional")
 
-    def body(self, results: Sequence[Endpoint], controls: Sequence[TfNode] = (), guard: Guard | None = None) -> Body:
-        """Returns what the results and controls need under the guard, with each loop or conditional as one node."""
-        return self._region(results, controls, guard)[0]
-
-    def _region(
-        self, results: Sequence[Endpoint], controls: Sequence[TfNode], guard: Guard | None
+    def region(
+        self, results: Sequence[Endpoint], controls: Sequence[TfNode], guard: Guard | None = None
     ) -> tuple[Body, list[TfNode]]:
-        """Returns a body, and the nodes outside it that it needs."""
+        """Returns what the results and controls need: a body of the nodes under the guard, and the nodes outside it.
+
+        Each loop or conditional in the body is one node.
+        """
         outside: dict[TfNode, None] = {}
 
         def inside(nodes: Iterable[TfNode]) -> list[TfNode]:
-            kept = []
-            for node in nodes:
-                if node.op == PARAMETERS:
-                    continue
-                if guard is None or guard in self.guards[node]:
-                    kept.append(node)
-                else:
-                    outside[node] = None
-            return kept
+            needed = [node for node in nodes if node.op != PARAMETERS]
+            outside.update((node, None) for node in needed if guard is not None and guard not in self.guards[node])
+            return [node for node in needed if node not in outside]
 
         roots = inside([*(ref.node for ref in results), *controls])
         order = in_order(roots, lambda node: inside(self._sources(node)))
@@ -141,7 +125,7 @@ class ControlFlow:
                 self._recover_loop(self._frame[node.inputs[0].node][-1])
             elif node in self._choice_key:
                 self._recover_choice(self._choice_key[node])
-            self._needs[node] = sources_of(node)
+            self._needs[node] = node.sources
         return self._needs[node]
 
     def _stand_for(self, node: TfNode, ref: Endpoint) -> None:
@@ -170,7 +154,7 @@ class ControlFlow:
             self._stand_for(exit_node, Endpoint(loop, merges.index(variable)))
             exit_node.controls = []
         for results in ([Endpoint(test, 0)], steps):
-            body, outside = self._region(results, (), frame)
+            body, outside = self.region(results, (), frame)
             loop.bodies.append(body)
             before += outside
         self._add(loop, exits[0], before)
@@ -185,7 +169,7 @@ class ControlFlow:
         ]
         before = []
         for branch in range(len(merges[0].inputs)):
-            body, outside = self._region([refs[branch] for refs in by_branch], (), (predicate, branch))
+            body, outside = self.region([refs[branch] for refs in by_branch], (), (predicate, branch))
             choice.bodies.append(body)
             before += outside
         for index, merge in enumerate(merges):

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.tensorflow.graph_def import narrowed
-from vaikit.frontends.tensorflow.raw_graph import DType, RawGraph, Shape, Spec, Tensor, size_of
+from vaikit.frontends.tensorflow.raw_graph import DType, RawGraph, Shape, Spec, Tensor, assume_shape, size_of
 
 Value = Any
 
@@ -84,8 +84,7 @@ def element_sizes(tensors: TensorList) -> Tensor:
     if tensors.sizes is not None:
         return tensors.sizes
     sizes = tf.tile(tf.shape(tensors.items)[None, 1:], [size_of(tensors.items, 0), 1])
-    sizes.set_shape([tensors.items.shape[0], tensors.items.shape.rank - 1])
-    return sizes
+    return assume_shape(sizes, [tensors.items.shape[0], tensors.items.shape.rank - 1])
 
 
 @dataclass(frozen=True)

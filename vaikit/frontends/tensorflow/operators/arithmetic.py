@@ -8,8 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.emitters.registry import setting
-from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.lowering import Context, lowers
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, zero_like
 from vaikit.frontends.tensorflow.values import Value
 
@@ -57,44 +56,44 @@ def _turned(vectors: Tensor) -> Tensor:
 
 
 @lowers(*_FORMULAS)
-def formula(conversion: Conversion, node: TfNode, *operands: Value) -> Tensor:
-    return _FORMULAS[node.op](*conversion.tensors(*operands))
+def formula(context: Context, *operands: Value) -> Tensor:
+    return _FORMULAS[context.op](*context.tensors(*operands))
 
 
 @lowers("AddN")
-def total(conversion: Conversion, node: TfNode, *terms: Value) -> Tensor:
-    return functools.reduce(tf.add, conversion.tensors(*terms))
+def total(context: Context, *terms: Value) -> Tensor:
+    return functools.reduce(tf.add, context.tensors(*terms))
 
 
 @lowers("ApproximateEqual")
-def approximately_equal(conversion: Conversion, node: TfNode, x: Value, y: Value) -> Tensor:
-    return tf.abs(tf.subtract(x, y)) < node.attribute("tolerance").f
+def approximately_equal(context: Context, x: Value, y: Value) -> Tensor:
+    return tf.abs(tf.subtract(x, y)) < context.attribute("tolerance").f
 
 
 @lowers("Select")
-def select_rows(conversion: Conversion, node: TfNode, condition: Value, *choices: Value) -> Tensor:
+def select_rows(context: Context, condition: Value, *choices: Value) -> Tensor:
     """A vector chooses whole rows."""
-    condition, if_true, if_false = conversion.tensors(condition, *choices)
+    condition, if_true, if_false = context.tensors(condition, *choices)
     if condition.shape.rank == 1:
         condition = condition[(slice(None), *[None] * (if_true.shape.rank - 1))]
     return tf.where(condition, if_true, if_false)
 
 
 @lowers("LinSpace")
-def evenly_spaced(conversion: Conversion, node: TfNode, *limits: Value) -> Tensor:
-    start, stop, count = conversion.tensors(*limits)
+def evenly_spaced(context: Context, *limits: Value) -> Tensor:
+    start, stop, count = context.tensors(*limits)
     return start + tf.cast(tf.range(count), tf.float32) * (stop - start) / tf.cast(tf.maximum(count - 1, 1), tf.float32)
 
 
 @lowers("Cumprod", "CumulativeLogsumexp")
-def running_total(conversion: Conversion, node: TfNode, x: Value, axis: Value) -> Tensor:
+def running_total(context: Context, x: Value, axis: Value) -> Tensor:
     """A table holds, for each result, the elements that count towards it."""
     axis = setting(axis, "axis") % len(x.shape)
     places = tf.range(size_of(x, axis))
-    lead = (places[:, None] - places) * (-1 if node.attribute("reverse").b else 1)
-    counts = (lead >= int(node.attribute("exclusive").b))[(..., *[None] * (len(x.shape) - axis - 1))]
+    lead = (places[:, None] - places) * (-1 if context.attribute("reverse").b else 1)
+    counts = (lead >= int(context.attribute("exclusive").b))[(..., *[None] * (len(x.shape) - axis - 1))]
     elements = tf.expand_dims(x, axis)
-    if node.op == "Cumprod":
+    if context.op == "Cumprod":
         return tf.reduce_prod(tf.where(counts, elements, tf.ones([], x.dtype)), axis + 1)
     table = tf.where(counts, elements, -math.inf)
     peak = tf.maximum(tf.reduce_max(table, axis + 1), np.finfo(np.float32).min)
@@ -102,29 +101,29 @@ def running_total(conversion: Conversion, node: TfNode, x: Value, axis: Value) -
 
 
 @lowers("Bucketize")
-def bucketize(conversion: Conversion, node: TfNode, x: Value) -> Tensor:
-    boundaries = np.array(node.attribute("boundaries").list.f, np.float32)
+def bucketize(context: Context, x: Value) -> Tensor:
+    boundaries = np.array(context.attribute("boundaries").list.f, np.float32)
     return tf.reduce_sum(tf.cast(tf.cast(x, tf.float32)[..., None] >= boundaries, tf.int32), -1)
 
 
 @lowers("LowerBound", "UpperBound")
-def search_sorted(conversion: Conversion, node: TfNode, rows: Value, values: Value) -> Tensor:
-    is_before = tf.less if node.op == "LowerBound" else tf.less_equal
-    return tf.reduce_sum(tf.cast(is_before(rows[:, None, :], values[:, :, None]), node.dtype("out_type")), -1)
+def search_sorted(context: Context, rows: Value, values: Value) -> Tensor:
+    is_before = tf.less if context.op == "LowerBound" else tf.less_equal
+    return tf.reduce_sum(tf.cast(is_before(rows[:, None, :], values[:, :, None]), context.dtype("out_type")), -1)
 
 
 @lowers("InTopK", "InTopKV2")
-def in_top_k(conversion: Conversion, node: TfNode, scores: Value, targets: Value, count: Value = None) -> Tensor:
+def in_top_k(context: Context, scores: Value, targets: Value, count: Value = None) -> Tensor:
     better = tf.cast(tf.greater(scores, tf.gather(scores, targets[:, None], batch_dims=1)), targets.dtype)
-    return tf.reduce_sum(better, 1) < (node.attribute("k").i if count is None else count)
+    return tf.reduce_sum(better, 1) < (context.attribute("k").i if count is None else count)
 
 
 @lowers("TopK")
-def top_k(conversion: Conversion, node: TfNode, x: Value) -> list[Tensor]:
-    return list(tf.math.top_k(x, node.attribute("k").i))
+def top_k(context: Context, x: Value) -> list[Tensor]:
+    return list(tf.math.top_k(x, context.attribute("k").i))
 
 
 @lowers("NthElement")
-def nth_element(conversion: Conversion, node: TfNode, x: Value, place: Value) -> Tensor:
-    sign = 1 if node.attribute("reverse").b else -1
+def nth_element(context: Context, x: Value, place: Value) -> Tensor:
+    sign = 1 if context.attribute("reverse").b else -1
     return tf.math.top_k(x * sign, place + 1).values[..., -1] * sign

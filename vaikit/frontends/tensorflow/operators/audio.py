@@ -5,8 +5,7 @@ import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.emitters.registry import setting
-from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.lowering import Context, lowers
 from vaikit.frontends.tensorflow.operators.basics import generic
 from vaikit.frontends.tensorflow.operators.complex_numbers import squared_magnitude
 from vaikit.frontends.tensorflow.operators.fourier import real_transform
@@ -17,38 +16,35 @@ _FILTERBANK_FLOOR = 1e-12
 
 
 @generic("ReadFile")
-def read_file(conversion: Conversion, node: TfNode, name: Value) -> Recording:
+def read_file(context: Context, name: Value) -> Recording:
     if not isinstance(name, Recording):
         raise UnsupportedError("it reads a file; start after it with --inputs")
     return name
 
 
 @generic("DecodeWav")
-def decode(conversion: Conversion, node: TfNode, recording: Value) -> list[Value]:
+def decode(context: Context, recording: Value) -> list[Value]:
     if not isinstance(recording, Recording):
         raise UnsupportedError("what it decodes is not an input of the model; name it with --inputs")
     return [recording.samples, np.array(recording.rate, np.int32)]
 
 
 @lowers("AudioSpectrogram")
-def spectrogram(conversion: Conversion, node: TfNode, samples: Value) -> Tensor:
-    conversion.spectral.add(node)
-    width, stride = node.attribute("window_size").i, node.attribute("stride").i
+def spectrogram(context: Context, samples: Value) -> Tensor:
+    context.spectral.add(context.node)
+    width, stride = context.attribute("window_size").i, context.attribute("stride").i
     starts = tf.range(0, tf.maximum(size_of(samples, 0) - width + 1, 0), stride)
     frames = tf.gather(tf.transpose(samples), starts[:, None] + tf.range(width), axis=1)
     hann = (0.5 - 0.5 * np.cos(2 * np.pi * np.arange(width) / width)).astype(np.float32)
-    power = squared_magnitude(real_transform(conversion.builder, frames * hann, 2, 1 << (width - 1).bit_length()))
-    return power if node.attribute("magnitude_squared").b else tf.sqrt(power)
+    power = squared_magnitude(real_transform(context.builder, frames * hann, 2, 1 << (width - 1).bit_length()))
+    return power if context.attribute("magnitude_squared").b else tf.sqrt(power)
 
 
-def _filterbank(node: TfNode, bins: int, rate: int) -> np.ndarray:
+def _filterbank(context: Context, bins: int, rate: int) -> np.ndarray:
     """Returns triangles that are evenly spaced in mels, as (bins, channels)."""
-    low, high = node.attribute("lower_frequency_limit").f, node.attribute("upper_frequency_limit").f
-    channels, hertz_per_bin, places = (
-        node.attribute("filterbank_channel_count").i,
-        rate / 2 / (bins - 1),
-        np.arange(bins),
-    )
+    low, high = context.attribute("lower_frequency_limit").f, context.attribute("upper_frequency_limit").f
+    channels = context.attribute("filterbank_channel_count").i
+    hertz_per_bin, places = rate / 2 / (bins - 1), np.arange(bins)
     corners = np.linspace(np.log1p(low / 700), np.log1p(high / 700), channels + 2)
     mels = np.log1p(places * hertz_per_bin / 700)
     weights = np.stack([np.interp(mels, corners, peak) for peak in np.eye(channels + 2)[1:-1]], 1)
@@ -56,12 +52,12 @@ def _filterbank(node: TfNode, bins: int, rate: int) -> np.ndarray:
 
 
 @lowers("Mfcc")
-def mfcc(conversion: Conversion, node: TfNode, power: Value, rate: Value) -> Tensor:
-    conversion.spectral.add(node)
+def mfcc(context: Context, power: Value, rate: Value) -> Tensor:
+    context.spectral.add(context.node)
     if power.shape[-1] is None:
         raise UnsupportedError("its number of bins is unknown; fix the model's input shapes with --shape")
-    filterbank = _filterbank(node, power.shape[-1], setting(rate, "sample_rate"))
-    channels, orders = filterbank.shape[1], np.arange(node.attribute("dct_coefficient_count").i)
+    filterbank = _filterbank(context, power.shape[-1], setting(rate, "sample_rate"))
+    channels, orders = filterbank.shape[1], np.arange(context.attribute("dct_coefficient_count").i)
     cosines = np.sqrt(2 / channels) * np.cos(np.pi / channels * np.outer(np.arange(channels) + 0.5, orders))
     energies = tf.matmul(tf.sqrt(power), filterbank.astype(np.float32))
     return tf.matmul(tf.math.log(tf.maximum(energies, _FILTERBANK_FLOOR)), cosines.astype(np.float32))

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, Context, lowers
 from vaikit.frontends.tensorflow.operators.arithmetic import angle
 from vaikit.frontends.tensorflow.raw_graph import Tensor, filled_like
 from vaikit.frontends.tensorflow.values import Complex, Value
@@ -120,57 +119,57 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
 
 
 @lowers_complex(*_FORMULAS)
-def formula(conversion: Conversion, node: TfNode, *operands: Complex) -> Value:
-    return _FORMULAS[node.op](*operands)
+def formula(context: Context, *operands: Complex) -> Value:
+    return _FORMULAS[context.op](*operands)
 
 
 @lowers_complex(*_PART_BY_PART.split())
-def part_by_part(conversion: Conversion, node: TfNode, *inputs: Value) -> list[Complex]:
+def part_by_part(context: Context, *inputs: Value) -> list[Complex]:
     real, imag = (
-        conversion.tensors(*conversion.apply(node, [getattr(x, part) if isinstance(x, Complex) else x for x in inputs]))
+        context.tensors(*context.apply([getattr(x, part) if isinstance(x, Complex) else x for x in inputs]))
         for part in ("real", "imag")
     )
     return list(map(Complex, real, imag))
 
 
 @lowers_complex("Complex")
-def from_parts(conversion: Conversion, node: TfNode, *parts: Value) -> Complex:
-    real, imag = conversion.tensors(*parts)
+def from_parts(context: Context, *parts: Value) -> Complex:
+    real, imag = context.tensors(*parts)
     if real.shape.is_fully_defined() and real.shape == imag.shape:
         return Complex(real, imag)
     return Complex(real + filled_like(imag), imag + filled_like(real))
 
 
 @lowers_complex("Cast")
-def cast(conversion: Conversion, node: TfNode, x: Value) -> Value:
-    wanted = tf.as_dtype(node.attribute("DstT").type)
+def cast(context: Context, x: Value) -> Value:
+    wanted = tf.as_dtype(context.attribute("DstT").type)
     if not isinstance(x, Complex):
         return Complex(real := tf.cast(x, tf.float32), filled_like(real))
-    return x if wanted.is_complex else tf.cast(x.real, node.dtype("DstT"))
+    return x if wanted.is_complex else tf.cast(x.real, context.dtype("DstT"))
 
 
 @lowers_complex("ConjugateTranspose")
-def conjugate_transpose(conversion: Conversion, node: TfNode, z: Complex, order: np.ndarray) -> Complex:
+def conjugate_transpose(context: Context, z: Complex, order: np.ndarray) -> Complex:
     return Complex(tf.transpose(z.real, order), -tf.transpose(z.imag, order))
 
 
 @lowers_complex("SquaredDifference")
-def squared_distance(conversion: Conversion, node: TfNode, a: Complex, b: Complex) -> Complex:
+def squared_distance(context: Context, a: Complex, b: Complex) -> Complex:
     return Complex(real := squared_magnitude(Complex(a.real - b.real, a.imag - b.imag)), filled_like(real))
 
 
 @lowers_complex("Prod")
-def product_along_axes(conversion: Conversion, node: TfNode, z: Complex, axes: Value) -> Complex:
-    keeps = node.attribute("keep_dims").b
+def product_along_axes(context: Context, z: Complex, axes: Value) -> Complex:
+    keeps = context.attribute("keep_dims").b
     return _polar(tf.reduce_prod(_magnitude(z), axes, keeps), tf.reduce_sum(angle(z.imag, z.real), axes, keeps))
 
 
 @lowers_complex("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
-def contract(conversion: Conversion, node: TfNode, *operands: Complex) -> Value:
+def contract(context: Context, *operands: Complex) -> Value:
     if len(operands) == 1:
-        return part_by_part(conversion, node, *operands)
+        return part_by_part(context, *operands)
     a, b = (
-        conjugate(z) if node.op.startswith("Batch") and node.attribute(flag).b else z
+        conjugate(z) if context.op.startswith("Batch") and context.attribute(flag).b else z
         for z, flag in zip(operands, ("adj_x", "adj_y"), strict=True)
     )
-    return _product(a, b, lambda x, y: conversion.raw.apply(node, [x, y])[0])
+    return _product(a, b, lambda x, y: context.raw.apply(context.node, [x, y])[0])

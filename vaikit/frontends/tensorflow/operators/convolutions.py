@@ -8,15 +8,14 @@ import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.emitters.registry import setting
-from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.lowering import Context, lowers
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.raw_operators import evaluate
 from vaikit.frontends.tensorflow.values import Value
 
 
-def _block(node: TfNode, settings: tuple[Value, ...]) -> list[int]:
-    return setting(settings[0], "block_shape") if node.op.endswith("ND") else [node.attribute("block_size").i] * 2
+def _block(context: Context, settings: tuple[Value, ...]) -> list[int]:
+    return setting(settings[0], "block_shape") if context.op.endswith("ND") else [context.attribute("block_size").i] * 2
 
 
 def _cropped(x: Tensor, crops: Value) -> Tensor:
@@ -33,22 +32,22 @@ def _padded(x: Value, pads: Value) -> Tensor:
 
 
 @lowers("SpaceToBatchND", "SpaceToBatch")
-def space_to_batch(conversion: Conversion, node: TfNode, x: Value, *settings: Value) -> Tensor:
-    block = _block(node, settings)
+def space_to_batch(context: Context, x: Value, *settings: Value) -> Tensor:
+    block = _block(context, settings)
     padded = _padded(x, settings[-1])
     batch, *sizes = sizes_of(padded)
     count, outer, rest = len(block), [size // gap for size, gap in zip(sizes, block, strict=False)], sizes[len(block) :]
     split = tf.reshape(padded, [batch, *(size for pair in zip(outer, block, strict=True) for size in pair), *rest])
     order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, split.shape.rank)]
     result = tf.reshape(tf.transpose(split, order), [batch * math.prod(block), *outer, *rest])
-    conversion.interleaved[result.name] = x, block, settings[-1]
+    context.interleaved[result.name] = x, block, settings[-1]
     return result
 
 
 @lowers("BatchToSpaceND", "BatchToSpace")
-def batch_to_space(conversion: Conversion, node: TfNode, x: Value, *settings: Value) -> Tensor:
-    block, crops = _block(node, settings), settings[-1]
-    if (dilated := _as_dilated_convolution(conversion, x, block, crops)) is not None:
+def batch_to_space(context: Context, x: Value, *settings: Value) -> Tensor:
+    block, crops = _block(context, settings), settings[-1]
+    if (dilated := _as_dilated_convolution(context, x, block, crops)) is not None:
         return dilated
     batch, *sizes = sizes_of(x)
     count, batch = len(block), batch // math.prod(block)
@@ -59,11 +58,11 @@ def batch_to_space(conversion: Conversion, node: TfNode, x: Value, *settings: Va
     return _cropped(tf.reshape(joined, [batch, *full, *sizes[count:]]), crops)
 
 
-def _as_dilated_convolution(conversion: Conversion, y: Tensor, block: list[int], crops: Value) -> Tensor | None:
+def _as_dilated_convolution(context: Context, y: Tensor, block: list[int], crops: Value) -> Tensor | None:
     """TensorFlow writes a dilated convolution as a plain one between SpaceToBatchND and BatchToSpaceND."""
     operation = y.op
     if operation.type == "AddV2" and operation.inputs[1].shape.rank == 1:
-        dilated = _as_dilated_convolution(conversion, operation.inputs[0], block, crops)
+        dilated = _as_dilated_convolution(context, operation.inputs[0], block, crops)
         return None if dilated is None else dilated + operation.inputs[1]
     is_sequence = operation.type == "Squeeze" and operation.get_attr("squeeze_dims") in ([1], [-3])
     operation = operation.inputs[0].op if is_sequence else operation
@@ -74,7 +73,7 @@ def _as_dilated_convolution(conversion: Conversion, y: Tensor, block: list[int],
         if source.op.type != "ExpandDims" or tf.get_static_value(source.op.inputs[1]) not in (1, -3):
             return None
         source = source.op.inputs[0]
-    x, gaps, pads = conversion.interleaved.get(source.name, (None, None, None))
+    x, gaps, pads = context.interleaved.get(source.name, (None, None, None))
     if gaps != block or len(block) != 2 - is_sequence:
         return None
     if isinstance(pads, np.ndarray) and isinstance(crops, np.ndarray):
@@ -92,12 +91,12 @@ def _is_plain(convolution: Any) -> bool:
 
 
 @lowers("ExtractImagePatches")
-def patches(conversion: Conversion, node: TfNode, x: Value) -> Tensor:
+def patches(context: Context, x: Value) -> Tensor:
     """Each place in the window is one strided slice."""
-    window, strides, rates = (node.attribute(name).list.i for name in ("ksizes", "strides", "rates"))
+    window, strides, rates = (context.attribute(name).list.i for name in ("ksizes", "strides", "rates"))
     for axis in (2, 1):
         size, stride, span = size_of(x, axis), strides[axis], (window[axis] - 1) * rates[axis]
-        if node.attribute("padding").s == b"SAME":
+        if context.attribute("padding").s == b"SAME":
             spare = span - (size - 1) % stride
             total = max(spare, 0) if isinstance(spare, int) else tf.maximum(spare, 0)
             x = tf.pad(x, [[total // 2, total - total // 2] if other == axis else [0, 0] for other in range(4)])
@@ -107,7 +106,7 @@ def patches(conversion: Conversion, node: TfNode, x: Value) -> Tensor:
 
 
 @lowers("ResizeArea", "ResizeBicubic", "ScaleAndTranslate")
-def resample(conversion: Conversion, node: TfNode, x: Value, sizes: Value, *placement: Value) -> Tensor:
+def resample(context: Context, x: Value, sizes: Value, *placement: Value) -> Tensor:
     """These are linear along each axis, so TensorFlow's own result on a unit matrix gives their weights."""
     x = tf.cast(x, tf.float32)
     for axis, equation in enumerate(("nhwc,yh->nywc", "nhwc,yw->nhyc")):
@@ -119,6 +118,6 @@ def resample(conversion: Conversion, node: TfNode, x: Value, sizes: Value, *plac
             for value, neutral in zip(placement, (1, 0), strict=False)
         ]
         unit = np.eye(size, dtype=np.float32).reshape(1, size, 1, size)
-        (weights,) = evaluate(node, [unit, np.array([wanted, 1], np.int32), *settings])
+        (weights,) = evaluate(context.node, [unit, np.array([wanted, 1], np.int32), *settings])
         x = tf.einsum(equation, x, tf.constant(weights.reshape(wanted, size)))
     return x

@@ -5,10 +5,9 @@ import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.emitters.registry import setting
-from vaikit.frontends.tensorflow.lowering import Conversion
-from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.lowering import Context
 from vaikit.frontends.tensorflow.operators.complex_numbers import lowers_complex
-from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor, size_of, sizes_of
+from vaikit.frontends.tensorflow.raw_graph import RawGraph, Tensor, assume_shape, size_of, sizes_of
 from vaikit.frontends.tensorflow.values import Complex, Value, from_pairs, to_pairs
 
 _RANKS = {"": 1, "2D": 2, "3D": 3, "ND": None}
@@ -28,8 +27,7 @@ def _fitted(x: Value, axis: int, length: Value) -> Value:
     dims = [size if other != axis else None if tf.is_tensor(length) else length for other, size in enumerate(x.shape)]
     after = tf.maximum(missing, 0) if tf.is_tensor(missing) else missing
     fitted = _slice(tf.pad(x, [[0, after if other == axis else 0] for other in range(len(dims))]), axis, length)
-    fitted.set_shape(dims)
-    return fitted
+    return assume_shape(fitted, dims)
 
 
 def _transform(builder: RawGraph, x: Value, axis: int, *, inverse: bool = False) -> Complex:
@@ -54,9 +52,7 @@ def real_transform(builder: RawGraph, x: Tensor, axis: int, length: Value) -> Co
     # The first and the middle bin are real. Rounding noise there would flip their angle between pi and -pi.
     bins = tf.range(size_of(spectrum.imag, axis))
     is_real = tf.equal(2 * bins % length, 0)[(..., *[None] * (x.shape.rank - 1 - axis))]
-    imag = tf.where(is_real, 0.0, spectrum.imag)
-    imag.set_shape(spectrum.shape)
-    return Complex(spectrum.real, imag)
+    return Complex(spectrum.real, assume_shape(tf.where(is_real, 0.0, spectrum.imag), spectrum.shape))
 
 
 def _inverse_real_transform(builder: RawGraph, z: Complex, axis: int, length: Value) -> Tensor:
@@ -66,8 +62,8 @@ def _inverse_real_transform(builder: RawGraph, z: Complex, axis: int, length: Va
     return _transform(builder, whole, axis, inverse=True).real
 
 
-def _axes(node: TfNode, x: Value, settings: tuple[Value, ...]) -> list[int]:
-    rank, count = x.shape.rank, _RANKS[node.op.partition("FFT")[2]]
+def _axes(context: Context, x: Value, settings: tuple[Value, ...]) -> list[int]:
+    rank, count = x.shape.rank, _RANKS[context.op.partition("FFT")[2]]
     if rank is None:
         raise UnsupportedError("the rank of its input is unknown; fix the model's input shapes with --shape")
     return [axis % rank for axis in (setting(settings[1], "axes") if count is None else range(-count, 0))]
@@ -78,10 +74,10 @@ def _length(lengths: Value, index: int) -> Value:
 
 
 @lowers_complex(*(f"{kind}{rank}" for kind in ("FFT", "IFFT", "RFFT", "IRFFT") for rank in _RANKS))
-def transform(conversion: Conversion, node: TfNode, x: Value, *settings: Value) -> Value:
-    builder, inverse, is_real = conversion.builder, node.op.startswith("I"), "RFFT" in node.op
+def transform(context: Context, x: Value, *settings: Value) -> Value:
+    builder, inverse, is_real = context.builder, context.op.startswith("I"), "RFFT" in context.op
     x = x if isinstance(x, Complex) else builder.tensor(x)
-    axes = _axes(node, x, settings)
+    axes = _axes(context, x, settings)
     if is_real and not inverse:
         x = real_transform(builder, x, axes[-1], _length(settings[0], -1))
     for index, axis in enumerate(axes[:-1] if is_real else axes):

@@ -5,9 +5,8 @@ import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.emitters.registry import setting
-from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import TfNode
-from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of, zero_like
+from vaikit.frontends.tensorflow.lowering import Context, lowers
+from vaikit.frontends.tensorflow.raw_graph import Tensor, assume_shape, size_of, sizes_of, zero_like
 from vaikit.frontends.tensorflow.values import Value
 
 
@@ -17,62 +16,61 @@ def _along(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 
 @lowers("Concat")
-def concat(conversion: Conversion, node: TfNode, axis: Value, *parts: Value) -> Tensor:
+def concat(context: Context, axis: Value, *parts: Value) -> Tensor:
     return tf.concat(parts, axis)
 
 
 @lowers("Reverse")
-def reverse(conversion: Conversion, node: TfNode, x: Value, flags: Value) -> Tensor:
+def reverse(context: Context, x: Value, flags: Value) -> Tensor:
     return tf.reverse(x, np.flatnonzero(setting(flags, "axes")))
 
 
 @lowers("Gather", "ResourceGather")
-def gather(conversion: Conversion, node: TfNode, table: Value, indices: Value) -> Tensor:
-    batch = node.attribute("batch_dims").i if node.op == "ResourceGather" else 0
-    return tf.gather(*conversion.tensors(table, indices), axis=batch, batch_dims=batch)
+def gather(context: Context, table: Value, indices: Value) -> Tensor:
+    batch = context.attribute("batch_dims").i if context.op == "ResourceGather" else 0
+    return tf.gather(*context.tensors(table, indices), axis=batch, batch_dims=batch)
 
 
 @lowers("ResourceGatherNd")
-def gather_points(conversion: Conversion, node: TfNode, table: Value, indices: Value) -> Tensor:
-    return tf.gather_nd(*conversion.tensors(table, indices))
+def gather_points(context: Context, table: Value, indices: Value) -> Tensor:
+    return tf.gather_nd(*context.tensors(table, indices))
 
 
 @lowers("ScatterNd")
-def scatter(conversion: Conversion, node: TfNode, indices: Value, updates: Value, sizes: Value) -> Tensor:
-    return tf.tensor_scatter_nd_add(conversion.raw.filled(sizes, zero_like(updates)), indices, updates)
+def scatter(context: Context, indices: Value, updates: Value, sizes: Value) -> Tensor:
+    return tf.tensor_scatter_nd_add(context.raw.filled(sizes, zero_like(updates)), indices, updates)
 
 
 @lowers("TensorScatterSub")
-def scatter_subtract(conversion: Conversion, node: TfNode, x: Value, indices: Value, updates: Value) -> Tensor:
+def scatter_subtract(context: Context, x: Value, indices: Value, updates: Value) -> Tensor:
     return tf.tensor_scatter_nd_add(x, indices, -updates)
 
 
 @lowers("InvertPermutation")
-def invert_permutation(conversion: Conversion, node: TfNode, order: Value) -> Tensor:
+def invert_permutation(context: Context, order: Value) -> Tensor:
     return tf.tensor_scatter_nd_update(order, order[:, None], tf.cast(tf.range(size_of(order, 0)), order.dtype))
 
 
 @lowers("OneHot")
-def one_hot(conversion: Conversion, node: TfNode, indices: Value, depth: Value, on: Value, off: Value) -> Tensor:
+def one_hot(context: Context, indices: Value, depth: Value, on: Value, off: Value) -> Tensor:
     """ONNX's own would count a negative index from the end."""
-    axis = node.attribute("axis").i
+    axis = context.attribute("axis").i
     classes = _along(tf.range(depth), axis, len(indices.shape) + 1)
     return tf.where(tf.equal(tf.expand_dims(tf.cast(indices, tf.int32), axis), classes), on, off)
 
 
 @lowers("Roll")
-def roll(conversion: Conversion, node: TfNode, x: Value, shifts: Value, axes: Value) -> Tensor:
+def roll(context: Context, x: Value, shifts: Value, axes: Value) -> Tensor:
     shifts = shifts if len(shifts.shape) else shifts[None]
     for index, axis in enumerate(np.ravel(setting(axes, "axis")).tolist()):
-        size, shape = size_of(x, axis), x.shape
-        x = tf.gather(x, (tf.range(size) - tf.cast(shifts[index], tf.int32)) % size, axis=axis)
-        x.set_shape(shape)
+        size = size_of(x, axis)
+        x = assume_shape(tf.gather(x, (tf.range(size) - tf.cast(shifts[index], tf.int32)) % size, axis=axis), x.shape)
     return x
 
 
 @lowers("ReverseSequence")
-def reverse_sequences(conversion: Conversion, node: TfNode, x: Value, lengths: Value) -> Tensor:
-    time, batch = node.attribute("seq_dim").i, node.attribute("batch_dim").i
+def reverse_sequences(context: Context, x: Value, lengths: Value) -> Tensor:
+    time, batch = context.attribute("seq_dim").i, context.attribute("batch_dim").i
     order = [batch, time, *(axis for axis in range(len(x.shape)) if axis not in (batch, time))]
     steps, lengths = tf.range(size_of(x, time)), tf.cast(lengths, tf.int32)[:, None]
     taken = tf.gather(tf.transpose(x, order), tf.where(steps < lengths, lengths - 1 - steps, steps), batch_dims=1)
@@ -85,12 +83,11 @@ def _diagonal_numbers(rows: Value, columns: Value) -> Tensor:
 
 
 @lowers("MatrixBandPart")
-def band_part(conversion: Conversion, node: TfNode, x: Value, *widths: Value) -> Tensor:
+def band_part(context: Context, x: Value, *widths: Value) -> Tensor:
     below, above = (tf.cast(width, tf.int32) for width in widths)
     offsets = _diagonal_numbers(size_of(x, -2), size_of(x, -1))
     kept = tf.where(((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above)), x, zero_like(x))
-    kept.set_shape(x.shape)
-    return kept
+    return assume_shape(kept, x.shape)
 
 
 def _one_diagonal(offsets: Value) -> int:
@@ -107,13 +104,13 @@ def _with_diagonal(background: Value, diagonal: Value, offset: int, rows: Value,
 
 
 @lowers("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
-def set_diagonal(conversion: Conversion, node: TfNode, x: Value, diagonal: Value, offsets: Value = None) -> Tensor:
+def set_diagonal(context: Context, x: Value, diagonal: Value, offsets: Value = None) -> Tensor:
     return _with_diagonal(x, diagonal, _one_diagonal(offsets), size_of(x, -2), size_of(x, -1))
 
 
 @lowers("Diag", "MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
-def from_diagonal(conversion: Conversion, node: TfNode, diagonal: Value, *settings: Value) -> Tensor:
-    if node.op == "Diag" and len(diagonal.shape) != 1:
+def from_diagonal(context: Context, diagonal: Value, *settings: Value) -> Tensor:
+    if context.op == "Diag" and len(diagonal.shape) != 1:
         raise UnsupportedError("its input is not a vector; use tf.linalg.diag")
     offsets, rows, columns, padding = settings or (None, np.array(-1), np.array(-1), zero_like(diagonal))
     offset, length = _one_diagonal(offsets), size_of(diagonal, -1)
@@ -127,8 +124,8 @@ def from_diagonal(conversion: Conversion, node: TfNode, diagonal: Value, *settin
 
 
 @lowers("DiagPart", "MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
-def diagonal_of(conversion: Conversion, node: TfNode, x: Value, offsets: Value = None, padding: Value = None) -> Tensor:
-    if node.op == "DiagPart" and len(x.shape) != 2:
+def diagonal_of(context: Context, x: Value, offsets: Value = None, padding: Value = None) -> Tensor:
+    if context.op == "DiagPart" and len(x.shape) != 2:
         raise UnsupportedError("its input is not a matrix; use tf.linalg.diag_part")
     offset, (*batch, rows, columns) = _one_diagonal(offsets), sizes_of(x)
     top, left = max(-offset, 0), max(offset, 0)
@@ -137,13 +134,13 @@ def diagonal_of(conversion: Conversion, node: TfNode, x: Value, offsets: Value =
 
 
 @lowers("InplaceUpdate", "InplaceAdd", "InplaceSub")
-def change_rows(conversion: Conversion, node: TfNode, x: Value, rows: Value, values: Value) -> Tensor:
-    scatter = tf.tensor_scatter_nd_update if node.op == "InplaceUpdate" else tf.tensor_scatter_nd_add
-    return scatter(x, rows[:, None], -values if node.op == "InplaceSub" else values)
+def change_rows(context: Context, x: Value, rows: Value, values: Value) -> Tensor:
+    scatter = tf.tensor_scatter_nd_update if context.op == "InplaceUpdate" else tf.tensor_scatter_nd_add
+    return scatter(x, rows[:, None], -values if context.op == "InplaceSub" else values)
 
 
 @lowers("UnravelIndex")
-def unravel(conversion: Conversion, node: TfNode, places: Value, sizes: Value) -> Tensor:
+def unravel(context: Context, places: Value, sizes: Value) -> Tensor:
     coordinates = []
     for axis in reversed(range(sizes.shape[0])):
         coordinates.append(tf.math.floormod(places, sizes[axis]))
@@ -152,6 +149,6 @@ def unravel(conversion: Conversion, node: TfNode, places: Value, sizes: Value) -
 
 
 @lowers("ListDiff")
-def without(conversion: Conversion, node: TfNode, values: Value, unwanted: Value) -> list[Tensor]:
+def without(context: Context, values: Value, unwanted: Value) -> list[Tensor]:
     places = tf.where(tf.reduce_all(tf.not_equal(values[:, None], unwanted), 1))[:, 0]
-    return [tf.gather(values, places), tf.cast(places, node.dtype("out_idx"))]
+    return [tf.gather(values, places), tf.cast(places, context.dtype("out_idx"))]

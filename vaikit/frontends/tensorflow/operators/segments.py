@@ -4,8 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
-from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.lowering import Context, lowers
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of, zero_like
 from vaikit.frontends.tensorflow.values import Value
 
@@ -52,14 +51,14 @@ def _count(groups: Tensor, given: Value = None) -> Value:
 
 
 @lowers(*(f"UnsortedSegment{kind}" for kind in ("Sum", *_EXTREMES)))
-def unsorted_segments(conversion: Conversion, node: TfNode, data: Value, groups: Value, count: Value) -> Tensor:
+def unsorted_segments(context: Context, data: Value, groups: Value, count: Value) -> Tensor:
     rows, groups = _rows(data, groups)
-    return _combined(node.op.removeprefix("UnsortedSegment"), rows, groups, _count(groups, count))
+    return _combined(context.op.removeprefix("UnsortedSegment"), rows, groups, _count(groups, count))
 
 
 @lowers(*(f"Segment{kind}" for kind in ("Sum", "Mean", *_EXTREMES)))
-def sorted_segments(conversion: Conversion, node: TfNode, data: Value, groups: Value) -> Tensor:
-    kind, (rows, groups) = node.op.removeprefix("Segment"), _rows(data, groups)
+def sorted_segments(context: Context, data: Value, groups: Value) -> Tensor:
+    kind, (rows, groups) = context.op.removeprefix("Segment"), _rows(data, groups)
     combined = _combined(kind, rows, groups, count := _count(groups))
     if kind not in ("Max", "Min"):
         return combined
@@ -67,40 +66,40 @@ def sorted_segments(conversion: Conversion, node: TfNode, data: Value, groups: V
 
 
 @lowers(*(f"SparseSegment{kind}{end}" for kind in ("Sum", "Mean", "SqrtN") for end in ("", "WithNumSegments")))
-def sparse_segments(conversion: Conversion, node: TfNode, data: Value, indices: Value, *grouping: Value) -> Tensor:
-    kind = node.op.removeprefix("SparseSegment").removesuffix("WithNumSegments")
+def sparse_segments(context: Context, data: Value, indices: Value, *grouping: Value) -> Tensor:
+    kind = context.op.removeprefix("SparseSegment").removesuffix("WithNumSegments")
     rows, groups = _rows(tf.gather(data, indices), grouping[0])
     return _combined(kind, rows, groups, _count(groups, *grouping[1:]))
 
 
 @lowers("Bincount", "DenseBincount")
-def count_values(conversion: Conversion, node: TfNode, values: Value, count: Value, weights: Value) -> Tensor:
-    if node.op == "DenseBincount" and len(values.shape) == 2:
-        return _count_in_rows(node, *conversion.tensors(values, count, weights))
+def count_values(context: Context, values: Value, count: Value, weights: Value) -> Tensor:
+    if context.op == "DenseBincount" and len(values.shape) == 2:
+        return _count_in_rows(context, *context.tensors(values, count, weights))
     values = tf.cast(tf.reshape(values, [-1]), tf.int32)
     if tf.TensorShape(weights.shape).num_elements() == 0:
         weights = tf.fill(sizes_of(values), tf.ones([], weights.dtype))
-    return _limited(node, _sums(tf.reshape(weights, [-1]), values, _count(values, count)))
+    return _limited(context, _sums(tf.reshape(weights, [-1]), values, _count(values, count)))
 
 
-def _count_in_rows(node: TfNode, values: Tensor, count: Tensor, weights: Tensor) -> Tensor:
+def _count_in_rows(context: Context, values: Tensor, count: Tensor, weights: Tensor) -> Tensor:
     hits = tf.cast(tf.equal(values[..., None], tf.range(count)), weights.dtype)
-    return _limited(node, tf.reduce_sum(hits if weights.shape.num_elements() == 0 else hits * weights[..., None], 1))
+    return _limited(context, tf.reduce_sum(hits if weights.shape.num_elements() == 0 else hits * weights[..., None], 1))
 
 
-def _limited(node: TfNode, counts: Tensor) -> Tensor:
-    return tf.minimum(counts, 1) if node.op == "DenseBincount" and node.attribute("binary_output").b else counts
+def _limited(context: Context, counts: Tensor) -> Tensor:
+    return tf.minimum(counts, 1) if context.op == "DenseBincount" and context.attribute("binary_output").b else counts
 
 
 @lowers("DynamicPartition")
-def partition(conversion: Conversion, node: TfNode, data: Value, groups: Value) -> list[Tensor]:
+def partition(context: Context, data: Value, groups: Value) -> list[Tensor]:
     rows, groups = _rows(data, groups)
-    count = node.attribute("num_partitions").i
+    count = context.attribute("num_partitions").i
     return [tf.gather(rows, tf.where(tf.equal(groups, group))[:, 0]) for group in range(count)]
 
 
 @lowers("DynamicStitch", "ParallelDynamicStitch")
-def stitch(conversion: Conversion, node: TfNode, *parts: Value) -> Tensor:
+def stitch(context: Context, *parts: Value) -> Tensor:
     pairs = map(_rows, parts[len(parts) // 2 :], parts[: len(parts) // 2])
     rows, places = (tf.concat(list(column), 0) for column in zip(*pairs, strict=True))
     zeros = tf.fill([_count(places), *sizes_of(rows)[1:]], zero_like(rows))
@@ -108,22 +107,20 @@ def stitch(conversion: Conversion, node: TfNode, *parts: Value) -> Tensor:
 
 
 @lowers("TensorScatterMax", "TensorScatterMin")
-def scatter_extremes(conversion: Conversion, node: TfNode, x: Value, points: Value, updates: Value) -> Tensor:
+def scatter_extremes(context: Context, x: Value, points: Value, updates: Value) -> Tensor:
     depth, sizes = size_of(points, -1), sizes_of(x)
     if not isinstance(depth, int):
         raise UnsupportedError("the length of its indices is unknown")
     places, count = 0, 1
     for axis in range(depth):
         places, count = places * sizes[axis] + tf.cast(points[..., axis], tf.int32), count * sizes[axis]
-    extremes = tf.reshape(_combined(node.op[-3:], *_rows(updates, places), count), sizes)
-    return tf.maximum(x, extremes) if node.op.endswith("Max") else tf.minimum(x, extremes)
+    extremes = tf.reshape(_combined(context.op[-3:], *_rows(updates, places), count), sizes)
+    return tf.maximum(x, extremes) if context.op.endswith("Max") else tf.minimum(x, extremes)
 
 
 @lowers("SparseTensorDenseMatMul")
-def sparse_product(
-    conversion: Conversion, node: TfNode, points: Value, values: Value, sizes: Value, x: Value
-) -> Tensor:
-    row = int(node.attribute("adjoint_a").b)
-    terms = tf.gather(tf.transpose(x) if node.attribute("adjoint_b").b else x, points[:, 1 - row]) * values[:, None]
+def sparse_product(context: Context, points: Value, values: Value, sizes: Value, x: Value) -> Tensor:
+    row = int(context.attribute("adjoint_a").b)
+    terms = tf.gather(tf.transpose(x) if context.attribute("adjoint_b").b else x, points[:, 1 - row]) * values[:, None]
     rows, groups = _rows(terms, points[:, row])
     return _sums(rows, groups, _count(groups, sizes[row, ...]))

@@ -7,14 +7,13 @@ import tensorflow as tf
 
 from vaikit.frontends.emitters.registry import setting
 from vaikit.frontends.tensorflow import control_flow
-from vaikit.frontends.tensorflow.lowering import Conversion, lowers
-from vaikit.frontends.tensorflow.nodes import TfNode
+from vaikit.frontends.tensorflow.lowering import Context, lowers
 from vaikit.frontends.tensorflow.raw_graph import Tensor, size_of, sizes_of
 from vaikit.frontends.tensorflow.values import Value
 
 
 @lowers("RGBToHSV")
-def to_hsv(conversion: Conversion, node: TfNode, image: Value) -> Tensor:
+def to_hsv(context: Context, image: Value) -> Tensor:
     red, green, blue = tf.unstack(image, 3, -1)
     value = tf.reduce_max(image, -1)
     spread = value - tf.reduce_min(image, -1)
@@ -24,41 +23,39 @@ def to_hsv(conversion: Conversion, node: TfNode, image: Value) -> Tensor:
 
 
 @lowers("HSVToRGB")
-def to_rgb(conversion: Conversion, node: TfNode, image: Value) -> Tensor:
+def to_rgb(context: Context, image: Value) -> Tensor:
     hue, saturation, value = tf.split(image, 3, -1)
     ramps = tf.abs(6 * hue - [3.0, 2.0, 4.0]) * [1.0, -1.0, -1.0] + [-1.0, 2.0, 2.0]
     return (1 - saturation + saturation * tf.minimum(tf.maximum(ramps, 0), 1)) * value
 
 
 @lowers("AdjustHue", "AdjustSaturation")
-def adjust_colour(conversion: Conversion, node: TfNode, image: Value, change: Value) -> Tensor:
-    hue, saturation, value = tf.unstack(to_hsv(conversion, node, image), 3, -1)
-    if node.op == "AdjustHue":
+def adjust_colour(context: Context, image: Value, change: Value) -> Tensor:
+    hue, saturation, value = tf.unstack(to_hsv(context, image), 3, -1)
+    if context.op == "AdjustHue":
         hue = (hue + change) % 1
     else:
         saturation = tf.minimum(tf.maximum(saturation * change, 0), 1)
-    return to_rgb(conversion, node, tf.stack([hue, saturation, value], -1))
+    return to_rgb(context, tf.stack([hue, saturation, value], -1))
 
 
 @lowers("AdjustContrastv2")
-def adjust_contrast(conversion: Conversion, node: TfNode, image: Value, factor: Value) -> Tensor:
+def adjust_contrast(context: Context, image: Value, factor: Value) -> Tensor:
     mean = tf.reduce_mean(image, [-3, -2], keepdims=True)
     return (image - mean) * factor + mean
 
 
 @lowers("NonMaxSuppression", *(f"NonMaxSuppressionV{version}" for version in range(2, 6)))
-def suppress(
-    conversion: Conversion, node: TfNode, boxes: Value, scores: Value, most: Value, *limits: Value
-) -> list[Value]:
-    limits = limits or (np.array(node.attribute("iou_threshold").f, np.float32),)
+def suppress(context: Context, boxes: Value, scores: Value, most: Value, *limits: Value) -> list[Value]:
+    limits = limits or (np.array(context.attribute("iou_threshold").f, np.float32),)
     if len(limits) > 2 and (sigma := setting(limits[2], "soft_nms_sigma")) > 0:
-        results = _suppress_softly(conversion, sigma, *conversion.tensors(boxes, scores, most, limits[1]))
+        results = _suppress_softly(context, sigma, *context.tensors(boxes, scores, most, limits[1]))
     else:
         inputs = [boxes[None], scores[None, None], tf.cast(most, tf.int64)[None], *(each[None] for each in limits[:2])]
-        chosen = tf.cast(conversion.builder.onnx("NonMaxSuppression", inputs, [None, 3], tf.int64)[:, 2], tf.int32)
+        chosen = tf.cast(context.builder.onnx("NonMaxSuppression", inputs, [None, 3], tf.int64)[:, 2], tf.int32)
         results = [chosen, tf.gather(scores, chosen)][: 1 + (len(limits) > 2)]
     count = size_of(results[0], 0)
-    if "pad_to_max_output_size" in node.definition.attr and node.attribute("pad_to_max_output_size").b:
+    if "pad_to_max_output_size" in context.node.definition.attr and context.attribute("pad_to_max_output_size").b:
         results = [tf.pad(result, [[0, most - count]]) for result in results]
         for result in results:
             result.set_shape([int(most) if isinstance(most, np.ndarray) else None])
@@ -66,7 +63,7 @@ def suppress(
 
 
 def _suppress_softly(
-    conversion: Conversion, sigma: float, boxes: Tensor, scores: Tensor, most: Tensor, least: Tensor
+    context: Context, sigma: float, boxes: Tensor, scores: Tensor, most: Tensor, least: Tensor
 ) -> list[Value]:
     """Picks the best box again and again, and lowers the other scores by a Gaussian of their overlap with it."""
     low, high = tf.minimum(boxes[:, :2], boxes[:, 2:]), tf.maximum(boxes[:, :2], boxes[:, 2:])
@@ -91,7 +88,7 @@ def _suppress_softly(
         return [lowered, tf.concat([chosen, best], 0), tf.concat([kept, tf.gather(current, best)], 0)]
 
     first = [scores, tf.zeros([0], tf.int32), tf.zeros([0])]
-    return control_flow.loop(conversion.builder, first, goes_on, pick)[1:]
+    return control_flow.loop(context.builder, first, goes_on, pick)[1:]
 
 
 def _places(first: Tensor, last: Tensor, count: Value, size: Value) -> tuple[Tensor, Tensor]:
@@ -103,9 +100,7 @@ def _places(first: Tensor, last: Tensor, count: Value, size: Value) -> tuple[Ten
 
 
 @lowers("CropAndResize")
-def crop_boxes(
-    conversion: Conversion, node: TfNode, images: Value, boxes: Value, sources: Value, sizes: Value
-) -> Tensor:
+def crop_boxes(context: Context, images: Value, boxes: Value, sources: Value, sizes: Value) -> Tensor:
     (_, height, width, depth), (top, left, bottom, right) = sizes_of(images), tf.split(boxes, 4, 1)
     rows, in_rows = (each[:, :, None] for each in _places(top, bottom, sizes[0], height))
     columns, in_columns = (each[:, None] for each in _places(left, right, sizes[1], width))
@@ -116,25 +111,23 @@ def crop_boxes(
         return tf.gather(pixels, line * width + tf.cast(column, tf.int32))
 
     def between(places: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor:
-        if node.attribute("method").s == b"nearest":
+        if context.attribute("method").s == b"nearest":
             return read(places + 0.5)
         low = read(tf.floor(places))
         return low + (read(tf.math.ceil(places)) - low) * (places - tf.floor(places))[..., None]
 
     crops = between(rows, lambda row: between(columns, lambda column: pixel(row, column)))
-    return tf.where((in_rows & in_columns)[..., None], crops, node.attribute("extrapolation_value").f)
+    return tf.where((in_rows & in_columns)[..., None], crops, context.attribute("extrapolation_value").f)
 
 
 @lowers("CombinedNonMaxSuppression")
-def suppress_by_class(
-    conversion: Conversion, node: TfNode, boxes: Value, scores: Value, *limits: Value
-) -> list[Tensor]:
+def suppress_by_class(context: Context, boxes: Value, scores: Value, *limits: Value) -> list[Tensor]:
     """Each class of each sample is suppressed alone, and a sample's best survivors are kept."""
     batch, anchors, classes = sizes_of(scores)
     each, total = setting(limits[0], "max_output_size_per_class"), setting(limits[1], "max_total_size")
-    if node.attribute("pad_per_class").b:
+    if context.attribute("pad_per_class").b:
         total = min(total, each * classes)
-    if conversion.builder.batch_size is not None:
+    if context.builder.batch_size is not None:
         # The proof that samples do not mix cannot follow the indices below. It needs only what depends on what.
         own = tf.reduce_sum(boxes, [1, 2, 3]) + tf.reduce_sum(scores, [1, 2])
         rows = tf.tile(own[:, None], [1, total])
@@ -144,14 +137,14 @@ def suppress_by_class(
     )
     scores = tf.reshape(tf.transpose(scores, [0, 2, 1]), [-1, 1, anchors])
     inputs = [boxes, scores, np.array([each]), *(limit[None] for limit in limits[2:])]
-    chosen = conversion.builder.onnx("NonMaxSuppression", inputs, [None, 3], tf.int64)
+    chosen = context.builder.onnx("NonMaxSuppression", inputs, [None, 3], tf.int64)
     kept = tf.tensor_scatter_nd_update(tf.fill(sizes_of(scores), -np.inf), chosen, tf.gather_nd(scores, chosen))
     kept = tf.pad(tf.reshape(kept, [batch, classes * anchors]), [[0, 0], [0, total]], constant_values=-np.inf)
     best, places = tf.math.top_k(kept, total)
     is_found = best > -np.inf
     places = tf.where(is_found, places, 0)
     found = tf.gather(tf.reshape(boxes, [batch, classes * anchors, 4]), places, batch_dims=1)
-    if node.attribute("clip_boxes").b:
+    if context.attribute("clip_boxes").b:
         found = tf.minimum(tf.maximum(found, 0), 1)
     count = tf.reduce_sum(tf.cast(is_found, tf.int32), 1)
     labels = tf.cast(places // anchors, tf.float32)
