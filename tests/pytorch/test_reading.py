@@ -191,3 +191,30 @@ def test_a_damaged_file_is_named(tmp_path):
         archive.writestr("net/archive_format", "pt2")
     with pytest.raises(ModelError, match=r"cannot load .*net\.pt2"):
         read_model(tmp_path / "net.pt2", ReadOptions(trust=True))
+
+
+def run_in_float(source, x, folder):
+    vaikit.compile(source, "ZCU104", calib=x, output=folder / "out", allow_cpu_only=True)
+    return vaikit.load(folder / "out", "float").run(x.numpy())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_module_may_return_its_input_or_one_tensor_twice(tmp_path, is_exported):
+    module, x = Calling(lambda x: (x, *[x + 1] * 2, x)), torch.randn(1, 8)
+    found = run_in_float(torch.export.export(module, (x,)) if is_exported else module, x, tmp_path)
+    assert list(found) == [f"output_{index}" for index in range(4)]
+    np.testing.assert_array_equal(list(found.values()), torch.stack(module(x)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("function", "dtype"), [(torch.fft.rfft, torch.float32), (torch.abs, torch.complex64)])
+def test_complex_ports_keep_their_type(tmp_path, function, dtype):
+    x = torch.randn(2, 8, dtype=dtype)
+    found = run_in_float(Calling(function), x, tmp_path)["output"]
+    np.testing.assert_allclose(found, function(x).numpy(), atol=1e-5, strict=True)
+
+
+def test_a_module_may_round_to_half_precision():
+    model, _ = read_model(Calling(lambda x: (x * 3).bfloat16().float()), ReadOptions({"x": (1, 8)}))
+    assert interface_of(model).outputs[0].shape == (1, 8)

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from vaikit.errors import ModelError
-from vaikit.frontends.agreement import COARSE_TOLERANCE, TOLERANCE, difference
+from vaikit.frontends.agreement import COARSE_TOLERANCE, TOLERANCE, as_real, difference
 from vaikit.frontends.onnx.reader import OnnxReader
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.pytorch.examples import Inputs, Signature, as_array, candidates
-from vaikit.ir.interface import interface_of, set_interface
+from vaikit.ir.interface import Port, interface_of, set_interface
 from vaikit.ir.names import UniqueNames
 from vaikit.records import Note
 from vaikit.reference import FloatExecutor
@@ -75,7 +75,7 @@ def read_live(source: Any, options: ReadOptions) -> Imported:
             with _explained("torch.export cannot trace this module", "Its code must not branch on a tensor's values."):
                 program = torch.export.export(flat, _tensors(example), dynamic_shapes=dynamic, strict=False)
             exported = _as_onnx(program, list(inputs), output_names, "wrapped")
-            return _import(exported, options, inputs, flat.run, TOLERANCE)
+            return _import(exported, options, inputs, flat.run)
 
         if takes_any_batch:
             # Only a graph for an unknown batch shows whether samples mix. PyTorch would fix a size of 1.
@@ -117,9 +117,8 @@ def _read_program(program: Any, options: ReadOptions) -> Imported:
     random = np.random.default_rng(0)
     inputs = {name: as_array(tensor) for name, tensor in examples.items()}
     inputs |= {name: random.random(x.shape, np.float32) for name, x in inputs.items() if x.dtype.kind == "f"}
-    is_coarse = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in program.state_dict.values())
     exported = _as_onnx(program, list(inputs), list(run(inputs)), "")
-    return _import(exported, options, inputs, run, COARSE_TOLERANCE if is_coarse else TOLERANCE)
+    return _import(exported, options, inputs, run)
 
 
 @contextlib.contextmanager
@@ -204,8 +203,19 @@ def _as_onnx(program: Any, input_names: list[str], output_names: list[str], root
             optimize=False,
             verbose=False,
         ).model
+    _separate_ports(model.graph, input_names, output_names)
     _name_after_modules(model, root)
     return model
+
+
+def _separate_ports(graph: ir.Graph, input_names: Sequence[str], output_names: Sequence[str]) -> None:
+    """An output that is also an input, or another output, has only the last of those names, so it is copied."""
+    for name, value in zip(input_names, graph.inputs, strict=False):
+        value.name = name
+    for index, (name, value) in enumerate(zip(output_names, graph.outputs, strict=False)):
+        if value.is_graph_input() or value in graph.outputs[index + 1 :]:
+            graph.append(ir.node("Identity", [value], outputs=[ir.Value(name=name, type=value.type)], name=name))
+            graph.outputs[index] = graph[-1].outputs[0]
 
 
 def _name_after_modules(model: ir.Model, root: str) -> None:
@@ -219,27 +229,49 @@ def _name_after_modules(model: ir.Model, root: str) -> None:
         node.name = f"{paths[-1]}/{operator}".removeprefix("/") if paths[-1] in parents else paths[-1]
 
 
-def _import(
-    exported: ir.Model, options: ReadOptions, examples: Inputs, run: Callable[[Inputs], Inputs], tolerance: float
-) -> Imported:
+def _import(exported: ir.Model, options: ReadOptions, examples: Inputs, run: Callable[[Inputs], Inputs]) -> Imported:
     """The whole model is checked, even where --inputs or --outputs then cut it."""
-    shapes = {name: shape for name, shape in options.shapes.items() if name in examples or name not in options.inputs}
+    # In ONNX, a complex tensor has a last axis of 2 for its parts.
+    pairs = {name for name, example in examples.items() if example.dtype.kind == "c"}
+    only = next(iter(examples), "")  # A shape with no name is meant for this input.
+    given = {name: (*shape, 2) if (name or only) in pairs else shape for name, shape in options.shapes.items()}
+    shapes = {name: shape for name, shape in given.items() if name in examples or name not in options.inputs}
     model, notes = OnnxReader(exported, Path("model"), ReadOptions(shapes)).read()
     feeds = {}
     for port in interface_of(model).inputs:
         example = examples[port.name]
-        sizes = [size or given for size, given in zip(port.shape or (), example.shape, strict=True)]
+        sizes = [size or tried for size, tried in zip(port.shape or (), example.shape, strict=False)]
         feeds[port.name] = np.resize(example, sizes)
-    expected, found = run(feeds), FloatExecutor(model).run(feeds)
+    expected, tolerance = run(feeds), _tolerance(exported)
+    found = FloatExecutor(model).run({name: as_real(array) for name, array in feeds.items()})
     for port, array in zip(interface_of(model).outputs, expected.values(), strict=False):
-        if text := difference(array, found[port.name], tolerance):
+        if text := difference(as_real(array), found[port.name], tolerance):
             raise ModelError(
                 f"The exported model does not agree with PyTorch: its output {port.name!r} {text}. Check that the "
                 "module draws no random numbers, as dropout does unless the module was exported after .eval()."
             )
+        if array.dtype.kind == "c":
+            pairs.add(port.name)
     if options.inputs or options.outputs or options.bindings:
-        return OnnxReader(exported, Path("model"), options).read()
+        model, notes = OnnxReader(exported, Path("model"), dataclasses.replace(options, shapes=given)).read()
+    _mark_complex(model, pairs)
     return model, notes
+
+
+def _tolerance(exported: ir.Model) -> float:
+    """vaikit computes in float32 where the model rounds to half precision."""
+    types = {value.dtype for node in exported.graph.all_nodes() for value in (*node.inputs, *node.outputs) if value}
+    return COARSE_TOLERANCE if types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16} else TOLERANCE
+
+
+def _mark_complex(model: ir.Model, names: Collection[str]) -> None:
+    def marked(port: Port) -> Port:
+        as_complex = dataclasses.replace(port, dtype="complex64", shape=port.shape and port.shape[:-1])
+        return as_complex if port.name in names else port
+
+    interface = interface_of(model)
+    inputs, outputs = (tuple(map(marked, ports)) for ports in (interface.inputs, interface.outputs))
+    set_interface(model, dataclasses.replace(interface, inputs=inputs, outputs=outputs))
 
 
 def _keeps_state(buffer: str) -> ModelError:
