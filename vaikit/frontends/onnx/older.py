@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.onnx.source_node import NoStandardForm, SourceNode, converts
+from vaikit.frontends.onnx.source_node import NoStandardForm, Operand, SourceNode, converts
 from vaikit.ir.builder import integers
 
 # These attributes have become inputs, in this order. For the other operators it was `axes`.
@@ -79,16 +79,17 @@ def _upsample(call: SourceNode) -> ir.Value:
         call.set(scales=[1.0, 1.0, call.get("height_scale"), call.get("width_scale")])
     scales = np.array(call.get("scales"), np.float32) if "scales" in call.attributes else call.inputs[1]
     known = call.fact(1).constant
+    mode = "nearest" if call.get("mode", "nearest").lower() == "nearest" else "linear"
+
+    def resize(x: Operand, factors: Operand, rounding: str) -> ir.Value:
+        settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+        return call.op("Resize", x, None, factors, **settings)
+
+    # onnxruntime rounds places up along an axis that shrinks, and down along one that grows.
     shrinks = known is not None and known.min() < 1
-    return call.op(
-        "Resize",
-        call.inputs[0],
-        None,
-        scales,
-        mode="nearest" if call.get("mode", "nearest").lower() == "nearest" else "linear",
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="ceil" if shrinks else "floor",
-    )
+    if known is not None and mode == "nearest" and known.min() < 1 < known.max():
+        return resize(resize(call.inputs[0], np.minimum(known, 1), "ceil"), np.maximum(known, 1), "floor")
+    return resize(call.inputs[0], scales, "ceil" if shrinks else "floor")
 
 
 @converts("Resize", since=11, before=13)
