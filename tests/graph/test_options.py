@@ -22,7 +22,7 @@ def test_an_unknown_batch_is_1_and_other_sizes_stay_unknown():
     ("shapes", "cause"),
     [
         ({"adio": (1, 9, 1)}, "Did you mean 'audio'"),
-        ({"": (1, 9, 1)}, "audio, mask"),
+        ({"": (1, 9, 1)}, "several inputs: audio, mask.*--shape audio=1,9,1"),
         ({"audio": (9, 1)}, "the batch included"),
         ({"audio": (1, 9, 2)}, "fixes axis 2 at 1"),
         ({"audio": (1, 0, 1)}, "at least 1"),

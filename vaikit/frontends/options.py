@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vaikit.errors import ModelError
+from vaikit.frontends.advice import shape_flag
 from vaikit.ir.limits import check_tensor_size
 from vaikit.ir.names import suggestion
 
@@ -50,7 +51,10 @@ def check_names(flag: str, names: Iterable[str], known: Collection[str], what: s
 def resolve_shapes(declared: Mapping[str, Sequence[int | None] | None], options: ReadOptions) -> dict[str, Dims | None]:
     """Each input's shape once `--shape` is applied and an unknown batch is 1. The key "" means the only input."""
     given = dict(options.shapes)
-    if "" in given and len(declared) == 1:
+    if "" in given and len(declared) > 1:
+        flag = shape_flag(next(iter(declared)), ",".join(map(str, given[""])))
+        raise ModelError(f"The model has several inputs: {', '.join(declared)}. Name each shape's input, as in {flag}")
+    if "" in given and declared:
         given[next(iter(declared))] = given.pop("")
     for name in given:
         if name not in declared:
