@@ -178,6 +178,13 @@ def test_an_operator_is_bound_by_its_name(tmp_path):
         read(parse(UNKNOWN, 18), tmp_path, bindings={"frist": "gather_tree"})
 
 
+def test_an_operator_may_be_bound_beside_all_of_its_nodes(tmp_path):
+    (tmp_path / "code.py").write_text("def double(x):\n    return 2 * x\ndef negate(x):\n    return -x\n")
+    bindings = {"only": f"{tmp_path}/code.py:negate", "Relu": f"{tmp_path}/code.py:double"}
+    model = read(parse("g (float[1,4] x) => (float[] y) { [only] y = Relu(x) }"), tmp_path, bindings=bindings)
+    assert [node.attributes.get_string("function") for node in model.graph] == ["negate"]
+
+
 def test_onnxruntime_operators_stay_with_a_warning(tmp_path):
     text = """g (float[N,3,4] x) => (float[] y) {
         a = com.microsoft.SkipLayerNormalization(x, x, scale) y = MatMul(a, w)

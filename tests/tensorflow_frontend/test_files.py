@@ -136,6 +136,18 @@ def test_a_setting_can_be_bound_to_a_number(tmp_path):
     model, _ = read(write_graph(tmp_path / "graph.pb", graph), bindings={"training": "false", "keep": "0.5"})
     assert ports(model) == [("x", (1, 4)), ("y", (1, 4))]
     assert_close(run(model, X), X / 2)
+    with pytest.raises(ModelError, match="--bind gives a number for every input"):
+        read(tmp_path / "graph.pb", bindings={"training": "false", "keep": "0.5", "x": "1"})
+
+
+@pytest.mark.parametrize("order", [("first", "Tanh"), ("Tanh", "first")])
+def test_the_binding_of_a_node_overrides_that_of_its_operator(tmp_path, order):
+    (tmp_path / "mine.py").write_text("def first(x):\n    return x + 1\ndef Tanh(x):\n    return x * 3\n")
+    with tf.Graph().as_default() as graph:
+        tf.tanh(tf.tanh(v1.placeholder(tf.float32, [1, 4]), "first"), "second")
+    bindings = {name: f"{tmp_path}/mine.py:{name}" for name in order}
+    model, _ = read(write_graph(tmp_path / "graph.pb", graph), bindings=bindings)
+    assert_close(run(model, X), (X + 1) * 3)
 
 
 @pytest.mark.parametrize(

@@ -102,9 +102,10 @@ class Importer:
         self.builder.facts.restate(new)
 
     def _convert(self, node: ir.Node, inputs: list[ir.Value | None], scope: _Scope) -> Sequence[ir.Value | None]:
-        for key in (*self.builder.layers[:1], node.op_type, f"{node.domain}::{node.op_type}"):
-            if key in self._bindings:
-                return self._bind(key, node, inputs)
+        names = (*self.builder.layers[:1], node.op_type, f"{node.domain}::{node.op_type}")
+        if keys := [name for name in names if name in self._bindings]:
+            self.used_bindings.update(keys)
+            return self._bind(keys[0], node, inputs)
         attributes = self._attributes(node, inputs, scope)
         if node.op_identifier() in self._source.functions:
             return self._inline(self._source.functions[node.op_identifier()], inputs, attributes, scope.opsets)
@@ -212,7 +213,6 @@ class Importer:
             if value.producer() is not None:
                 self.builder.facts.state(value)
         bound = python_node(self._bindings[key], given, self.builder.layers[0], [(None, None)] * len(node.outputs))
-        self.used_bindings.add(key)
         return self.builder.add(bound).outputs
 
 

@@ -27,20 +27,21 @@ _CTC_BEAM_SEARCH = f"{Path(__file__).with_name('ctc_beam_search.py')}:ctc_beam_s
 
 
 def assign_bindings(nodes: Sequence[TfNode], given: Mapping[str, str]) -> None:
-    """A binding names a node, or else all the nodes of one operator."""
-    for node in nodes:
-        node.binding = _BACK_TRACE if node.op in _GATHER_TREES else None
+    """A binding names a node, or else all the nodes of one operator that have no binding of their own."""
+    by_name: dict[TfNode, str] = {}
+    by_operator = {node: _BACK_TRACE for node in nodes if node.op in _GATHER_TREES}
     nodes = [node for node in nodes if node.definition and not node.bodies]
     for name, spec in given.items():
         wanted = name.removesuffix(":0")
-        found = [node for node in nodes if wanted in (node.name, title(node))]
-        found = found or [node for node in nodes if wanted in (node.definition.name, node.op)]
+        named = [node for node in nodes if wanted in (node.name, title(node))]
+        found = named or [node for node in nodes if wanted in (node.definition.name, node.op)]
         if not found:
             calls = [title(node) for node in nodes if node.op in PYTHON_CALLS]
             hint = f" Its Python calls are: {', '.join(calls)}." if calls else suggestion(name, map(title, nodes))
             raise ModelError(f"--bind names {name!r}, which is no node that the model's outputs need.{hint}")
-        for node in found:
-            node.binding = spec
+        (by_name if named else by_operator).update(dict.fromkeys(found, spec))
+    for node, spec in (by_operator | by_name).items():
+        node.binding = spec
 
 
 def call_bound(context: Context, spec: str, inputs: Sequence[Value]) -> list[Tensor]:

@@ -54,6 +54,8 @@ def fix_constants(source: PrunedGraph, bindings: Mapping[str, str]) -> dict[str,
             raise ModelError(f"--bind {name}={text}: that input takes {dtype.name}. Give a value of that type.")
         graph_def.make_constant(node, value.astype(dtype.as_numpy_dtype))
         source.inputs = {port: held for port, held in source.inputs.items() if held != node.name}
+    if not source.inputs:
+        raise ModelError("--bind gives a number for every input, so the model has none left. Bind only its settings.")
     return others
 
 
