@@ -171,3 +171,24 @@ def test_a_ceil_mode_pool_has_the_size_that_runs():
         y = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)
     }"""
     assert static_shape(simplified(text, {"x": random(1, 1, 5, 6)}).graph.outputs[0]) == (1, 1, 3, 4)
+
+
+def test_a_hoisted_result_is_still_an_output_of_the_body():
+    text = """g (float[3] x) => (float[] last, float[] stacked) {
+        last, stacked = Loop(count, , x) <body = b (int64 i, bool go, float[3] old)
+            => (bool on, float[3] same, float[3] same) {
+            on = Identity(go)
+            same = Exp(x)
+        }>
+    }"""
+    model = simplified(text, {"x": random(3)}, count=np.array(4))
+    assert op_types(model.graph) == ["Exp", "Loop"]
+
+
+def test_a_product_of_sizes_keeps_the_open_one():
+    text = """g (float[1,T,1] x) => (float[] y) {
+        shape = Shape(x)
+        count = ReduceProd(shape)
+        y = ConstantOfShape(count)
+    }"""
+    assert simplified(text, {"x": random(1, 5, 1)}).graph.outputs[0].shape == ["T"]
