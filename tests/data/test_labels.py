@@ -61,6 +61,7 @@ def test_a_file_that_is_not_named_has_no_label(read):
     ("text", "cause"),
     [
         ("", "no class numbers"),
+        pytest.param("a," + "b" * 200_000, "no table of labels", id="huge cell"),
         ("10.JPEG cat\né.JPEG dog", "no class numbers"),
         ("65\ncat\n0", "Line 2"),
         ("label\nn/a\n65\n7\n0", "Line 2"),

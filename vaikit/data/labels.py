@@ -130,7 +130,10 @@ def _rows(text: str) -> list[tuple[int, list[str]]]:
 
 
 def _read_table(path: Path) -> list[int] | dict[str, int]:
-    rows = _rows(read_text(path))
+    try:
+        rows = _rows(read_text(path))
+    except csv.Error as error:
+        raise DataError(f"{path} is no table of labels ({error}). {_FORMS}") from error
     # Titles and a header come before the first row that has a number and is as wide as the rest.
     widths = [len(cells) for _, cells in rows]
     width = max(widths, key=widths.count, default=0)
