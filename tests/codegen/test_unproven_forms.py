@@ -35,8 +35,8 @@ def test_a_trial_has_its_form_and_no_other_that_is_risky(form):
 def test_a_stored_program_with_a_risky_form_passes_with_a_warning():
     graph, code = form_trial(UnprovenForm.WIDE_ALU_PITCH, B4096)
     file = compiled(graph, B4096, code)[0]
-    assert static_checks(file)[0].passed is False
-    races, forms, loadable = static_checks(file, set(UnprovenForm))
+    assert static_checks(file, (), 300)[0].passed is False
+    races, forms, loadable = static_checks(file, set(UnprovenForm), 300)
     assert (races.passed, forms.passed, loadable.passed) == (True, None, True)
     assert UnprovenForm.WIDE_ALU_PITCH.description in forms.detail and "vaikit compile" in forms.detail
 

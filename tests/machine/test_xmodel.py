@@ -168,6 +168,12 @@ def test_program_checks(changes, text):
     assert_problem(make_graph(replace(PROGRAM, **changes)), text)
 
 
+def test_a_call_times_out_by_the_boards_own_clock():
+    graph = make_graph(replace(PROGRAM, code=make_program(SLOW_CODE[:1200]).code))
+    assert not runtime_problems(graph, clock_mhz=300)
+    assert "about 13 seconds" in runtime_problems(graph, clock_mhz=200)[0]
+
+
 def test_axis_0_must_be_1(graph):
     graph.ops[3].output.shape = (2, 32)
     assert_problem(graph, "overwrites axis 0")

@@ -30,12 +30,12 @@ from vaikit.sim import Simulator
 from vaikit.xmodel.assemble import companion_files
 
 
-def write_xmodel(folder: Path, name: str, compiled: Compiled, progress: Progress) -> list[Check]:
+def write_xmodel(folder: Path, name: str, compiled: Compiled, target: Target, progress: Progress) -> list[Check]:
     """Writes the xmodel and its self-test, and checks the file as it reads back. Our own code must pass."""
     progress("Checking the machine code", 0, len(compiled.graphs))
     data = xmodel.sealed(xmodel.write_xmodel(compiled.xmodel))
     graph = xmodel.read_xmodel(data)
-    results = checks.static_checks(graph, compiled.unlocked)
+    results = checks.static_checks(graph, compiled.unlocked, target.clock_mhz)
     if compiled.step_of_instruction or not results[-1].passed:
         _require(results)
     programs = {program.name: program for program in xmodel.dpu_subgraphs(graph)}

@@ -81,7 +81,7 @@ def compile_model(
         costs = deliver.program_costs(variants, compiled, target) if compiled else {}
         report = reporting.placement_report(name, variants, target, source.notes, costs)
         if compiled:
-            checks = deliver.write_xmodel(folder, name, compiled, progress)
+            checks = deliver.write_xmodel(folder, name, compiled, target, progress)
             report = reporting.with_machine_code(report, variants[-1].history, costs, checks, compiled.notes)
         if options.time_cpu and source.may_run:
             report = reporting.with_cpu_times(report, variants[-1].model, data[-1])

@@ -22,8 +22,8 @@ def check_of(title: str, problems: Sequence[str], detail: str = "") -> Check:
     return Check(title, not problems, "; ".join([*problems[:_MOST_PROBLEMS], *more]) or detail)
 
 
-def static_checks(graph: xmodel.Graph, unlocked: Collection[UnprovenForm] = ()) -> list[Check]:
-    loadable = check_of("Runtime checks", xmodel.runtime_problems(graph), "All that VART reads is there.")
+def static_checks(graph: xmodel.Graph, unlocked: Collection[UnprovenForm], clock_mhz: int) -> list[Check]:
+    loadable = check_of("Runtime checks", xmodel.runtime_problems(graph, clock_mhz), "All that VART reads is there.")
     if not loadable.passed:
         return [loadable]
     programs = xmodel.dpu_subgraphs(graph)

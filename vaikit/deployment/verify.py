@@ -48,7 +48,7 @@ def verify(folder: Path, inputs: Sequence[Path] = (), progress: Progress = no_pr
 def _machine_checks(folder: Path, manifest: Json, progress: Progress) -> Iterator[Check]:
     graph = xmodel.read_xmodel(folder / manifest["xmodel"])
     # The folder does not say what was unlocked, and an earlier release used these forms freely.
-    yield from checks.static_checks(graph, set(UnprovenForm))
+    yield from checks.static_checks(graph, set(UnprovenForm), manifest["target"]["clock_mhz"])
     programs, simulator, reference = xmodel.dpu_subgraphs(graph), SimulatedDpu(graph), ReferenceDpu(graph)
     problems = []
     for done, program in enumerate(programs):

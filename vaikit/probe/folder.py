@@ -34,7 +34,8 @@ def write_probe(target: Target, output: Path) -> None:
     named = [(dataclasses.replace(graph, name=_name(form)), code) for form, (graph, code) in trials.items()]
     timings = timing_programs(target)
     graph, _ = assemble("probe", [*named, *((each.graph, each.code) for each in timings)], target)
-    if failed := [check for check in checks.static_checks(graph, frozenset(UnprovenForm)) if check.passed is False]:
+    results = checks.static_checks(graph, frozenset(UnprovenForm), target.clock_mhz)
+    if failed := [check for check in results if check.passed is False]:
         raise MachineCodeError(f"The probe fails vaikit's own checks. Please report this: {failed[0].detail}")
     programs = {program.name: program for program in xmodel.dpu_subgraphs(graph)}
     with staged_folder(output) as folder:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations, permutations
 
+from vaikit.arch.target import DEFAULT_CLOCK_MHZ
 from vaikit.errors import ModelError, VaikitError
 from vaikit.isa import decode_listing, estimate
 from vaikit.xmodel.attributes import AttrType
@@ -32,8 +33,8 @@ _OPTIONAL_ATTRIBUTES = {
 }
 
 
-def runtime_problems(graph: Graph) -> list[str]:
-    """Lists every way in which a compiled graph would fail on the board's runtime."""
+def runtime_problems(graph: Graph, clock_mhz: int = DEFAULT_CLOCK_MHZ) -> list[str]:
+    """Lists every way in which a compiled graph would fail on the runtime of a board whose DPU has this clock."""
     if problems := list(graph.structure_problems()):
         return problems
     if graph.root is None or not graph.root.children:
@@ -43,7 +44,7 @@ def runtime_problems(graph: Graph) -> list[str]:
     for subgraph in graph.root.children:
         problems += _attribute_problems(subgraph, {"device": AttrType.STRING})
         if subgraph.get("device") == "DPU":
-            problems += _dpu_subgraph_problems(subgraph, wiring)
+            problems += _dpu_subgraph_problems(subgraph, wiring, clock_mhz)
     return list(dict.fromkeys(problems))
 
 
@@ -77,7 +78,7 @@ def _attribute_problems(element: XirSubgraph | XirTensor, required: dict[str, At
             yield error.problem
 
 
-def _dpu_subgraph_problems(subgraph: XirSubgraph, wiring: Wiring) -> list[str]:
+def _dpu_subgraph_problems(subgraph: XirSubgraph, wiring: Wiring, clock_mhz: int) -> list[str]:
     stored = [op for name in subgraph.all_op_names() if (op := wiring.ops[name]).type != "download"]
     problems = list(_attribute_problems(subgraph, _DPU_SUBGRAPH_ATTRIBUTES))
     for op in stored:
@@ -92,7 +93,7 @@ def _dpu_subgraph_problems(subgraph: XirSubgraph, wiring: Wiring) -> list[str]:
         *_layout_problems(subgraph),
         *_region_problems(subgraph, program, stored),
         *_port_problems(program),
-        *_code_problems(program),
+        *_code_problems(program, clock_mhz),
     )
     return [f"subgraph {subgraph.name!r}: {problem}" for problem in found]
 
@@ -106,11 +107,11 @@ def _layout_problems(subgraph: XirSubgraph) -> Iterator[str]:
         yield "children_topological_sort names a subgraph that is not its child"
 
 
-def _code_problems(program: DpuProgram) -> Iterator[str]:
+def _code_problems(program: DpuProgram, clock_mhz: int) -> Iterator[str]:
     if not program.code:
         yield "its mc_code is empty"
     try:
-        seconds = estimate(decode_listing(program.code), program.target).cycles / (program.target.clock_mhz * 1e6)
+        seconds = estimate(decode_listing(program.code), program.target).cycles / (clock_mhz * 1e6)
     except VaikitError as error:
         yield str(error)
         return
