@@ -23,7 +23,7 @@ import vaikit
 from tests.shared_data import SHARED
 from vaikit import runtime
 from vaikit.arch import resolve_target
-from vaikit.cost.estimate import estimate_run
+from vaikit.cost.estimate import RunTimes
 from vaikit.deployment.host import load_graph
 from vaikit.deployment.manifest import read_manifest
 from vaikit.errors import VaikitError
@@ -152,7 +152,8 @@ def main(output: Path, models: list[Path]) -> None:
     errors = []
     for index, subject in enumerate(timed):
         if (measured := statistics.mean(times[index] for _, times in rounds)) > LEAST_MS:
-            ratio = estimate_run(load_graph(subject.folder, subject.variant, "quantized"), host).cpu_ms / measured
+            model = load_graph(subject.folder, subject.variant, "quantized")
+            ratio = RunTimes(model, host).estimate().cpu_ms / measured
             print(f"{subject.folder.name:40} {measured:8.2f} ms, estimated {ratio:.2f} times")
             errors.append(max(ratio, 1 / ratio))
     print(

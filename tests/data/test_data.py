@@ -174,9 +174,12 @@ def test_a_folder_of_images_as_users_keep_it(tmp_path):
     np.testing.assert_allclose(pixels[:3, 0, 0], [[1, 0, 0], [0.2] * 3, [0, 1, 0]], atol=1e-6)
     np.testing.assert_allclose(pixels[3, 0, :, 0], [0, 0, 0, 0, 1], atol=1e-6)
     samples = open_samples(tmp_path, takes((1, 3, 4, 5)), preprocessing="tf")
-    assert [call.labels for call in samples.calls()] == [[0], [0], [1], [1]]
+    assert [[each.label for each in call.samples] for call in samples.calls()] == [[0], [0], [1], [1]]
     assert "4 image files" in samples.notes[0].text and "2 others" in samples.notes[0].text
-    assert [call.labels for call in open_samples(tmp_path, IMAGE, preprocessing="tf", limit=2).calls()] == [[0], [1]]
+    assert [
+        [each.label for each in call.samples]
+        for call in open_samples(tmp_path, IMAGE, preprocessing="tf", limit=2).calls()
+    ] == [[0], [1]]
     with pytest.raises(DataError, match="--preprocess"):
         read(tmp_path)
 

@@ -18,7 +18,7 @@ def read(tmp_path):
         (tmp_path / "labels.txt").write_bytes(text.encode(encoding))
         interface = Interface((Port("x", "float32", (1, 2, 2, 1), True),), ())
         samples = open_samples(tmp_path / "val", interface, preprocessing="raw", limit=limit)
-        return [batch.labels[0] for batch in with_labels(samples, tmp_path / "labels.txt").calls()]
+        return [batch.samples[0].label for batch in with_labels(samples, tmp_path / "labels.txt").calls()]
 
     return labels
 

@@ -26,14 +26,14 @@ TARGETS = [{"boxes": torch.zeros(count, 4), "labels": torch.full((count,), count
 )
 def test_a_loader_gives_its_samples_and_labels(dataset, has_labels, batch_size):
     batches = read(torch.utils.data.DataLoader(dataset, batch_size))
-    assert [batch.labels[0] for batch in batches] == (list(range(5)) if has_labels else [None] * 5)
+    assert [batch.samples[0].label for batch in batches] == (list(range(5)) if has_labels else [None] * 5)
 
 
 @pytest.mark.parametrize("kind", [tuple, list])
 def test_a_detectors_loader_gives_each_picture_its_targets(kind):
     pairs = list(zip(IMAGES, TARGETS, strict=True))
     batches = read(torch.utils.data.DataLoader(pairs, 2, collate_fn=lambda batch: kind(zip(*batch, strict=True))))
-    assert all(batch.labels[0] is target for batch, target in zip(batches, TARGETS, strict=True))
+    assert all(batch.samples[0].label is target for batch, target in zip(batches, TARGETS, strict=True))
 
 
 def read(loader):

@@ -13,7 +13,7 @@ from vaikit.compiler.options import Options
 from vaikit.compiler.preparing import spread_samples
 from vaikit.compiler.variant import Variant
 from vaikit.constraints.fallbacks import Fallback, fallback_of, set_fallback
-from vaikit.cost.estimate import RunTimes, estimate_run
+from vaikit.cost.estimate import RunTimes
 from vaikit.data import Samples
 from vaikit.errors import DataError, ModelError
 from vaikit.ir import ops
@@ -158,7 +158,7 @@ class SqnrSearch:
                 break
             best_db = max(best_db, sqnr_db := self._measured(variant))
             if sqnr_db >= self._wanted:
-                total_ms = estimate_run(variant.model, self._target).total_ms
+                total_ms = RunTimes(variant.model, self._target).estimate().total_ms
                 passing.append((total_ms, variant, f"{changes} That gave {sqnr_db:.1f} dB, from {start_db:.1f}"))
             if len(passing) > 1 or (passing and sqnr_db < self._wanted + _OVERSHOOT_DB):
                 break

@@ -23,11 +23,6 @@ _NODES_FOR_A_RUN = 100
 _NODES_FOR_DECODING = 500
 
 
-def estimate_run(model: ir.Model, target: Target) -> Estimate:
-    """Returns a rough estimate, with no code generated."""
-    return RunTimes(model, target).estimate()
-
-
 def cpu_only_ms(model: ir.Model, target: Target) -> float:
     """Returns the time of a model, at any stage, with no DPU."""
     runs = runs_of_nodes(model.graph)

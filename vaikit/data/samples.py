@@ -28,10 +28,6 @@ class Batch(NamedTuple):
     size: int
     """A last batch that is not full repeats its samples to reach this."""
 
-    @property
-    def labels(self) -> list[Any]:
-        return [sample.label for sample in self.samples]
-
 
 @dataclasses.dataclass
 class Samples:

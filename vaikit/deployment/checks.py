@@ -7,10 +7,9 @@ import numpy as np
 from vaikit import xmodel
 from vaikit.arch import Target, UnprovenForm
 from vaikit.errors import MachineCodeError
-from vaikit.isa import decode_listing
 from vaikit.records import Check
 from vaikit.runtime import Arrays
-from vaikit.sim import check_program, forms_used, risky_forms
+from vaikit.sim import check_program, forms_of, risky_forms
 
 _MOST_PROBLEMS = 3
 # Wide enough to reach every path, and narrow enough that a calibrated network's outputs do not all saturate.
@@ -47,8 +46,7 @@ def static_checks(graph: xmodel.Graph, unlocked: Collection[UnprovenForm], clock
 def refuse_failed_forms(graph: xmodel.Graph, target: Target) -> None:
     """The generator emits forms of low risk unasked, and computed weights for a flag, so either may have failed."""
     for program in xmodel.dpu_subgraphs(graph) if target.failed else ():
-        constants = [number for number, region in program.regions.items() if region.kind == xmodel.RegionKind.CONST]
-        for form in forms_used(decode_listing(program.code), target, constants).keys() & target.failed:
+        for form in forms_of(program).keys() & target.failed:
             remedy = "`vaikit inspect` lists its layers: keep those that need the form on the CPU with --cpu."
             if form == UnprovenForm.COMPUTED_CONV_WEIGHTS:
                 remedy = "Compile the float model without --attention dpu."

@@ -16,7 +16,6 @@ from vaikit.evaluate.comparison import ModelComparison, UserMetric
 from vaikit.evaluate.detection import class_count
 from vaikit.evaluate.layouts import evident_detector, find_task
 from vaikit.evaluate.outputs import OutputComparison
-from vaikit.ir.nodes import is_on_dpu
 from vaikit.quantize.comparison import LayerComparison
 from vaikit.quantize.network import DpuNetwork
 from vaikit.quantize.runs import Ranges, Reservoir, Stream, calibrated_ranges, widen_ranges
@@ -167,11 +166,8 @@ def _with_outputs(accuracy: Accuracy, comparison: ModelComparison) -> Accuracy:
 def _verdict(subject: Subject, accuracy: Accuracy, comparison: ModelComparison, samples: Samples) -> list[Note]:
     # On noise, a trained model's scores are all but zero, so that their part would always seem lost.
     losses = comparison.losses(with_parts=not samples.synthetic)
-    exits = {
-        node.name
-        for node in filter(is_on_dpu, subject.quantized.graph)
-        if node.outputs[0].is_graph_output() or not all(map(is_on_dpu, node.outputs[0].consumers()))
-    }
+    network = DpuNetwork(subject.quantized.graph)
+    exits = {network.maker[value].node.name for value in network.exits}
     if not losses and any(layer.sqnr_db < _POOR_DB for layer in accuracy.layers if layer.node in exits):
         poor = ((name, share) for name, share in accuracy.output_agreement.items() if share < _POOR_AGREEMENT)
         losses = [f"only {share:.0%} of output {name!r} agrees with the float model" for name, share in poor]

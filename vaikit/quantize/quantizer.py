@@ -219,7 +219,7 @@ def _calibrate(
         for call in chunk:
             reservoir.offer(stream.with_state(call.feeds))
             widen_ranges(ranges, call.feeds)
-            calibration.samples += len(call.labels)
+            calibration.samples += len(call.samples)
         stream.run([call.feeds for call in chunk], calibration.observe)
         draw.runs_left -= len(chunk)
         progress("Calibrating", calibration.samples, max(samples.expected, calibration.samples + 1))

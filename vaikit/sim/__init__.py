@@ -6,6 +6,6 @@ a mistake in `constraints` or `ir` cannot pass its own check.
 
 from vaikit.sim.simulator import Simulator, simulate
 from vaikit.sim.unproven import forms_used
-from vaikit.sim.verifier import check_program, risky_forms
+from vaikit.sim.verifier import check_program, forms_of, risky_forms
 
-__all__ = ["Simulator", "check_program", "forms_used", "risky_forms", "simulate"]
+__all__ = ["Simulator", "check_program", "forms_of", "forms_used", "risky_forms", "simulate"]

@@ -33,11 +33,15 @@ def check_program(program: DpuProgram, unlocked: Collection[UnprovenForm] = ()) 
     return [*problems, *find_unproven_forms(code), *find_stray_accesses(code, program)]
 
 
-def risky_forms(program: DpuProgram) -> dict[UnprovenForm, str]:
-    """Returns the forms in a sound program that need to be unlocked, each with an instruction that has it."""
+def forms_of(program: DpuProgram) -> dict[UnprovenForm, str]:
+    """Returns the unproven forms in a sound program, each with an instruction that has it."""
     constants = [number for number, region in program.regions.items() if region.kind == RegionKind.CONST]
-    used = forms_used(decode_listing(program.code), program.target, constants)
-    return {form: instruction for form, instruction in used.items() if form.risk != "low"}
+    return forms_used(decode_listing(program.code), program.target, constants)
+
+
+def risky_forms(program: DpuProgram) -> dict[UnprovenForm, str]:
+    """Returns those of its forms that need to be unlocked."""
+    return {form: instruction for form, instruction in forms_of(program).items() if form.risk != "low"}
 
 
 def _locked_forms(program: DpuProgram, unlocked: Collection[UnprovenForm]) -> Iterator[str]:
