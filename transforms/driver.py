@@ -13,10 +13,10 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import OpKind, is_op, one_line
+from vaikit.constraints.checks import one_line
 from vaikit.constraints.fallbacks import is_reserved
-from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
+from vaikit.ir.matching import VIEWS, OpKind, is_op
 from vaikit.ir.names import UniqueNames
 from vaikit.ir.nodes import (
     DOMAIN,

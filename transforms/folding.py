@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand, source_behind
 from vaikit.constraints.hardware import ALU_ENGINE, MAX_ALU_PAD, window_of
 from vaikit.ir import ops
+from vaikit.ir.matching import is_op, operand, sole_producer, source_behind
 from vaikit.ir.nodes import FIX_POINT, constant_of, dpu_op, known_shape
-from vaikit.transforms.building.images import WeightLayer, crop, four_pads, sole_producer, weight_layer
+from vaikit.transforms.building.images import WeightLayer, crop, four_pads, weight_layer
 from vaikit.transforms.building.views import is_view, reshaped, view_of
 from vaikit.transforms.building.weights import averaging_weights, depthwise_as_dense, fold_affine
 from vaikit.transforms.driver import Edit, rule

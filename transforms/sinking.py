@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.cpu_operators import EXACT_ACTIVATION
 from vaikit.constraints.fallbacks import Fallback, fallback_of, set_fallback
 from vaikit.constraints.standard import ACTIVATIONS
+from vaikit.ir.matching import computed_operands, is_op, operand
 from vaikit.ir.nodes import FIX_POINT, constant_of, known_shape, static_shape
 from vaikit.transforms.building.layout import inverse_order, permuted
 from vaikit.transforms.building.views import is_view, materialize, on_dpu, rearrange, reshape, transpose, view_of

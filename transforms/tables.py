@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op
-from vaikit.constraints.standard import VIEWS
+from vaikit.ir.matching import VIEWS, is_op
 from vaikit.ir.ops import Pointwise, Shape
 from vaikit.transforms.building.layout import Layout
 

@@ -5,10 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand, readers_beyond
 from vaikit.constraints.sampling import MAX_SELECTED_CHANNELS
-from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
+from vaikit.ir.matching import VIEWS, is_op, operand, readers_beyond
 from vaikit.ir.nodes import dpu_op, known_shape
 from vaikit.transforms.building.images import select_channels
 from vaikit.transforms.building.layout import Layout, Run, permuted

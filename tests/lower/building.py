@@ -9,9 +9,9 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.compiler.passes import rewrite
 from vaikit.constraints import cpu_reasons
-from vaikit.constraints.standard import VIEWS
 from vaikit.ir.analysis.shapes import infer_node
 from vaikit.ir.export import to_standard_onnx
+from vaikit.ir.matching import VIEWS
 from vaikit.ir.nodes import constant_value, dpu_op, known_shape, layers_of
 from vaikit.ir.sessions import plain_session
 from vaikit.partition import describe, partition

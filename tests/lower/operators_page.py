@@ -5,11 +5,11 @@ import pkgutil
 from pathlib import Path
 
 from vaikit import transforms
-from vaikit.constraints.checks import is_kind
 from vaikit.constraints.cpu_operators import FAMILIES
 from vaikit.constraints.fallbacks import Fallback
 from vaikit.constraints.hardware import HARDWARE
 from vaikit.constraints.standard import FORMS, TENSORS
+from vaikit.ir.matching import is_kind
 from vaikit.ir.ops import OPS_BY_NAME
 from vaikit.transforms import approximations, curves, limits, lowering
 from vaikit.transforms.driver import Rule

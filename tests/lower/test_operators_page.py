@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from tests.lower.operators_page import PAGE, all_rules, page, quantized_source_rules
-from vaikit.constraints.standard import REWRITABLE, VIEWS
+from vaikit.constraints.standard import REWRITABLE
+from vaikit.ir.matching import VIEWS
 from vaikit.transforms import lowering
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar, cast
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import operand
 from vaikit.ir import ops
+from vaikit.ir.matching import operand
 from vaikit.ir.nodes import constant_of, dpu_op, known_shape
 from vaikit.transforms.driver import Edit
 
@@ -46,11 +46,6 @@ def weight_layer(node: ir.Node) -> WeightLayer:
     if not isinstance(op, ops.Convolution) or weights is None or bias is None:
         raise ValueError(f"{node.name} is no DPU convolution")
     return WeightLayer(op, operand(node), weights, bias)
-
-
-def sole_producer(value: ir.Value) -> ir.Node | None:
-    """Returns the value's producer, if it has one reader only, so that the two can merge."""
-    return value.producer() if len(value.uses()) == 1 and not value.is_graph_output() else None
 
 
 def pair(values: Sequence[int]) -> ops.Pair:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands
+from vaikit.ir.matching import computed_operands
 from vaikit.ir.nodes import known_shape
 from vaikit.ir.ops import Shape
 from vaikit.transforms.building.layout import Layout, inverse_order, permuted, with_axis_last

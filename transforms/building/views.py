@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand, source_behind
 from vaikit.constraints.fallbacks import is_reserved
-from vaikit.constraints.standard import VIEWS
+from vaikit.ir.matching import VIEWS, is_op, operand, source_behind
 from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
 from vaikit.ir.ops import DpuOp, Shape
 from vaikit.transforms.building.layout import Layout, permuted

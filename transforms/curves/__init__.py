@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import operand
 from vaikit.constraints.standard import can_rewrite
 from vaikit.ir import formulas, ops
+from vaikit.ir.matching import operand
 from vaikit.ir.nodes import static_shape
 from vaikit.transforms.building.nhwc import ElementwiseMapping
 from vaikit.transforms.driver import Edit, rule

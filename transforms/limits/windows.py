@@ -6,9 +6,9 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from vaikit.constraints import hardware
-from vaikit.constraints.checks import operand
 from vaikit.constraints.hardware import MAX_ALU_WINDOW, MAX_BANK_LAPS, MAX_CONV_KERNEL, window_of
 from vaikit.ir import ops
+from vaikit.ir.matching import operand
 from vaikit.ir.nodes import dpu_op, known_shape
 from vaikit.transforms.building.images import affine, crop, four_pads, pad_or_crop, pair, weight_layer, with_item
 from vaikit.transforms.building.views import reshaped

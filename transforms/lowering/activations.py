@@ -5,10 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op, readers_beyond, source_behind
-from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import clip_bounds, is_weight_layer
 from vaikit.ir import ops
+from vaikit.ir.matching import computed_operands, is_op, parameter, readers_beyond, source_behind
 from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.images import WeightLayer, affine, channel_affine, leaky_relu
 from vaikit.transforms.building.nhwc import ElementwiseMapping

@@ -7,9 +7,8 @@ from itertools import takewhile
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, constant_operand, operand
-from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
+from vaikit.ir.matching import computed_operands, constant_operand, operand, parameter
 from vaikit.ir.nodes import constant_of, known_shape
 from vaikit.transforms.building.images import add_all, affine
 from vaikit.transforms.building.nhwc import ElementwiseMapping, NhwcMapping, find_mapping, leading_input

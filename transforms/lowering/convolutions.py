@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import operand
-from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
+from vaikit.ir.matching import operand, parameter
 from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.images import four_pads, pair
 from vaikit.transforms.building.nhwc import NhwcMapping, window_mapping

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import operand
-from vaikit.constraints.sampling import MAX_RUNS, MAX_SELECTED_CHANNELS, ascending_runs, parameter, selected_indices
+from vaikit.constraints.sampling import MAX_RUNS, MAX_SELECTED_CHANNELS, ascending_runs, selected_indices
 from vaikit.ir import ops
+from vaikit.ir.matching import operand, parameter
 from vaikit.ir.nodes import constant_of, known_shape
 from vaikit.transforms.building.images import concat, crop, four_pads, mix_channels, select_channels, with_item
 from vaikit.transforms.building.nhwc import NhwcMapping, axis_mapping, find_mapping, leading_input, window_mapping

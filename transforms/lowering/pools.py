@@ -5,9 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand
-from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
+from vaikit.ir.matching import is_op, operand, parameter
 from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.images import affine, four_pads, mix_channels, pair
 from vaikit.transforms.building.nhwc import axis_mapping, find_mapping

@@ -5,10 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import operand
 from vaikit.constraints.contraction import contraction_of
-from vaikit.constraints.sampling import parameter
 from vaikit.ir import ops
+from vaikit.ir.matching import operand, parameter
 from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.layout import Layout, Run
 from vaikit.transforms.building.nhwc import calls_for

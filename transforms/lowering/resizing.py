@@ -5,9 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import operand
 from vaikit.constraints.sampling import Drift, Interpolate, Repeat, resampling
 from vaikit.ir import ops
+from vaikit.ir.matching import operand
 from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.images import affine, concat, crop, four_pads, pair, with_item
 from vaikit.transforms.building.nhwc import axis_mapping, find_mapping

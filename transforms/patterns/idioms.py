@@ -3,9 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand
 from vaikit.constraints.fallbacks import is_reserved
-from vaikit.constraints.sampling import parameter
+from vaikit.ir.matching import is_op, operand, parameter
 from vaikit.ir.nodes import constant_of, static_shape
 from vaikit.transforms.driver import Edit, rule
 

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand
 from vaikit.constraints.fallbacks import is_reserved
-from vaikit.constraints.sampling import parameter
+from vaikit.ir.matching import is_op, operand, parameter, sole_producer
 from vaikit.ir.nodes import static_shape
-from vaikit.transforms.building.images import sole_producer
 from vaikit.transforms.driver import Edit, rule
 
 

@@ -8,8 +8,8 @@ from functools import cache, reduce
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op
 from vaikit.constraints.fallbacks import is_reserved
+from vaikit.ir.matching import computed_operands, is_op
 from vaikit.ir.nodes import constant_of
 from vaikit.transforms.driver import Edit, rule
 

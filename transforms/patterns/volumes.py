@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op, operand
-from vaikit.constraints.sampling import parameter
 from vaikit.constraints.standard import TENSORS
+from vaikit.ir.matching import computed_operands, is_op, operand, parameter
 from vaikit.ir.nodes import known_shape
 from vaikit.transforms.building.images import with_item
 from vaikit.transforms.building.views import reshape

@@ -2,9 +2,8 @@
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand
-from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
+from vaikit.ir.matching import VIEWS, is_op, operand
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import (
     FIX_POINT,

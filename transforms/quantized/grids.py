@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand
-from vaikit.constraints.standard import VIEWS
+from vaikit.ir.matching import VIEWS, is_op, operand
 from vaikit.ir.nodes import FIX_POINT, constant_of
 
 _SELECTING = (*VIEWS, "MaxPool", "Relu", "Slice", "Split")

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import is_op, operand, readers_beyond, source_behind
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.sampling import Drift, resampling
-from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, VIEWS, can_rewrite, clip_bounds
+from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, can_rewrite, clip_bounds
+from vaikit.ir.matching import VIEWS, is_op, operand, readers_beyond, source_behind
 from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, layers_of, static_shape
 from vaikit.ir.ops import HARD_SIGMOID_SLOPE, LEAKY_SLOPE
 from vaikit.ir.traversal import reachable

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, source_behind
 from vaikit.ir.analysis.evaluate import is_pure
 from vaikit.ir.analysis.shapes import ShapeAnalysis
+from vaikit.ir.matching import is_op, source_behind
 from vaikit.ir.nodes import bodies_of, remove_node, values_read
 
 # These can fail on the content of their later inputs, so they must not run for a loop that never does.

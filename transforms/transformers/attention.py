@@ -15,12 +15,12 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.contraction import contraction_of
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.ir import ops
 from vaikit.ir.builder import rank
+from vaikit.ir.matching import computed_operands, is_op, operand
 from vaikit.ir.nodes import constant_of, dpu_node, known_shape, static_shape
 from vaikit.ir.shift_limits import MAX_CUT
 from vaikit.transforms.building.views import view_of

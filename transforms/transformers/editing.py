@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand, source_behind
 from vaikit.constraints.fallbacks import Fallback, hands_on, set_fallback
-from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
 from vaikit.ir.builder import GraphBuilder
+from vaikit.ir.matching import VIEWS, is_op, operand, source_behind
 from vaikit.ir.nodes import all_values, computed_inputs, is_on_dpu, layers_of, set_layers, set_position, static_shape
 
 Seen = Mapping[ir.Value, np.ndarray]

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op, operand, source_behind
-from vaikit.constraints.standard import VIEWS
 from vaikit.ir.analysis.evaluate import move
 from vaikit.ir.analysis.facts import stated_fact
+from vaikit.ir.matching import VIEWS, computed_operands, is_op, operand, source_behind
 from vaikit.ir.nodes import known_shape, static_shape
 from vaikit.transforms.transformers.attention import operands_of
 from vaikit.transforms.transformers.editing import Editor

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.contraction import contraction_of
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.constraints.precision import needing_float
-from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, VIEWS
+from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS
 from vaikit.ir.builder import dims
+from vaikit.ir.matching import VIEWS, computed_operands, is_op, operand
 from vaikit.ir.nodes import constant_of, known_shape, static_shape
 
 # A narrower layer has too few channels for some to be outliers among the rest.

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import is_op
 from vaikit.constraints.fallbacks import Fallback, fallback_of, set_fallback
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS
+from vaikit.ir.matching import is_op
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, layers_of, remove_dead_nodes
 from vaikit.records import Rewrite
 from vaikit.transforms.transformers.attention import DpuAttention, fits_the_dpu

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.ir.builder import rank
+from vaikit.ir.matching import computed_operands, is_op, operand
 from vaikit.ir.nodes import constant_of, known_shape, layers_of
 from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, given_position, giving, taking
 from vaikit.transforms.transformers.matching import Projection, channel_affine, is_normalized

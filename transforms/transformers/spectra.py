@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, is_op, operand
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
+from vaikit.ir.matching import computed_operands, is_op, operand
 from vaikit.ir.nodes import constant_of, known_shape, static_shape
 from vaikit.transforms.transformers.editing import Editor, maker
 

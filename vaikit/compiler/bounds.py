@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op
 from vaikit.constraints.precision import needing_float
 from vaikit.constraints.standard import clip_bounds
 from vaikit.data import Samples
+from vaikit.ir.matching import is_op
 from vaikit.ir.nodes import static_shape
 from vaikit.quantize.runs import Stream
 from vaikit.reference import FloatExecutor

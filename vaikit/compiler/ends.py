@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from vaikit.compiler.variant import Variant
-from vaikit.constraints.standard import VIEWS
+from vaikit.ir.matching import VIEWS
 from vaikit.ir.nodes import is_on_dpu, known_shape, static_shape
 from vaikit.ir.subgraphs import subgraphs
 from vaikit.xmodel.assemble import ModelEnds

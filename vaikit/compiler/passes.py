@@ -7,9 +7,9 @@ from typing import Any
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import computed_operands, is_op
 from vaikit.constraints.cpu_operators import mark_kept_exact
 from vaikit.constraints.fallbacks import is_reserved
+from vaikit.ir.matching import computed_operands, is_op
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, layers_of, remove_dead_nodes, set_layers
 from vaikit.ir.ops import DpuOp

@@ -10,13 +10,12 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.compiler.passes import Lowered, Request, lower_model
-from vaikit.constraints.checks import is_op
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
-from vaikit.constraints.standard import VIEWS
 from vaikit.cost.cpu import node_ms
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.loops import runs_of_nodes
 from vaikit.cost.macs import macs_of
+from vaikit.ir.matching import VIEWS, is_op
 from vaikit.ir.memory import release_garbage
 from vaikit.ir.nodes import bodies_of, is_on_dpu
 from vaikit.ir.verifier import verify_graph, verify_partitioned

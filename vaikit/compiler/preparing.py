@@ -10,11 +10,11 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.compiler.passes import Request
 from vaikit.compiler.placing import PlacementTrial, find_placement
-from vaikit.constraints.checks import is_op
 from vaikit.constraints.fallbacks import Fallback
 from vaikit.cost.macs import macs_of
 from vaikit.data import Samples
 from vaikit.ir import ops
+from vaikit.ir.matching import is_op
 from vaikit.ir.nodes import bodies_of
 from vaikit.partition import reserve_layers
 from vaikit.quantize.runs import Stream

@@ -18,13 +18,13 @@ from vaikit.compiler.placing import times_as_written
 from vaikit.compiler.preparing import prepare_and_place
 from vaikit.compiler.variant import CpuTimes, Variant
 from vaikit.constraints import cpu_reasons
-from vaikit.constraints.checks import is_op
 from vaikit.cost.estimate import RunTimes, cpu_only_ms
 from vaikit.data import Samples, is_one_shot, open_samples, synthetic_samples
 from vaikit.errors import ModelError
 from vaikit.evaluate import Subject, approximation_sqnr, describe_task, judge, task_layout
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.interface import interface_of
+from vaikit.ir.matching import is_op
 from vaikit.ir.memory import release_garbage
 from vaikit.ir.nodes import FIX_POINT, computed_inputs, is_on_dpu, layers_of, position_of, set_subgraph, subgraph_of
 from vaikit.ir.subgraphs import all_subgraphs, cpu_model

@@ -5,8 +5,8 @@ from functools import partial
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand, readers_beyond, shape_text
-from vaikit.constraints.standard import VIEWS
+from vaikit.constraints.checks import shape_text
+from vaikit.ir.matching import VIEWS, is_op, operand, readers_beyond
 from vaikit.ir.nodes import FIX_POINT, PYTHON
 from vaikit.records import Reason
 

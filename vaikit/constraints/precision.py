@@ -5,10 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import computed_operands, constant_operand, is_op, operand
 from vaikit.constraints.fallbacks import Fallback
-from vaikit.constraints.sampling import parameter
-from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, REDUCTIONS, VIEWS, WINDOW_POOLS
+from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, REDUCTIONS, WINDOW_POOLS
+from vaikit.ir.matching import VIEWS, computed_operands, constant_operand, is_op, operand, parameter
 from vaikit.ir.nodes import FIX_POINT, static_shape
 
 # Of int8's seven bits, a feature keeps three beside one that is this much larger.

@@ -7,18 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.analysis.facts import slice_cuts, stated_fact
-from vaikit.ir.nodes import constant_of, known_shape
+from vaikit.ir.matching import parameter
+from vaikit.ir.nodes import known_shape
 
 MAX_RUNS = 16
 MAX_SELECTED_CHANNELS = 2048
 _MAX_FRACTIONAL_REPEAT = 8
 _MAX_DRIFTING_VALUES = 2**22
-
-
-def parameter(node: ir.Node, index: int) -> np.ndarray | None:
-    """Returns an optional constant input. An empty one counts as absent."""
-    array = constant_of(node.inputs[index]) if index < len(node.inputs) else None
-    return array if array is not None and array.size else None
 
 
 def selected_indices(node: ir.Node) -> dict[int, np.ndarray]:

@@ -8,16 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import ConstraintSet, computed_operands, is_op, operand, readers_beyond, shape_text
+from vaikit.constraints.checks import ConstraintSet, shape_text
 from vaikit.constraints.contraction import contraction_of
-from vaikit.constraints.sampling import (
-    MAX_RUNS,
-    MAX_SELECTED_CHANNELS,
-    ascending_runs,
-    parameter,
-    resampling,
-    selected_indices,
-)
+from vaikit.constraints.sampling import MAX_RUNS, MAX_SELECTED_CHANNELS, ascending_runs, resampling, selected_indices
+from vaikit.ir.matching import VIEWS, computed_operands, is_op, operand, parameter, readers_beyond
 from vaikit.ir.names import as_typed
 from vaikit.ir.nodes import constant_of, is_read, known_shape, static_shape
 
@@ -28,7 +22,6 @@ REDUCTIONS = ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Sum", "Mean", "Pow", "BatchNormalization")
 ACTIVATIONS = ("Relu", "Clip", "Max", "Min", "LeakyRelu", "PRelu", "Abs", "HardSigmoid", "HardSwish")
 MOVEMENTS = ("Concat", "Split", "Slice", "Gather", "Pad", "Tile", "Expand", "Resize", "DepthToSpace", "SpaceToDepth")
-VIEWS = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 REWRITABLE = (*CONVOLUTIONS, *PRODUCTS, *WINDOW_POOLS, *REDUCTIONS, *ARITHMETIC, *ACTIVATIONS, *MOVEMENTS, *VIEWS)
 
 # All inputs of these are data; the other operators take one tensor, then parameters.

@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from vaikit.arch import Target
 from vaikit.arch.host_costs import HostCosts
-from vaikit.constraints.checks import computed_operands, is_op, operand, readers_beyond, source_behind
 from vaikit.constraints.fallbacks import is_in_softmax_table
-from vaikit.constraints.standard import ACTIVATIONS, ARITHMETIC, CONVOLUTIONS, PRODUCTS, VIEWS, WINDOW_POOLS
+from vaikit.constraints.standard import ACTIVATIONS, ARITHMETIC, CONVOLUTIONS, PRODUCTS, WINDOW_POOLS
 from vaikit.cost.loops import iterations
 from vaikit.cost.macs import RECURRENT, macs_of, size_of, sizes_of
 from vaikit.ir import ops
+from vaikit.ir.matching import VIEWS, computed_operands, is_op, operand, readers_beyond, source_behind
 from vaikit.ir.nodes import FIX_POINT, bodies_of, constant_of, dpu_op, static_shape
 
 # These operators take one rate for each value of their largest tensor.

@@ -5,9 +5,9 @@ import math
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import operand
 from vaikit.constraints.hardware import window_of
 from vaikit.ir import ops
+from vaikit.ir.matching import operand
 from vaikit.ir.nodes import dpu_op, known_shape
 from vaikit.ir.steps import has_wide_weights
 

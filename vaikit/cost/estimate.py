@@ -5,14 +5,13 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import is_op, readers_beyond, source_behind
 from vaikit.constraints.fallbacks import hands_on, is_in_softmax_table
-from vaikit.constraints.standard import VIEWS
 from vaikit.cost.cpu import node_ms
 from vaikit.cost.dpu import milliseconds, operator_cycles, transfer_cycles
 from vaikit.cost.loops import iterations, runs_of_nodes
 from vaikit.cost.macs import size_of
 from vaikit.ir import ops
+from vaikit.ir.matching import VIEWS, is_op, readers_beyond, source_behind
 from vaikit.ir.nodes import bodies_of, is_on_dpu, is_python, static_shape
 from vaikit.ir.subgraphs import Subgraph, all_subgraphs, subgraphs
 from vaikit.records import Estimate, SubgraphTime

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand, source_behind
+from vaikit.ir.matching import is_op, operand, source_behind
 from vaikit.ir.nodes import bodies_of, constant_of
 
 # Exporters write "no limit" as the largest integer.

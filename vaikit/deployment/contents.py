@@ -10,7 +10,6 @@ import onnx
 import onnx_ir as ir
 
 from vaikit import errors, runtime
-from vaikit.constraints.checks import is_op
 from vaikit.constraints.fallbacks import Fallback, fallback_of
 from vaikit.deployment.crossings import cross_in_int8
 from vaikit.deployment.fusions import fuse_conversions
@@ -19,6 +18,7 @@ from vaikit.deployment.tables import lookup_nodes
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
 from vaikit.ir.interface import Port, interface_of
+from vaikit.ir.matching import is_op
 from vaikit.ir.nodes import bodies_of, constant_of, is_on_dpu, is_python, position_of, static_shape
 from vaikit.ir.subgraphs import Subgraph, cpu_model
 from vaikit.runtime import Arrays, Json

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from vaikit.constraints.standard import VIEWS
+from vaikit.ir.matching import VIEWS
 from vaikit.runtime.manifest import INT8_SUFFIX
 
 # These operators move the values of their first input. Only the views keep every one of them.

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand
 from vaikit.ir.export import to_standard_onnx
+from vaikit.ir.matching import is_op, operand
 from vaikit.ir.nodes import constant_of, known_shape, remove_dead_nodes, static_shape
 from vaikit.transforms.building.views import view_of
 from vaikit.transforms.transformers.editing import Editor

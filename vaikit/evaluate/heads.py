@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op, operand, source_behind
 from vaikit.evaluate.outputs import makers_of
+from vaikit.ir.matching import is_op, operand, source_behind
 from vaikit.ir.nodes import static_shape
 from vaikit.ir.traversal import reachable
 

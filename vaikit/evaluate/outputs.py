@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.standard import VIEWS
 from vaikit.ir.interface import interface_of
+from vaikit.ir.matching import VIEWS
 from vaikit.ir.nodes import bodies_of, static_shape, values_read
 from vaikit.quantize.comparison import Noise
 

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op
-from vaikit.constraints.standard import VIEWS
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.macs import macs_of, size_of
+from vaikit.ir.matching import VIEWS, is_op
 from vaikit.ir.nodes import computed_inputs, is_on_dpu
 from vaikit.ir.subgraphs import Subgraph
 from vaikit.ir.traversal import components, reachable

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import is_op
 from vaikit.constraints.fallbacks import Fallback
 from vaikit.ir import ops
+from vaikit.ir.matching import is_op
 from vaikit.ir.nodes import dpu_op, known_shape, layers_of, position_of
 from vaikit.partition.schedule import Flow, Phases, clusters
 

@@ -10,7 +10,6 @@ from enum import Enum, Flag, auto
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import computed_operands, is_op, operand, readers_beyond, source_behind
 from vaikit.constraints.cpu_operators import FINAL_ACTIVATION, feeds_only_outputs, mark_function
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.precision import needing_float
@@ -24,6 +23,7 @@ from vaikit.constraints.standard import (
     has_dpu_form,
     is_weight_layer,
 )
+from vaikit.ir.matching import computed_operands, is_op, operand, readers_beyond, source_behind
 from vaikit.ir.nodes import FIX_POINT, bodies_of, known_shape
 from vaikit.transforms.building.views import is_view
 from vaikit.transforms.curves import PointwiseFunction, find_functions

@@ -10,9 +10,9 @@ from functools import cache, lru_cache
 
 import onnx_ir as ir
 
-from vaikit.constraints.checks import operand
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.macs import macs_of, size_of
+from vaikit.ir.matching import operand
 from vaikit.ir.nodes import computed_inputs, is_on_dpu
 from vaikit.ir.steps import LOW_BITS
 from vaikit.precision.sensitivity import Grids, Rounding

@@ -11,11 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.checks import is_op, operand, readers_beyond, source_behind
 from vaikit.constraints.fallbacks import hands_on
 from vaikit.constraints.hardware import fits_conv_engine, window_of
-from vaikit.constraints.standard import VIEWS
 from vaikit.ir import ops
+from vaikit.ir.matching import VIEWS, is_op, operand, readers_beyond, source_behind
 from vaikit.ir.nodes import dpu_node, dpu_op, is_on_dpu, real_constant, remove_dead_nodes
 from vaikit.ir.steps import widen_weights
 from vaikit.transforms.transformers.editing import LARGEST, Editor, giving, taking

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from vaikit import xmodel
-from vaikit.constraints.checks import is_op, operand
 from vaikit.constraints.fallbacks import Fallback, set_fallback
-from vaikit.constraints.standard import VIEWS, has_dpu_form
+from vaikit.constraints.standard import has_dpu_form
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
+from vaikit.ir.matching import VIEWS, is_op, operand
 from vaikit.ir.nodes import (
     FIX_POINT,
     dpu_node,
