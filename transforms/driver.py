@@ -17,18 +17,9 @@ from vaikit.constraints.checks import one_line
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.ir import ops
 from vaikit.ir.matching import VIEWS, OpKind, is_op
+from vaikit.ir.metadata import layers_of, set_layers
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import (
-    DOMAIN,
-    FIX_POINT,
-    all_values,
-    constant_value,
-    dpu_node,
-    is_read,
-    layers_of,
-    remove_node,
-    set_layers,
-)
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, all_values, constant_value, dpu_node, is_read, remove_node, replace_value
 from vaikit.records import Rewrite
 from vaikit.transforms.tables import Preference, SideTables
 
@@ -187,11 +178,10 @@ class Rewriter:
         return new
 
     def _replace(self, old: ir.Value, new: ir.Value, edit: Edit) -> ir.Value:
-        if old.is_graph_output():
-            if new.is_graph_output() or new.producer() is None or new.graph not in (None, self._graph):
-                new = edit.elementwise("Identity", new)
-            new.name = old.name
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        needs_copy = new.is_graph_output() or new.producer() is None or new.graph not in (None, self._graph)
+        if old.is_graph_output() and needs_copy:
+            new = edit.elementwise("Identity", new)
+        replace_value(old, new)
         return new
 
     def _remove_dead(self, root: ir.Node) -> tuple[list[ir.Node], list[str]]:

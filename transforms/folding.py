@@ -83,7 +83,7 @@ def move_before_crop(node: ir.Node, edit: Edit) -> ir.Value | None:
     if op is None or cropping is None or not isinstance(cut, ops.Slice) or (step and not step.is_pointwise):
         return None
     layer, whole = _sole_source(operand(cropping)), known_shape(operand(cropping))
-    if layer is None or not is_op(layer, ops.Convolution):
+    if not is_op(layer, ops.Convolution):
         return None
     if not known_shape(layer.outputs[0])[3] == whole[3] == known_shape(node.outputs[0])[3]:
         return None

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from vaikit.constraints.sampling import MAX_SELECTED_CHANNELS
 from vaikit.ir import ops
-from vaikit.ir.matching import VIEWS, is_op, operand, readers_beyond
+from vaikit.ir.matching import VIEWS, is_op, made_by, operand, readers_beyond
 from vaikit.ir.nodes import dpu_op, known_shape
 from vaikit.transforms.building.images import select_channels
 from vaikit.transforms.building.layout import Layout, Run, permuted
@@ -90,7 +90,7 @@ def merge_transposes(node: ir.Node, edit: Edit) -> ir.Value | None:
 
 def _reshape(edit: Edit, value: ir.Value, shape: ops.Shape) -> ir.Value:
     """Readers of one tensor share its reshape, so that it crosses to the DPU once."""
-    if (producer := value.producer()) is not None and is_op(producer, ops.Reshape):
+    if producer := made_by(value, ops.Reshape):
         value = operand(producer)
     if known_shape(value)[1:] == shape:
         return value

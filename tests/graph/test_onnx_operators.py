@@ -8,7 +8,8 @@ from tests.graph.building import integers, op_types, parse, random, read, run
 from vaikit.errors import ModelError
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import layers_of, static_shape
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import static_shape
 from vaikit.transforms.simplify import simplify
 
 IMAGE = random(2, 4, 5, 6)

@@ -7,7 +7,7 @@ from vaikit.arch import resolve_target
 from vaikit.cost.macs import macs_of
 from vaikit.errors import ModelError
 from vaikit.ir import ops
-from vaikit.ir.nodes import set_layers, set_position
+from vaikit.ir.metadata import set_layers, set_position
 from vaikit.ir.subgraphs import cpu_model, subgraphs
 from vaikit.partition import check_cpu_layers, describe, partition
 from vaikit.transforms.simplify import simplify

@@ -3,7 +3,8 @@ import onnx_ir as ir
 import pytest
 
 from tests.graph.building import integers, op_types, parse, random, run
-from vaikit.ir.nodes import bodies_of, layers_of, static_shape
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import bodies_of, static_shape
 from vaikit.transforms.simplify import simplify
 
 

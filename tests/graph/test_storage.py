@@ -12,7 +12,8 @@ from vaikit.frontends.bindings import python_node
 from vaikit.ir import ops
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.interface import Interface, Port, interface_of, set_interface
-from vaikit.ir.nodes import dpu_op, is_on_dpu, known_shape, position_of, set_position, set_subgraph
+from vaikit.ir.metadata import is_on_dpu, position_of, set_position, set_subgraph
+from vaikit.ir.nodes import dpu_op, known_shape
 from vaikit.ir.storage import load_model, save_model
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 

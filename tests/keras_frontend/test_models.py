@@ -8,7 +8,7 @@ from tests.keras_frontend.running import assert_close, run, session_for
 from vaikit.errors import ModelError
 from vaikit.frontends import ReadOptions, read_model
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import layers_of
+from vaikit.ir.metadata import layers_of
 
 IMAGE = (6, 6, 2)
 SLOW = pytest.mark.slow

@@ -11,7 +11,8 @@ from tests.keras_frontend.running import assert_close, run
 from tests.shared_data import SHARED, needs_shared
 from vaikit.errors import ModelError
 from vaikit.frontends import ReadOptions, read_model
-from vaikit.ir.nodes import FIX_POINT, layers_of
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import FIX_POINT
 
 CASES, PUBLIC = SHARED / "models" / "cases", SHARED / "models" / "public"
 SLOW = pytest.mark.slow

@@ -14,7 +14,8 @@ from tests.keras_frontend.running import assert_close, run
 from vaikit.errors import ModelError
 from vaikit.frontends import ReadOptions, read_model
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import is_python, layers_of
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import is_python
 
 SLOW = pytest.mark.slow
 

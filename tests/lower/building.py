@@ -12,7 +12,8 @@ from vaikit.constraints import cpu_reasons
 from vaikit.ir.analysis.shapes import infer_node
 from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.matching import VIEWS
-from vaikit.ir.nodes import constant_value, dpu_op, known_shape, layers_of
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import constant_value, dpu_op, known_shape
 from vaikit.ir.sessions import plain_session
 from vaikit.partition import describe, partition
 from vaikit.records import PlacedSubgraph, Rewrite

@@ -10,7 +10,7 @@ from vaikit import xmodel
 from vaikit.compiler.jobs import compile_model
 from vaikit.compiler.options import Options
 from vaikit.cost.dpu import operator_cycles
-from vaikit.ir.nodes import is_on_dpu
+from vaikit.ir.metadata import is_on_dpu
 from vaikit.ir.storage import load_model
 
 

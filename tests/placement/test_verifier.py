@@ -6,7 +6,7 @@ import pytest
 from tests.graph.building import Net
 from tests.lower.building import B4096
 from vaikit.constraints.fallbacks import Fallback, fallback_of
-from vaikit.ir.nodes import set_subgraph
+from vaikit.ir.metadata import set_subgraph
 from vaikit.ir.verifier import verify_graph, verify_partitioned, verify_quantized
 from vaikit.partition import partition
 

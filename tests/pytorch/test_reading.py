@@ -14,7 +14,7 @@ from vaikit.errors import ModelError
 from vaikit.frontends import ReadOptions, read_model
 from vaikit.frontends.pytorch import reader
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import layers_of
+from vaikit.ir.metadata import layers_of
 
 
 class Block(nn.Module):

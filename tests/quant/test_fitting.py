@@ -8,7 +8,7 @@ import pytest
 from tests.graph.building import Net, random
 from tests.quant.models import conv, decibels, finished, outputs, quantized
 from vaikit.ir import ops
-from vaikit.ir.nodes import position_of
+from vaikit.ir.metadata import position_of
 from vaikit.quantize import effort_of, quantizer
 from vaikit.quantize.network import scales_of
 from vaikit.reference import FloatExecutor, QuantizedExecutor

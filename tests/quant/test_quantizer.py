@@ -10,7 +10,8 @@ from vaikit.data import synthetic_samples
 from vaikit.errors import DataError, ModelError
 from vaikit.ir import ops
 from vaikit.ir.interface import State, interface_of
-from vaikit.ir.nodes import constant_of, position_of, set_position
+from vaikit.ir.metadata import position_of, set_position
+from vaikit.ir.nodes import constant_of
 from vaikit.ir.storage import save_model
 from vaikit.quantize import EFFORTS, calibrated_ranges, quantize, quantize_body
 from vaikit.reference import FloatExecutor, QuantizedExecutor

@@ -8,7 +8,7 @@ from tests.graph.building import Net, random, run
 from tests.quant.models import B4096, classifier, conv, decibels, finished, images, outputs, quantized
 from vaikit.arch import resolve_target
 from vaikit.ir import ops
-from vaikit.ir.nodes import extra_bits_of
+from vaikit.ir.metadata import extra_bits_of
 from vaikit.ir.steps import has_wide_weights
 from vaikit.ir.storage import load_model, save_model
 from vaikit.ir.subgraphs import dpu_graph, subgraphs

@@ -9,7 +9,8 @@ from tests.vitis.files import without_calibration
 from tests.vitis.graphs import TARGET
 from vaikit.compiler.passes import rewrite
 from vaikit.frontends import read_model
-from vaikit.ir.nodes import dpu_op, position_of
+from vaikit.ir.metadata import position_of
+from vaikit.ir.nodes import dpu_op
 from vaikit.reference import FloatExecutor, QuantizedExecutor
 
 x = random(1, 4, 6, 6)

@@ -11,7 +11,8 @@ from vaikit import vitis
 from vaikit.errors import ModelError
 from vaikit.ir import ops
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import dpu_op, position_of
+from vaikit.ir.metadata import position_of
+from vaikit.ir.nodes import dpu_op
 from vaikit.ir.subgraphs import subgraphs
 from vaikit.reference import FloatExecutor, QuantizedExecutor, execute
 from vaikit.xmodel import infer_attributes

@@ -12,7 +12,7 @@ from tests.vitis.graphs import needs_xir, xir
 from vaikit import sim, vitis, xmodel
 from vaikit.compiler.rebuild import recover
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import is_on_dpu
+from vaikit.ir.metadata import is_on_dpu
 from vaikit.ir.storage import load_model
 from vaikit.reference import FloatExecutor, QuantizedExecutor, execute
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, WINDOW_POOLS
-from vaikit.ir.matching import computed_operands, is_op
+from vaikit.ir.matching import computed_operands, is_op, transpose_order
 from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
-from vaikit.transforms.building.views import is_view, transpose_order
+from vaikit.transforms.building.views import is_view
 from vaikit.transforms.tables import Preference
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.fallbacks import is_reserved
-from vaikit.ir.matching import VIEWS, is_op, operand, source_behind
+from vaikit.ir.matching import VIEWS, is_op, operand, source_behind, transpose_order
 from vaikit.ir.nodes import FIX_POINT, known_shape, static_shape
 from vaikit.ir.ops import DpuOp, Shape
 from vaikit.transforms.building.layout import Layout, permuted
@@ -21,14 +21,10 @@ class View:
 
 
 def is_view(node: ir.Node | None) -> bool:
-    if node is None or not is_op(node, *VIEWS) or is_reserved(node):
+    if not is_op(node, *VIEWS) or is_reserved(node):
         return False
     shapes = (static_shape(node.inputs[0]), static_shape(node.outputs[0]))
     return all(shape is not None and 0 not in shape for shape in shapes)
-
-
-def transpose_order(node: ir.Node) -> Shape:
-    return tuple(node.attributes.get_ints("perm") or reversed(range(len(known_shape(node.outputs[0])))))
 
 
 def view_of(value: ir.Value) -> View:

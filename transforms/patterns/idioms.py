@@ -4,14 +4,14 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.fallbacks import is_reserved
-from vaikit.ir.matching import is_op, operand, parameter
+from vaikit.ir.matching import attributes_of, made_by, operand, optional_operand, parameter
 from vaikit.ir.nodes import constant_of, static_shape
 from vaikit.transforms.driver import Edit, rule
 
 
 def _made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and is_op(node, *op_types) and not is_reserved(node) else None
+    node = made_by(value, *op_types)
+    return None if node is None or is_reserved(node) else node
 
 
 @rule("MaxPool")
@@ -30,7 +30,7 @@ def respell_padded_pool(node: ir.Node, edit: Edit) -> ir.Value | None:
     kernel = own.get_ints("kernel_shape", ())
     if sides[:, :2].any() or sides.min() < 0 or (sides[:, 2:] >= kernel).any():
         return None
-    kept = {name: attribute.value for name, attribute in own.items() if name not in ("pads", "auto_pad")}
+    kept = {name: value for name, value in attributes_of(node).items() if name not in ("pads", "auto_pad")}
     return edit.standard("MaxPool", [operand(pad)], node.outputs[0].shape, pads=sides[:, 2:].ravel().tolist(), **kept)
 
 
@@ -85,12 +85,12 @@ def respell_repeat(node: ir.Node, edit: Edit) -> ir.Value | None:
 @rule("Gemm")
 def respell_accumulating_gemm(node: ir.Node, edit: Edit) -> ir.Value | None:
     """A Gemm that adds a computed tensor to a product with weights becomes a Gemm and an Add."""
-    if len(node.inputs) < 3 or node.inputs[2] is None or node.attributes.get_float("beta", 1.0) != 1:
+    if optional_operand(node, 2) is None or node.attributes.get_float("beta", 1.0) != 1:
         return None
     if [constant_of(value) is None for value in node.inputs] != [True, False, True]:
         return None
     product = edit.copy(node, node.inputs[:2], node.outputs[0].shape)
-    return edit.elementwise("Add", product, node.inputs[2])
+    return edit.elementwise("Add", product, operand(node, 2))
 
 
 RULES = (respell_accumulating_gemm, respell_padded_pool, respell_broadcast, respell_prelu, respell_repeat)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from vaikit.constraints.fallbacks import is_reserved
-from vaikit.ir.matching import is_op, operand, parameter, sole_producer
-from vaikit.ir.nodes import static_shape
+from vaikit.ir.matching import is_op, made_by, operand, parameter, sole_producer
+from vaikit.ir.nodes import sizes_or, static_shape
 from vaikit.transforms.driver import Edit, rule
 
 
@@ -34,8 +34,8 @@ def step_projection(last: ir.Node) -> StepProjection | None:
     product = _made_by(operand(unflatten) if unflatten else value, "MatMul")
     if product is None or (weights := parameter(product, 1)) is None or weights.ndim != 2:
         return None
-    flatten = operand(product).producer() if unflatten else None
-    sequence = operand(flatten) if flatten and is_op(flatten, "Reshape") else operand(product)
+    flatten = made_by(operand(product), "Reshape") if unflatten else None
+    sequence = operand(flatten) if flatten else operand(product)
     if [_sizes(sequence), _sizes(value)] != [[*_sizes(last.outputs[0])[:1], None, size] for size in weights.shape]:
         return None
     return StepProjection(sequence, product, bias, selection)
@@ -55,11 +55,11 @@ def _selection(last: ir.Node) -> tuple[ir.Node, ...]:
 
 def _made_by(value: ir.Value, op_type: str) -> ir.Node | None:
     node = sole_producer(value)
-    return node if node is not None and is_op(node, op_type) and not is_reserved(node) else None
+    return node if is_op(node, op_type) and not is_reserved(node) else None
 
 
 def _sizes(value: ir.Value) -> list[int | None]:
-    return [size if isinstance(size, int) else None for size in value.shape or ()]
+    return sizes_or(value, None)
 
 
 @rule("Gather", "Squeeze")

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.constraints.fallbacks import is_reserved
-from vaikit.ir.matching import computed_operands, is_op
+from vaikit.ir.matching import attributes_of, computed_operands, is_op
 from vaikit.ir.nodes import constant_of
 from vaikit.transforms.driver import Edit, rule
 
@@ -79,8 +79,7 @@ class PointwiseChain:
         with np.errstate(all="ignore"):
             for node in self.nodes:
                 inputs = [values[value] if value in values else _scalar(value) for value in node.inputs]
-                attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-                result = values[node.outputs[0]] = _FUNCTIONS[node.op_type](*inputs, **attributes)
+                result = values[node.outputs[0]] = _FUNCTIONS[node.op_type](*inputs, **attributes_of(node))
         return result
 
 
@@ -89,7 +88,7 @@ def _scalar(value: ir.Value | None) -> np.ndarray:
 
 
 def _is_pointwise(node: ir.Node | None, kinds: Sequence[str]) -> bool:
-    if node is None or not is_op(node, *kinds) or is_reserved(node):
+    if not is_op(node, *kinds) or is_reserved(node):
         return False
     constants = [value.const_value for value in node.inputs if value is not None and value.const_value is not None]
     return all(constant.size == 1 for constant in constants) and len(constants) < len(node.inputs)

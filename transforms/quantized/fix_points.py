@@ -3,18 +3,18 @@
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.matching import VIEWS, is_op, operand
+from vaikit.ir.matching import VIEWS, is_op, made_by, operand
+from vaikit.ir.metadata import joined_layers, layers_of, position_of, set_layers, set_position
 from vaikit.ir.names import make_names_unique
 from vaikit.ir.nodes import (
     FIX_POINT,
     computed_inputs,
     dpu_node,
     dpu_op,
-    layers_of,
-    position_of,
+    is_read,
     remove_node,
-    set_layers,
-    set_position,
+    replace_value,
+    rounding_position,
 )
 from vaikit.records import Rewrite
 from vaikit.transforms.quantized.ranges import infer_positions
@@ -30,7 +30,7 @@ def absorb_fix_points(model: ir.Model) -> list[Rewrite]:
     fix_points = [node for node in graph if is_op(node, FIX_POINT)]
     if not fix_points:
         return []
-    layers = tuple(dict.fromkeys(layer for node in fix_points for layer in layers_of(node)))
+    layers = joined_layers(fix_points)
     for source in dict.fromkeys(map(operand, fix_points)):
         _compute_once_for_each_rounding(source, graph)
     for node in fix_points:
@@ -52,7 +52,7 @@ def _compute_once_for_each_rounding(result: ir.Value, graph: ir.Graph) -> None:
     for use in result.uses():
         users = use.node.outputs[0].consumers() if is_op(use.node, ops.Concat) else [use.node]
         if len(users) == 1 and is_op(users[0], FIX_POINT):
-            readers.setdefault(_position(users[0]), []).append(use)
+            readers.setdefault(rounding_position(users[0]), []).append(use)
     for position, uses in list(readers.items())[1:]:
         twin = dpu_node(op, [value for value in maker.inputs if value is not None], f"{maker.name}/{position}")
         twin.outputs[0].name = twin.name
@@ -64,11 +64,11 @@ def _compute_once_for_each_rounding(result: ir.Value, graph: ir.Graph) -> None:
 
 def _absorb(node: ir.Node) -> None:
     source, rounded = operand(node), node.outputs[0]
-    position = _position(node)
+    position = rounding_position(node)
     if is_op(source.producer(), ops.DpuOp):
         if position_of(source) is None:
             # The DPU writes one tensor. The coarsest of several roundings clips least, and the others copy it.
-            _pin_result(source, min(_position(user) for user in source.consumers() if is_op(user, FIX_POINT)))
+            _pin_result(source, min(rounding_position(user) for user in source.consumers() if is_op(user, FIX_POINT)))
         must_copy = position_of(source) != position or (source.is_graph_output() and rounded.is_graph_output())
         _replace(node, copy_at(source, position, node) if must_copy else source)
         return
@@ -82,19 +82,15 @@ def _absorb(node: ir.Node) -> None:
     set_position(source, position)
     for use in on_dpu:
         use.node.replace_input_with(use.idx, source)
-    if not rounded.uses() and not rounded.is_graph_output():
+    if not is_read(rounded):
         _inherit_layers(on_dpu[0].node, node)
         remove_node(node)
-
-
-def _position(fix_point: ir.Node) -> int:
-    return fix_point.attributes["position"].as_int()
 
 
 def _pin_result(result: ir.Value, position: int) -> None:
     """A Reshape cannot rescale, so the position belongs to the tensor before any."""
     chain = [result]
-    while (node := chain[-1].producer()) is not None and is_op(node, ops.Reshape):
+    while node := made_by(chain[-1], ops.Reshape):
         chain.append(operand(node))
     pinned = position_of(chain[-1])
     for value in chain:
@@ -102,10 +98,7 @@ def _pin_result(result: ir.Value, position: int) -> None:
 
 
 def _replace(node: ir.Node, replacement: ir.Value) -> None:
-    rounded = node.outputs[0]
-    if rounded.is_graph_output():
-        replacement.name = rounded.name
-    rounded.replace_all_uses_with(replacement, replace_graph_outputs=True)
+    replace_value(node.outputs[0], replacement)
     if (producer := replacement.producer()) is not None:
         _inherit_layers(producer, node)
     remove_node(node)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.matching import VIEWS, is_op, operand
-from vaikit.ir.nodes import FIX_POINT, constant_of
+from vaikit.ir.matching import VIEWS, is_op, operand, optional_operand
+from vaikit.ir.nodes import FIX_POINT, constant_of, rounding_position
 
 _SELECTING = (*VIEWS, "MaxPool", "Relu", "Slice", "Split")
 _MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Mul")
@@ -86,7 +86,7 @@ def _step(node: ir.Node) -> np.ndarray | None:
 
 def _zero_point(node: ir.Node) -> float:
     """Returns NaN, which matches nothing, for one that is computed or differs between channels."""
-    if len(node.inputs) < 3 or node.inputs[2] is None:
+    if optional_operand(node, 2) is None:
         return 0
     zero = single(node.inputs[2])
     return math.nan if zero is None else zero
@@ -100,7 +100,7 @@ def exact_position(value: ir.Value | None, depth: int = 16) -> float:
     if node is None or not depth:
         return math.inf
     if is_op(node, FIX_POINT):
-        return node.attributes["position"].as_int()
+        return rounding_position(node)
     inputs = node.inputs[:1] if is_op(node, *_SELECTING, "AveragePool") else node.inputs
     is_known = is_op(node, *_SELECTING, *_MULTIPLYING, "Add", "AveragePool", "Concat", "Sub")
     given = [exact_position(each, depth - 1) for each in inputs if each is not None] if is_known else [math.inf]

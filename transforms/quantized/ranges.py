@@ -13,7 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import computed_inputs, constant_of, dpu_op, position_of, set_position
+from vaikit.ir.metadata import position_of, set_position
+from vaikit.ir.nodes import computed_inputs, constant_of, dpu_op
 from vaikit.ir.shift_limits import FARTHEST
 from vaikit.transforms.building.images import WeightLayer, weight_layer
 from vaikit.transforms.quantized.shifts import nearest_possible

@@ -10,8 +10,9 @@ from vaikit.arch import Target
 from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.sampling import Drift, resampling
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS, can_rewrite, clip_bounds
-from vaikit.ir.matching import VIEWS, is_op, operand, readers_beyond, source_behind
-from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, layers_of, static_shape
+from vaikit.ir.matching import VIEWS, is_op, made_by, operand, readers_beyond, source_behind
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import FIX_POINT, computed_inputs, constant_of, fix_point_node, rounding_position, static_shape
 from vaikit.ir.ops import HARD_SIGMOID_SLOPE, LEAKY_SLOPE
 from vaikit.ir.traversal import reachable
 from vaikit.records import Note
@@ -136,7 +137,7 @@ def _is_rectified(value: ir.Value, *, trusts_inputs: bool = False) -> bool:
 
     def sources(each: ir.Value) -> list[ir.Value]:
         node = each.producer()
-        if node is None or not is_op(node, *_KEEPS_SIGN) or node.attributes.get_string("mode") == "cubic":
+        if not is_op(node, *_KEEPS_SIGN) or node.attributes.get_string("mode") == "cubic":
             return []  # Cubic interpolation overshoots.
         return list(filter(None, node.inputs)) if is_op(node, "Concat") else [operand(node)]
 
@@ -170,7 +171,7 @@ def drop_dpu_gain(node: ir.Node, edit: Edit) -> ir.Value | None:
 
 
 def _averaged_count(node: ir.Node | None) -> int | None:
-    if node is None or not is_op(node, "AveragePool", "GlobalAveragePool", "ReduceMean"):
+    if not is_op(node, "AveragePool", "GlobalAveragePool", "ReduceMean"):
         return None
     if is_op(node, "AveragePool"):
         return math.prod(node.attributes["kernel_shape"].as_ints())
@@ -184,7 +185,7 @@ def drop_bound_beyond_rounding(node: ir.Node, edit: Edit) -> ir.Value | None:
     users = readers_beyond(node.outputs[0], lambda user: is_op(user, *VIEWS) and not user.outputs[0].is_graph_output())
     if node.outputs[0].is_graph_output() or not users or not all(is_op(user, FIX_POINT) for user in users):
         return None
-    step = 2.0 ** -min(user.attributes["position"].as_int() for user in users)
+    step = 2.0 ** -min(map(rounding_position, users))
     low, high = clip_bounds(node)
     is_idle = (low is not None and low <= -128 * step, high is not None and high >= 127 * step)
     # ReLU6 is free on the DPU, and needs both of its bounds.
@@ -200,8 +201,8 @@ def split_leaky_layer(node: ir.Node, edit: Edit) -> ir.Value | None:
 
     Its own result would span far more than the rounded one, and no position that the file gives would suit it.
     """
-    leaky = operand(node).producer()
-    if leaky is None or not is_op(leaky, "LeakyRelu", "PRelu") or is_reserved(leaky):
+    leaky = made_by(operand(node), "LeakyRelu", "PRelu")
+    if leaky is None or is_reserved(leaky):
         return None
     alpha = np.array(leaky.attributes.get_float("alpha", 0.01))
     slope = constant_of(leaky.inputs[1]) if is_op(leaky, "PRelu") else alpha
@@ -219,7 +220,7 @@ def split_leaky_layer(node: ir.Node, edit: Edit) -> ir.Value | None:
         return None
     for each in reversed(chain):
         value = edit.copy(each, [value, *each.inputs[1:]], each.outputs[0].shape)
-    position = node.attributes["position"].as_int()
+    position = rounding_position(node)
     positive = _fixed(edit, edit.elementwise("Relu", operand(leaky)), position)
     negative = _fixed(edit, edit.elementwise("Relu", edit.elementwise("Mul", value, -np.abs(slope))), position)
     signed = _fixed(edit, edit.elementwise("Mul", negative, np.where(slope < 0, 1, -1)), position)

@@ -7,16 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import (
-    computed_inputs,
-    dpu_node,
-    dpu_op,
-    known_shape,
-    layers_of,
-    position_of,
-    set_layers,
-    set_position,
-)
+from vaikit.ir.metadata import layers_of, placed_position, position_of, set_layers, set_position
+from vaikit.ir.nodes import computed_inputs, dpu_node, dpu_op, known_shape
 from vaikit.ir.shift_limits import EITHER_WAY, FARTHEST
 from vaikit.transforms.building.images import weight_layer
 
@@ -43,8 +35,7 @@ def copy_at(source: ir.Value, position: int, before: ir.Node) -> ir.Value:
         before.graph.insert_before(before, node)
         return node.outputs[0]
 
-    shape, reached = known_shape(source), position_of(source)
-    assert reached is not None
+    shape, reached = known_shape(source), placed_position(source)
     image = source if len(shape) == 4 else add(ops.Reshape((1, 1, math.prod(shape[1:]))), source, reached)
     while abs(position - reached) > _FARTHEST_SHIFT:
         reached += _FARTHEST_SHIFT if position > reached else -_FARTHEST_SHIFT

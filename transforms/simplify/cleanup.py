@@ -7,17 +7,10 @@ import onnx_ir as ir
 
 from vaikit.ir.analysis.evaluate import RANDOM_OPS
 from vaikit.ir.analysis.shapes import ShapeAnalysis
+from vaikit.ir.matching import is_op
+from vaikit.ir.metadata import joined_layers, layers_of, position_of, set_layers
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import (
-    bodies_of,
-    constant_value,
-    is_python,
-    layers_of,
-    position_of,
-    remove_dead_nodes,
-    remove_node,
-    set_layers,
-)
+from vaikit.ir.nodes import bodies_of, constant_value, is_python, is_read, remove_dead_nodes, remove_node, replace_value
 from vaikit.records import Rewrite
 from vaikit.transforms.simplify.loops import hoist_invariants, redirect
 
@@ -40,7 +33,7 @@ class Cleanup:
             node = pending.pop()
             for value in node.outputs:
                 self._facts.state(value)
-            if (node.domain, node.op_type) == ("", "If") and (branch := self._facts.taken_branch(node)) is not None:
+            if is_op(node, "If") and (branch := self._facts.taken_branch(node)) is not None:
                 pending.extend(reversed(self._inline(node, branch)))
             elif bodies_of(node):
                 self._clean_bodies(node, seen)
@@ -52,7 +45,7 @@ class Cleanup:
             set_layers(node, (*layers_of(node), *layers))
 
     def _clean_bodies(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> None:
-        if node.domain or node.op_type not in ("If", "Loop", "Scan"):
+        if not is_op(node, "If", "Loop", "Scan"):
             return
         for body in bodies_of(node):
             for value in body.inputs:
@@ -64,9 +57,8 @@ class Cleanup:
             return
         hoisted = hoist_invariants(node, self._facts)
         if hoisted:
-            layers = tuple(dict.fromkeys(layer for moved in hoisted for layer in layers_of(moved)))
             description = f"Work that is the same in every iteration of {node.name} runs once, before the loop"
-            self.rewrites.append(Rewrite("hoist_loop_invariants", description, layers))
+            self.rewrites.append(Rewrite("hoist_loop_invariants", description, joined_layers(hoisted)))
         for moved in hoisted:
             self._merge(moved, seen)
 
@@ -118,7 +110,7 @@ class Cleanup:
         return True
 
     def _is_idle(self, node: ir.Node) -> bool:
-        if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+        if any(map(is_read, node.outputs[1:])):
             return False
         source, result = self._facts[node.inputs[0]], self._facts[node.outputs[0]]
         keeps_shape = source.dims is not None and source.dims == result.dims and None not in source.dims
@@ -147,14 +139,13 @@ class Cleanup:
         if self._facts[new].size is None and self._facts[old].size is not None and new.producer() is not None:
             self._facts.state(new, like=old)
         if old.is_graph_output() and _can_be_output(new, old.graph):
-            new.name = old.name
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            replace_value(old, new)
         else:
             redirect(old, new)
 
     def _fix_reshape(self, node: ir.Node) -> None:
         """A computed shape with at most one unknown size becomes a constant, which frees it from what it read."""
-        if (node.domain, node.op_type) != ("", "Reshape") or self._facts[node.inputs[1]].constant is not None:
+        if not is_op(node, "Reshape") or self._facts[node.inputs[1]].constant is not None:
             return
         dims = self._facts[node.outputs[0]].dims
         sizes = [size if isinstance(size, int) else -1 for size in dims or ()]

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from vaikit.ir.analysis.evaluate import is_pure
 from vaikit.ir.analysis.shapes import ShapeAnalysis
-from vaikit.ir.matching import is_op, source_behind
+from vaikit.ir.matching import carried_values, is_op, original_of
 from vaikit.ir.nodes import bodies_of, remove_node, values_read
 
 # These can fail on the content of their later inputs, so they must not run for a loop that never does.
@@ -35,17 +35,16 @@ def uncarry_invariants(graph: ir.Graph) -> None:
     for node in list(graph):
         for body in bodies_of(node):
             uncarry_invariants(body)
-        if (node.domain, node.op_type) == ("", "Loop"):
+        if is_op(node, "Loop"):
             _uncarry(graph, node)
 
 
 def _uncarry(graph: ir.Graph, loop: ir.Node) -> None:
     (body,) = bodies_of(loop)
-    starts = loop.inputs[2:]
     fixed = {
         index: start
-        for index, start in enumerate(starts)
-        if start is not None and _source(body.outputs[1 + index]) in (body.inputs[2 + index], _source(start))
+        for index, (start, taken, given) in enumerate(carried_values(loop))
+        if start is not None and original_of(given) in (taken, original_of(start))
     }
     if not fixed:
         return
@@ -65,10 +64,6 @@ def _uncarry(graph: ir.Graph, loop: ir.Node) -> None:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     loop.attributes.clear()  # The body lives on.
     remove_node(loop)
-
-
-def _source(value: ir.Value) -> ir.Value:
-    return source_behind(value, lambda node: is_op(node, "Identity") and node.inputs[0] is not None)
 
 
 def hoist_invariants(loop: ir.Node, facts: ShapeAnalysis) -> list[ir.Node]:

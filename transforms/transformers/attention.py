@@ -20,12 +20,12 @@ from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.ir import ops
 from vaikit.ir.builder import rank
-from vaikit.ir.matching import computed_operands, is_op, operand
+from vaikit.ir.matching import computed_operands, is_op, only_reader, operand
 from vaikit.ir.nodes import constant_of, dpu_node, known_shape, static_shape
 from vaikit.ir.shift_limits import MAX_CUT
 from vaikit.transforms.building.views import view_of
 from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, giving, maker, taking
-from vaikit.transforms.transformers.matching import Attention, channel_affine, only_reader
+from vaikit.transforms.transformers.matching import Attention, channel_affine
 
 _HEADROOM, _VALUE_HEADROOM = 1.2, 1.4
 # A score this far below its row's maximum has no weight in int8, so it may saturate.

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.constraints.fallbacks import Fallback, hands_on, set_fallback
+from vaikit.constraints.fallbacks import Fallback, is_mere_view, set_fallback
 from vaikit.ir import ops
 from vaikit.ir.builder import GraphBuilder
-from vaikit.ir.matching import VIEWS, is_op, operand, source_behind
-from vaikit.ir.nodes import all_values, computed_inputs, is_on_dpu, layers_of, set_layers, set_position, static_shape
+from vaikit.ir.matching import VIEWS, is_op, made_by, operand, source_behind
+from vaikit.ir.metadata import is_on_dpu, joined_layers, set_layers, set_position
+from vaikit.ir.nodes import all_values, computed_inputs, static_shape
 
 Seen = Mapping[ir.Value, np.ndarray]
 """These are values as one run of the float model gave them."""
@@ -38,7 +39,7 @@ class Editor(GraphBuilder):
     def before(self, anchor: ir.Node, doing: Sequence[ir.Node] = ()) -> None:
         """New nodes go before the anchor, and take the layers of the nodes whose work they are `doing`, or its own."""
         self._anchor = anchor
-        self.layers = tuple(dict.fromkeys(layer for node in doing or [anchor] for layer in layers_of(node)))
+        self.layers = joined_layers(doing or [anchor])
 
     def add(self, node: ir.Node) -> ir.Node:
         assert self._anchor is not None and self._anchor.graph is not None
@@ -89,14 +90,14 @@ def is_scaling(node: ir.Node) -> bool:
 def is_scaled(value: ir.Value) -> bool:
     """Tells whether the value is a scaled one, or the two parts of a scaled one that a wide input joins."""
     producer = source_behind(value, _is_view).producer()
-    if producer is not None and is_op(producer, "Concat") and given_position(producer) is not None:
-        high = operand(producer).producer()
-        return high is not None and is_op(high, "Round") and is_scaled(operand(high))
+    if is_op(producer, "Concat") and given_position(producer) is not None:
+        high = made_by(operand(producer), "Round")
+        return high is not None and is_scaled(operand(high))
     return producer is not None and is_scaling(producer)
 
 
 def _is_view(node: ir.Node) -> bool:
-    return is_op(node, *VIEWS, ops.Reshape, ops.SwapRowsAndColumns) and not hands_on(node)
+    return is_mere_view(node) or is_op(node, ops.Reshape, ops.SwapRowsAndColumns)
 
 
 def scaled_layer_of(node: ir.Node) -> str | None:
@@ -125,7 +126,7 @@ def marked_positions(graph: ir.Graph) -> dict[ir.Value, int]:
     for node in graph.all_nodes():
         for value in computed_inputs(node) if _TAKES in node.metadata_props else ():
             made = source_behind(value, _is_view)
-            if (producer := made.producer()) is not None and is_on_dpu(producer):
+            if is_on_dpu(made.producer()):
                 positions[made] = int(node.metadata_props[_TAKES])
         for value in computed_inputs(node) if is_on_dpu(node) else ():
             producer = source_behind(value, lambda each: _is_view(each) and not is_on_dpu(each)).producer()

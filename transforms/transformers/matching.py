@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +13,7 @@ from vaikit.constraints.fallbacks import is_reserved
 from vaikit.constraints.precision import needing_float
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS
 from vaikit.ir.builder import dims
-from vaikit.ir.matching import VIEWS, computed_operands, is_op, operand
+from vaikit.ir.matching import VIEWS, computed_operands, is_op, only_reader, operand, optional_operand
 from vaikit.ir.nodes import constant_of, known_shape, static_shape
 
 # A narrower layer has too few channels for some to be outliers among the rest.
@@ -55,7 +56,7 @@ class Projection:
         """Takes in the scales and shifts that alone read the layer's result, as the graph is now."""
         self.gain, self.offset, self.nodes = np.ones_like(self.own_bias), np.zeros_like(self.own_bias), [self.node]
         while not self.is_convolution and (reader := only_reader(self.result)) is not None:
-            if (step := channel_affine(reader, len(self.gain))) is None:
+            if reader.graph is not self.node.graph or (step := channel_affine(reader, len(self.gain))) is None:
                 return
             self.gain, self.offset = self.gain * step[0], self.offset * step[0] + step[1]
             self.nodes.append(reader)
@@ -74,14 +75,9 @@ class Attention:
     weighing: ir.Node
 
 
-def only_reader(value: ir.Value) -> ir.Node | None:
-    readers = value.consumers()
-    return readers[0] if len(readers) == 1 and not value.is_graph_output() and readers[0].graph is value.graph else None
-
-
 def channel_affine(node: ir.Node | None, channels: int) -> tuple[np.ndarray, np.ndarray] | None:
     """Returns the gain and the offset of a node that scales or shifts the last axis by a constant."""
-    if node is None or not is_op(node, *_ARITHMETIC) or is_reserved(node) or len(computed_operands(node)) != 1:
+    if not is_op(node, *_ARITHMETIC) or is_reserved(node) or len(computed_operands(node)) != 1:
         return None
     side = int(constant_of(node.inputs[0]) is None)
     constant, shape = np.asarray(constant_of(node.inputs[side])), static_shape(node.outputs[0])
@@ -124,7 +120,6 @@ def attentions(graph: ir.Graph) -> list[Attention]:
         steps, scoring = _path(softmax, _scores_read, _ON_SCORES)
         after, weighing = _path(softmax, _reader_of_weights, ("Where", *VIEWS))
         if _is_product_of_activations(scoring) and _is_product_of_activations(weighing):
-            assert scoring is not None and weighing is not None
             found.append(Attention(scoring, tuple(reversed(steps)), softmax, tuple(after), weighing))
     return found
 
@@ -134,7 +129,7 @@ def _path(
 ) -> tuple[list[ir.Node], ir.Node | None]:
     """Steps on while the operators are of those types, and returns them and the node that ends the path."""
     path, reached = [], step(node)
-    while reached is not None and is_op(reached, *passed):
+    while is_op(reached, *passed):
         path.append(reached)
         reached = step(reached)
     return path, reached
@@ -157,8 +152,8 @@ def _reader_of_weights(node: ir.Node) -> ir.Node | None:
     return next((reader for reader in node.outputs[0].consumers() if not is_op(reader, "IsNaN")), None)
 
 
-def _is_product_of_activations(node: ir.Node | None) -> bool:
-    return node is not None and is_op(node, "MatMul", "Einsum") and len(computed_operands(node)) == 2
+def _is_product_of_activations(node: ir.Node | None) -> TypeGuard[ir.Node]:
+    return is_op(node, "MatMul", "Einsum") and len(computed_operands(node)) == 2
 
 
 def is_transformer(graph: ir.Graph) -> bool:
@@ -197,7 +192,7 @@ def _projection(node: ir.Node) -> Projection | None:
         return None
     channels = weights.shape[-1]
     zeros = np.zeros(channels, np.float32)
-    bias = constant_of(node.inputs[2]) if len(node.inputs) > 2 and node.inputs[2] is not None else zeros
+    bias = constant_of(node.inputs[2]) if optional_operand(node, 2) else zeros
     if bias is None or bias.size not in (1, channels) or bias.size != (bias.shape[-1:] or (1,))[0]:
         return None
     found = Projection(node, weights, zeros + bias.ravel() * node.attributes.get_float("beta", 1.0))
@@ -207,7 +202,7 @@ def _projection(node: ir.Node) -> Projection | None:
 
 def _weights(node: ir.Node) -> np.ndarray | None:
     """Returns the weights of a layer that maps channels to channels, whatever else the axes of its input are."""
-    weights = constant_of(node.inputs[1]) if len(node.inputs) > 1 else None
+    weights = constant_of(optional_operand(node, 1))
     shapes = [static_shape(value) for value in (node.inputs[0], node.outputs[0])]
     if weights is None or weights.dtype != np.float32 or not all(shapes) or not np.isfinite(weights).all():
         return None

@@ -7,8 +7,9 @@ import onnx_ir as ir
 from vaikit.arch import Target
 from vaikit.constraints.fallbacks import Fallback, fallback_of, set_fallback
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS
-from vaikit.ir.matching import is_op
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, layers_of, remove_dead_nodes
+from vaikit.ir.matching import is_op, upstream
+from vaikit.ir.metadata import joined_layers
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, remove_dead_nodes
 from vaikit.records import Rewrite
 from vaikit.transforms.transformers.attention import DpuAttention, fits_the_dpu
 from vaikit.transforms.transformers.editing import Editor, Seen, scaled_layer_of
@@ -47,7 +48,7 @@ class Preparation:
                 if why := on_cpu.get(node.name or ""):
                     set_fallback(node, why)
             for scope in scopes:
-                self._group([each for each in projections(scope) if each.node.name not in on_cpu], rotated)
+                self._group(scope, [each for each in projections(scope) if each.node.name not in on_cpu], rotated)
         if attention:
             self._attentions = [DpuAttention(each) for each in attentions(graph) if fits_the_dpu(each, target)]
 
@@ -69,11 +70,11 @@ class Preparation:
         remove_dead_nodes(graph)
         return rotated
 
-    def _group(self, found: list[Projection], rotated: set[ir.Value]) -> None:
+    def _group(self, scope: ir.Graph, found: list[Projection], rotated: set[ir.Value]) -> None:
         groups: dict[tuple[ir.Value, bool], list[Projection]] = {}
         for each in found:
             groups.setdefault((each.source, each.is_convolution), []).append(each)
-        finals = _finals(found)
+        finals = _finals(scope, found)
         for (source, _), group in groups.items():
             self._layers.append(ScaledLayers(group, is_rotated=source in rotated, finals=finals))
 
@@ -112,8 +113,7 @@ class Preparation:
         return self.rewrites
 
     def _record(self, rule: str, nodes: Iterable[ir.Node]) -> None:
-        layers = tuple(dict.fromkeys(layer for node in nodes for layer in layers_of(node)))
-        self.rewrites.append(Rewrite(rule, _DESCRIPTIONS[rule], layers))
+        self.rewrites.append(Rewrite(rule, _DESCRIPTIONS[rule], joined_layers(nodes)))
 
 
 def left_on_cpu(placed: ir.Model) -> dict[str, Fallback | None]:
@@ -121,10 +121,7 @@ def left_on_cpu(placed: ir.Model) -> dict[str, Fallback | None]:
     return {name: fallback_of(node) for node in placed.graph.all_nodes() if (name := scaled_layer_of(node))}
 
 
-def _finals(found: list[Projection]) -> list[Projection]:
+def _finals(graph: ir.Graph, found: list[Projection]) -> list[Projection]:
     """Returns the projections whose results reach no other product or norm, such as a classifier."""
-    leading: set[ir.Node] = set()
-    for node in reversed(found[0].node.graph or ()) if found else ():
-        if node in leading or is_op(node, *PRODUCTS, *CONVOLUTIONS, "LayerNormalization", "Loop"):
-            leading.update(node.predecessors())
-    return [each for each in found if each.node not in leading]
+    leading = upstream(graph, lambda node: is_op(node, *PRODUCTS, *CONVOLUTIONS, "LayerNormalization", "Loop"))
+    return [each for each in found if leading.isdisjoint(each.node.successors())]

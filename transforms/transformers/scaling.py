@@ -16,8 +16,9 @@ import onnx_ir as ir
 
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.ir.builder import rank
-from vaikit.ir.matching import computed_operands, is_op, operand
-from vaikit.ir.nodes import constant_of, known_shape, layers_of
+from vaikit.ir.matching import attributes_of, computed_operands, is_op, operand
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import constant_of, known_shape
 from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, given_position, giving, taking
 from vaikit.transforms.transformers.matching import Projection, channel_affine, is_normalized
 from vaikit.transforms.transformers.rotations import RUN_TIME_BLOCK, hadamard, rotate, rotated
@@ -158,7 +159,7 @@ class ScaledLayers:
     def _product(self, editor: Editor, projection: Projection, x: ir.Value, weights: np.ndarray) -> ir.Value:
         if not self._is_convolution:
             return editor.released("MatMul", x, weights, standing_for=projection.node)
-        window = {name: attribute.value for name, attribute in projection.node.attributes.items()}
+        window = attributes_of(projection.node)
         kernels = weights.transpose(-1, -2, *range(weights.ndim - 2))
         sums = editor.released("Conv", editor.move_axis(x, -1, 1), kernels, standing_for=projection.node, **window)
         return editor.move_axis(sums, 1, -1)

@@ -17,7 +17,9 @@ from vaikit.cost.estimate import RunTimes
 from vaikit.data import Samples
 from vaikit.errors import DataError, ModelError
 from vaikit.ir import ops
-from vaikit.ir.nodes import bodies_of, dpu_op, is_on_dpu, known_shape, layers_of, remove_dead_nodes, values_read
+from vaikit.ir.matching import downstream
+from vaikit.ir.metadata import is_on_dpu, joined_layers, layers_of
+from vaikit.ir.nodes import bodies_of, dpu_op, known_shape, remove_dead_nodes, values_read
 from vaikit.partition import partition
 from vaikit.precision.planning import Planner, PrecisionPlan
 from vaikit.precision.sensitivity import Grids, measure_harms, roundings_of
@@ -67,13 +69,10 @@ def _is_attention(node: ir.Node) -> bool:
 def _before_decisions(model: ir.Model) -> ir.Model:
     """Returns a copy that ends at real values. An argmax or a decoder would hide small errors, and magnify others."""
     copy = model.clone()
-    graph, decided = copy.graph, set[ir.Value]()
-    for node in graph:
-        if bodies_of(node) or not decided.isdisjoint(node.inputs):
-            decided.update(node.outputs)
+    graph, decided = copy.graph, downstream(copy.graph, lambda node: bool(bodies_of(node)))
     ends, reached = [], list(graph.outputs)
     for value in reached:
-        if value.dtype == ir.DataType.FLOAT and value not in decided:
+        if value.dtype == ir.DataType.FLOAT and value.producer() not in decided:
             ends += [value] if value.producer() else []
         elif (producer := value.producer()) is not None:
             reached += [each for each in values_read(producer) if each not in reached]
@@ -177,7 +176,7 @@ class SqnrSearch:
 
     def _built(self, widenings: Sequence[Widening], moved: Collection[ir.Node]) -> tuple[Variant, str]:
         """Returns a quantized variant with those changes, and a phrase that tells them."""
-        placed, layers = self._placed, sorted({layer for node in moved for layer in layers_of(node)})
+        placed, layers = self._placed, sorted(joined_layers(moved))
         variant = dataclasses.replace(placed, model=placed.model.clone(), history=dataclasses.replace(placed.history))
         if layers:
             assert placed.request is not None

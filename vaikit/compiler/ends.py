@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from vaikit.compiler.variant import Variant
-from vaikit.ir.matching import VIEWS
-from vaikit.ir.nodes import is_on_dpu, known_shape, static_shape
+from vaikit.ir.matching import VIEWS, only_reader, source_behind, transpose_order
+from vaikit.ir.metadata import is_on_dpu
+from vaikit.ir.nodes import known_shape, static_shape
 from vaikit.ir.subgraphs import subgraphs
 from vaikit.xmodel.assemble import ModelEnds
 
@@ -19,7 +20,7 @@ def model_ends(variants: Sequence[Variant]) -> ModelEnds:
     for variant in variants:
         for subgraph in (each for each in subgraphs(variant.model) if each.device == "DPU"):
             for value in subgraph.inputs:
-                if (source := _before_views(value)).is_graph_input():
+                if (source := source_behind(value, _is_cpu_view)).is_graph_input():
                     names[subgraph.name, str(value.name)] = str(source.name)
             for value in subgraph.outputs:
                 views = _views_after(value)
@@ -31,28 +32,22 @@ def model_ends(variants: Sequence[Variant]) -> ModelEnds:
     return ModelEnds(names, finals)
 
 
-def _before_views(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) and node.op_type in VIEWS and not is_on_dpu(node) and node.inputs[0]:
-        value = node.inputs[0]
-    return value
+def _is_cpu_view(node: ir.Node) -> bool:
+    """The DPU's own Reshape and Identity count too, where they are placed on the CPU."""
+    return node.op_type in VIEWS and not is_on_dpu(node)
 
 
 def _views_after(value: ir.Value) -> list[ir.Value]:
     """Returns the value, and each of the views that follow it and that nothing else reads."""
     views = [value]
-    while (node := _only_reader(views[-1])) and node.op_type in VIEWS and not is_on_dpu(node):
+    while (node := only_reader(views[-1])) and _is_cpu_view(node):
         views.append(node.outputs[0])
     return views
 
 
-def _only_reader(value: ir.Value) -> ir.Node | None:
-    readers = value.consumers()
-    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
-
-
 def _final_operator(views: Sequence[ir.Value]) -> tuple[str, str] | None:
     """Returns the XIR type and the name of a last Sigmoid, or of a last Softmax over the DPU's channels."""
-    node = _only_reader(views[-1])
+    node = only_reader(views[-1])
     if node is None or node.op_type not in ("Sigmoid", "Softmax"):
         return None
     result = _views_after(node.outputs[0])[-1]
@@ -71,7 +66,7 @@ def _is_channel_axis(views: Sequence[ir.Value], axis: int) -> bool:
         if node is None or shape is None:
             return False
         if node.op_type == "Transpose":
-            place = list(node.attributes.get_ints("perm", range(len(shape))[::-1])).index(place)
+            place = transpose_order(node).index(place)
             continue
         # A reshape keeps the channels whole if one of its axes has their number and their stride.
         stride = math.prod(known_shape(before)[place + 1 :])

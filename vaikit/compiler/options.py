@@ -13,10 +13,9 @@ from vaikit.deployment.manifest import preprocessing_problem
 from vaikit.errors import DataError, ModelError, VaikitError
 from vaikit.evaluate import TASKS
 from vaikit.frontends.options import ReadOptions
+from vaikit.ir.ops import Shape
 from vaikit.quantize import EFFORTS
 from vaikit.runtime import PREPROCESSING
-
-Shape = tuple[int, ...]
 
 _CHOICES = {
     "backend": ("native", "vitis"),

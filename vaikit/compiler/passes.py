@@ -10,8 +10,9 @@ from vaikit.arch import Target
 from vaikit.constraints.cpu_operators import mark_kept_exact
 from vaikit.constraints.fallbacks import is_reserved
 from vaikit.ir.matching import computed_operands, is_op
+from vaikit.ir.metadata import layers_of, set_layers
 from vaikit.ir.names import make_names_unique
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, layers_of, remove_dead_nodes, set_layers
+from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, remove_dead_nodes
 from vaikit.ir.ops import DpuOp
 from vaikit.partition import reserve_layers
 from vaikit.partition.selection import functions_between_dpu_layers, has_weight_layers, select, side_inputs

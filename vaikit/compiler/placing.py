@@ -17,7 +17,8 @@ from vaikit.cost.loops import runs_of_nodes
 from vaikit.cost.macs import macs_of
 from vaikit.ir.matching import VIEWS, is_op
 from vaikit.ir.memory import release_garbage
-from vaikit.ir.nodes import bodies_of, is_on_dpu
+from vaikit.ir.metadata import is_on_dpu
+from vaikit.ir.nodes import bodies_of
 from vaikit.ir.verifier import verify_graph, verify_partitioned
 from vaikit.partition import partition
 from vaikit.partition.choice import Chooser

@@ -16,7 +16,7 @@ from vaikit.data import Samples
 from vaikit.deployment.checks import BOARD_CHECK
 from vaikit.errors import VaikitError
 from vaikit.ir.interface import Port, interface_of
-from vaikit.ir.nodes import is_on_dpu, subgraph_of
+from vaikit.ir.metadata import is_on_dpu, subgraph_of
 from vaikit.records import Check, Note, ProgramCost, Report, TargetInfo, TensorInfo, with_inner_subgraphs
 from vaikit.reference import FloatExecutor
 from vaikit.reference.stages import Stack

@@ -26,7 +26,8 @@ from vaikit.ir.export import to_standard_onnx
 from vaikit.ir.interface import interface_of
 from vaikit.ir.matching import is_op
 from vaikit.ir.memory import release_garbage
-from vaikit.ir.nodes import FIX_POINT, computed_inputs, is_on_dpu, layers_of, position_of, set_subgraph, subgraph_of
+from vaikit.ir.metadata import is_on_dpu, layers_of, position_of, set_subgraph, subgraph_of
+from vaikit.ir.nodes import FIX_POINT, computed_inputs
 from vaikit.ir.subgraphs import all_subgraphs, cpu_model
 from vaikit.ir.verifier import verify_graph, verify_quantized
 from vaikit.partition import check_cpu_layers, describe

@@ -10,7 +10,7 @@ from vaikit.arch import Target
 from vaikit.compiler.compiled import Compiled, PlacedOnCpu
 from vaikit.errors import MachineCodeError
 from vaikit.ir.dpu_graph import DpuGraph
-from vaikit.ir.nodes import is_on_dpu, set_subgraph, subgraph_of
+from vaikit.ir.metadata import is_on_dpu, set_subgraph, subgraph_of
 from vaikit.records import Note
 
 _REASONS_SHOWN = 5

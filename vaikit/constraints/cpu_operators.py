@@ -6,7 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from vaikit.constraints.checks import shape_text
-from vaikit.ir.matching import VIEWS, is_op, operand, readers_beyond
+from vaikit.ir.matching import RECURRENT, VIEWS, is_op, operand, readers_beyond
 from vaikit.ir.nodes import FIX_POINT, PYTHON
 from vaikit.records import Reason
 
@@ -82,7 +82,7 @@ FAMILIES = (
         "Nothing is needed: work that is the same in every iteration is done once, and its body is placed by itself.",
     ),
     Family(
-        ("LSTM", "GRU", "RNN"),
+        RECURRENT,
         "Recurrent layer",
         "A recurrence needs sigmoid, tanh and a loop over time, and the DPU has none of them.",
         "Retrain with causal, dilated Conv1D layers, which do similar work on the DPU.",

@@ -5,6 +5,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from vaikit.ir.matching import VIEWS, is_op
 from vaikit.records import Reason
 
 # Stored models hold these keys, and the names of the members below, so neither may change.
@@ -167,6 +168,11 @@ def is_in_softmax_table(node: ir.Node | None) -> bool:
 def hands_on(node: ir.Node | None) -> bool:
     """Tells whether the node passes a transformer's int8, unchanged, from one call of the DPU to the next."""
     return node is not None and node.op_type == "Identity" and fallback_of(node) is Fallback.SCALING
+
+
+def is_mere_view(node: ir.Node) -> bool:
+    """Tells whether the node is a view other than one that `hands_on`, which marks a position."""
+    return is_op(node, *VIEWS) and not hands_on(node)
 
 
 def is_reserved(node: ir.Node) -> bool:

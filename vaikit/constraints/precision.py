@@ -7,7 +7,16 @@ import onnx_ir as ir
 
 from vaikit.constraints.fallbacks import Fallback
 from vaikit.constraints.standard import CONVOLUTIONS, MOVEMENTS, PRODUCTS, REDUCTIONS, WINDOW_POOLS
-from vaikit.ir.matching import VIEWS, computed_operands, constant_operand, is_op, operand, parameter
+from vaikit.ir.matching import (
+    VIEWS,
+    computed_operands,
+    constant_operand,
+    downstream,
+    is_op,
+    operand,
+    parameter,
+    upstream,
+)
 from vaikit.ir.nodes import FIX_POINT, static_shape
 
 # Of int8's seven bits, a feature keeps three beside one that is this much larger.
@@ -31,7 +40,7 @@ def needing_float(graph: ir.Graph) -> dict[ir.Node, Fallback]:
 
 
 def _constant_operand(node: ir.Node | None, *op_types: str) -> np.ndarray | None:
-    return constant_operand(node) if node is not None and is_op(node, *op_types) else None
+    return constant_operand(node) if is_op(node, *op_types) else None
 
 
 def _gain(node: ir.Node | None) -> np.ndarray | None:
@@ -78,18 +87,9 @@ def _normalizing_inputs(graph: ir.Graph) -> list[ir.Node]:
 
 def _decoding_outputs(graph: ir.Graph) -> list[ir.Node]:
     """Finds, after the last weights, grids and anchors added to boxes and predictions scaled back to their units."""
-    features: set[ir.Value] = set()
-    for node in reversed(graph):
-        if is_op(node, *_READING_FEATURES) or not features.isdisjoint(node.outputs):
-            features.update(computed_operands(node))
-    after_weights: set[ir.Value] = set()
-    found = []
-    for node in graph:
-        if is_op(node, *_WEIGHT_LAYERS) or not after_weights.isdisjoint(node.inputs):
-            after_weights.update(node.outputs)
-            if features.isdisjoint(node.outputs) and (_is_uneven(_gain(node)) or _adds_far_offset(node)):
-                found.append(node)
-    return found
+    after_weights = downstream(graph, lambda node: is_op(node, *_WEIGHT_LAYERS))
+    last = after_weights - upstream(graph, lambda node: is_op(node, *_READING_FEATURES))
+    return [node for node in graph if node in last and (_is_uneven(_gain(node)) or _adds_far_offset(node))]
 
 
 def _adds_far_offset(node: ir.Node) -> bool:

@@ -10,9 +10,19 @@ from vaikit.arch.host_costs import HostCosts
 from vaikit.constraints.fallbacks import is_in_softmax_table
 from vaikit.constraints.standard import ACTIVATIONS, ARITHMETIC, CONVOLUTIONS, PRODUCTS, WINDOW_POOLS
 from vaikit.cost.loops import iterations
-from vaikit.cost.macs import RECURRENT, macs_of, size_of, sizes_of
+from vaikit.cost.macs import macs_of, size_of, sizes_of
 from vaikit.ir import ops
-from vaikit.ir.matching import VIEWS, computed_operands, is_op, operand, readers_beyond, source_behind
+from vaikit.ir.matching import (
+    RECURRENT,
+    VIEWS,
+    computed_operands,
+    is_op,
+    number_of,
+    operand,
+    readers_beyond,
+    source_behind,
+    transpose_order,
+)
 from vaikit.ir.nodes import FIX_POINT, bodies_of, constant_of, dpu_op, static_shape
 
 # These operators take one rate for each value of their largest tensor.
@@ -78,15 +88,11 @@ def _is_cancelled(node: ir.Node) -> bool:
         return is_op(step, *_ANY_LAYOUT)
 
     def undoes(other: ir.Node | None) -> bool:
-        return other is not None and is_op(other, "Transpose") and _order(other) == np.argsort(_order(node)).tolist()
+        return is_op(other, "Transpose") and transpose_order(other) == tuple(np.argsort(transpose_order(node)))
 
     if undoes(source_behind(operand(node), passes).producer()):
         return True
     return any(map(undoes, readers_beyond(node.outputs[0], passes)))
-
-
-def _order(transpose: ir.Node) -> list[int]:
-    return list(transpose.attributes.get_ints("perm") or range(len(sizes_of(transpose.inputs[0])))[::-1])
 
 
 def _work_ns(node: ir.Node, rates: HostCosts) -> float:
@@ -115,7 +121,7 @@ def _work_ns(node: ir.Node, rates: HostCosts) -> float:
         is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
         return written * (2 * rates.stream_ns if is_nearest else rates.interpolation_ns)
     if is_op(node, "Transpose", ops.SwapRowsAndColumns):
-        order = _order(node) if is_op(node, "Transpose") else [0, 2, 1, 3]
+        order = list(transpose_order(node)) if is_op(node, "Transpose") else [0, 2, 1, 3]
         return written * _transposing_ns(sizes_of(node.inputs[0]), order, rates)
     if is_op(node, *VIEWS, "Shape", "Size", ops.Reshape):
         return 0
@@ -194,5 +200,4 @@ def _fft_penalty(node: ir.Node) -> float:
 
 
 def _is_square(node: ir.Node) -> bool:
-    exponent = constant_of(operand(node, 1)) if node.op_type == "Pow" else None
-    return exponent is not None and exponent.size == 1 and exponent.item() in (2, 3)
+    return is_op(node, "Pow") and number_of(node.inputs[1]) in (2, 3)

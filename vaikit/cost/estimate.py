@@ -5,14 +5,15 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.fallbacks import hands_on, is_in_softmax_table
+from vaikit.constraints.fallbacks import hands_on, is_in_softmax_table, is_mere_view
 from vaikit.cost.cpu import node_ms
 from vaikit.cost.dpu import milliseconds, operator_cycles, transfer_cycles
 from vaikit.cost.loops import iterations, runs_of_nodes
 from vaikit.cost.macs import size_of
 from vaikit.ir import ops
 from vaikit.ir.matching import VIEWS, is_op, readers_beyond, source_behind
-from vaikit.ir.nodes import bodies_of, is_on_dpu, is_python, static_shape
+from vaikit.ir.metadata import is_on_dpu
+from vaikit.ir.nodes import bodies_of, is_python, static_shape
 from vaikit.ir.subgraphs import Subgraph, all_subgraphs, subgraphs
 from vaikit.records import Estimate, SubgraphTime
 
@@ -130,17 +131,13 @@ def predict_ms(estimate: Estimate, model: ir.Model, target: Target, *, entry: bo
 
 
 def _works_on_int8(node: ir.Node | None) -> bool:
-    if node is not None and is_op(node, *VIEWS) and not is_on_dpu(node):
-        return hands_on(source_behind(node.outputs[0], _only_moves).producer())
-    return node is not None and (is_on_dpu(node) or is_in_softmax_table(node))
-
-
-def _only_moves(node: ir.Node) -> bool:
-    return is_op(node, *VIEWS) and not hands_on(node)
+    if is_op(node, *VIEWS):
+        return hands_on(source_behind(node.outputs[0], is_mere_view).producer())
+    return is_on_dpu(node) or is_in_softmax_table(node)
 
 
 def _is_needed_in_float(value: ir.Value) -> bool:
     readers = value.consumers()
-    if any(map(hands_on, readers_beyond(value, _only_moves))):
+    if any(map(hands_on, readers_beyond(value, is_mere_view))):
         readers = readers_beyond(value, lambda node: is_op(node, *VIEWS))
     return value.is_graph_output() or not all(map(_works_on_int8, readers))

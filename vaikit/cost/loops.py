@@ -4,8 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from vaikit.ir.matching import is_op, operand, source_behind
-from vaikit.ir.nodes import bodies_of, constant_of
+from vaikit.ir.matching import RESTATING, carried_values, is_op, made_by, number_of, operand, source_behind
+from vaikit.ir.nodes import bodies_of
 
 # Exporters write "no limit" as the largest integer.
 _NO_BOUND = 10**7
@@ -34,9 +34,9 @@ def runs_of_nodes(graph: ir.Graph, runs: float = 1) -> dict[ir.Node, float]:
 def _counter_bounds(loop: ir.Node, condition: ir.Value) -> list[float]:
     """A while loop states its bound in its condition, as `counter < limit`, perhaps beside other tests."""
     test = _plain(condition).producer()
-    if test is not None and is_op(test, "And"):
+    if is_op(test, "And"):
         return [bound for side in (0, 1) for bound in _counter_bounds(loop, operand(test, side))]
-    if test is None or not is_op(test, "Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
+    if not is_op(test, "Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
         return []
     side = int(is_op(test, "Greater", "GreaterOrEqual"))
     limit = _number(test.inputs[1 - side])
@@ -49,25 +49,25 @@ def _counter_bounds(loop: ir.Node, condition: ir.Value) -> list[float]:
 def _progression(loop: ir.Node, counter: ir.Value) -> tuple[float, float]:
     """Returns the counter's value before the first iteration, and its step. The step is 0 if it is no counter."""
     body, node = bodies_of(loop)[0], counter.producer()
-    if node is not None and is_op(node, "Slice", "Gather") and is_op(_plain(operand(node)).producer(), "Shape"):
+    if is_op(node, "Slice", "Gather") and made_by(_plain(operand(node)), "Shape"):
         return 0, 1  # A decoder often tests the length of its tokens, which grows by one.
-    if node is None or not is_op(node, "Add") or (step := _number(node.inputs[1])) is None:
+    if not is_op(node, "Add") or (step := _number(node.inputs[1])) is None:
         return 0, 0
     if (before := _plain(operand(node))) is body.inputs[0]:
         return step - 1, 1
-    for start, given, result in zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False):
+    for start, given, result in carried_values(loop):
         if given is before and _plain(result) is counter and (first := _number(start)) is not None:
             return first, step
     return 0, 0
 
 
 def _plain(value: ir.Value) -> ir.Value:
-    return source_behind(value, lambda node: is_op(node, "Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape"))
+    return source_behind(value, lambda node: is_op(node, *RESTATING))
 
 
 def _number(value: ir.Value | None) -> float | None:
-    array = constant_of(value)
-    return array.item() if array is not None and array.size == 1 and math.isfinite(array.item()) else None
+    number = number_of(value)
+    return number if number is not None and math.isfinite(number) else None
 
 
 def _size(value: ir.Value | None, axis: int) -> int | None:

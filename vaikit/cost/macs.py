@@ -6,9 +6,8 @@ import onnx_ir as ir
 
 from vaikit.cost.loops import iterations
 from vaikit.ir.analysis.einsum import spelled_out
-from vaikit.ir.nodes import bodies_of, dpu_op, known_shape
-
-RECURRENT = ("LSTM", "GRU", "RNN")
+from vaikit.ir.matching import RECURRENT
+from vaikit.ir.nodes import bodies_of, dpu_op, known_shape, sizes_or
 
 
 def macs_of(node: ir.Node) -> int:
@@ -45,9 +44,7 @@ def macs_of(node: ir.Node) -> int:
 
 
 def sizes_of(value: ir.Value | None) -> list[int]:
-    if value is None or value.shape is None:
-        return []
-    return [size if isinstance(size, int) else 1 for size in value.shape]
+    return sizes_or(value, 1)
 
 
 def size_of(value: ir.Value | None) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -18,8 +17,9 @@ from vaikit.deployment.tables import lookup_nodes
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
 from vaikit.ir.interface import Port, interface_of
-from vaikit.ir.matching import is_op
-from vaikit.ir.nodes import bodies_of, constant_of, is_on_dpu, is_python, position_of, static_shape
+from vaikit.ir.matching import RESHAPES, is_op
+from vaikit.ir.metadata import is_on_dpu, is_read_off_dpu, position_of
+from vaikit.ir.nodes import bodies_of, constant_of, is_python, numpy_type, sizes_or, static_shape
 from vaikit.ir.subgraphs import Subgraph, cpu_model
 from vaikit.runtime import Arrays, Json
 from vaikit.transforms.transformers.editing import is_scaled
@@ -28,8 +28,6 @@ REPORT = "report.html"
 PARTITION = "partition.json"
 HOST = "host"
 RUNTIME = "_vaikit_runtime"
-
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def write_runner(folder: Path) -> None:
@@ -63,14 +61,14 @@ def describe_interface(model: ir.Model) -> Json:
     values = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
 
     def port(port: Port) -> Json:
-        return dataclasses.asdict(port) | {"graph_dtype": _dtype(values[port.name])}
+        return dataclasses.asdict(port) | {"graph_dtype": numpy_type(values[port.name]).name}
 
     states = []
     for state in interface.states:
         shape = static_shape(values[state.input])
         if shape is None:
             raise ModelError(f"The state {state.input!r} has no fixed shape. Fix the model's inputs with --shape.")
-        states.append(dataclasses.asdict(state) | {"shape": shape, "dtype": _dtype(values[state.input])})
+        states.append(dataclasses.asdict(state) | {"shape": shape, "dtype": numpy_type(values[state.input]).name})
     return {"inputs": [*map(port, interface.inputs)], "outputs": [*map(port, interface.outputs)], "states": states}
 
 
@@ -114,8 +112,8 @@ def _write_onnx(folder: Path, subgraph: Subgraph) -> Json:
     shapes = {value.name: static_shape(value) for node in subgraph.nodes for value in node.outputs}
     # A value from outside a loop stays float in its body: it is then converted once, not on every iteration.
     scope = subgraph.nodes[0].graph
-    inputs = _positions(x for x in subgraph.inputs if (by := x.producer()) and is_on_dpu(by) and by.graph is scope)
-    outputs = _positions(x for x in subgraph.outputs if not x.is_graph_output() and all(map(is_on_dpu, x.consumers())))
+    inputs = _positions(x for x in subgraph.inputs if is_on_dpu(x.producer()) and x.graph is scope)
+    outputs = _positions(x for x in subgraph.outputs if not is_read_off_dpu(x))
     numpy = softmax_nodes(subgraph, inputs) or lookup_nodes(model, inputs, outputs) or _numpy_nodes(model.graph, shapes)
     entries: dict[str, Any] = {"file": f"{subgraph.name}.onnx", "numpy": numpy}
     if not numpy:
@@ -155,8 +153,7 @@ def _write_control_node(folder: Path, name: str, node: ir.Node, steps: Sequence[
     (body,) = graphs
     # A loop that never runs gives empty stacks, in which an unknown size counts as 0.
     stacked = [
-        {"shape": [size if isinstance(size, int) else 0 for size in value.shape or ()], "dtype": _dtype(value)}
-        for value in body.outputs[len(body.inputs) - 1 :]
+        {"shape": sizes_or(value, 0), "dtype": numpy_type(value).name} for value in body.outputs[len(body.inputs) - 1 :]
     ]
     counter_shape = [1] * len(body.inputs[0].shape or ())
     return {"kind": "loop", **entries, "counter_shape": counter_shape, "stacked": stacked, "bodies": bodies}
@@ -179,7 +176,7 @@ def _write_python_node(folder: Path, name: str, node: ir.Node) -> Json:
         "function": node.attributes["function"].as_string(),
         "arguments": _names(arguments),
         "constants": _write_constants(folder, name, arguments),
-        "dtypes": [_dtype(value) for value in node.outputs],
+        "dtypes": [numpy_type(value).name for value in node.outputs],
     }
 
 
@@ -191,7 +188,7 @@ def _numpy_nodes(graph: onnx.GraphProto, shapes: dict[Any, Any]) -> list[Json] |
         if node.op_type == "Constant":
             continue
         op, inputs, output = node.op_type, list(node.input), node.output[0]
-        if op in _RESHAPES and shapes.get(output) is not None:
+        if op in RESHAPES and shapes.get(output) is not None:
             op, inputs, attributes = "Reshape", inputs[:1], {"shape": shapes[output]}
         elif op in runtime.NUMPY_OPERATORS and op != "Reshape":
             attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
@@ -206,7 +203,3 @@ def _numpy_nodes(graph: onnx.GraphProto, shapes: dict[Any, Any]) -> list[Json] |
 
 def _names(values: Sequence[ir.Value]) -> list[str | None]:
     return [value.name for value in values]
-
-
-def _dtype(value: ir.Value) -> str:
-    return np.dtype((value.dtype or ir.DataType.FLOAT).numpy()).name

@@ -10,11 +10,10 @@ import onnx
 import onnx_ir as ir
 
 from vaikit.ir.export import to_standard_onnx
-from vaikit.ir.matching import is_op, operand
+from vaikit.ir.matching import is_op, made_by, only_reader, operand
 from vaikit.ir.nodes import constant_of, known_shape, remove_dead_nodes, static_shape
 from vaikit.transforms.building.views import view_of
 from vaikit.transforms.transformers.editing import Editor
-from vaikit.transforms.transformers.matching import only_reader
 
 # In a smaller tensor, a pass takes no longer than starting the nodes that would replace it.
 _LEAST_VALUES = 1 << 13
@@ -64,8 +63,8 @@ def _cancel_transposes(editor: Editor, node: ir.Node) -> None:
 
 def _drop_saturation(editor: Editor, clip: ir.Node) -> None:
     """A Clip to int8's own range has been done by the DPU."""
-    source, bounds = operand(clip).producer(), [constant_of(value) for value in clip.inputs[1:]]
-    scale = _plain_scale(source) if source is not None and is_op(source, "DequantizeLinear") else None
+    source, bounds = made_by(operand(clip), "DequantizeLinear"), [constant_of(value) for value in clip.inputs[1:]]
+    scale = _plain_scale(source) if source else None
     if scale is not None and bounds == [-128 * scale, 127 * scale] and not clip.outputs[0].is_graph_output():
         clip.outputs[0].replace_all_uses_with(operand(clip))
 
@@ -87,7 +86,7 @@ def _row_factors(node: ir.Node, op_type: str = "Mul") -> ir.Value | None:
 
 def _dequantize_by_row(editor: Editor, node: ir.Node, scale: np.ndarray) -> None:
     product = only_reader(node.outputs[0])
-    if product is not None and (factors := _row_factors(product)) is not None:
+    if product is not None and product.graph is node.graph and (factors := _row_factors(product)) is not None:
         editor.before(product)
         scales = factors if scale == 1 else editor.op("Mul", factors, scale)
         editor.replace(product.outputs[0], _by_row(editor, "DequantizeLinear", operand(node), scales))
@@ -110,8 +109,8 @@ def _quantized(editor: Editor, x: ir.Value, scale: np.ndarray) -> ir.Value:
 
 def _divided(editor: Editor, scale: np.ndarray, factors: ir.Value) -> ir.Value:
     """Returns `scale / factors`, with no division where the factors are a number over something."""
-    node = factors.producer()
-    above = constant_of(node.inputs[0]) if node and is_op(node, "Div") else None
+    node = made_by(factors, "Div")
+    above = constant_of(node.inputs[0]) if node else None
     if node and above is not None and above.ndim == 0:
         return editor.op("Mul", operand(node, 1), scale / above)
     return editor.op("Div", scale, factors)

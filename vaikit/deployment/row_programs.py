@@ -15,11 +15,12 @@ import onnx_ir as ir
 
 from vaikit.ir.analysis.evaluate import MOVEMENTS, move
 from vaikit.ir.analysis.facts import stated_fact
-from vaikit.ir.nodes import constant_of, real_constant, static_shape
+from vaikit.ir.matching import RESHAPES, optional_operand
+from vaikit.ir.metadata import real_constant
+from vaikit.ir.nodes import constant_of, static_shape
 from vaikit.ir.traversal import reachable
 from vaikit.runtime.frames.decoder import GROUPWISE, POINTWISE
 
-_RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _MOST_COLUMNS = 2048
 
 
@@ -90,7 +91,7 @@ class RowTracer:
         if node is None or node.domain:
             raise NotByRow
         op, first = node.op_type, node.inputs[0]
-        if op in _RESHAPES or (op == "Cast" and value.dtype == ir.DataType.FLOAT):
+        if op in (*RESHAPES, "Identity") or (op == "Cast" and value.dtype == ir.DataType.FLOAT):
             return self.trace(first, index)
         if op == "Concat":
             return self._concat(node, index)
@@ -166,7 +167,7 @@ class RowTracer:
         result = self._add(op, [lines], width * (length if op == "Softmax" else 1), length=length)
         if op == "Softmax":
             return self._columns([result], line * length + place)
-        if node.op_type == "Conv" and node.inputs[2:] and node.inputs[2]:
+        if node.op_type == "Conv" and optional_operand(node, 2):
             return self.pointwise("Add", result, self._constant(_constant(node, 2)[None, place]))
         return result
 
@@ -177,8 +178,8 @@ def _shape(value: ir.Value | None) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _constant(node: ir.Node, operand: int, default: Any = None) -> Any:
-    value = node.inputs[operand] if operand < len(node.inputs) else None
+def _constant(node: ir.Node, index: int, default: Any = None) -> Any:
+    value = optional_operand(node, index)
     if value is not None and constant_of(value) is None:
         raise NotByRow
     return default if value is None else constant_of(value)

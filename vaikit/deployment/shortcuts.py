@@ -20,8 +20,8 @@ from vaikit.deployment.row_programs import NotByRow, RowsDiffer, RowTracer, flat
 from vaikit.errors import DataError
 from vaikit.ir.export import export_nodes
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import bodies_of, computed_inputs, is_on_dpu, is_python, position_of, values_read
-from vaikit.reference.executors import placed_position
+from vaikit.ir.metadata import is_on_dpu, placed_position, position_of
+from vaikit.ir.nodes import bodies_of, computed_inputs, is_python, values_read
 from vaikit.runtime import Arrays, Json, dequantize, quantize, write_arrays
 from vaikit.runtime.data.images import ImageInput
 from vaikit.runtime.data.ports import sample_shape, stacks_samples
@@ -131,7 +131,7 @@ def _decoder(model: ir.Model, task: Json) -> list[Json]:
     leaves = {
         twin: functools.partial(_int8_levels, placed_position(value))
         for value, twin in twins.items()
-        if (node := value.producer()) and is_on_dpu(node)
+        if is_on_dpu(value.producer())
     }
     groups, waiting = list[Json](), [np.arange(len(indices["boxes"]))]
     while waiting:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from vaikit.constraints.fallbacks import is_in_softmax_table
-from vaikit.ir.nodes import real_constant
+from vaikit.ir.metadata import real_constant
 from vaikit.ir.subgraphs import Subgraph
 from vaikit.runtime import Json, quantize
 from vaikit.runtime.softmax import REMAINDER_BITS

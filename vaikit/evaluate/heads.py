@@ -4,12 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.evaluate.outputs import makers_of
-from vaikit.ir.matching import is_op, operand, source_behind
+from vaikit.ir.matching import VIEWS, is_op, operand, source_behind
 from vaikit.ir.nodes import static_shape
 from vaikit.ir.traversal import reachable
 
-_VIEWS = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Cast", "Resize", "Split", "Slice"}
-_NO_DECODING = _VIEWS | {"Conv", "Concat", "Constant", "Shape", "Gather", "Sigmoid", "Softmax"}
+_MOVING = {*VIEWS, "Cast", "Resize", "Split", "Slice"}
+_NO_DECODING = _MOVING | {"Conv", "Concat", "Constant", "Shape", "Gather", "Sigmoid", "Softmax"}
 
 
 def is_probability(model: ir.Model, name: str) -> bool:
@@ -40,7 +40,7 @@ def _output(model: ir.Model, name: str) -> ir.Value:
 
 
 def _is_squashed(value: ir.Value) -> bool:
-    source = source_behind(value, lambda node: node.op_type in _VIEWS)
+    source = source_behind(value, lambda node: node.op_type in _MOVING)
     return is_op(source.producer(), "Softmax", "Sigmoid", "HardSigmoid")
 
 

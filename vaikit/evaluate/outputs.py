@@ -7,14 +7,15 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS
 from vaikit.ir.interface import interface_of
-from vaikit.ir.matching import VIEWS
+from vaikit.ir.matching import RECURRENT, VIEWS
 from vaikit.ir.nodes import bodies_of, static_shape, values_read
 from vaikit.quantize.comparison import Noise
 
 # How a value depends on the layers that are quantized. Each kind includes those before it.
 _EXACT, _COMPUTED, _CHOSEN, _RANKED = range(4)
-_WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN")
+_WEIGHTED = (*CONVOLUTIONS, *PRODUCTS, *RECURRENT)
 _SELECTORS = dict.fromkeys(("ArgMax", "ArgMin", "Hardmax"), _CHOSEN) | dict.fromkeys(
     ("TopK", "NonMaxSuppression", "NonZero", "Unique", "Compress"), _RANKED
 )

@@ -15,6 +15,7 @@ from vaikit.ir import limits
 from vaikit.ir.analysis.evaluate import evaluate
 from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, stated_fact
 from vaikit.ir.analysis.shapes import infer_node
+from vaikit.ir.metadata import set_layers
 from vaikit.ir.names import UniqueNames
 from vaikit.ir.nodes import (
     IR_VERSION,
@@ -24,7 +25,7 @@ from vaikit.ir.nodes import (
     fix_point_node,
     opset_of,
     remove_dead_nodes,
-    set_layers,
+    sizes_or,
 )
 
 FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
@@ -39,7 +40,7 @@ _SHAPE_ARITHMETIC |= {"Unsqueeze", "ReduceProd", "Sqrt", "Max", "Min", "Mod"}
 def dims(value: ir.Value) -> list[int | None]:
     if value.shape is None:
         raise ValueError("the rank of its input is unknown")
-    return [size if isinstance(size, int) else None for size in value.shape]
+    return sizes_or(value, None)
 
 
 def rank(value: ir.Value) -> int:

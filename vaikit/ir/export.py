@@ -9,20 +9,10 @@ import onnx
 import onnx_ir as ir
 
 from vaikit.ir.expansions import Operand, expand, expand_quantized, expand_steps, round_to_position
+from vaikit.ir.matching import is_op
+from vaikit.ir.metadata import is_on_dpu, position_of, real_constant, subgraph_of
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import (
-    DOMAIN,
-    FIX_POINT,
-    IR_VERSION,
-    OPSET,
-    dpu_op,
-    is_on_dpu,
-    known_shape,
-    opset_of,
-    position_of,
-    real_constant,
-    subgraph_of,
-)
+from vaikit.ir.nodes import FIX_POINT, IR_VERSION, OPSET, dpu_op, known_shape, opset_of, rounding_position
 from vaikit.ir.ops import DpuOp
 from vaikit.ir.steps import dpu_tensor, has_parts, steps_of
 
@@ -78,8 +68,8 @@ class _Writer:
             op = dpu_op(node)
             if op is not None:
                 self._write_dpu_op(node, op)
-            elif (node.domain, node.op_type) == (DOMAIN, FIX_POINT):
-                round_to_position(self._read(node.inputs[0]), node.attributes["position"].as_int(), self._emit)
+            elif is_op(node, FIX_POINT):
+                round_to_position(self._read(node.inputs[0]), rounding_position(node), self._emit)
             else:
                 self._copy(node)
                 continue

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from vaikit.ir.builder import FLOAT, GraphBuilder
 from vaikit.ir.expansions import emit_formula
 from vaikit.ir.export import to_standard_onnx
+from vaikit.ir.matching import attributes_of
 from vaikit.ir.nodes import constant_of
 from vaikit.ir.sessions import plain_session
 
@@ -27,12 +28,7 @@ def formula_of(root: ir.Value, nodes: Sequence[ir.Node]) -> str:
         constant = constant_of(value)
         return float(constant.item()) if constant is not None else None if value is None else values.index(value)
 
-    return json.dumps(
-        [
-            [node.op_type, list(map(operand, node.inputs)), {name: a.value for name, a in node.attributes.items()}]
-            for node in nodes
-        ]
-    )
+    return json.dumps([[node.op_type, list(map(operand, node.inputs)), attributes_of(node)] for node in nodes])
 
 
 def evaluate(formula: str, values: np.ndarray) -> np.ndarray:

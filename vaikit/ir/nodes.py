@@ -1,18 +1,15 @@
-"""These functions read and write what vaikit stores on onnx-ir nodes and values.
-
-All of it survives saving the model.
-"""
+"""These functions make, read and remove onnx-ir's nodes and values, vaikit's own operators among them."""
 
 import dataclasses
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.dpu_graph import reals_of_constant
 from vaikit.ir.ops import OPS_BY_NAME, DpuOp, Shape
-from vaikit.records import Device
+
+T = TypeVar("T")
 
 DOMAIN = "vaikit"
 OPSET = 17
@@ -24,57 +21,10 @@ FIX_POINT = "FixPoint"
 # Python(*inputs), attributes `function` and `source`: a user's NumPy function, with the text of its file.
 PYTHON = "Python"
 
-_LAYERS = "vaikit.layers"
-_EXTRA_BITS = "vaikit.extra_bits"
-_POSITION = "vaikit.position"
-_SUBGRAPH = "vaikit.subgraph"
-DEVICE_KEY = "vaikit.device"
-
 
 def opset_of(domain: str) -> int:
     """Returns the version of a domain's operators that goes with ONNX's opset 17."""
     return {"": OPSET, "ai.onnx.ml": 3}.get(domain, 1)
-
-
-def layers_of(node: ir.Node) -> tuple[str, ...]:
-    """Returns the user's layers that this node came from; by default, the node's own name."""
-    if _LAYERS in node.metadata_props:
-        return tuple(json.loads(node.metadata_props[_LAYERS]))
-    return (node.name,) if node.name else ()
-
-
-def set_layers(node: ir.Node, layers: Iterable[str]) -> None:
-    node.metadata_props[_LAYERS] = json.dumps(list(dict.fromkeys(layers)))
-
-
-def position_of(value: ir.Value) -> int | None:
-    """A quantized value stands for its integers times 2**-position."""
-    position = value.metadata_props.get(_POSITION)
-    return None if position is None else int(position)
-
-
-def set_position(value: ir.Value, position: int) -> None:
-    value.metadata_props[_POSITION] = str(int(position))
-
-
-def extra_bits_of(value: ir.Value) -> tuple[int, ...]:
-    """Returns by how much each output channel of a constant has a higher position, or () if none has."""
-    return tuple(json.loads(value.metadata_props.get(_EXTRA_BITS, "[]")))
-
-
-def set_extra_bits(value: ir.Value, bits: Sequence[int]) -> None:
-    if any(bits):
-        value.metadata_props[_EXTRA_BITS] = json.dumps([int(each) for each in bits], separators=(",", ":"))
-
-
-def subgraph_of(node: ir.Node) -> str | None:
-    return node.metadata_props.get(_SUBGRAPH)
-
-
-def set_subgraph(node: ir.Node, name: str, device: Device | None = None) -> None:
-    """Without a device, the node stays on the one that it is on."""
-    node.metadata_props[_SUBGRAPH] = name
-    node.metadata_props[DEVICE_KEY] = device or node.metadata_props.get(DEVICE_KEY, "CPU")
 
 
 def static_shape(value: ir.Value | None) -> Shape | None:
@@ -92,19 +42,21 @@ def known_shape(value: ir.Value | None) -> Shape:
     return shape
 
 
+def sizes_or(value: ir.Value | None, unknown: T) -> list[int | T]:
+    """Returns the value's sizes, with a stand-in for each unknown one. An unknown rank gives none."""
+    shape = None if value is None else value.shape
+    return [size if isinstance(size, int) else unknown for size in shape or ()]
+
+
+def numpy_type(value: ir.Value) -> np.dtype:
+    """A value that states no type counts as float32."""
+    return (value.dtype or ir.DataType.FLOAT).numpy()
+
+
 def constant_of(value: ir.Value | None) -> np.ndarray | None:
     if value is None or value.const_value is None:
         return None
     return value.const_value.numpy()
-
-
-def real_constant(value: ir.Value) -> np.ndarray:
-    """Returns a constant, with any quantization undone."""
-    array, position = constant_of(value), position_of(value)
-    assert array is not None
-    if position is None or array.dtype != np.int8:
-        return array
-    return reals_of_constant(array, position, extra_bits_of(value))
 
 
 def dpu_op(node: ir.Node | None) -> DpuOp | None:
@@ -134,6 +86,10 @@ def fix_point_node(value: ir.Value, position: int) -> ir.Node:
     return node
 
 
+def rounding_position(fix_point: ir.Node) -> int:
+    return fix_point.attributes["position"].as_int()
+
+
 def _attribute(name: str, value: str | int | Sequence[int]) -> ir.Attr:
     if isinstance(value, str):
         return ir.AttrString(name, value)
@@ -158,10 +114,6 @@ def is_python(node: ir.Node) -> bool:
     return node.domain == DOMAIN and node.op_type == PYTHON
 
 
-def is_on_dpu(node: ir.Node) -> bool:
-    return node.metadata_props.get(DEVICE_KEY) == "DPU"
-
-
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
     """Returns the graphs inside a loop or a conditional."""
     return [attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
@@ -181,6 +133,12 @@ def computed_inputs(node: ir.Node) -> list[ir.Value]:
     return [value for value in values_read(node) if value.const_value is None]
 
 
+def read_from_outside(nodes: Sequence[ir.Node]) -> tuple[ir.Value, ...]:
+    """Returns the computed values that these nodes read and do not make, in order of first use."""
+    made = {value for node in nodes for value in node.outputs}
+    return tuple(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
+
+
 def is_read(value: ir.Value) -> bool:
     """Tells whether a node reads the value, or it is an output."""
     return bool(value.uses()) or value.is_graph_output()
@@ -190,6 +148,13 @@ def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
     """Yields the inputs, the constants and the nodes' outputs of a graph, and then those of the graphs inside it."""
     for scope in (graph, *graph.subgraphs()):
         yield from (*scope.inputs, *scope.initializers.values(), *(value for node in scope for value in node.outputs))
+
+
+def replace_value(old: ir.Value, new: ir.Value) -> None:
+    """Makes all that read `old` read `new`. If `old` is an output, `new` takes its place and its name."""
+    if old.is_graph_output():
+        new.name = old.name
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
 def remove_node(node: ir.Node) -> None:

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from vaikit.ir import ops
 from vaikit.ir.circuits import IntegerAffine, circuit_of, has_circuit
 from vaikit.ir.dpu_graph import Step, Tensor
-from vaikit.ir.nodes import constant_of, dpu_op, extra_bits_of, known_shape, layers_of, position_of
+from vaikit.ir.metadata import extra_bits_of, layers_of, placed_position
+from vaikit.ir.nodes import constant_of, dpu_op, known_shape
 
 # Wide weights have this many bits below those of int8.
 LOW_BITS = 3
@@ -38,9 +39,7 @@ def low_weights_of(weights: ir.Value) -> np.ndarray | None:
 
 def dpu_tensor(value: ir.Value) -> Tensor:
     """Returns a quantized value as one call of the DPU sees it."""
-    position, data = position_of(value), constant_of(value)
-    if position is None:
-        raise ValueError(f"{value.name} has no position: the model is not quantized")
+    position, data = placed_position(value), constant_of(value)
     shape = (1, *known_shape(value)[1:]) if data is None else data.shape
     return Tensor(value.name or "", shape, position, data, extra_bits_of(value))
 

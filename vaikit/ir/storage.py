@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 from vaikit.errors import ModelError
 from vaikit.ir.interface import Port, interface_of
 from vaikit.ir.memory import LARGE_BYTES
+from vaikit.ir.metadata import DEVICE_KEY, position_of, subgraph_of
 from vaikit.ir.names import make_names_unique
-from vaikit.ir.nodes import DEVICE_KEY, DOMAIN, IR_VERSION, all_values, constant_of, position_of, subgraph_of
+from vaikit.ir.nodes import DOMAIN, IR_VERSION, all_values, constant_of
 from vaikit.ir.verifier import verify_graph
 
 FORMAT_VERSION = 1

@@ -10,15 +10,8 @@ import onnx_ir as ir
 
 from vaikit.ir.dpu_graph import DpuGraph
 from vaikit.ir.export import export_nodes
-from vaikit.ir.nodes import (
-    bodies_of,
-    computed_inputs,
-    dpu_op,
-    is_on_dpu,
-    is_python,
-    known_shape,
-    subgraph_of,
-)
+from vaikit.ir.metadata import is_on_dpu, subgraph_of
+from vaikit.ir.nodes import bodies_of, dpu_op, is_python, known_shape, read_from_outside
 from vaikit.ir.steps import dpu_tensor, steps_of
 from vaikit.records import Device
 
@@ -58,7 +51,7 @@ def all_subgraphs(model: ir.Model) -> list[Subgraph]:
 
 def _subgraphs_of(graph: ir.Graph) -> list[Subgraph]:
     groups = {name or "": tuple(nodes) for name, nodes in itertools.groupby(graph, subgraph_of)}
-    inputs = {name: _read_from_outside(nodes) for name, nodes in groups.items()}
+    inputs = {name: read_from_outside(nodes) for name, nodes in groups.items()}
     needed = {*graph.outputs, *itertools.chain.from_iterable(inputs.values())}
     result = []
     for name, nodes in groups.items():
@@ -69,11 +62,6 @@ def _subgraphs_of(graph: ir.Graph) -> list[Subgraph]:
             bodies = tuple(tuple(_subgraphs_of(body)) for body in bodies_of(first)) if is_stepped(first) else ()
             result.append(Subgraph(name, "CPU", nodes, inputs[name], outputs, bodies=bodies))
     return result
-
-
-def _read_from_outside(nodes: Sequence[ir.Node]) -> tuple[ir.Value, ...]:
-    made = {value for node in nodes for value in node.outputs}
-    return tuple(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
 
 
 def cpu_model(subgraph: Subgraph) -> onnx.ModelProto:

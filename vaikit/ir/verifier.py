@@ -4,7 +4,8 @@ import itertools
 
 import onnx_ir as ir
 
-from vaikit.ir.nodes import all_values, dpu_op, is_on_dpu, known_shape, position_of, subgraph_of
+from vaikit.ir.metadata import is_on_dpu, position_of, subgraph_of
+from vaikit.ir.nodes import all_values, dpu_op, known_shape
 
 
 def verify_graph(graph: ir.Graph) -> None:

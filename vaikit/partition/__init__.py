@@ -20,8 +20,9 @@ from vaikit.arch import Target
 from vaikit.constraints.fallbacks import Fallback, set_fallback
 from vaikit.constraints.hardware import HARDWARE
 from vaikit.errors import ModelError
+from vaikit.ir.metadata import joined_layers, layers_of, set_subgraph
 from vaikit.ir.names import suggestion
-from vaikit.ir.nodes import bodies_of, dpu_op, layers_of, set_subgraph
+from vaikit.ir.nodes import bodies_of, dpu_op
 from vaikit.partition.description import describe
 from vaikit.partition.pruning import final_concats, idle_clusters, joins_of_cpu_values
 from vaikit.partition.schedule import Flow, groups_in_order, schedule
@@ -30,7 +31,7 @@ __all__ = ["check_cpu_layers", "describe", "partition", "reserve_layers"]
 
 
 def check_cpu_layers(model: ir.Model, cpu_layers: Collection[str]) -> None:
-    known = dict.fromkeys(layer for node in model.graph.all_nodes() for layer in layers_of(node))
+    known = joined_layers(model.graph.all_nodes())
     for name in cpu_layers:
         if name not in known:
             raise ModelError(

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.macs import macs_of, size_of
 from vaikit.ir.matching import VIEWS, is_op
-from vaikit.ir.nodes import computed_inputs, is_on_dpu
+from vaikit.ir.nodes import computed_inputs
 from vaikit.ir.subgraphs import Subgraph
 from vaikit.ir.traversal import components, reachable
 
@@ -126,5 +126,5 @@ class Chooser:
         runs = self._times.runs[next(iter(nodes))] if nodes else 0
         # The changes of layout that lowering put at the edges go with the nodes that need them.
         edges = {node for value in (*entering, *leaving) for node in (value.producer(), *value.consumers()) if node}
-        views = [node for node in edges if node in self._origins and is_op(node, *VIEWS) and not is_on_dpu(node)]
+        views = [node for node in edges if node in self._origins and is_op(node, *VIEWS)]
         return runs * math.fsum(times) + math.fsum(self._times.placed[node] for node in views)

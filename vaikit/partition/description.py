@@ -12,8 +12,9 @@ from vaikit.constraints.standard import can_rewrite, is_weight_layer, shape_reme
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.loops import iterations
 from vaikit.cost.macs import macs_of
+from vaikit.ir.metadata import is_on_dpu, layers_of, position_of
 from vaikit.ir.names import as_typed
-from vaikit.ir.nodes import bodies_of, computed_inputs, is_on_dpu, is_python, layers_of, position_of
+from vaikit.ir.nodes import bodies_of, computed_inputs, is_python, sizes_or
 from vaikit.ir.subgraphs import Subgraph, subgraphs
 from vaikit.ir.traversal import reachable
 from vaikit.partition.schedule import Flow
@@ -113,7 +114,7 @@ def _tensors(values: Iterable[ir.Value]) -> tuple[TensorInfo, ...]:
     return tuple(
         TensorInfo(
             value.name or "",
-            None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape),
+            None if value.shape is None else tuple(sizes_or(value, None)),
             "unknown" if value.dtype is None else value.dtype.numpy().name,
             position_of(value),
         )

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from vaikit.constraints.fallbacks import Fallback
 from vaikit.ir import ops
 from vaikit.ir.matching import is_op
-from vaikit.ir.nodes import dpu_op, known_shape, layers_of, position_of
+from vaikit.ir.metadata import layers_of, position_of
+from vaikit.ir.nodes import dpu_op, known_shape
 from vaikit.partition.schedule import Flow, Phases, clusters
 
 Fallbacks = dict[ir.Node, Fallback]

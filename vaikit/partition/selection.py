@@ -23,7 +23,7 @@ from vaikit.constraints.standard import (
     has_dpu_form,
     is_weight_layer,
 )
-from vaikit.ir.matching import computed_operands, is_op, operand, readers_beyond, source_behind
+from vaikit.ir.matching import computed_operands, downstream, is_op, operand, readers_beyond, source_behind
 from vaikit.ir.nodes import FIX_POINT, bodies_of, known_shape
 from vaikit.transforms.building.views import is_view
 from vaikit.transforms.curves import PointwiseFunction, find_functions
@@ -84,14 +84,9 @@ def side_inputs(graph: ir.Graph) -> set[ir.Value]:
 
     The DPU can take these as further inputs, so a sum or a product with one need not cut a subgraph in two.
     """
-    late: set[ir.Value] = set()
-    ready: set[ir.Value] = set()
-    for node in graph:
-        if is_weight_layer(node) or bodies_of(node) or not late.isdisjoint(node.inputs):
-            late.update(node.outputs)
-        elif not has_dpu_form(node) or not ready.isdisjoint(node.inputs):
-            ready.update(node.outputs)
-    return ready
+    late = downstream(graph, lambda node: is_weight_layer(node) or bool(bodies_of(node)))
+    from_cpu = downstream(graph, lambda node: not has_dpu_form(node))
+    return {value for node in from_cpu - late for value in node.outputs}
 
 
 def functions_between_dpu_layers(

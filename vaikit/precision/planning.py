@@ -13,7 +13,8 @@ import onnx_ir as ir
 from vaikit.cost.estimate import RunTimes
 from vaikit.cost.macs import macs_of, size_of
 from vaikit.ir.matching import operand
-from vaikit.ir.nodes import computed_inputs, is_on_dpu
+from vaikit.ir.metadata import is_on_dpu, is_read_off_dpu
+from vaikit.ir.nodes import computed_inputs
 from vaikit.ir.steps import LOW_BITS
 from vaikit.precision.sensitivity import Grids, Rounding
 from vaikit.precision.widening import INPUT_BITS, Widening, Widths, can_widen, input_of, lost_bits
@@ -58,8 +59,8 @@ class Planner:
         self._widening_ms, self._lost_bits = cache(self._price_widening), cache(self._count_lost_bits)
         self._moving_ms, self._ends = lru_cache(16)(self._price_moves), cache(self._find_ends)
         self._values_of = cache(lambda node: (*computed_inputs(node), *node.outputs))
-        groups = [_makers(each) for each in harms if not each.layers and all(map(_is_made_on_dpu, each.values))]
-        self._groups = [group for group in groups if can_widen(group, Widths(), times.target)]
+        groups = [_makers(each) for each in harms if not each.layers]
+        self._groups = [group for group in groups if group and can_widen(group, Widths(), times.target)]
         by_node: dict[ir.Node | None, Group] = {node: group for group in self._groups for node in group}
         by_input: dict[tuple[ir.Value, ...], Group] = {(input_of(group[0]),): group for group in self._groups}
         # A rounding is lessened by widening the convolutions that make its value or, from the CPU, those that read it.
@@ -70,7 +71,7 @@ class Planner:
     def _nodes_that_round(self, rounding: Rounding) -> frozenset[ir.Node]:
         """A value stays rounded while any node that makes or reads it is on the DPU."""
         readers = () if rounding.layers else (node for value in rounding.values for node in value.consumers())
-        return frozenset(filter(is_on_dpu, (*_makers(rounding), *readers)))
+        return frozenset((*_makers(rounding), *filter(is_on_dpu, readers)))
 
     def noise(self, plan: PrecisionPlan) -> float:
         return sum(harm * self._share_left(each, plan) for each, harm in self._harms.items())
@@ -78,7 +79,8 @@ class Planner:
     def _share_left(self, rounding: Rounding, plan: PrecisionPlan) -> float:
         if self._rounders[rounding] <= plan.moved:
             return 0
-        is_entry = not _is_made_on_dpu(rounding.values[0]) or rounding.values[0].producer() in plan.moved
+        maker = rounding.values[0].producer()
+        is_entry = not is_on_dpu(maker) or maker in plan.moved
         group = (self._reading if is_entry and not rounding.layers else self._making)[rounding]
         if (widths := plan.widths.get(group)) is None or not self._can_widen(group, widths, plan.moved):
             return 1
@@ -114,8 +116,8 @@ class Planner:
             (size_of(value) * (rate + rates.call_ms_per_mb) + rates.step_ns / 2) / 1e6 + rates.call_ms / 2
             for rate in (rates.quantize_ns, rates.dequantize_ns)
         )
-        leaves = value.is_graph_output() or len(readers) < len(value.consumers())
-        return _Ends(value.producer() if _is_made_on_dpu(value) else None, readers, leaves, entering_ms, leaving_ms)
+        maker = value.producer()
+        return _Ends(maker if is_on_dpu(maker) else None, readers, is_read_off_dpu(value), entering_ms, leaving_ms)
 
     def _price_widening(self, group: Group, widths: Widths) -> float:
         rates = self._times.target.costs.host
@@ -203,8 +205,5 @@ def _undone(plan: PrecisionPlan, before: PrecisionPlan, after: PrecisionPlan) ->
 
 
 def _makers(rounding: Rounding) -> Group:
-    return tuple(node for value in rounding.values if (node := value.producer()) is not None)
-
-
-def _is_made_on_dpu(value: ir.Value) -> bool:
-    return (node := value.producer()) is not None and is_on_dpu(node)
+    """Returns the nodes that make the rounded values on the DPU. There are none for a value that enters it."""
+    return tuple(filter(is_on_dpu, (value.producer() for value in rounding.values)))

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.nodes import extra_bits_of, known_shape, position_of, real_constant
+from vaikit.ir.metadata import extra_bits_of, position_of, real_constant
+from vaikit.ir.nodes import known_shape
 from vaikit.precision.widening import sole_entry
 from vaikit.quantize.comparison import Noise
 from vaikit.quantize.network import DpuLayer, DpuNetwork, finest_position_of, scales_of

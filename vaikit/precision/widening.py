@@ -11,11 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.fallbacks import hands_on
+from vaikit.constraints.fallbacks import hands_on, is_mere_view
 from vaikit.constraints.hardware import fits_conv_engine, window_of
 from vaikit.ir import ops
-from vaikit.ir.matching import VIEWS, is_op, operand, readers_beyond, source_behind
-from vaikit.ir.nodes import dpu_node, dpu_op, is_on_dpu, real_constant, remove_dead_nodes
+from vaikit.ir.matching import is_op, operand, readers_beyond, source_behind
+from vaikit.ir.metadata import is_on_dpu, real_constant
+from vaikit.ir.nodes import dpu_node, dpu_op, remove_dead_nodes
 from vaikit.ir.steps import widen_weights
 from vaikit.transforms.transformers.editing import LARGEST, Editor, giving, taking
 
@@ -52,7 +53,7 @@ def _only_reorders(node: ir.Node) -> bool:
 
 
 def _only_moves(node: ir.Node) -> bool:
-    return _only_reorders(node) or (is_op(node, *VIEWS) and not hands_on(node))
+    return _only_reorders(node) or is_mere_view(node)
 
 
 def input_of(node: ir.Node) -> ir.Value:
@@ -63,11 +64,7 @@ def input_of(node: ir.Node) -> ir.Value:
 def sole_entry(nodes: Sequence[ir.Node], moved: Collection[ir.Node] = ()) -> ir.Value | None:
     """Returns the value from the CPU that these convolutions read, if nothing else on the DPU reads it."""
     entry = input_of(nodes[0])
-    on_dpu = {
-        node
-        for node in (entry.producer(), *readers_beyond(entry, _only_reorders))
-        if node is not None and is_on_dpu(node)
-    }
+    on_dpu = set(filter(is_on_dpu, (entry.producer(), *readers_beyond(entry, _only_reorders))))
     return entry if on_dpu.difference(moved) == {*nodes} else None
 
 

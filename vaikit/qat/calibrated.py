@@ -7,7 +7,8 @@ from vaikit.arch import resolve_target
 from vaikit.compiler.passes import rewrite
 from vaikit.data import Samples
 from vaikit.ir import ops
-from vaikit.ir.nodes import dpu_op, is_on_dpu, layers_of, position_of, real_constant
+from vaikit.ir.metadata import is_on_dpu, layers_of, position_of, real_constant
+from vaikit.ir.nodes import dpu_op
 from vaikit.partition import partition
 from vaikit.qat.units import CONVOLUTIONS, Unit
 from vaikit.quantize import quantize

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import position_of
+from vaikit.ir.metadata import position_of
 from vaikit.quantize.network import DpuLayer, DpuNetwork, channels_of
 
 FIXED = 0

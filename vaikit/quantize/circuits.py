@@ -12,12 +12,12 @@ import numpy as np
 
 from vaikit.ir import formulas, ops
 from vaikit.ir.circuits import GATE_POSITION, Circuit, IntegerAffine, circuit_of, gate_shares
+from vaikit.ir.metadata import placed_position
 from vaikit.ir.shift_limits import MAX_BIAS_SHIFT, MAX_CUT
 from vaikit.quantize.effort import Tolerance
 from vaikit.quantize.network import DpuLayer, finest_position_of, scales_of
 from vaikit.quantize.rounding import nearest, nearest_plane
 from vaikit.reference.exact import INT8_VALUES, circuit_table, look_up
-from vaikit.reference.executors import placed_position
 from vaikit.runtime import quantize
 
 # A gate's ramps start out nested around the point where it is half open, with these multiples of its slope there.

@@ -12,9 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import known_shape, position_of
+from vaikit.ir.matching import only_reader
+from vaikit.ir.metadata import position_of
+from vaikit.ir.nodes import known_shape
 from vaikit.quantize.exits import exit_noise, float_exits
-from vaikit.quantize.network import DpuLayer, DpuNetwork, only_reader
+from vaikit.quantize.network import DpuLayer, DpuNetwork
 from vaikit.quantize.profile import reach_of
 from vaikit.quantize.statistics import Calibration
 from vaikit.reference.executors import Feeds, FloatExecutor

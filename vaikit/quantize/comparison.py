@@ -11,8 +11,9 @@ import onnx_ir as ir
 from vaikit.ir import ops
 from vaikit.ir.dpu_graph import reals_of_constant
 from vaikit.ir.interface import interface_of
+from vaikit.ir.metadata import extra_bits_of, layers_of, placed_position, real_constant
 from vaikit.ir.names import as_typed
-from vaikit.ir.nodes import computed_inputs, extra_bits_of, layers_of, real_constant
+from vaikit.ir.nodes import computed_inputs
 from vaikit.ir.steps import LOW_BITS, low_weights_of
 from vaikit.quantize.circuits import circuit_error
 from vaikit.quantize.network import DpuLayer, DpuNetwork, scales_of
@@ -20,7 +21,7 @@ from vaikit.quantize.runs import chunks
 from vaikit.quantize.saturation import felt
 from vaikit.records import LayerError, Progress, main_layer, no_progress
 from vaikit.reference import kernels
-from vaikit.reference.executors import Feeds, FloatExecutor, QuantizedExecutor, integers_of, placed_position
+from vaikit.reference.executors import Feeds, FloatExecutor, QuantizedExecutor, integers_of
 from vaikit.reference.stages import Stack, as_batch
 from vaikit.runtime import quantize
 

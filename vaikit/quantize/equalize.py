@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import real_constant
+from vaikit.ir.metadata import real_constant
 from vaikit.quantize.channels import FIXED, connected, scale_numbers
 from vaikit.quantize.network import DpuLayer, DpuNetwork, set_scales
 from vaikit.quantize.profile import Profile

@@ -18,7 +18,8 @@ import onnx_ir as ir
 
 from vaikit.ir import ops
 from vaikit.ir.circuits import set_circuit
-from vaikit.ir.nodes import known_shape, position_of, real_constant, set_extra_bits
+from vaikit.ir.metadata import placed_position, position_of, real_constant, set_extra_bits
+from vaikit.ir.nodes import known_shape
 from vaikit.ir.shift_limits import MAX_BIAS_SHIFT, MAX_CUT
 from vaikit.ir.steps import LOW_BITS, has_wide_weights, set_low_weights
 from vaikit.quantize.circuits import fit_circuit
@@ -36,16 +37,7 @@ from vaikit.quantize.profile import Profile
 from vaikit.quantize.rounding import nearest, round_weights
 from vaikit.records import Progress
 from vaikit.reference import kernels
-from vaikit.reference.executors import (
-    Feeds,
-    FloatExecutor,
-    as_held,
-    exact_stage,
-    integers_of,
-    placed_position,
-    reals_of,
-    run_quantized,
-)
+from vaikit.reference.executors import Feeds, FloatExecutor, as_held, exact_stage, integers_of, reals_of, run_quantized
 from vaikit.reference.stages import Stack, Stage, as_batch
 
 Intervals = Mapping[ir.Value, tuple[int, int]]

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import DataError
-from vaikit.ir.nodes import is_on_dpu, layers_of
+from vaikit.ir.metadata import is_on_dpu, layers_of
 from vaikit.quantize.runs import Reservoir
 from vaikit.reference.executors import Feeds
 

@@ -10,17 +10,9 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.ir import ops
+from vaikit.ir.metadata import is_on_dpu, is_read_off_dpu, position_of, real_constant, set_position
 from vaikit.ir.names import UniqueNames
-from vaikit.ir.nodes import (
-    computed_inputs,
-    constant_of,
-    dpu_op,
-    is_on_dpu,
-    known_shape,
-    position_of,
-    real_constant,
-    set_position,
-)
+from vaikit.ir.nodes import all_values, constant_of, dpu_op, known_shape, read_from_outside
 from vaikit.ir.shift_limits import FARTHEST
 
 _MOST_EQUALIZED_WEIGHTS = 1 << 23
@@ -83,11 +75,10 @@ class DpuNetwork:
             if is_on_dpu(node) and (op := dpu_op(node))
         ]
         self.maker = {layer.output: layer for layer in self.layers}
-        read = (value for layer in self.layers for value in computed_inputs(layer.node))
-        self.entries = [value for value in dict.fromkeys(read) if value not in self.maker]
+        self.entries = list(read_from_outside([layer.node for layer in self.layers]))
         """The DPU is given these values by the CPU or the user."""
         self.values = [*self.entries, *self.maker]
-        self.exits = {x for x in self.maker if x.is_graph_output() or not all(map(is_on_dpu, x.consumers()))}
+        self.exits = set(filter(is_read_off_dpu, self.maker))
         """The DPU makes these values for the CPU or the user."""
 
     @property
@@ -114,11 +105,6 @@ def channels_of(value: ir.Value) -> int:
     return known_shape(value)[-1]
 
 
-def only_reader(value: ir.Value) -> ir.Node | None:
-    readers = value.consumers()
-    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
-
-
 def finest_position(peak: float) -> int:
     """Returns the finest position at which a magnitude fits int8."""
     return int(np.clip(np.floor(np.log2(127.5 / float(peak))), -FARTHEST, FARTHEST)) if peak > 0 else FARTHEST
@@ -136,9 +122,7 @@ def is_on_grid(array: np.ndarray) -> bool:
 
 def give_constants_one_reader(model: ir.Model, graph: ir.Graph) -> None:
     """Each reader of a shared constant needs its own scale and position."""
-    made = (value for node in model.graph.all_nodes() for value in node.outputs)
-    values = (*made, *(value for each in model.graphs() for value in (*each.inputs, *each.initializers.values())))
-    names = UniqueNames(value.name or "" for value in values)
+    names = UniqueNames(value.name or "" for value in all_values(model.graph))
     for node in filter(is_on_dpu, graph):
         for index, value in enumerate(node.inputs):
             array = constant_of(value)

@@ -6,14 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import dpu_op, position_of, real_constant, set_position
+from vaikit.ir.matching import only_reader
+from vaikit.ir.metadata import position_of, real_constant, set_position
+from vaikit.ir.nodes import dpu_op
 from vaikit.ir.steps import has_wide_weights
 from vaikit.quantize.network import (
     DpuLayer,
     DpuNetwork,
     finest_position,
     finest_position_of,
-    only_reader,
     scaled_constants,
     scales_of,
     set_scales,

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
-from vaikit.ir.nodes import real_constant
+from vaikit.ir.metadata import real_constant
 from vaikit.quantize.channels import channel_sources
 from vaikit.quantize.network import DpuLayer, DpuNetwork, channels_of
 from vaikit.quantize.statistics import Calibration, Histogram

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir import ops
+from vaikit.ir.matching import RESHAPES, only_reader
 from vaikit.ir.nodes import dpu_op
-from vaikit.quantize.network import channels_of, only_reader
+from vaikit.quantize.network import channels_of
 from vaikit.reference.kernels import compute_float
 
 Reader = Callable[[np.ndarray], np.ndarray]
@@ -26,7 +27,7 @@ def saturating_reader(value: ir.Value) -> Reader | None:
     """Returns the saturating function, of rows of channels, that alone reads a value, if there is one."""
     channels, reader = channels_of(value), only_reader(value)
     keeps_rows = True
-    while reader is not None and reader.op_type in ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"):
+    while reader is not None and reader.op_type in (*RESHAPES, "Transpose"):
         value = reader.outputs[0]
         keeps_rows &= reader.op_type != "Transpose" and value.shape is not None and value.shape[-1:] == (channels,)
         reader = only_reader(value)

@@ -7,8 +7,10 @@ import onnx_ir as ir
 
 from vaikit.errors import DataError
 from vaikit.ir import formulas, ops
-from vaikit.ir.nodes import known_shape, layers_of
-from vaikit.quantize.network import DpuNetwork, channels_of, only_reader
+from vaikit.ir.matching import only_reader
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import known_shape
+from vaikit.quantize.network import DpuNetwork, channels_of
 from vaikit.quantize.saturation import Reader, saturating_reader
 from vaikit.reference.stages import Stack
 

@@ -11,7 +11,8 @@ from vaikit.errors import DataError
 from vaikit.ir import ops
 from vaikit.ir.circuits import circuit_of
 from vaikit.ir.interface import State, interface_of
-from vaikit.ir.nodes import computed_inputs, dpu_op, is_on_dpu, known_shape, position_of, real_constant
+from vaikit.ir.metadata import is_on_dpu, placed_position, real_constant
+from vaikit.ir.nodes import computed_inputs, dpu_op, known_shape, numpy_type
 from vaikit.ir.steps import dpu_tensor, steps_of
 from vaikit.reference.exact import chained, circuit_table, look_up, prepare
 from vaikit.reference.stages import Stack, Stage, as_batch, as_stack, plan_stages, stack
@@ -20,17 +21,6 @@ from vaikit.runtime import dequantize, quantize
 Feeds = Mapping[str, np.ndarray]
 Watcher = Callable[[ir.Graph, Feeds], None]
 Observer = Callable[[ir.Value, Stack], None]
-
-
-def _is_exact(node: ir.Node | None) -> bool:
-    return node is not None and is_on_dpu(node)
-
-
-def placed_position(value: ir.Value) -> int:
-    position = position_of(value)
-    if position is None:
-        raise ValueError(f"{value.name} has no position: the model is not quantized")
-    return position
 
 
 def _exact_kernel(node: ir.Node) -> Callable[[Sequence[np.ndarray | None]], np.ndarray]:
@@ -65,24 +55,24 @@ def exact_stage(stage: Stage) -> Stage:
 
 def integers_of(value: ir.Value, held: Stack) -> np.ndarray:
     """Running a quantized model holds whole numbers for what the DPU makes, and real values for the rest."""
-    return np.asarray(held) if _is_exact(value.producer()) else quantize(np.asarray(held), placed_position(value))
+    return np.asarray(held) if is_on_dpu(value.producer()) else quantize(np.asarray(held), placed_position(value))
 
 
 def reals_of(value: ir.Value, held: Stack) -> Stack:
-    return dequantize(np.asarray(held), placed_position(value)) if _is_exact(value.producer()) else held
+    return dequantize(np.asarray(held), placed_position(value)) if is_on_dpu(value.producer()) else held
 
 
 def as_held(feeds: Mapping[ir.Value, Stack]) -> dict[ir.Value, Stack]:
     """A body is fed real values, even for what it captures from a DPU node outside, which is held as whole numbers."""
     return {
-        value: quantize(np.asarray(fed), placed_position(value)) if _is_exact(value.producer()) else fed
+        value: quantize(np.asarray(fed), placed_position(value)) if is_on_dpu(value.producer()) else fed
         for value, fed in feeds.items()
     }
 
 
 def run_quantized(stage: Stage, values: Mapping[ir.Value, Stack], count: int) -> list[Stack]:
     """Runs one stage of a quantized model. On the DPU, that must be an `exact_stage`."""
-    convert = integers_of if _is_exact(stage.dpu_node) else reals_of
+    convert = integers_of if is_on_dpu(stage.dpu_node) else reals_of
     return stage.run([convert(value, values[value]) for value in stage.inputs], count)
 
 
@@ -164,7 +154,7 @@ class FloatExecutor:
         return self._bodies[body].run(feeds)
 
     def _input(self, value: ir.Value, feeds: Feeds) -> np.ndarray:
-        dtype = (value.dtype or ir.DataType.FLOAT).numpy()
+        dtype = numpy_type(value)
         if value.name and value.name in feeds:
             return np.asarray(feeds[value.name], dtype)
         if any(state.input == value.name for state in self.states):
@@ -177,7 +167,7 @@ class QuantizedExecutor(FloatExecutor):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._exact = {stage: exact_stage(stage) for stage in self.stages if _is_exact(stage.dpu_node)}
+        self._exact = {stage: exact_stage(stage) for stage in self.stages if is_on_dpu(stage.dpu_node)}
 
     def start(self, samples: Sequence[Feeds]) -> dict[ir.Value, Stack]:
         return as_held(super().start(samples))

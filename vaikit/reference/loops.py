@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.ir.nodes import bodies_of, computed_inputs, constant_of
+from vaikit.ir.nodes import bodies_of, computed_inputs, constant_of, numpy_type, sizes_or
 
 # It runs one body on its inputs and captured values, and returns its outputs. All go by name.
 BodyRunner = Callable[[ir.Graph, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
@@ -57,5 +57,4 @@ def endless_loop(names: str, seconds: float) -> ModelError:
 
 
 def _empty(value: ir.Value) -> np.ndarray:
-    shape = [size if isinstance(size, int) else 0 for size in value.shape or ()]
-    return np.zeros([0, *shape], (value.dtype or ir.DataType.FLOAT).numpy())
+    return np.zeros([0, *sizes_or(value, 0)], numpy_type(value))

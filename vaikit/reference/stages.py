@@ -17,7 +17,17 @@ import onnxruntime
 from vaikit.errors import ModelError
 from vaikit.ir.export import export_nodes
 from vaikit.ir.memory import LARGE_BYTES
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, computed_inputs, dpu_op, position_of, real_constant
+from vaikit.ir.metadata import position_of, real_constant
+from vaikit.ir.nodes import (
+    DOMAIN,
+    FIX_POINT,
+    bodies_of,
+    computed_inputs,
+    dpu_op,
+    numpy_type,
+    read_from_outside,
+    rounding_position,
+)
 from vaikit.ir.subgraphs import is_stepped
 from vaikit.reference.kernels import compute_float
 from vaikit.reference.loops import BodyRunner, endless_loop, run_control
@@ -116,7 +126,7 @@ def _one_by_one(
 
 
 def _fix_point(node: ir.Node, arrays: list[np.ndarray]) -> list[np.ndarray]:
-    position = node.attributes["position"].as_int()
+    position = rounding_position(node)
     return [dequantize(quantize(arrays[0], position), position)]
 
 
@@ -129,9 +139,7 @@ def _python_function(node: ir.Node) -> Callable[[list[np.ndarray]], list[np.ndar
 
     def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
         try:
-            return call_function(
-                function, arrays, [(value.dtype or ir.DataType.FLOAT).numpy() for value in node.outputs]
-            )
+            return call_function(function, arrays, [numpy_type(value) for value in node.outputs])
         except Exception as error:
             raise ModelError(f"The function {name!r}, bound to {node.name!r}, failed: {error!r}. Mend it.") from error
 
@@ -143,8 +151,7 @@ def _is_large_constant(value: ir.Value) -> bool:
 
 
 def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -> Stage:
-    made = {value for node in nodes for value in node.outputs}
-    inputs = list(dict.fromkeys(value for node in nodes for value in computed_inputs(node) if value not in made))
+    inputs = read_from_outside(nodes)
     # onnxruntime would hold several copies of a large constant, but reads an input where it lies.
     large = list(dict.fromkeys(x for node in nodes for x in filter(None, node.inputs) if _is_large_constant(x)))
     proto = export_nodes(nodes, [*inputs, *large], outputs)
@@ -171,4 +178,4 @@ def _onnx_stage(nodes: list[ir.Node], outputs: list[ir.Value], seconds: float) -
         finally:
             timer.cancel()
 
-    return Stage(tuple(inputs), tuple(outputs), _one_by_one(call))
+    return Stage(inputs, tuple(outputs), _one_by_one(call))

@@ -10,20 +10,18 @@ from vaikit.constraints.fallbacks import Fallback, set_fallback
 from vaikit.constraints.standard import has_dpu_form
 from vaikit.errors import ModelError
 from vaikit.ir.dpu_graph import DpuGraph, Tensor
-from vaikit.ir.matching import VIEWS, is_op, operand
-from vaikit.ir.nodes import (
-    FIX_POINT,
-    dpu_node,
+from vaikit.ir.matching import VIEWS, is_op, operand, sole_producer
+from vaikit.ir.metadata import (
     is_on_dpu,
-    is_python,
+    is_read_off_dpu,
     position_of,
-    remove_node,
     set_extra_bits,
     set_layers,
     set_position,
     set_subgraph,
     subgraph_of,
 )
+from vaikit.ir.nodes import FIX_POINT, dpu_node, is_python, remove_node
 from vaikit.records import Note
 from vaikit.vitis.model_reader import ModelReader, PythonNodeMaker, bind_advice, needed_ops, unread_ops
 
@@ -101,10 +99,8 @@ def _leave_rounding_to_dpu_call(node: ir.Node) -> None:
     if not is_op(node, FIX_POINT):
         return
     source, rounded = operand(node), node.outputs[0]
-    position, maker = position_of(rounded), source.producer()
-    if position is None or maker is None or is_on_dpu(maker) or len(source.uses()) > 1 or source.is_graph_output():
-        return
-    if all(map(is_on_dpu, rounded.consumers())) and not rounded.is_graph_output():
+    position, maker = position_of(rounded), sole_producer(source)
+    if position is not None and maker is not None and not is_on_dpu(maker) and not is_read_off_dpu(rounded):
         rounded.replace_all_uses_with(source)
         remove_node(node)
         source.name = rounded.name

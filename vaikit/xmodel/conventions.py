@@ -8,6 +8,7 @@ import numpy as np
 from vaikit import xmodel
 from vaikit.errors import ModelError
 from vaikit.ir import ops
+from vaikit.ir.limits import MAX_TENSOR_ELEMENTS
 from vaikit.ir.ops import Pads, Pair, Shape
 from vaikit.ir.shift_limits import FARTHEST
 
@@ -20,7 +21,6 @@ CONVOLUTIONS: dict[str, type[ops.Convolution]] = {
 ACTIVATIONS: dict[str, ops.Activation] = {"NONE": "none", "RELU": "relu", "RELU6": "relu6", "LEAKYRELU": "leaky_relu"}
 PAD_MODES = {"CONSTANT": "zero", "REFLECT": "reflect", "SYMMETRIC": "symmetric"}
 
-_MOST_VALUES = 2**29
 
 HARD_SIGMOID_GAIN = 6 * ops.HARD_SIGMOID_SLOPE
 
@@ -41,8 +41,8 @@ def unreadable(op: xmodel.Op, error: Exception) -> ModelError:
 
 
 def checked_shape(shape: Shape) -> Shape:
-    if min(shape, default=1) < 1 or math.prod(shape) > _MOST_VALUES:
-        raise UnsupportedFormError(f"it makes a tensor {shape}, and vaikit takes 1 to {_MOST_VALUES:,} values")
+    if min(shape, default=1) < 1 or math.prod(shape) > MAX_TENSOR_ELEMENTS:
+        raise UnsupportedFormError(f"it makes a tensor {shape}, and vaikit takes 1 to {MAX_TENSOR_ELEMENTS:,} values")
     return shape
 
 

@@ -20,7 +20,8 @@ from vaikit.frontends.keras.network import KerasLayer, leaves, map_leaves
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.tensorflow import trace
 from vaikit.ir.builder import FLOAT, GraphBuilder, dims
-from vaikit.ir.nodes import constant_of, set_layers
+from vaikit.ir.metadata import set_layers
+from vaikit.ir.nodes import constant_of
 from vaikit.reference import FloatExecutor
 
 _PROBE_SIZES = (1, 2, 5, 16, 61, 300)

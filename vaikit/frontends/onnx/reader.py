@@ -16,8 +16,9 @@ from vaikit.frontends.options import ReadOptions, check_names
 from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
 from vaikit.ir.analysis.facts import Fact, stated_fact, static_only
 from vaikit.ir.interface import Interface, Port, set_interface
+from vaikit.ir.metadata import layers_of
 from vaikit.ir.names import UniqueNames, make_names_unique, suggestion
-from vaikit.ir.nodes import DOMAIN, layers_of
+from vaikit.ir.nodes import DOMAIN
 from vaikit.records import Note
 
 _PORT_TYPES = frozenset(

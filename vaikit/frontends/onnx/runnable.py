@@ -14,7 +14,8 @@ from vaikit.frontends.onnx.windows import oversized_window
 from vaikit.ir.analysis.facts import Fact, static_only
 from vaikit.ir.analysis.shapes import ShapeAnalysis
 from vaikit.ir.limits import check_tensor_size
-from vaikit.ir.nodes import OPSET, bodies_of, is_python, layers_of, static_shape
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import OPSET, bodies_of, is_python, static_shape
 from vaikit.ir.ops import Shape
 from vaikit.ir.sessions import probe_session
 

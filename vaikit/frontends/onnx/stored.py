@@ -9,7 +9,8 @@ from vaikit.errors import ModelError
 from vaikit.frontends.bindings import BUILT_IN, read_binding
 from vaikit.frontends.options import ReadOptions, resolve_shapes
 from vaikit.ir.interface import interface_of
-from vaikit.ir.nodes import is_python, layers_of
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import is_python
 from vaikit.ir.storage import model_from_proto
 
 

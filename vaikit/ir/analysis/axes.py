@@ -13,6 +13,7 @@ import onnx_ir as ir
 from vaikit.ir.analysis.einsum import matmul_equation, spelled_out
 from vaikit.ir.analysis.facts import Dims
 from vaikit.ir.analysis.shapes import ShapeAnalysis
+from vaikit.ir.matching import RECURRENT, optional_operand
 from vaikit.ir.nodes import is_read
 
 AxisMap = dict[int, int]
@@ -55,7 +56,7 @@ class Operands:
         self.node, self.facts = node, facts
 
     def has(self, index: int) -> bool:
-        return index < len(self.node.inputs) and self.node.inputs[index] is not None
+        return optional_operand(self.node, index) is not None
 
     def rank(self, index: int = 0) -> int:
         value = self.node.inputs[index]
@@ -191,8 +192,6 @@ def _python(x: Operands) -> list[AxisMap]:
 def _names(text: str, rule: Callable[[Operands], list[AxisMap]]) -> dict[str, Callable[[Operands], list[AxisMap]]]:
     return dict.fromkeys(text.split(), rule)
 
-
-RECURRENT = ("GRU", "LSTM", "RNN")
 
 # Each rule gives a map for each of the node's first inputs. Further inputs must be the same for all samples.
 AXIS_MAPS: dict[str, Callable[[Operands], list[AxisMap]]] = {

@@ -13,8 +13,9 @@ import numpy as np
 from vaikit.ir.analysis.axes import NotFollowed, Operands, SampleAxis
 from vaikit.ir.analysis.batch_sizes import Multiple, product
 from vaikit.ir.analysis.facts import Dims
+from vaikit.ir.matching import VIEWS
 
-_KEEP_VALUES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_KEEP_VALUES = (*VIEWS, "Cast", "Expand", "Slice")
 
 
 @dataclass(frozen=True)

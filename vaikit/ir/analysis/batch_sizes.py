@@ -15,6 +15,7 @@ from vaikit.ir.analysis.axes import NotFollowed
 from vaikit.ir.analysis.evaluate import MOVEMENTS, data_count, move
 from vaikit.ir.analysis.facts import Dim, Dims, quotient
 from vaikit.ir.analysis.shapes import ShapeAnalysis
+from vaikit.ir.matching import made_by
 
 _UNKNOWN_FACTORS = (f"unknown factor {number}" for number in itertools.count())
 
@@ -68,8 +69,8 @@ def _holds_sizes(value: ir.Value, facts: ShapeAnalysis) -> bool:
 
 def _tests_for_minus_one(where: ir.Node) -> bool:
     """Recognizes PyTorch's `expand`, which replaces each -1 in a shape. No Multiple is -1."""
-    test = where.inputs[0] and where.inputs[0].producer()
-    return bool(test and test.op_type == "Equal" and test.inputs[0] is where.inputs[2])
+    test = made_by(where.inputs[0], "Equal")
+    return test is not None and test.inputs[0] is where.inputs[2]
 
 
 def _combine(op_type: str, one: Any, other: Any) -> Any:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.analysis.axes import AXIS_MAPS, RECURRENT, AxisMap, NotFollowed, Operands, SampleAxis
+from vaikit.ir.analysis.axes import AXIS_MAPS, AxisMap, NotFollowed, Operands, SampleAxis
 from vaikit.ir.analysis.batch_indices import SampleNumbers, follow_numbers, numbered_range
 from vaikit.ir.analysis.batch_layouts import BatchOperands, TakesOneSize, filled, reshaped, resized, sizes_of
 from vaikit.ir.analysis.batch_sizes import Multiple, compute_sizes
@@ -25,7 +25,9 @@ from vaikit.ir.analysis.early_exits import EarlyExit
 from vaikit.ir.analysis.facts import LARGEST_SETTING, stated_fact
 from vaikit.ir.analysis.sample_loops import outputs_by_sample
 from vaikit.ir.analysis.shapes import ShapeAnalysis
-from vaikit.ir.nodes import bodies_of, layers_of, values_read
+from vaikit.ir.matching import RECURRENT, made_by
+from vaikit.ir.metadata import layers_of
+from vaikit.ir.nodes import bodies_of, values_read
 from vaikit.records import Note
 
 
@@ -183,8 +185,7 @@ class _Follower:
     def _require_uniform(self, value: ir.Value | None, samples: SampleAxis) -> None:
         """A value that does not come from the samples may lie along their axis if it is the same for each."""
         fact, axis = self.facts[value], samples.axis
-        maker = value and value.producer()
-        if (fact.dims and fact.dims[axis] == 1) or (maker and maker.op_type in ("ConstantOfShape", "SequenceEmpty")):
+        if (fact.dims and fact.dims[axis] == 1) or made_by(value, "ConstantOfShape", "SequenceEmpty"):
             return
         if fact.constant is None or not all(isinstance(size, int) for size in samples.outer):
             raise NotFollowed

@@ -15,10 +15,9 @@ import onnx_ir as ir
 from vaikit.ir.analysis.axes import Dependence
 from vaikit.ir.analysis.facts import slice_cuts
 from vaikit.ir.analysis.shapes import ShapeAnalysis
+from vaikit.ir.matching import RESTATING, carried_values, made_by, optional_operand
 from vaikit.ir.nodes import bodies_of, values_read
 
-# A truth value keeps its meaning through these.
-_VIEWS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _BOOL = ir.DataType.BOOL
 
 
@@ -33,7 +32,7 @@ class FinishedFlag:
     def says(self, value: ir.Value | None) -> bool | None:
         """Returns what a value is for a finished sample, if it is only this flag or its negation."""
         truth = self.done
-        while value not in self.values and (node := _maker(value, "Not", *_VIEWS)):
+        while value not in self.values and (node := made_by(value, "Not", *RESTATING)):
             value, truth = node.inputs[0], truth != (node.op_type == "Not")
         return truth if value in self.values else None
 
@@ -43,12 +42,12 @@ class EarlyExit:
         self._loop, self._facts = loop, facts
         self._is_shared, self._is_by_sample = dependence.is_shared, dependence.is_by_sample
         (self._body,) = bodies_of(loop)
-        self._carried = list(zip(loop.inputs[2:], self._body.inputs[2:], self._body.outputs[1:], strict=False))
+        self._carried = carried_values(loop)
 
     def settled_outputs(self) -> set[int]:
         """Returns the places of the loop's outputs that further iterations cannot change for a finished sample."""
         for values in self._carried:
-            update = _maker(values[2], "Or", "And")
+            update = made_by(values[2], "Or", "And")
             if update is not None and values[1] in update.inputs and self._is_by_sample(values[1]):
                 flag = FinishedFlag(values, done=update.op_type == "Or")
                 if self._only_flag_ends_it(flag):
@@ -75,12 +74,12 @@ class EarlyExit:
 
     def _asks_if_all_finished(self, value: ir.Value, flag: FinishedFlag) -> bool:
         # A count of the unfinished samples says more than that, unless it is only compared with zero.
-        test = _maker(value, "Cast", "Equal", "Greater")
+        test = made_by(value, "Cast", "Equal", "Greater")
         if test and (self._number(test.inputs[1]) == 0 if test.inputs[1:] else test.attributes.get_int("to") == _BOOL):
-            count = _maker(test.inputs[0], "ReduceSum")
+            count = made_by(test.inputs[0], "ReduceSum")
             if count and self._facts[value].size == 1 and flag.says(count.inputs[0]) is False:
                 return True
-        extreme = _maker(value, "ReduceMin", "ReduceMax")
+        extreme = made_by(value, "ReduceMin", "ReduceMax")
         if extreme is None or self._facts[value].size != 1:
             return False
         return flag.says(extreme.inputs[0]) is (extreme.op_type == "ReduceMin")
@@ -91,7 +90,7 @@ class EarlyExit:
             return False
         if given in flag.values or _once_finished(given, flag) is taken:
             return True
-        joined = _maker(given, "Concat")
+        joined = made_by(given, "Concat")
         if joined is None or len(joined.inputs) != 2 or joined.inputs[0] is not taken:
             return False
         filler, dims = self._number(_once_finished(joined.inputs[1], flag)), self._facts[initial].dims
@@ -107,7 +106,7 @@ class EarlyExit:
         if pad.op_type != "Pad" or pad.attributes.get_string("mode", "constant") != "constant":
             return False
         pads = self._facts[pad.inputs[1]].constant
-        padding = self._number(pad.inputs[2]) if len(pad.inputs) > 2 and pad.inputs[2] else 0
+        padding = self._number(pad.inputs[2]) if optional_operand(pad, 2) else 0
         if pads is None or padding != filler or pad.outputs[0].is_graph_output():
             return False
         rank = len(pads) // 2
@@ -127,11 +126,6 @@ class EarlyExit:
 
 def _once_finished(value: ir.Value | None, flag: FinishedFlag) -> ir.Value | None:
     """Returns what a choice by the flag gives for a finished sample."""
-    choice = _maker(value, "Where")
+    choice = made_by(value, "Where")
     truth = None if choice is None else flag.says(choice.inputs[0])
     return None if choice is None or truth is None else choice.inputs[1 if truth else 2]
-
-
-def _maker(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and node.op_type in ops else None

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, Dim, Fact, slice_cuts
+from vaikit.ir.matching import VIEWS
 from vaikit.ir.nodes import bodies_of
 from vaikit.ir.sessions import probe_session
 
@@ -15,8 +16,7 @@ RANDOM_OPS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 
-_RESHAPES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-MOVEMENTS = _RESHAPES | {"Transpose", "Concat", "Gather", "Slice", "Split", "Expand"}
+MOVEMENTS = frozenset({*VIEWS, "Concat", "Gather", "Slice", "Split", "Expand"})
 _UFUNCS: dict[str, np.ufunc] = {
     "Add": np.add,
     "Sub": np.subtract,

@@ -9,18 +9,16 @@ from collections.abc import Callable, Collection
 import onnx_ir as ir
 
 from vaikit.ir.analysis.axes import Dependence
-from vaikit.ir.nodes import bodies_of, constant_of, values_read
-
-# The counter keeps its number through these.
-_VIEWS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+from vaikit.ir.matching import RESTATING, carried_values, made_by, number_of
+from vaikit.ir.nodes import bodies_of, values_read
 
 
 def outputs_by_sample(loop: ir.Node, outer: Dependence) -> set[int]:
     """Returns the places of the loop's outputs whose row i depends on sample i alone."""
     (body,) = bodies_of(loop)
-    carried = list(zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False))
-    counters = {old: new for first, old, new in carried if _is_number(first, 0) and _is_successor(new, old)}
-    starts = _is_number(loop.inputs[1], True) or _is_below_batch(loop.inputs[1], lambda x: _is_number(x, 0), outer)
+    carried = carried_values(loop)
+    counters = {old: new for first, old, new in carried if number_of(first) == 0 and _is_successor(new, old)}
+    starts = number_of(loop.inputs[1]) == 1 or _is_below_batch(loop.inputs[1], lambda x: number_of(x) == 0, outer)
     goes_on = _is_below_batch(body.outputs[0], lambda x: x in counters.values(), outer)
     if loop.inputs[0] is not None or not starts or not goes_on:
         return set()
@@ -33,15 +31,15 @@ def outputs_by_sample(loop: ir.Node, outer: Dependence) -> set[int]:
 
     for node in body:
         source = node.inputs[0] if node.inputs else None
-        if node.op_type in _VIEWS and source in numbers and all(map(is_own, node.inputs[1:])):
+        if node.op_type in RESTATING and source in numbers and all(map(is_own, node.inputs[1:])):
             numbers.update(node.outputs)
         elif _reads_row(node, numbers, outer) or all(map(is_own, values_read(node))):
             own.update(node.outputs)
 
     found = set()
     for place, (first, old, new) in enumerate(carried):
-        write = new.producer()
-        if write is not None and write.op_type == "ScatterND" and first is not None and outer.has_rows(first):
+        write = made_by(new, "ScatterND")
+        if write is not None and first is not None and outer.has_rows(first):
             target, index, row = write.inputs
             if target is old and index in numbers and is_own(row):
                 found.add(place)
@@ -55,20 +53,15 @@ def _reads_row(node: ir.Node, numbers: Collection[ir.Value | None], outer: Depen
     return table is not None and table.graph is not node.graph and outer.has_rows(table)
 
 
-def _is_number(value: ir.Value | None, number: int) -> bool:
-    array = constant_of(value)
-    return array is not None and array.size == 1 and array.item() == number
-
-
 def _is_successor(new: ir.Value, old: ir.Value) -> bool:
-    step = new.producer()
-    return step is not None and step.op_type == "Add" and step.inputs[0] is old and _is_number(step.inputs[1], 1)
+    step = made_by(new, "Add")
+    return step is not None and step.inputs[0] is old and number_of(step.inputs[1]) == 1
 
 
 def _is_below_batch(test: ir.Value | None, is_counter: Callable[[ir.Value | None], bool], outer: Dependence) -> bool:
     """Tells whether the test is `counter < batch size`. TensorFlow joins two of those, for two counters."""
-    node = test.producer() if test is not None else None
-    if node is None or node.op_type not in ("And", "Less"):
+    node = made_by(test, "And", "Less")
+    if node is None:
         return False
     left, right = node.inputs
     if node.op_type == "And":

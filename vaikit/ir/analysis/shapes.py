@@ -12,7 +12,8 @@ from vaikit.ir.analysis.counting import counted_trips
 from vaikit.ir.analysis.evaluate import evaluate, evaluate_sizes, is_pure
 from vaikit.ir.analysis.facts import UNKNOWN, Dim, Dims, Fact, filled_dims, state_fact, stated_fact, static_only
 from vaikit.ir.analysis.operators import Misfit, infer_outputs, infer_types
-from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of
+from vaikit.ir.matching import is_op, original_of
+from vaikit.ir.nodes import FIX_POINT, bodies_of
 
 # Folding may make a constant larger than its inputs by this many elements, and all constants by the total.
 _GROWTH_LIMIT = 2**20
@@ -85,7 +86,7 @@ class ShapeAnalysis:
         self._facts[value] = fact
 
     def _outputs(self, node: ir.Node, inputs: Sequence[Fact]) -> list[Fact]:
-        if (node.domain, node.op_type) == (DOMAIN, FIX_POINT):
+        if is_op(node, FIX_POINT):
             return [Fact(inputs[0].type, inputs[0].dims)]
         if node.domain:
             return [Fact(value.type, self._stated_dims(value)) for value in node.outputs]
@@ -169,9 +170,7 @@ class ShapeAnalysis:
     def _trips(self, node: ir.Node, body: ir.Graph) -> int | str | None:
         """The number of trips is known where the data cannot end the loop."""
         count, start = (*node.inputs, None)[:2]
-        going = body.outputs[0]
-        while (producer := going.producer()) is not None and producer.op_type == "Identity" and producer.inputs[0]:
-            going = producer.inputs[0]
+        going = original_of(body.outputs[0])
         if start is not None and not self._is_true(start):
             return None
         if not (going is body.inputs[1] or self._is_true(going)):
