@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
+from vaikit.frontends.explanations import explained
 from vaikit.ir.names import suggestion
 from vaikit.ir.nodes import DOMAIN, PYTHON, constant_of
 from vaikit.runtime.functions import run_source
@@ -25,20 +26,16 @@ _TRIAL_SIZES = (8, 12)
 def read_binding(spec: str) -> tuple[str, str]:
     """Returns the name of the function that `spec` means, and the text of its file."""
     path, function = _locate(spec)
-    try:
+    with explained(f"Cannot read {path}, which --bind names", "Check the path.", (OSError, SyntaxError, UnicodeError)):
         return function, decode_source(path.read_bytes())
-    except (OSError, SyntaxError, UnicodeDecodeError) as error:
-        raise ModelError(f"Cannot read {path}, which --bind names: {error}. Check the path.") from error
 
 
 def load_function(spec: str) -> Callable[..., Any]:
     """Runs the file that `spec` names, and gives its function."""
     name, source = read_binding(spec)
     path, _ = _locate(spec)
-    try:
+    with explained(f"{path}, which --bind names, fails to load", "Mend that file."):
         names = run_source(source, str(path))
-    except Exception as error:
-        raise ModelError(f"{path}, which --bind names, fails to load: {error!r}. Mend that file.") from error
     function = names.get(name)
     if not callable(function):
         defined = [key for key, value in names.items() if callable(value)]
@@ -97,15 +94,11 @@ def _call(
 ) -> list[np.ndarray]:
     random = np.random.default_rng(seed)
     arrays = [_trial_input(value, name, unknown_size, random) for value in inputs]
-    try:
+    given = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
+    remedy = "It must take one NumPy array for each of the node's inputs."
+    with explained(f"The function bound to {name!r} failed on trial inputs {given}", remedy):
         returned = function(*arrays)
         results = [np.asarray(part) for part in (returned if isinstance(returned, tuple | list) else [returned])]
-    except Exception as error:
-        given = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
-        raise ModelError(
-            f"The function bound to {name!r} failed on trial inputs ({given}): {error!r}. "
-            "It must take one NumPy array for each of the node's inputs."
-        ) from error
     if not results or any(result.dtype.kind not in "fiub" for result in results):
         raise ModelError(f"The function bound to {name!r} must return a real NumPy array, or a tuple of them.")
     return results

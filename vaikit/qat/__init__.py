@@ -19,7 +19,7 @@ from vaikit.data import open_samples
 from vaikit.errors import ModelError
 from vaikit.frontends import read_model
 from vaikit.frontends.agreement import difference
-from vaikit.frontends.keras.frameworks import first_line
+from vaikit.frontends.explanations import explained
 from vaikit.frontends.keras.network import leaves
 from vaikit.ir.interface import interface_of
 from vaikit.ir.ops import LEAKY_SLOPE
@@ -60,20 +60,14 @@ def prepare(model: Any, calib: Any, *, preprocess: Any = None) -> Any:
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Loads a prepared model from its .h5 file, to train further. As with Keras's loader, the file must be trusted."""
-    try:
-        with tfmot.quantization.keras.quantize_scope():
-            return keras.models.load_model(os.fspath(path))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(
-            f"Keras cannot load {path}: {first_line(error)}. Give the .h5 file of a prepared model."
-        ) from error
+    remedy = "Give the .h5 file of a prepared model."
+    with explained(f"Keras cannot load {path}", remedy), tfmot.quantization.keras.quantize_scope():
+        return keras.models.load_model(os.fspath(path))
 
 
 def _check_same(model: Any, converted: Any, given: Any) -> None:
-    try:
+    with explained("The model fails on the calibration data", "Check its shape."):
         results = [leaves(each(given, training=False)) for each in (model, converted)]
-    except Exception as error:
-        raise ModelError(f"The model fails on the calibration data: {first_line(error)}. Check its shape.") from error
     for name, *pair in zip(converted.output_names, *results, strict=True):
         expected, found = (np.asarray(result, np.float64) for result in pair)
         if difference(expected, found):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from vaikit.errors import ModelError
+from vaikit.frontends.explanations import cause_of
 from vaikit.frontends.keras.call import TRAINING_SETTING
-from vaikit.frontends.keras.frameworks import first_line
 from vaikit.frontends.keras.live import describe_layer
 from vaikit.frontends.keras.network import KerasLayer
 from vaikit.qat.libraries import keras, tf
@@ -230,5 +230,5 @@ def _checked(unit: Unit) -> Unit:
     try:
         layer_class.from_config(dict(unit.config))
     except Exception as error:
-        raise ModelError(f"Keras 2 refuses its settings ({first_line(error)})") from error
+        raise ModelError(f"Keras 2 refuses its settings ({cause_of(error)})") from error
     return unit

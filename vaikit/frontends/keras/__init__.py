@@ -1,13 +1,12 @@
 """Reads Keras 2 and Keras 3 models directly. TensorFlow is imported only for a layer that has no handler here."""
 
-import contextlib
-import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from vaikit.errors import ModelError
+from vaikit.frontends.explanations import explained
 from vaikit.frontends.keras import live
 from vaikit.frontends.keras.converter import ModelConverter
 from vaikit.frontends.keras.files import MALFORMED, open_model
@@ -21,21 +20,15 @@ from vaikit.records import Note
 __all__ = ["read_keras"]
 
 
-def read_keras(source: Any, options: ReadOptions | None = None) -> tuple[ir.Model, list[Note]]:
-    """`source` is the path of an .h5 or .keras file, or a Keras model."""
-    options = options or ReadOptions()
-    is_path = isinstance(source, str | os.PathLike)
-    with open_model(Path(source)) if is_path else contextlib.nullcontext(live.describe_model(source, options)) as model:
-        try:
-            converter = ModelConverter(options, UserCode(options, model.generation))
-            if model.network is None:
-                model = live.describe_model(rebuild_subclassed_model(model, converter.user_code, options), options)
-            assert model.network is not None
-            label_layers(model)
-            labels = [layer.label for layer in model.walk() if layer is not model]
-            check_names("--bind", options.bindings, labels, "not a layer of the model")
-            return convert_model(model.name, model.network, converter), converter.notes
-        except MALFORMED as error:
-            raise ModelError(
-                f"The description of this Keras model is damaged ({type(error).__name__}: {error}). Save it again."
-            ) from error
+def read_keras(source: Any, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
+    """`source` is the Path of an .h5 or .keras file, or a Keras model."""
+    opened = open_model(source) if isinstance(source, Path) else nullcontext(live.describe_model(source, options))
+    with opened as model, explained("The description of this Keras model is damaged", "Save it again.", MALFORMED):
+        converter = ModelConverter(options, UserCode(options, model.generation))
+        if model.network is None:
+            model = live.describe_model(rebuild_subclassed_model(model, converter.user_code, options), options)
+        assert model.network is not None
+        label_layers(model)
+        labels = [layer.label for layer in model.walk() if layer is not model]
+        check_names("--bind", options.bindings, labels, "not a layer of the model")
+        return convert_model(model.name, model.network, converter), converter.notes

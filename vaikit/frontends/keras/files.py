@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from vaikit.errors import ModelError
-from vaikit.frontends.formats import detect_format
+from vaikit.frontends.explanations import NONSENSE, explained
 from vaikit.frontends.keras import hdf5
 from vaikit.frontends.keras.config import parse_layer
 from vaikit.frontends.keras.network import KerasLayer
@@ -20,19 +20,7 @@ from vaikit.frontends.keras.weights import attach_archive_weights, attach_h5_wei
 from vaikit.ir.limits import MAX_FILE_BYTES
 
 # What h5py, zipfile, json and our own parsing raise for content that is not as Keras writes it.
-MALFORMED = (
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    struct.error,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+MALFORMED = (*NONSENSE, EOFError, OSError, RuntimeError, struct.error, zipfile.BadZipFile, zlib.error)
 
 _CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 _MAX_JSON_BYTES = 2**27
@@ -41,14 +29,9 @@ _MAX_JSON_BYTES = 2**27
 @contextlib.contextmanager
 def open_model(path: Path) -> Iterator[KerasLayer]:
     """Weights are read when they are used, so they can be used only while the file is open."""
-    detect_format(path)
     with contextlib.ExitStack() as files:
-        try:
+        with explained(f"{path} is cut short or damaged", "Copy, download or save it again.", MALFORMED):
             model = _read_archive(path, files) if _is_archive(path) else _read_h5(path, files)
-        except MALFORMED as error:
-            raise ModelError(
-                f"{path} is cut short or damaged ({type(error).__name__}: {error}). Copy, download or save it again."
-            ) from error
         yield model
 
 

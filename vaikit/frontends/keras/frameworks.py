@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import re
 import sys
 from types import ModuleType
 from typing import Any
@@ -29,13 +28,3 @@ def tensorflow_for(generation: int) -> Any:
     view = ModuleType("tensorflow")
     vars(view).update(keras=keras_of(generation), __getattr__=lambda name: getattr(tensorflow, name))
     return view
-
-
-def first_line(error: Exception) -> str:
-    """Keras puts its cause between a heading and a list of arguments."""
-    text = re.split(r"(?i)(?:call )?arguments received", re.sub(r"\x1b\[\d+m", "", str(error)))[0]
-    lines = [line.strip() for line in text.split("\n")]
-    causes = [
-        line for line in lines if line and not line.startswith(("Exception encountered", "in user code", "File "))
-    ]
-    return f"{type(error).__name__}: {' '.join(causes)[:400].rstrip('.')}"

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from vaikit.errors import ModelError
+from vaikit.frontends.explanations import explained
 from vaikit.frontends.keras.config import decode, is_keras_module
-from vaikit.frontends.keras.frameworks import first_line, keras_of
+from vaikit.frontends.keras.frameworks import keras_of
 from vaikit.frontends.keras.network import (
     Dialect,
     Invocation,
@@ -53,12 +54,8 @@ def _as_functional(model: Any, generation: int, options: ReadOptions) -> Any:
             return unfolded
     except Exception:  # Its `call` needs real tensors, so it is traced whole.
         pass
-    try:
+    with explained("Keras cannot call this model", "Check the shapes given for it."):
         return keras.Model(given, model(given), name=model.name)
-    except Exception as error:
-        raise ModelError(
-            f"Keras cannot call this model: {first_line(error)}. Check the shapes given for it."
-        ) from error
 
 
 def _input_shapes(model: Any, options: ReadOptions) -> dict[str, Any]:

@@ -15,11 +15,12 @@ import numpy as np
 
 from vaikit.errors import ModelError
 from vaikit.frontends.advice import binding_flag, start_flags
+from vaikit.frontends.explanations import explained
 from vaikit.frontends.keras import functions
 from vaikit.frontends.keras.assign import load_weights
 from vaikit.frontends.keras.call import TRAINING_SETTING
 from vaikit.frontends.keras.config import decode
-from vaikit.frontends.keras.frameworks import first_line, keras_of
+from vaikit.frontends.keras.frameworks import keras_of
 from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.options import ReadOptions
@@ -47,14 +48,9 @@ def rebuild(layer: KerasLayer, user_code: UserCode) -> Callable[..., Any]:
     config.pop("batch_input_shape", None)
     if isinstance(config.get("name"), str):  # TensorFlow takes fewer names for a scope than Keras does.
         config["name"] = re.sub(r"(?a)\W", "_", config["name"]).lstrip("_") or "layer"
-    try:
-        with _custom_objects(user_code):
-            return found.from_config(config)
-    except Exception as error:
-        raise ModelError(
-            f"Keras cannot rebuild it from its settings: {first_line(error)}. "
-            f"{functions.binding_advice(layer)}, or check that --custom-layers defines it as it was saved"
-        ) from error
+    remedy = f"{functions.binding_advice(layer)}, or check that --custom-layers defines it as it was saved"
+    with explained("Keras cannot rebuild it from its settings", remedy), _custom_objects(user_code):
+        return found.from_config(config)
 
 
 def _built_in_class(layer: KerasLayer) -> Any:
@@ -152,9 +148,7 @@ def rebuild_subclassed_model(model: KerasLayer, user_code: UserCode, options: Re
     if None in shapes:
         raise ModelError("This subclassed model does not record its input shapes. Give each with --shape NAME=...")
     samples = [np.zeros([size or 1 for size in sizes], np.float32) for sizes in shapes]
-    try:
+    with explained(f"The model fails on inputs of shape {shapes}", "Check --shape."):
         built(samples[0] if len(samples) == 1 else samples)
-    except Exception as error:
-        raise ModelError(f"The model fails on inputs of shape {shapes}: {first_line(error)}. Check --shape.") from error
     load_weights(built, model.weights)
     return built

@@ -12,10 +12,11 @@ import onnx_ir as ir
 from vaikit.errors import ModelError
 from vaikit.frontends.agreement import COARSE_TOLERANCE, as_real, difference, draws_random_numbers
 from vaikit.frontends.bindings import load_function, python_node
+from vaikit.frontends.explanations import explained
 from vaikit.frontends.keras import functions, rebuild
 from vaikit.frontends.keras.assign import load_weights
 from vaikit.frontends.keras.call import LayerBuilder, LayerCall, is_complex, mark_complex, mask_of, with_mask
-from vaikit.frontends.keras.frameworks import first_line, tensorflow_session
+from vaikit.frontends.keras.frameworks import tensorflow_session
 from vaikit.frontends.keras.network import KerasLayer, leaves, map_leaves
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.tensorflow import trace
@@ -147,17 +148,11 @@ class _Tracing:
 
     def build(self) -> list[Any]:
         """Calls the function on symbolic tensors, which makes a layer create its weights."""
-        try:
+        remedy = "Check --shape; names that it needs can be defined in --custom-layers FILE.py"
+        with explained(f"it fails on inputs of shape {[list(shape) for shape, _ in self.specs]}", remedy):
             specs = [self.tf.TensorSpec(*spec) for spec in self.specs]
             function = self.tf.function(lambda *tensors: self(*tensors), autograph=False)
             return function.get_concrete_function(*specs).structured_outputs
-        except ModelError:
-            raise
-        except Exception as error:
-            raise ModelError(
-                f"it fails on inputs of shape {[list(shape) for shape, _ in self.specs]}: {first_line(error)}. "
-                "Check --shape; names that it needs can be defined in --custom-layers FILE.py"
-            ) from error
 
     def _check_open_sizes(self, traced: ir.Model) -> None:
         """Python code may take another path for a size that it knows than the one that was traced without it."""

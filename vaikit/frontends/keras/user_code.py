@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vaikit.errors import ModelError
+from vaikit.frontends.explanations import explained
 from vaikit.frontends.keras.frameworks import tensorflow_for, tensorflow_session
 from vaikit.frontends.options import ReadOptions
 
@@ -43,15 +43,12 @@ def _run(path: Path, generation: int) -> dict[str, Any]:
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)  # The file may import its neighbours.
     try:
-        source = path.read_bytes()
-        if generation < 3 and not _KERAS3_CODE.search(source):
-            vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_for_keras2}
-        with tensorflow_session():
-            exec(compile(source, str(path), "exec"), vars(module))
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(f"{path}, which --custom-layers names, fails to load: {error!r}. Mend that file.") from error
+        with explained(f"{path}, which --custom-layers names, fails to load", "Mend that file."):
+            source = path.read_bytes()
+            if generation < 3 and not _KERAS3_CODE.search(source):
+                vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_for_keras2}
+            with tensorflow_session():
+                exec(compile(source, str(path), "exec"), vars(module))
     finally:
         sys.path.remove(folder)
     return vars(module)

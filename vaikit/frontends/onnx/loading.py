@@ -12,36 +12,17 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from vaikit.errors import ModelError
-from vaikit.ir.limits import (
-    check_file_size,
-    check_nesting,
-    check_node_count,
-    check_tensor_size,
-    check_weight_bytes,
-)
+from vaikit.frontends.explanations import NONSENSE, explained
+from vaikit.ir.limits import check_nesting, check_node_count, check_tensor_size, check_weight_bytes
 
 # What onnx, onnx-ir and the conversions raise for a file that parses but makes no sense.
-MALFORMED = (
-    ir.serde.SerdeError,
-    onnx.checker.ValidationError,
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    LookupError,
-    NotImplementedError,
-    TypeError,
-    ValueError,
-)
+MALFORMED = (*NONSENSE, AssertionError, NotImplementedError, ir.serde.SerdeError, onnx.checker.ValidationError)
 
 
 def load_proto(path: Path) -> onnx.ModelProto:
-    try:
-        check_file_size(path)
+    """`detect_format` has opened the file, and checked its size."""
+    with explained(f"{path} is cut short or damaged", "Copy or download it again.", (DecodeError, OSError)):
         proto = onnx.ModelProto.FromString(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    except DecodeError as error:
-        raise ModelError(f"{path} is cut short or damaged. Copy or download it again.") from error
     _NodeCounter(proto).count(proto.graph.node, 0)
     return proto
 
@@ -114,13 +95,10 @@ class Weights:
             )
         if not path.is_file():
             raise ModelError(f"{self._model_path} keeps its weights in {location!r}. Copy that file into {folder}.")
-        try:
-            with path.open("rb") as file:
-                if file.read(23) == b"version https://git-lfs":
-                    raise ModelError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-                if not 0 <= offset <= path.stat().st_size - size:
-                    raise ModelError(f"{path}, which holds the model's weights, is cut short. Copy it again.")
-                file.seek(offset)
-                return file.read(size)
-        except OSError as error:
-            raise ModelError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+        with explained(f"Cannot read {path}", "Check its permissions.", (OSError,)), path.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise ModelError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+            if not 0 <= offset <= path.stat().st_size - size:
+                raise ModelError(f"{path}, which holds the model's weights, is cut short. Copy it again.")
+            file.seek(offset)
+            return file.read(size)

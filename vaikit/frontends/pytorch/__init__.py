@@ -7,7 +7,6 @@ which the ONNX reader imports, and the result is compared with PyTorch's outputs
 import contextlib
 import io
 import itertools
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,9 +36,9 @@ def with_example(data: Any) -> tuple[Any, Any]:
     return itertools.chain(first, data), first
 
 
-def read_pytorch(source: Any, options: ReadOptions | None = None) -> tuple[ir.Model, list[Note]]:
-    """`source` is an `nn.Module`, an `ExportedProgram`, or the path of a .pt2 file."""
-    options, is_file = options or ReadOptions(), isinstance(source, str | os.PathLike)
+def read_pytorch(source: Any, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
+    """`source` is an `nn.Module`, an `ExportedProgram`, or the Path of a .pt2 file."""
+    is_file = isinstance(source, Path)
     if is_file and not options.trust:
         raise ModelError(
             f"{source} is a PyTorch archive, and loading one unpickles parts of it, which can run any code. "
@@ -51,4 +50,4 @@ def read_pytorch(source: Any, options: ReadOptions | None = None) -> tuple[ir.Mo
             import_extra(package, "torch", "Reading a PyTorch model")
         from vaikit.frontends.pytorch import reader
 
-        return reader.read_file(Path(source), options) if is_file else reader.read_live(source, options)
+        return reader.read_file(source, options) if is_file else reader.read_live(source, options)

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from vaikit.errors import ModelError
 from vaikit.frontends.agreement import COARSE_TOLERANCE, TOLERANCE, as_real, difference
+from vaikit.frontends.explanations import explained, root_cause_of
 from vaikit.frontends.onnx.reader import OnnxReader
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.pytorch.examples import Inputs, Signature, as_array, candidates
@@ -29,6 +31,7 @@ _OPSET = 18
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
 Imported = tuple[ir.Model, list[Note]]
+_explained = functools.partial(explained, cause=root_cause_of)
 
 
 class _FlatModule(torch.nn.Module):
@@ -153,8 +156,8 @@ def _working_inputs(module: Any, options: ReadOptions) -> tuple[_FlatModule, Inp
             return flat, inputs, takes_any_batch
     given = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in tried[0].items())
     raise ModelError(
-        f"The module fails on {given}: {_cause(failures[len(tried)])}. Give each input's shape with its batch, as in "
-        "shape=(1, 3, 224, 224), or give batches that the module takes as `calib`."
+        f"The module fails on {given}: {root_cause_of(failures[len(tried)])}. Give each input's shape with its "
+        "batch, as in shape=(1, 3, 224, 224), or give batches that the module takes as `calib`."
     )
 
 
@@ -279,19 +282,3 @@ def _keeps_state(buffer: str) -> ModelError:
         f"The model changes its buffer {buffer!r} when it is called. Export it after .eval(); if that is a state of "
         "its own, make `forward` take it and return it."
     )
-
-
-def _cause(error: BaseException) -> str:
-    """The exporter wraps the cause in errors that say only which of its steps failed."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    first = next(filter(None, map(str.strip, str(error).splitlines())), "")
-    return f"{type(error).__name__}: {first[:300].rstrip('.')}"
-
-
-@contextlib.contextmanager
-def _explained(what: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise ModelError(f"{what} ({_cause(error)}). {remedy}") from error

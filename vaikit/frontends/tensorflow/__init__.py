@@ -18,12 +18,12 @@ from vaikit.records import Note
 __all__ = ["quiet_tensorflow", "read_tensorflow", "trace"]
 
 
-def read_tensorflow(path: Path, options: ReadOptions | None = None) -> tuple[ir.Model, list[Note]]:
+def read_tensorflow(path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
     """`path` is a GraphDef, a SavedModel's folder, or its saved_model.pb."""
     with quiet_tensorflow(f"Reading {path}"):
         from vaikit.frontends.tensorflow.reader import read_file
 
-        return read_file(Path(path), options or ReadOptions())
+        return read_file(path, options)
 
 
 def trace(

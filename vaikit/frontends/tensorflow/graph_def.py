@@ -10,6 +10,7 @@ from google.protobuf import message, text_format
 from tensorflow.python.framework import op_def_registry
 
 from vaikit.errors import ModelError
+from vaikit.frontends.explanations import explained
 from vaikit.frontends.options import Dims
 from vaikit.ir.limits import check_file_size, check_node_count
 from vaikit.ir.traversal import reachable
@@ -19,18 +20,17 @@ NodeDef = Any
 AttrValue = tf.compat.v1.AttrValue
 
 _TEXT_PROBE_BYTES = 256
+_PARSE_ERRORS = (message.DecodeError, text_format.Error, UnicodeDecodeError, RecursionError)
 
 
 def parse(path: Path, proto: Any) -> Any:
     """Fills `proto` from a binary or a text file."""
     check_file_size(path)
     content = path.read_bytes()
-    try:
+    with explained(f"{path} is damaged", "Save, copy or download it again.", _PARSE_ERRORS):
         if all(byte >= 32 or byte in b"\t\r\n" for byte in content[:_TEXT_PROBE_BYTES]):
             return text_format.Parse(content.decode("utf-8-sig"), proto, allow_unknown_field=True)
         proto.ParseFromString(content)
-    except (message.DecodeError, text_format.Error, UnicodeDecodeError, RecursionError) as error:
-        raise ModelError(f"{path} is damaged: {error}. Save, copy or download it again.") from error
     return proto
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
+from vaikit.frontends.explanations import NONSENSE
 from vaikit.frontends.tensorflow import bound, control_flow, graph_def, operators  # noqa: F401  It fills the tables.
 from vaikit.frontends.tensorflow.failures import first_line, missing_form, refusal
 from vaikit.frontends.tensorflow.lowering import COMPLEX_HANDLERS, GENERIC_HANDLERS, Context, as_list
@@ -14,7 +15,7 @@ from vaikit.frontends.tensorflow.program import WRITES, is_invariant, written_va
 from vaikit.frontends.tensorflow.raw_operators import fold
 from vaikit.frontends.tensorflow.values import Value, Variable, as_complex, is_complex
 
-_FAILURES = (UnsupportedError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, tf.errors.OpError)
+_FAILURES = (*NONSENSE, UnsupportedError, tf.errors.OpError)
 
 
 class _NodeError(UnsupportedError):

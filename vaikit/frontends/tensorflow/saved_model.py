@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from vaikit.errors import ModelError
+from vaikit.frontends.explanations import NONSENSE, explained
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.nodes import Endpoint, TfNode
@@ -18,6 +19,7 @@ from vaikit.ir.names import natural_key, suggestion
 from vaikit.records import Note
 
 _DEFAULT_SIGNATURE = "serving_default"
+_READ_ERRORS = (*NONSENSE, RuntimeError, tf.errors.OpError)
 
 
 def read_saved_model(path: Path, options: ReadOptions) -> PrunedGraph:
@@ -109,7 +111,8 @@ def _read_variables(prefix: Path, keys: dict[str, tuple[str, str]], needed: list
         )
     if not prefix.with_suffix(".index").is_file():
         raise ModelError(f"The SavedModel's weights are missing: {prefix}.index does not exist. Copy its whole folder.")
-    try:
+    remedy = "Copy the SavedModel's whole folder again; with Git LFS, run `git lfs pull`."
+    with explained(f"The weights in {prefix.parent} are damaged, or belong to another model", remedy, _READ_ERRORS):
         reader = tf.compat.v1.train.NewCheckpointReader(str(prefix.absolute()))
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
         stored = {keys[name][0]: name for name in needed}
@@ -118,11 +121,6 @@ def _read_variables(prefix: Path, keys: dict[str, tuple[str, str]], needed: list
         check_weight_bytes(sum(int(np.prod(shapes[key])) * dtypes[key].size for key in stored))
         values = {key: np.asarray(reader.get_tensor(key)) for key in stored}
         return {name: _sliced(values[keys[name][0]], keys[name][1]) for name in needed}
-    except (tf.errors.OpError, KeyError, IndexError, ValueError, RuntimeError) as error:
-        raise ModelError(
-            f"The weights in {prefix.parent} are damaged, or belong to another model: {error}. "
-            "Copy the SavedModel's whole folder again; with Git LFS, run `git lfs pull`."
-        ) from error
 
 
 def _sliced(value: np.ndarray, specification: str) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.errors import ModelError
+from vaikit.frontends.explanations import explained
 from vaikit.frontends.options import Dims, ReadOptions
 from vaikit.frontends.tensorflow import graph_def, switches
 from vaikit.frontends.tensorflow.fix_neuron import replace_fix_neurons
@@ -136,12 +137,8 @@ def _find_outputs(graph: GraphDef) -> list[str]:
 
 def trace_function(function: Callable[..., Any], input_specs: Sequence[tuple[Dims, Any]], name: str) -> PrunedGraph:
     specs = [tf.TensorSpec(shape, tf.as_dtype(dtype)) for shape, dtype in input_specs]
-    try:
+    with explained(f"{name!r} fails on its inputs in TensorFlow", "Check --shape."):
         traced = tf.function(lambda *tensors: function(*tensors)).get_concrete_function(*specs)
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(f"{name!r} fails on its inputs in TensorFlow: {' '.join(str(error).split())}") from error
     targets = tuple(operation.name for operation in traced.graph.control_outputs)
     graph = traced.graph.as_graph_def()
     nodes = {node.name: node for node in graph.node}
