@@ -41,11 +41,11 @@ def _rejoined(pieces: tuple[str, ...], known: Collection[str]) -> tuple[str, ...
     return (by_pieces.get(pieces[:length], pieces[0]), *_rejoined(pieces[length:], known))
 
 
-def check_names(flag: str, names: Iterable[str], known: Collection[str], what: str) -> None:
+def check_names(flag: str, names: Iterable[str], known: Collection[str], what: str, hint: str = "") -> None:
     """Refuses a name that is not known. `what` follows "which is", as in "no layer of the model"."""
     for name in names:
         if name not in known:
-            raise ModelError(f"{flag} names {name!r}, which is {what}.{suggestion(name, known)}")
+            raise ModelError(f"{flag} names {name!r}, which is {what}.{suggestion(name, known)} {hint}".rstrip())
 
 
 def resolve_shapes(declared: Mapping[str, Sequence[int | None] | None], options: ReadOptions) -> dict[str, Dims | None]:
@@ -56,12 +56,7 @@ def resolve_shapes(declared: Mapping[str, Sequence[int | None] | None], options:
         raise ModelError(f"The model has several inputs: {', '.join(declared)}. Name each shape's input, as in {flag}")
     if "" in given and declared:
         given[next(iter(declared))] = given.pop("")
-    for name in given:
-        if name not in declared:
-            raise ModelError(
-                f"--shape names {name!r}, which is not an input of the model.{suggestion(name, declared)} "
-                f"Its inputs are: {', '.join(declared)}."
-            )
+    check_names("--shape", given, declared, "not an input of the model", f"Its inputs are: {', '.join(declared)}.")
     resolved: dict[str, Dims | None] = {}
     for name, shape in declared.items():
         if name in given:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.advice import shape_flag, start_flags
+from vaikit.frontends.edges import own_value, port_of
 from vaikit.frontends.keras.call import is_complex, mark_complex
 from vaikit.frontends.keras.config import input_shape
 from vaikit.frontends.keras.converter import Key, ModelConverter
@@ -137,22 +138,19 @@ class _Edges:
         if kind == "c":
             mark_complex(value)
         self.graph.names.claim(name)
-        self.inputs[value] = Port(name, np.dtype(dtype).name, tuple(shape), batched=bool(shape))
+        self.inputs[value] = port_of(value, np.dtype(dtype).name, batched=bool(shape))
         return value
 
     def add_output(self, name: str, value: ir.Value, ref: TensorRef) -> None:
         dtype = "complex64" if is_complex(value) else _dtype_name(value, self.layers[ref.layer])
-        shape = None if value.shape is None else tuple(dims(value)[: -1 if is_complex(value) else None])
         self.graph.layer = ref.layer
         output = self._publish(value, name)
-        batch = next(iter(self.inputs.values())).shape
-        batched = bool(shape and batch and shape[0] in (batch[0], None))
-        self.outputs[output] = Port(output.name or name, dtype, shape, batched)
+        port, batch = port_of(output, dtype), next(iter(self.inputs.values())).shape
+        batched = bool(port.shape and batch and port.shape[0] in (batch[0], None))
+        self.outputs[output] = dataclasses.replace(port, batched=batched)
 
     def _publish(self, value: ir.Value, name: str) -> ir.Value:
-        """A graph output must be a node's own value, and can have only one name."""
-        if value.producer() is None or value in self.outputs:
-            value = self.graph.op("Identity", value)
+        value = own_value(self.graph, value, self.outputs)
         value.name = self.graph.names.claim(name)
         return value
 

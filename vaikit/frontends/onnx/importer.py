@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.frontends.bindings import python_node
+from vaikit.frontends.edges import own_value
 from vaikit.frontends.onnx import contrib, newer, older, qonnx, sequences, windows  # noqa: F401  They fill the table.
 from vaikit.frontends.onnx.inputs import DeclaredInput
 from vaikit.frontends.onnx.loading import Weights
@@ -40,7 +41,8 @@ class Importer:
         self.builder = ImportBuilder()
         self.unsupported: dict[ir.Node, str] = {}
         """These stand in for nodes with no form in opset 17, which do no harm if no output needs them."""
-        self.used_bindings: set[str] = set()
+        self.bindable: dict[str, None] = {}
+        """--bind may give these names, of the nodes and operators that were met."""
         self._source, self._weights, self._bindings = source, weights, bindings
         self._main = _Scope(source.opset_imports)
         self._depth = 0
@@ -103,8 +105,8 @@ class Importer:
 
     def _convert(self, node: ir.Node, inputs: list[ir.Value | None], scope: _Scope) -> Sequence[ir.Value | None]:
         names = (*self.builder.layers[:1], node.op_type, f"{node.domain}::{node.op_type}")
+        self.bindable.update(dict.fromkeys(names))
         if keys := [name for name in names if name in self._bindings]:
-            self.used_bindings.update(keys)
             return self._bind(keys[0], node, inputs)
         attributes = self._attributes(node, inputs, scope)
         if node.op_identifier() in self._source.functions:
@@ -181,10 +183,7 @@ class Importer:
         with self.builder.inside(body):
             self._copy_nodes(old, scope)
             for value in old.outputs:
-                result = self.imported(value, scope)
-                if result.graph is not body or result.producer() is None or result.is_graph_output():
-                    result = self.builder.op("Identity", result)
-                body.outputs.append(result)
+                body.outputs.append(own_value(self.builder, self.imported(value, scope), body.outputs))
         return body
 
     def _inline(

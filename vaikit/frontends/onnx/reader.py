@@ -8,16 +8,17 @@ from pathlib import Path
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
+from vaikit.frontends.edges import own_value, port_of
 from vaikit.frontends.onnx.importer import Importer
 from vaikit.frontends.onnx.inputs import DeclaredInput, resolve_inputs
 from vaikit.frontends.onnx.loading import Weights
 from vaikit.frontends.onnx.runnable import check_runnable, check_shapes
 from vaikit.frontends.options import ReadOptions, check_names
 from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
-from vaikit.ir.analysis.facts import Fact, stated_fact, static_only
+from vaikit.ir.analysis.facts import Fact, stated_fact
 from vaikit.ir.interface import Interface, Port, set_interface
 from vaikit.ir.metadata import layers_of
-from vaikit.ir.names import UniqueNames, make_names_unique, suggestion
+from vaikit.ir.names import UniqueNames, make_names_unique
 from vaikit.ir.nodes import DOMAIN
 from vaikit.records import Note
 
@@ -33,10 +34,11 @@ class OnnxReader:
         self._weights = Weights(path)
         self._outputs = list(dict.fromkeys(self._find("--outputs", options.outputs) or source.graph.outputs))
 
-    def read(self) -> tuple[ir.Model, list[Note]]:
+    def read(self, pairs: Collection[str] = ()) -> tuple[ir.Model, list[Note]]:
+        """The ports that `pairs` names are complex, with their parts on a last axis. ONNX itself cannot say so."""
         inputs = resolve_inputs(self._declared_inputs(), self._options)
         importer = self._import(inputs, open_batch=False)
-        self._check_bindings(importer)
+        check_names("--bind", self._options.bindings, importer.bindable, "no node or operator of the model")
         model = self._finish(importer)
         check_runnable(model.graph, importer.builder.facts, importer.unsupported)
         _check_ports(model.graph)
@@ -44,9 +46,9 @@ class OnnxReader:
 
         batched, verdict, notes = _batching(model.graph, inputs)
         stated = {each.name: each.dtype for each in inputs}
-        ports = [_port(value, stated[str(value.name)], batched) for value in model.graph.inputs]
+        ports = [_port(value, stated[str(value.name)], batched, pairs) for value in model.graph.inputs]
         results = zip(model.graph.outputs, self._outputs, strict=True)
-        outputs = [_port(value, old.dtype, verdict.outputs) for value, old in results]
+        outputs = [_port(value, old.dtype, verdict.outputs, pairs) for value, old in results]
         set_interface(model, Interface(tuple(ports), tuple(outputs), independent_samples=verdict.independent))
         return model, [*notes, *_foreign_operators(model)]
 
@@ -78,21 +80,12 @@ class OnnxReader:
         importer.run(inputs, open_batch=open_batch)
         return importer
 
-    def _check_bindings(self, importer: Importer) -> None:
-        for name in self._options.bindings.keys() - importer.used_bindings:
-            known = [each for node in self._source.graph.all_nodes() for each in (node.name, node.op_type) if each]
-            raise ModelError(
-                f"--bind names {name!r}, which is no node or operator of the model.{suggestion(name, known)}"
-            )
-
     def _finish(self, importer: Importer) -> ir.Model:
-        builder, graph, outputs = importer.builder, importer.builder.main, []
+        builder, graph, outputs = importer.builder, importer.builder.main, list[ir.Value]()
         names = UniqueNames(str(value.name) for value in graph.inputs)
         for old in self._outputs:
-            value = importer.imported(old)
-            if value.producer() is None or value in outputs:  # An output must be a node's own value.
-                builder.layers = (str(old.name),)
-                value = builder.op("Identity", value)
+            builder.layer = str(old.name)
+            value = own_value(builder, importer.imported(old), outputs)
             value.name = names.claim(old.name or "output")
             outputs.append(value)
         model = builder.finish(self._name, [], outputs)
@@ -134,13 +127,12 @@ def _check_ports(graph: ir.Graph) -> None:
                 )
 
 
-def _port(value: ir.Value, stated: ir.DataType | None, batched: Collection[str]) -> Port:
+def _port(value: ir.Value, stated: ir.DataType | None, batched: Collection[str], pairs: Collection[str]) -> Port:
     """The graph computes in float32, but the user's model may take or give another width."""
     dtype = value.dtype or ir.DataType.FLOAT
     if dtype == ir.DataType.FLOAT and stated in (ir.DataType.FLOAT16, ir.DataType.DOUBLE):
         dtype = stated
-    name = str(value.name)
-    return Port(name, dtype.numpy().name, static_only(stated_fact(value).dims), name in batched)
+    return port_of(value, "complex64" if value.name in pairs else dtype.numpy().name, value.name in batched)
 
 
 def _foreign_operators(model: ir.Model) -> list[Note]:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from vaikit.errors import ModelError
-from vaikit.frontends.options import ReadOptions
-from vaikit.ir.names import suggestion
+from vaikit.frontends.options import ReadOptions, check_names
 
 Inputs = dict[str, np.ndarray]
 
@@ -47,12 +46,9 @@ def candidates(signature: Signature, options: ReadOptions) -> Iterator[Inputs]:
     example = _named(_first_batch(options.example), signature)
     shapes = {name or signature.required[0]: shape for name, shape in options.shapes.items()}
     shapes = {name: shape for name, shape in shapes.items() if signature.takes(name) or name not in options.inputs}
-    for name in shapes:
-        if not signature.takes(name):
-            raise ModelError(
-                f"The shape is given for {name!r}, which is no parameter of the module's forward."
-                f"{suggestion(name, signature.names)} Its parameters are: {', '.join(signature.names)}."
-            )
+    if signature.names:
+        hint = f"Its parameters are: {', '.join(signature.names)}."
+        check_names("The shape", shapes, signature.names, "no parameter of the module's forward", hint)
     missing = [name for name in signature.required if name not in shapes | example]
     if missing and (signature.names or not shapes | example):
         raise ModelError(

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from vaikit.frontends.explanations import explained, root_cause_of
 from vaikit.frontends.onnx.reader import OnnxReader
 from vaikit.frontends.options import ReadOptions
 from vaikit.frontends.pytorch.examples import Inputs, Signature, as_array, candidates
-from vaikit.ir.interface import Port, interface_of, set_interface
+from vaikit.ir.interface import interface_of, set_interface
 from vaikit.ir.names import UniqueNames
 from vaikit.records import Note
 from vaikit.reference import FloatExecutor
@@ -255,9 +255,8 @@ def _import(exported: ir.Model, options: ReadOptions, examples: Inputs, run: Cal
             )
         if array.dtype.kind == "c":
             pairs.add(port.name)
-    if options.inputs or options.outputs or options.bindings:
-        model, notes = OnnxReader(exported, Path("model"), dataclasses.replace(options, shapes=given)).read()
-    _mark_complex(model, pairs)
+    if options.inputs or options.outputs or options.bindings or pairs:
+        return OnnxReader(exported, Path("model"), dataclasses.replace(options, shapes=given)).read(pairs)
     return model, notes
 
 
@@ -265,16 +264,6 @@ def _tolerance(exported: ir.Model) -> float:
     """vaikit computes in float32 where the model rounds to half precision."""
     types = {value.dtype for node in exported.graph.all_nodes() for value in (*node.inputs, *node.outputs) if value}
     return COARSE_TOLERANCE if types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16} else TOLERANCE
-
-
-def _mark_complex(model: ir.Model, names: Collection[str]) -> None:
-    def marked(port: Port) -> Port:
-        as_complex = dataclasses.replace(port, dtype="complex64", shape=port.shape and port.shape[:-1])
-        return as_complex if port.name in names else port
-
-    interface = interface_of(model)
-    inputs, outputs = (tuple(map(marked, ports)) for ports in (interface.inputs, interface.outputs))
-    set_interface(model, dataclasses.replace(interface, inputs=inputs, outputs=outputs))
 
 
 def _keeps_state(buffer: str) -> ModelError:

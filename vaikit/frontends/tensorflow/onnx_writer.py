@@ -10,6 +10,7 @@ import onnx_ir as ir
 import tensorflow as tf
 
 from vaikit.constraints.fallbacks import Fallback, set_fallback
+from vaikit.frontends.edges import own_value
 from vaikit.frontends.emitters import UnsupportedError, emit
 from vaikit.frontends.emitters.reductions import REDUCTIONS
 from vaikit.frontends.tensorflow.naming import layer_of, title
@@ -126,16 +127,15 @@ class OnnxWriter(GraphBuilder):
         self._unnamed.clear()
 
     def _outputs(self, scope: Scope) -> list[ir.Value]:
-        """An output must be made inside its graph, and be no other output too."""
         outputs: list[ir.Value] = []
         for tensor in scope.outputs:
             value, source = self._value(tensor), self._raw.origin(tensor.op)[1]
-            if value.producer() is None or value.graph is not self._graphs[scope] or value in outputs:
-                with self.inside(self._graphs[scope]):
-                    self.layer = layer_of(source)
-                    value = describe(self.op("Identity", value), tensor)
+            with self.inside(self._graphs[scope]):
+                self.layer = layer_of(source)
+                outputs.append(own_value(self, value, outputs))
+            if outputs[-1] is not value:
+                describe(outputs[-1], tensor)
                 self._label(source)
-            outputs.append(value)
         return outputs
 
     def _body(self, scope: Scope, name: str) -> ir.Graph:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from vaikit.errors import ModelError
 from vaikit.frontends.agreement import COARSE_TOLERANCE, TOLERANCE, draws_random_numbers
+from vaikit.frontends.edges import port_of
 from vaikit.frontends.formats import Format, detect_format
 from vaikit.frontends.options import Dims, ReadOptions
 from vaikit.frontends.tensorflow import graph_def
@@ -172,9 +173,7 @@ def _interface(source: PrunedGraph, attempt: _Attempt) -> Interface:
         node, _, index = tensor.partition(":")
         types = graph_def.output_types(nodes[node])
         dtype = tf.as_dtype(types[int(index)] if types else (value.dtype or ir.DataType.FLOAT).numpy())
-        shape = None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
-        shape = shape[:-1] if shape and dtype.is_complex else shape
-        outputs.append(Port(str(value.name), _type_name(dtype), shape, value.name in verdict.outputs))
+        outputs.append(port_of(value, _type_name(dtype), value.name in verdict.outputs))
     return Interface(tuple(inputs), tuple(outputs), converted.states, verdict.independent and not converted.states)
 
 

@@ -9,7 +9,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from vaikit.errors import ModelError
 from vaikit.frontends.explanations import NONSENSE, explained
-from vaikit.frontends.options import ReadOptions
+from vaikit.frontends.options import ReadOptions, check_names
 from vaikit.frontends.tensorflow import graph_def
 from vaikit.frontends.tensorflow.nodes import Endpoint, TfNode
 from vaikit.frontends.tensorflow.program import VARIABLES, WRITES, build_program
@@ -66,13 +66,10 @@ def _select_signature(meta: Any, options: ReadOptions) -> PrunedGraph:
     if chosen:
         signature = meta.signature_def[chosen[0]]
         inputs, outputs = _in_natural_order(signature.inputs), _in_natural_order(signature.outputs)
-    known = dict.fromkeys(node.name for node in meta.graph_def.node)
-    for name in wanted:
-        if name not in outputs and graph_def.node_name(name) not in known:
-            raise ModelError(
-                f"--outputs names {name!r}, but the SavedModel's outputs are {', '.join(outputs) or 'not named'}, "
-                f"and its signatures are {', '.join(names) or 'none'}.{suggestion(name, [*outputs, *names, *known])}"
-            )
+    known = [*outputs, *names, *(node.name for node in meta.graph_def.node)]
+    hint = f"Its outputs are {', '.join(outputs) or 'not named'}, and its signatures are {', '.join(names) or 'none'}."
+    tensors = [name for name in wanted if name not in outputs]
+    check_names("--outputs", map(graph_def.node_name, tensors), known, "not in the SavedModel", hint)
     source = select(
         meta.graph_def, inputs, {name: outputs.get(name, name) for name in wanted or outputs}, options.inputs
     )
