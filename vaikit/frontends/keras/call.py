@@ -100,6 +100,14 @@ class LayerCall:
         return self.layer.generation >= 3
 
     @property
+    def inner(self) -> KerasLayer:
+        """Returns the layer that a wrapper wraps."""
+        self.ignore("layer")
+        if self.layer.inner is None:
+            raise UnsupportedError("it wraps no layer")
+        return self.layer.inner
+
+    @property
     def raw_input(self) -> ir.Value:
         (first,) = leaves(self.argument(0, "inputs", "sequences", "x"))
         return self.graph.value(first)

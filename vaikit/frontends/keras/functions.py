@@ -13,7 +13,7 @@ import numpy as np
 from vaikit.errors import ModelError
 from vaikit.frontends.advice import binding_flag
 from vaikit.frontends.keras.frameworks import keras_of, tensorflow_for
-from vaikit.frontends.keras.network import KerasLayer
+from vaikit.frontends.keras.network import KerasLayer, subscript_items
 from vaikit.frontends.keras.user_code import UserCode, is_this_pythons, load_bytecode
 
 _TENSORFLOW_FUNCTION = re.compile(
@@ -86,16 +86,10 @@ def tensorflow_function(layer: KerasLayer) -> Callable[..., Any]:
                 raise ModelError(f"its window function {window!r} is not one of tf.signal's. {advice}")
             kwargs["window_fn"] = getattr(tf.signal, window)
         if name == "__operators__.getitem":
-            spec = kwargs["slice_spec"]
-            items = [slice(*map(i.get, ("start", "stop", "step"))) if isinstance(i, dict) else i for i in _listed(spec)]
-            return args[0][tuple(items)]
+            return args[0][tuple(subscript_items(kwargs["slice_spec"]))]
         return function(*args, **kwargs)
 
     return call
-
-
-def _listed(item: Any) -> list[Any]:
-    return item if isinstance(item, list) else [item]
 
 
 def tensorflow_node(layer: KerasLayer) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from vaikit.frontends.keras.network import (
     TensorRef,
     Weight,
     leaves,
+    lone_or_list,
     map_leaves,
 )
 from vaikit.frontends.options import ReadOptions
@@ -44,7 +45,7 @@ def _as_functional(model: Any, generation: int, options: ReadOptions) -> Any:
     """Calls a subclassed model's `call` on symbolic tensors, so that its layers keep their names and handlers."""
     keras = keras_of(generation)
     inputs = [keras.Input(batch_shape=shape, name=name) for name, shape in _input_shapes(model, options).items()]
-    given = inputs[0] if len(inputs) == 1 else inputs
+    given = lone_or_list(inputs)
     if not model.built and not model.weights:
         raise ModelError("This model has no weights yet. Build and train it, or load its weights, first.")
     try:

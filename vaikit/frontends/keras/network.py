@@ -121,6 +121,17 @@ def map_leaves(function: Callable[[Any], Any], nest: Any, kind: type = object) -
     return function(nest) if isinstance(nest, kind) else nest
 
 
+def lone_or_list(items: list[Any]) -> Any:
+    """Keras passes one tensor bare, and several in a list."""
+    return items[0] if len(items) == 1 else items
+
+
+def subscript_items(stored: Any) -> list[Any]:
+    """Returns what stands between the brackets of a subscript. Keras 2 keeps a slice as a dict."""
+    items = stored if isinstance(stored, list) else [stored]
+    return [slice(*map(item.get, ("start", "stop", "step"))) if isinstance(item, dict) else item for item in items]
+
+
 def refs(nest: Any) -> list[TensorRef]:
     return leaves(nest, TensorRef)
 

@@ -21,7 +21,7 @@ from vaikit.frontends.keras.assign import load_weights
 from vaikit.frontends.keras.call import TRAINING_SETTING
 from vaikit.frontends.keras.config import decode
 from vaikit.frontends.keras.frameworks import keras_of
-from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves
+from vaikit.frontends.keras.network import Dialect, KerasLayer, leaves, lone_or_list
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.options import ReadOptions
 
@@ -149,6 +149,6 @@ def rebuild_subclassed_model(model: KerasLayer, user_code: UserCode, options: Re
         raise ModelError("This subclassed model does not record its input shapes. Give each with --shape NAME=...")
     samples = [np.zeros([size or 1 for size in sizes], np.float32) for sizes in shapes]
     with explained(f"The model fails on inputs of shape {shapes}", "Check --shape."):
-        built(samples[0] if len(samples) == 1 else samples)
+        built(lone_or_list(samples))
     load_weights(built, model.weights)
     return built

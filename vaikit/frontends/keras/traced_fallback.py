@@ -17,7 +17,7 @@ from vaikit.frontends.keras import functions, rebuild
 from vaikit.frontends.keras.assign import load_weights
 from vaikit.frontends.keras.call import LayerBuilder, LayerCall, is_complex, mark_complex, mask_of, with_mask
 from vaikit.frontends.keras.frameworks import tensorflow_session
-from vaikit.frontends.keras.network import KerasLayer, leaves, map_leaves
+from vaikit.frontends.keras.network import KerasLayer, leaves, lone_or_list, map_leaves
 from vaikit.frontends.keras.user_code import UserCode
 from vaikit.frontends.tensorflow import trace
 from vaikit.ir.builder import FLOAT, GraphBuilder, dims
@@ -100,10 +100,9 @@ def call_binding(call: LayerCall, spec: str) -> Any:
         if arguments or any(map(is_complex, tensors)):
             raise
         try:
-            outputs = call.graph.add(python_node(spec, tensors, call.layer.label)).outputs
+            return lone_or_list(list(call.graph.add(python_node(spec, tensors, call.layer.label)).outputs))
         except ModelError as error:
             raise ModelError(f"{error} As TensorFlow code it failed too: {untraceable}") from error
-    return outputs[0] if len(outputs) == 1 else list(outputs)
 
 
 def _spec(x: ir.Value) -> tuple[tuple[int | None, ...], str]:
@@ -180,8 +179,7 @@ class _Tracing:
 
     def splice(self) -> Any:
         if not self.inputs:  # Such as tf.range of a known size.
-            constants = [self.graph.constant(result.numpy()) for result in self()]
-            return constants[0] if len(constants) == 1 else constants
+            return lone_or_list([self.graph.constant(result.numpy()) for result in self()])
         signature = self.build()
         has_mask = self.has_mask
         traced = trace(self, self.specs, self.graph.layer, self.graph.for_proof)
@@ -197,8 +195,7 @@ class _Tracing:
                 mark_complex(value)
         results, masks = values[: len(has_mask)], iter(values[len(has_mask) :])
         own_masks = [next(masks) if masked else None for masked in has_mask]
-        outputs = [with_mask(self.graph, y, mask) for y, mask in zip(results, own_masks, strict=True)]
-        return outputs[0] if len(outputs) == 1 else outputs
+        return lone_or_list([with_mask(self.graph, y, mask) for y, mask in zip(results, own_masks, strict=True)])
 
 
 def _takes_training(function: Callable[..., Any], given: int) -> bool:

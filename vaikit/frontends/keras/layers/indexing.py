@@ -12,7 +12,7 @@ from vaikit.frontends.keras.call import LayerCall
 from vaikit.frontends.keras.layers.merging import common_type
 from vaikit.frontends.keras.layers.operations import axes_of, operand, operation, tensor
 from vaikit.frontends.keras.layers.reshaping import resize
-from vaikit.frontends.keras.network import Dialect, leaves
+from vaikit.frontends.keras.network import Dialect, leaves, subscript_items
 from vaikit.ir.builder import FLOAT, INT64, Size, dims, rank
 
 # On the result of tf.shape: the sizes that are known even though others are not.
@@ -183,8 +183,7 @@ def shuffle_pixels(call: LayerCall) -> ir.Value:
 @operation("ops.GetItem tf.__operators__.getitem")
 def get_item(call: LayerCall) -> ir.Value:
     x, given = operand(call), call.argument(1, "key", "slice_spec", default=None)
-    items = [_subscript_item(call, item) for item in (given if isinstance(given, list) else [given])]
-    return _subscript(call, x, items)
+    return _subscript(call, x, [_subscript_item(call, item) for item in subscript_items(given)])
 
 
 def _subscript(call: LayerCall, x: ir.Value, items: list[Any]) -> ir.Value:
@@ -197,7 +196,6 @@ def _subscript(call: LayerCall, x: ir.Value, items: list[Any]) -> ir.Value:
 
 
 def _subscript_item(call: LayerCall, item: Any) -> Any:
-    item = slice(item["start"], item["stop"], item["step"]) if isinstance(item, dict) else item
     if isinstance(item, slice):
         start, stop = (None if bound is None else _size(call, bound) for bound in (item.start, item.stop))
         return slice(start, stop, setting(item.step, "step"))

@@ -13,7 +13,7 @@ from vaikit.frontends.emitters.slicing import reverse
 from vaikit.frontends.keras.call import LayerCall, handles, with_mask
 from vaikit.frontends.keras.config import parse_layer
 from vaikit.frontends.keras.layers.activations import function_name
-from vaikit.frontends.keras.network import KerasLayer, Weight, leaves
+from vaikit.frontends.keras.network import KerasLayer, Weight, leaves, lone_or_list
 from vaikit.ir.builder import FLOAT, INT64, GraphBuilder, dims
 
 # The ONNX operator, which of Keras's gates comes at each of its places, and the settings that name its activations.
@@ -187,10 +187,7 @@ def _call_as(call: LayerCall, kind: str, weights: list[Weight], config: dict[str
 
 
 def _directions(call: LayerCall) -> list[KerasLayer]:
-    forward = call.layer.inner
-    if forward is None:
-        raise ValueError("it wraps no layer")
-    call.ignore("layer")
+    forward = call.inner
     if (stored := call.option("backward_layer", None)) is not None:
         backward = parse_layer(stored, forward.generation)
     else:
@@ -235,5 +232,4 @@ def bidirectional(call: LayerCall) -> ir.Value | list[ir.Value]:
         y = graph.op("Mul" if mode == "mul" else "Add", forward, backward)
         merged = [graph.op("Mul", y, 0.5) if mode == "ave" else y]
     kept = _mask_passed_on(call, mask) if sequences else None
-    outputs = [*(with_mask(graph, y, kept) for y in merged), *forward_state, *backward_state]
-    return outputs[0] if len(outputs) == 1 else outputs
+    return lone_or_list([*(with_mask(graph, y, kept) for y in merged), *forward_state, *backward_state])

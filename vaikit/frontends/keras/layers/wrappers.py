@@ -8,9 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from vaikit.errors import ModelError
-from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.keras.call import LayerCall, handles, mask_of, with_mask
-from vaikit.frontends.keras.network import Weight, leaves
+from vaikit.frontends.keras.network import Weight, leaves, lone_or_list
 from vaikit.ir.builder import FLOAT, GraphBuilder, rank
 
 _ROLE_ORDER = (
@@ -29,9 +28,7 @@ _ROLE_ORDER = (
 @handles("TimeDistributed", mask="own")
 def time_distributed(call: LayerCall) -> ir.Value | list[ir.Value]:
     """The frames are folded into axis 0, so the inner layer appears once."""
-    graph, inner, mask = call.graph, call.layer.inner, call.mask
-    if inner is None:
-        raise UnsupportedError("it wraps no layer")
+    graph, inner, mask = call.graph, call.inner, call.mask
     call.ignore_all()
     given = leaves(call.argument(0, "inputs"))
     leading = graph.sizes(given[0])[:2]
@@ -51,9 +48,8 @@ def time_distributed(call: LayerCall) -> ir.Value | list[ir.Value]:
     if inner.kind == "Dense" and not inner.custom:  # It works on the last axis anyway.
         return with_mask(graph, call.converter.apply(inner, given, {}), None if call.keras3 else mask)
     folded = [with_mask(graph, fold(x), fold(mask) if mask and rank(mask) > 2 else None) for x in given]
-    results = leaves(call.converter.apply(inner, [folded[0] if len(folded) == 1 else folded], {}))
-    outputs = [with_mask(graph, unfold(y), output_mask(y)) for y in results]
-    return outputs[0] if len(outputs) == 1 else outputs
+    results = leaves(call.converter.apply(inner, [lone_or_list(folded)], {}))
+    return lone_or_list([with_mask(graph, unfold(y), output_mask(y)) for y in results])
 
 
 def _any_step(graph: GraphBuilder, mask: ir.Value | None) -> ir.Value | None:
@@ -89,10 +85,7 @@ def split_weights(call: LayerCall, bookkeeping: str) -> tuple[list[Weight], list
 
 
 def call_wrapped(call: LayerCall, weights: list[Weight], **settings: Any) -> Any:
-    inner = call.layer.inner
-    if inner is None:
-        raise ValueError("it wraps no layer")
-    changed = dataclasses.replace(inner, weights=weights, config={**inner.config, **settings})
+    changed = dataclasses.replace(call.inner, weights=weights, config={**call.inner.config, **settings})
     if changed.inner is not None and changed.kind == "TimeDistributed":
         changed.inner = dataclasses.replace(changed.inner, weights=weights)
     return call.converter.apply(changed, call.all_arguments(), call.kwargs)

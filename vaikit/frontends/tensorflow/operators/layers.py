@@ -144,20 +144,14 @@ def fake_quantize(context: Context, x: Value, *limits: Value) -> Tensor:
 
 @lowers(*SYMMETRIC_QUANTIZERS)
 def quantize_and_dequantize(context: Context, x: Value, low: Value, high: Value) -> Tensor:
-    axis, bits, is_signed = (
-        context.attribute("axis").i,
-        context.attribute("num_bits").i,
-        context.attribute("signed_input").b,
-    )
+    axis, bits = context.attribute("axis").i, context.attribute("num_bits").i
     others = [other for other in range(len(x.shape)) if other != axis]
     if not context.attribute("range_given").b:
         low, high = tf.reduce_min(x, others), tf.reduce_max(x, others)
-    low, high = (
-        tf.reshape(end, [1 if other in others else -1 for other in range(len(x.shape))]) for end in (low, high)
-    )
-    first, last = (
-        (context.attribute("narrow_range").b - 2 ** (bits - 1), 2 ** (bits - 1) - 1) if is_signed else (0, 2**bits - 1)
-    )
+    shape = [1 if other in others else -1 for other in range(len(x.shape))]
+    low, high = tf.reshape(low, shape), tf.reshape(high, shape)
+    signed_range = context.attribute("narrow_range").b - 2 ** (bits - 1), 2 ** (bits - 1) - 1
+    first, last = signed_range if context.attribute("signed_input").b else (0, 2**bits - 1)
     step = tf.maximum(tf.maximum(low / first if first else 0.0, high / last), np.finfo(np.float32).tiny)
     scaled = tf.minimum(tf.maximum(x / step, first), last)
     return (tf.floor(scaled + 0.5) if context.attribute("round_mode").s == b"HALF_UP" else tf.round(scaled)) * step

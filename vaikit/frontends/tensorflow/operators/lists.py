@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from vaikit.frontends.emitters import UnsupportedError
-from vaikit.frontends.tensorflow.lowering import Context
+from vaikit.frontends.tensorflow.lowering import Context, Handler
 from vaikit.frontends.tensorflow.operators.basics import generic
 from vaikit.frontends.tensorflow.raw_graph import Shape, Tensor, assume_shape, size_of, sizes_of
 from vaikit.frontends.tensorflow.values import (
@@ -202,19 +202,14 @@ def write(context: Context, grows: Value, index: Value, element: Value, flow: Te
     return _set(context, flow, index, element, bool(grows))
 
 
-@generic("TensorArrayReadV3")
-def read(context: Context, grows: Value, index: Value, flow: TensorList) -> Value:
-    return get_item(context, flow, index)
+# These read an array as the operators on lists do, but they take its elements last.
+_ARRAY_READERS: dict[str, Handler] = {"Read": get_item, "Size": length, "Gather": gather, "Concat": concat}
 
 
-@generic("TensorArraySizeV3")
-def array_length(context: Context, grows: Value, flow: TensorList) -> Value:
-    return length(context, flow)
-
-
-@generic("TensorArrayGatherV3")
-def array_gather(context: Context, grows: Value, indices: Value, flow: TensorList) -> Value:
-    return gather(context, flow, indices)
+@generic(*(f"TensorArray{kind}V3" for kind in _ARRAY_READERS))
+def read(context: Context, grows: Value, *inputs: Value) -> Value:
+    *indices, flow = inputs
+    return _ARRAY_READERS[context.op.removeprefix("TensorArray").removesuffix("V3")](context, flow, *indices)
 
 
 @generic("TensorArrayScatterV3")
@@ -225,11 +220,6 @@ def array_scatter(context: Context, grows: Value, indices: Value, x: Value, flow
     if grows:
         return scatter_into(context, flow, x, indices)
     return _written(context, flow, indices, x)
-
-
-@generic("TensorArrayConcatV3")
-def array_concat(context: Context, grows: Value, flow: TensorList) -> list[Value]:
-    return concat(context, flow)
 
 
 @generic("TensorListSplit")
