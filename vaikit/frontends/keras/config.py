@@ -71,7 +71,7 @@ def decode(item: Any) -> Any:
         if tag == "__keras_tensor__":
             return _ref(body["keras_history"])
         if tag in ("__numpy__", "__tensor__"):
-            array = np.array(body["value"])
+            array = np.array(body["value"], body["dtype"] if "int" in body["dtype"] else None)
             return array.astype(np.float32) if "float" in body["dtype"] else array
         if tag == "__slice__":
             return slice(decode(body["start"]), decode(body["stop"]), decode(body["step"]))

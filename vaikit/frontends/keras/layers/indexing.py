@@ -81,7 +81,7 @@ def _parts(call: LayerCall, count: int) -> list[ir.Value]:
         given = [call.argument(index) for index in range(count)]
     else:
         given = call.argument(0, "values", "xs", "x")
-    return common_type(call.graph, [tensor(call, part) for part in (given if isinstance(given, list) else [given])])
+    return common_type(call, [tensor(call, part) for part in (given if isinstance(given, list) else [given])])
 
 
 @operation("ops.Concatenate tf.concat raw.ConcatV2")

@@ -1,6 +1,7 @@
 """Converts the layers that merge several tensors."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -8,18 +9,29 @@ import onnx_ir as ir
 from vaikit.frontends.emitters import UnsupportedError
 from vaikit.frontends.keras.call import LayerCall, handles, mask_of, with_mask
 from vaikit.frontends.keras.network import leaves
-from vaikit.ir.builder import BOOL, FLOAT, GraphBuilder, axis_index, rank
+from vaikit.ir.builder import BOOL, FLOAT, INT64, GraphBuilder, axis_index, rank
 from vaikit.ir.composites import l2_normalize
 
 _OPERATORS = {"Add": "Add", "Average": "Add", "Subtract": "Sub", "Multiply": "Mul", "Maximum": "Max", "Minimum": "Min"}
 
 
-def common_type(graph: GraphBuilder, values: list[ir.Value]) -> list[ir.Value]:
-    """Casts to float if any value is, and else to the widest computed type, since a literal has none of its own."""
+def common_type(call: LayerCall, values: list[ir.Value]) -> list[ir.Value]:
+    """Casts to float if any value is, and else to the narrowest type that holds the others, as Keras 3 does."""
     types = [value.dtype for value in values if value.dtype is not None]
-    computed = [value.dtype for value in values if value.const_value is None and value.dtype not in (None, BOOL)]
-    widest = max(computed or types, key=lambda dtype: (dtype != BOOL, dtype and dtype.itemsize))
-    return [graph.cast(value, FLOAT if FLOAT in types else widest or FLOAT) for value in values]
+    firm = [dtype for value in values if (dtype := _firm_type(call, value)) not in (None, BOOL)]
+    common = np.result_type(*(dtype.numpy() for dtype in firm or types))
+    if FLOAT in types or common.kind == "f":
+        return [call.graph.cast(value, FLOAT) for value in values]
+    if call.keras3 and common == np.int64 and INT64 not in firm:  # It goes to 64 bits only if an operand has them.
+        common = np.dtype(np.int32)
+    return [call.graph.cast(value, ir.DataType.from_numpy(common)) for value in values]
+
+
+def _firm_type(call: LayerCall, x: ir.Value) -> Any:
+    """A literal takes the type of the other operands, and in Keras 2 so does any constant. A list holds int32."""
+    if x.const_value is None or (call.keras3 and x.dtype != INT64):
+        return x.dtype
+    return ir.DataType.INT32 if call.keras3 and rank(x) else None
 
 
 def _inputs(call: LayerCall) -> tuple[list[ir.Value], list[ir.Value | None]]:
@@ -27,7 +39,7 @@ def _inputs(call: LayerCall) -> tuple[list[ir.Value], list[ir.Value | None]]:
     given = call.argument(0, "inputs")
     parts = given if isinstance(given, list) else leaves(given)
     masks = [None if call.layer.before_3_4 else mask_of(part) for part in parts]  # Those versions lose them here.
-    return common_type(call.graph, [call.graph.value(part) for part in parts]), masks
+    return common_type(call, [call.graph.value(part) for part in parts]), masks
 
 
 def combined(graph: GraphBuilder, op_type: str, values: list[ir.Value]) -> ir.Value:

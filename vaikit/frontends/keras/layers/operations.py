@@ -33,7 +33,7 @@ def operation(names: str) -> Callable[[Handler], Handler]:
 def tensor(call: LayerCall, item: Any) -> ir.Value:
     """A list with tensors in it is stacked, as TensorFlow does."""
     if isinstance(item, list) and leaves(item, ir.Value):
-        return emit(call.graph, "Pack", *common_type(call.graph, [tensor(call, part) for part in item]))
+        return emit(call.graph, "Pack", *common_type(call, [tensor(call, part) for part in item]))
     return call.graph.value(item)
 
 
@@ -48,7 +48,7 @@ def axes_of(x: ir.Value, given: Any) -> list[int]:
 
 
 def operands(call: LayerCall) -> list[ir.Value]:
-    return common_type(call.graph, [operand(call), tensor(call, call.argument(1, *_SECOND))])
+    return common_type(call, [operand(call), tensor(call, call.argument(1, *_SECOND))])
 
 
 def lost_operands(what: str, replacement: str) -> ModelError:
@@ -88,8 +88,10 @@ def _reduction(op: str, call: LayerCall) -> ir.Value:
     x = operand(call)
     if op in ("Any", "All"):
         x = call.graph.cast(x, BOOL)
-    elif call.keras3 and x.dtype != FLOAT and op in ("Mean", "Sum"):
-        x = call.graph.cast(x, FLOAT if op == "Mean" else ir.DataType.INT32)
+    elif call.keras3 and op == "Mean":
+        x = call.graph.cast(x, FLOAT)
+    elif call.keras3 and op in ("Sum", "Prod") and x.dtype is not None and x.dtype.itemsize < 4:
+        x = call.graph.cast(x, ir.DataType.UINT32 if x.dtype.numpy().kind == "u" else ir.DataType.INT32)
     axes, keep = _reduced_axes(call, x)
     return emit(call.graph, op, x, axes, keep_dims=keep)
 
@@ -153,15 +155,16 @@ def variance(call: LayerCall) -> ir.Value:
 @operation("ops.Clip tf.clip_by_value")
 def clip(call: LayerCall) -> ir.Value:
     low, high = call.argument(1, "x_min", "clip_value_min"), call.argument(2, "x_max", "clip_value_max")
-    values = common_type(call.graph, [operand(call), tensor(call, low), tensor(call, high)])
-    return emit(call.graph, "ClipByValue", *values)
+    x = operand(call)
+    dtype = ir.DataType.INT32 if x.dtype == BOOL else x.dtype or FLOAT  # The bounds have no say in it.
+    return emit(call.graph, "ClipByValue", *(call.graph.cast(tensor(call, item), dtype) for item in (x, low, high)))
 
 
 @operation("ops.Where tf.where")
 def where(call: LayerCall) -> ir.Value:
     condition = call.graph.cast(tensor(call, call.argument(0, "condition")), BOOL)
     choices = [tensor(call, call.argument(1, "x1", "x")), tensor(call, call.argument(2, "x2", "y"))]
-    return emit(call.graph, "SelectV2", condition, *common_type(call.graph, choices))
+    return emit(call.graph, "SelectV2", condition, *common_type(call, choices))
 
 
 @operation("ops.Cast tf.cast raw.Cast")

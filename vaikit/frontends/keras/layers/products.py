@@ -21,10 +21,17 @@ from vaikit.ir.builder import GraphBuilder, dims, rank
 from vaikit.ir.nodes import constant_of
 
 
+def _factors(call: LayerCall, values: list[ir.Value]) -> list[ir.Value]:
+    """Keras 3 sums the products of int8 values in int32."""
+    is_widened = call.keras3 and values[0].dtype == ir.DataType.INT8
+    return [call.graph.cast(x, ir.DataType.INT32) for x in values] if is_widened else values
+
+
 @operation("ops.Matmul tf.linalg.matmul raw.MatMul raw.BatchMatMul raw.BatchMatMulV2")
 def matmul(call: LayerCall) -> ir.Value:
     call.ignore("a_is_sparse", "b_is_sparse", "grad_a", "grad_b", "grad_x", "grad_y")
-    return emit(call.graph, "MatMul", *operands(call), **{flag: call.keyword(flag) for flag in leaves(TRANSPOSE_FLAGS)})
+    flags = {flag: call.keyword(flag) for flag in leaves(TRANSPOSE_FLAGS)}
+    return emit(call.graph, "MatMul", *_factors(call, operands(call)), **flags)
 
 
 @operation("ops.Tensordot ops.Dot tf.tensordot")
@@ -53,7 +60,7 @@ def einsum(call: LayerCall) -> ir.Value:
         equation, *given = call.all_arguments()
     if not given:
         raise lost_operands("tf.einsum without its operands", "tf.matmul")
-    values = common_type(graph, [tensor(call, item) for item in given])
+    values = _factors(call, common_type(call, [tensor(call, item) for item in given]))
     return _contract(graph, values, *_spell_out(equation, values))
 
 
