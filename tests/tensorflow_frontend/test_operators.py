@@ -38,6 +38,7 @@ def binary(x):
         [tf.math.divide_no_nan(x, whole), tf.math.multiply_no_nan(1 / whole, whole), tf.math.xdivy(whole, whole)],
         [tf.math.xlogy(whole, tf.abs(whole)), tf.math.xlog1py(x, tf.abs(y)), tf.abs(x) ** y, tf.add_n([x, x, whole])],
         [tf.atan2(whole + 0, tf.round(y) + 0), tf.clip_by_value(x, -0.5, 1), tf.where(whole == 0, x, 1 / whole)],
+        [raw.ClipByValue(t=x, clip_value_min=low, clip_value_max=-0.5) for low in (1.0, tf.reduce_max(y))],
         [raw.ClipByValue(t=x, clip_value_min=-1.0, clip_value_max=0.5), tf.linalg.cross(x[..., :3], x[..., 1:])],
         [tf.compat.v1.where(x[:, 0, 0] > 0, x, -x), tf.where(x > 0, x > 1, x < -1), (x > 0) ^ (y > 0)],
     ]

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.frontends.emitters.registry import emits, int64, scalar_like, wide, widened
+from vaikit.frontends.emitters.registry import emits, int64, is_known, scalar_like, setting, wide, widened
 from vaikit.ir.builder import BOOL, FLOAT, INT64, GraphBuilder, rank
 
 # These tables go from TensorFlow's name to ONNX's.
@@ -84,7 +84,9 @@ def leaky_relu(graph: GraphBuilder, x: ir.Value, *, alpha: float) -> ir.Value:
 @emits("ClipByValue")
 @widened
 def clip(graph: GraphBuilder, x: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
-    if rank(low) == rank(high) == 0:
+    """Where the bounds cross, TensorFlow gives the lower and ONNX's Clip the upper."""
+    are_numbers = all(is_known(bound) and rank(bound) == 0 for bound in (low, high))
+    if are_numbers and setting(low, "bound") <= setting(high, "bound"):
         return graph.op("Clip", x, low, high)
     return graph.op("Max", graph.op("Min", x, high), low)
 
