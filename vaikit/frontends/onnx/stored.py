@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.bindings import BUILT_IN, read_binding
-from vaikit.frontends.options import ReadOptions, resolve_shapes
+from vaikit.frontends.options import ReadOptions, check_names, resolve_shapes
 from vaikit.ir.interface import interface_of
 from vaikit.ir.metadata import layers_of
 from vaikit.ir.nodes import is_python
@@ -23,7 +23,11 @@ def read_stored(proto: onnx.ModelProto, path: Path, options: ReadOptions) -> ir.
             f"{path} is already quantized, so its inputs, outputs and shapes are fixed. "
             "Give --inputs, --outputs and --shape with the original model."
         )
-    untrusted = [node for node in model.graph.all_nodes() if is_python(node) and not _vouch(node, options)]
+    nodes = [node for node in model.graph.all_nodes() if is_python(node)]
+    bindable = [name for node in nodes for name in _names(node)]
+    hint = "Any other binding needs the original model."
+    check_names("--bind", options.bindings, bindable, f"no Python function in {path}", hint)
+    untrusted = [node for node in nodes if not _vouch(node, options)]
     if untrusted:
         raise ModelError(
             f"{path} holds Python code for {', '.join(repr(node.name) for node in untrusted)}. Pass --trust to let "
@@ -32,9 +36,13 @@ def read_stored(proto: onnx.ModelProto, path: Path, options: ReadOptions) -> ir.
     return model
 
 
+def _names(node: ir.Node) -> tuple[str, ...]:
+    return str(node.name), *layers_of(node)
+
+
 def _vouch(node: ir.Node, options: ReadOptions) -> bool:
     """Binds the node again where the user says so. Tells whether its code may run."""
-    for name in (str(node.name), *layers_of(node)):
+    for name in _names(node):
         if name in options.bindings:
             for key, text in zip(("function", "source"), read_binding(options.bindings[name]), strict=True):
                 node.attributes[key] = ir.AttrString(key, text)
