@@ -268,6 +268,7 @@ CORE = {
             L.Rescaling([1, 2, 3, 4])(x),
             L.Normalization(mean=[1, 2, 3, 4], variance=[4, 3, 2, 1])(x),
             L.Normalization(None, mean=2.0, variance=3.0)(x),
+            L.Normalization((1, -1), mean=[1, 2, 3, 4], variance=[4, 3, 2, 1])(x),
             L.Normalization(mean=[1, 2, 3, 4], variance=[4, 3, 2, 1], invert=True)(x),
             L.CenterCrop(4, 5)(x),
         ],

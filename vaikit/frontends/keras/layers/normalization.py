@@ -110,6 +110,14 @@ def unit_normalization(call: LayerCall) -> ir.Value:
     return l2_normalize(call.graph, x, _axes(call, x), 1e-24 if call.keras3 else 1e-12)
 
 
+def _statistic(given: np.ndarray, x: ir.Value, axes: list[int]) -> np.ndarray:
+    """Shapes a mean or a deviation to meet `x`. It has a value for each place along `axes`, or broadcasts to that."""
+    if given.size == 1:
+        return given.reshape(())
+    sizes = [dims(x)[axis] or 1 for axis in axes]
+    return (np.broadcast_to(given, sizes) if given.size < np.prod(sizes) else given).reshape(_broadcast_shape(x, axes))
+
+
 @handles("Normalization", mask="keep")
 def normalization(call: LayerCall) -> ir.Value:
     graph, x = call.graph, call.input
@@ -120,7 +128,7 @@ def normalization(call: LayerCall) -> ir.Value:
     else:
         mean, variance = (np.array(call.option(name), np.float32) for name in ("mean", "variance"))
     deviation = np.asarray(np.maximum(np.sqrt(variance), _KERAS_EPSILON))
-    mean, deviation = (each.reshape(_broadcast_shape(x, axes) if each.size > 1 else ()) for each in (mean, deviation))
+    mean, deviation = _statistic(mean, x, axes), _statistic(deviation, x, axes)
     if call.option("invert", False):
         return graph.op("Add", graph.op("Mul", x, deviation), mean)
     return graph.op("Div", graph.op("Sub", x, mean), deviation)
