@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import ops
 
 from tests.keras_frontend.building import assert_matches, keras_of, predict, save
@@ -48,3 +49,20 @@ def test_keras_3_widens_sums_and_products(check, dtype):
 
 def test_keras_3_multiplies_matrices_of_int8_in_int32(check):
     check(3, ["int8", "int8"], lambda L, x, y: [ops.matmul(x, y), ops.einsum("bijk,bijk->bi", x, y)])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+@pytest.mark.parametrize("generation", [2, 3])
+def test_what_picks_among_integers_keeps_their_type(check, generation, dtype):
+    def build(L, x):
+        layers = [L.ReLU(), L.ReLU(6.0), L.Activation("relu"), L.Activation("linear"), L.Masking(0), L.UpSampling2D()]
+        layers += [L.MaxPooling2D(), L.GlobalMaxPooling2D(), L.GlobalAveragePooling2D(), L.Resizing(4, 4, "nearest")]
+        nn, image = (ops, ops.image) if generation == 3 else (tf.nn, tf.image)
+        return [*(layer(x) for layer in layers), nn.relu(x), nn.relu6(x), image.resize(x, (4, 4), "nearest")]
+
+    check(generation, [dtype], build)
+
+
+def test_bytes_are_cast_once_on_their_way_to_a_layer_of_floats(check):
+    imported = check(3, ["uint8"], lambda L, x: L.Rescaling(0.5)(L.MaxPooling2D()(L.UpSampling2D()(x))))
+    assert [node.op_type for node in imported.graph].count("Cast") == 1

@@ -24,6 +24,7 @@ _IRRELEVANT = re.compile(
 
 _MASK = "keras.mask"
 _COMPLEX = "keras.complex"
+_IN_FLOAT = "keras.in_float"
 
 
 class OtherClassError(UnsupportedError):
@@ -62,6 +63,18 @@ class LayerBuilder(GraphBuilder):
     def sizes(self, x: ir.Value) -> list[Size]:
         self.may_hold_batch_size = True
         return super().sizes(x)
+
+    def cast_back(self, y: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+        """Gives `dtype` to values that were picked in float from a tensor of that type."""
+        if dtype in (None, FLOAT):
+            return y
+        result = self.op("Cast", y, to=dtype)
+        result.meta[_IN_FLOAT] = y
+        return result
+
+    def cast(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """A layer that wants floats again skips the casts of `cast_back`, which would cut the DPU's work in two."""
+        return x.meta[_IN_FLOAT] if dtype == FLOAT and _IN_FLOAT in x.meta else super().cast(x, dtype)
 
 
 class ConversionContext(Protocol):
@@ -129,6 +142,10 @@ class LayerCall:
     @property
     def channels_first(self) -> bool:
         return self.choice("data_format", ("channels_last", "channels_first", None), None) == "channels_first"
+
+    def in_input_type(self, y: ir.Value) -> ir.Value:
+        """A layer that only picks among its input's values keeps their type, though vaikit computes it in float."""
+        return self.graph.cast_back(y, self.raw_input.dtype)
 
     def option(self, name: str, default: Any = REQUIRED) -> Any:
         self._used.add(name)

@@ -133,14 +133,17 @@ def apply_activation(call: LayerCall, x: ir.Value, setting: Any) -> ir.Value:
 
 @handles("Activation", mask="keep")
 def activation(call: LayerCall) -> ir.Value:
-    return activate(call, call.input)
+    y = activate(call, call.input)
+    keeps_type = function_name(call, call.option("activation", "linear")) in ("linear", "relu", "relu6")
+    return call.in_input_type(y) if keeps_type else y
 
 
 @handles("ReLU", mask="keep")
 def relu_layer(call: LayerCall) -> ir.Value:
     top = call.option("max_value", None)
     slope, threshold = float(call.option("negative_slope", 0)), float(call.option("threshold", 0))
-    return relu(call.graph, call.input, slope, None if top is None else float(top), threshold)
+    y = relu(call.graph, call.input, slope, None if top is None else float(top), threshold)
+    return y if slope else call.in_input_type(y)
 
 
 @handles("LeakyReLU", mask="keep")

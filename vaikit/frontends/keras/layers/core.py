@@ -55,7 +55,7 @@ def masking(call: LayerCall) -> ir.Value:
     differs = graph.op("Where", graph.op("Equal", x, float(call.option("mask_value"))), 0.0, 1.0)
     counted = graph.op("ReduceMax", differs, axes=[-1])
     mask = graph.op("Greater", graph.op("Squeeze", counted, [-1]), 0.0)
-    return with_mask(graph, graph.op("Mul", x, counted), mask)
+    return with_mask(graph, call.in_input_type(graph.op("Mul", x, counted)), mask)
 
 
 @handles("Identity", "ActivityRegularization", mask="keep")

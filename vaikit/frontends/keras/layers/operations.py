@@ -70,7 +70,7 @@ def _binary(op: str, call: LayerCall) -> ir.Value:
 
 
 def _unary(op: str, call: LayerCall) -> ir.Value:
-    keeps_type = op in ("Abs", "Neg", "Sign", "Square", "Identity", "LogicalNot")
+    keeps_type = op in ("Abs", "Neg", "Sign", "Square", "Relu", "Relu6", "Identity", "LogicalNot")
     return _emit_in_own_type(call, op, operand(call) if keeps_type else _float_operand(call))
 
 

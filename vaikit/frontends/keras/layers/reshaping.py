@@ -11,7 +11,7 @@ from vaikit.frontends.emitters.resizing import resize as resize_image
 from vaikit.frontends.emitters.slicing import END
 from vaikit.frontends.keras.call import LayerCall, handles
 from vaikit.frontends.keras.layers.windows import data_format, spatial_rank
-from vaikit.ir.builder import dims, rank
+from vaikit.ir.builder import FLOAT, dims, rank
 
 _REPEAT = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
 
@@ -113,7 +113,9 @@ def resize(call: LayerCall, x: ir.Value, size: list[Any], method: str) -> ir.Val
 def _rounded(call: LayerCall, y: ir.Value, method: str, dtype: ir.DataType | None) -> ir.Value:
     """Keras 3 rounds an interpolated image of integers back to its type. Keras 2 leaves it in float."""
     graph = call.graph
-    if not call.keras3 or method == "nearest" or dtype is None or not dtype.is_integer():
+    if method == "nearest":
+        return graph.cast_back(y, dtype)
+    if not call.keras3 or dtype is None or not dtype.is_integer():
         return y
     return graph.cast(graph.op("Clip", graph.op("Round", y), float(dtype.min), float(dtype.max)), dtype)
 
@@ -126,4 +128,5 @@ def resizing(call: LayerCall) -> ir.Value:
     size = [*call.sizes("height", 1), *call.sizes("width", 1)]
     x = call.raw_input
     x = _crop_to_proportions(call, x, np.array(size)) if call.option("crop_to_aspect_ratio", False) else x
-    return resize(call, x, size, call.option("interpolation"))
+    y = resize(call, x, size, call.option("interpolation"))
+    return y if call.keras3 else call.graph.cast(y, FLOAT)
