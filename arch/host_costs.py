@@ -62,6 +62,15 @@ class HostCosts:
         """Returns the rates of a board that has this many cores in place of four."""
         return replace(self, **{rate: getattr(self, rate) * 4 / cores for rate in _SPREAD_OVER_CORES})
 
+    @property
+    def entering_ns(self) -> float:
+        """Each value that crosses to the DPU takes this long to be quantized, and to be copied as a byte."""
+        return self.quantize_ns + self.call_ms_per_mb  # A millisecond a megabyte is a nanosecond a byte.
+
+    @property
+    def leaving_ns(self) -> float:
+        return self.dequantize_ns + self.call_ms_per_mb
+
     def call_milliseconds(self, moved_bytes: int) -> float:
         """Returns the host's time for one call whose inputs and outputs have this many bytes in all."""
         return self.call_ms + self.call_ms_per_mb * moved_bytes / 1e6

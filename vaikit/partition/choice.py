@@ -116,13 +116,12 @@ class Chooser:
 
     def _crossings_ms(self, nodes: set[ir.Node]) -> float:
         """Returns the cost of carrying values to and from these nodes, if they alone of their subgraph stay."""
-        rates, times = self._times.target.costs.host, []
+        rates = self._times.target.costs.host
         entering = {value for node in nodes for value in computed_inputs(node) if value.producer() not in nodes}
         made = (value for node in nodes for value in node.outputs)
         leaving = [value for value in made if value.is_graph_output() or not nodes.issuperset(value.consumers())]
-        for values, rate in ((entering, rates.quantize_ns), (leaving, rates.dequantize_ns)):
-            for value in values:
-                times.append(size_of(value) * (rate + rates.call_ms_per_mb) / 1e6)
+        times = [size_of(value) * rates.entering_ns / 1e6 for value in entering]
+        times += [size_of(value) * rates.leaving_ns / 1e6 for value in leaving]
         runs = self._times.runs[next(iter(nodes))] if nodes else 0
         # The changes of layout that lowering put at the edges go with the nodes that need them.
         edges = {node for value in (*entering, *leaving) for node in (value.producer(), *value.consumers()) if node}

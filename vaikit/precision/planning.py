@@ -113,8 +113,8 @@ class Planner:
         """A subgraph has a value that enters and one that leaves, so each is charged half of a call."""
         rates, readers = self._times.target.costs.host, frozenset(filter(is_on_dpu, value.consumers()))
         entering_ms, leaving_ms = (
-            (size_of(value) * (rate + rates.call_ms_per_mb) + rates.step_ns / 2) / 1e6 + rates.call_ms / 2
-            for rate in (rates.quantize_ns, rates.dequantize_ns)
+            (size_of(value) * rate + rates.step_ns / 2) / 1e6 + rates.call_ms / 2
+            for rate in (rates.entering_ns, rates.leaving_ns)
         )
         maker = value.producer()
         return _Ends(maker if is_on_dpu(maker) else None, readers, is_read_off_dpu(value), entering_ms, leaving_ms)
@@ -122,8 +122,8 @@ class Planner:
     def _price_widening(self, group: Group, widths: Widths) -> float:
         rates = self._times.target.costs.host
         dpu_ms = (widths.depth * widths.copies - 1) * math.fsum(self._times.placed[node] for node in group)
-        entering = _WIDE_INPUT_STREAMS * rates.stream_ns + rates.quantize_ns + rates.call_ms_per_mb
-        leaving = (widths.copies - 1) * (rates.dequantize_ns + rates.call_ms_per_mb + _SUM_STREAMS * rates.stream_ns)
+        entering = _WIDE_INPUT_STREAMS * rates.stream_ns + rates.entering_ns
+        leaving = (widths.copies - 1) * (rates.leaving_ns + _SUM_STREAMS * rates.stream_ns)
         results = sum(size_of(node.outputs[0]) for node in group)
         return dpu_ms + (widths.wide_input * size_of(operand(group[0])) * entering + results * leaving) / 1e6
 
