@@ -229,21 +229,12 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
-class TopK:
-    """The shares of samples whose label is among the `k` highest scores."""
-
-    k: int
-    float_share: float
-    int8_share: float
-
-
-@dataclass(frozen=True)
 class Evaluation:
     """The float and the quantized model side by side on the user's data."""
 
     accuracy: Accuracy
-    top_k: tuple[TopK, ...] = ()
-    """Empty without labels."""
+    top_k: dict[int, Metric] = field(default_factory=dict)
+    """For each k, these are the shares of samples whose label is among the k highest scores. Empty without labels."""
     agreement: float | None = None
     """For a classifier, the share of samples on which both models choose the same class."""
     notes: tuple[Note, ...] = ()

@@ -31,10 +31,10 @@ def test_figures_match_a_direct_count(pair, data):
     exact, found = outputs(FloatExecutor(pair[0]), data), outputs(QuantizedExecutor(pair[1]), data)
     labels = np.arange(40) % 10
     result = evaluated(pair, data, labels=labels)
-    assert [top.k for top in result.top_k] == [1, 5]
-    for top in result.top_k:
-        for share, scores in ((top.float_share, exact), (top.int8_share, found)):
-            assert share == (np.argsort(-scores, kind="stable")[:, : top.k] == labels[:, None]).any(1).mean()
+    assert list(result.top_k) == [1, 5]
+    for k, top in result.top_k.items():
+        for share, scores in ((top.float_value, exact), (top.int8_value, found)):
+            assert share == (np.argsort(-scores, kind="stable")[:, :k] == labels[:, None]).any(1).mean()
     assert result.agreement == (exact.argmax(1) == found.argmax(1)).mean()
     assert result.accuracy.output_sqnr_db["scores"] == pytest.approx(decibels(exact, found), abs=0.01)
     assert result.accuracy.samples == 40 and not result.notes
@@ -55,9 +55,9 @@ def test_labels_in_every_form_agree(pair, data, tmp_path):
         (list(zip(data, labels, strict=True)), None),
         *((data, tmp_path / name) for name in ("set.npz", "one_hot.npy", "labels.txt")),
     ]
-    assert [evaluated(pair, source, labels=given).top_k[0].float_share for source, given in forms] == [1] * len(forms)
-    assert evaluated(pair, data, limit=7, labels=labels).top_k[0].float_share == 1
-    assert evaluated(pair, data).top_k == ()
+    assert [evaluated(pair, source, labels=given).top_k[1].float_value for source, given in forms] == [1] * len(forms)
+    assert evaluated(pair, data, limit=7, labels=labels).top_k[1].float_value == 1
+    assert evaluated(pair, data).top_k == {}
 
 
 def test_labels_follow_the_files_that_a_limit_picks(pair, data, tmp_path):
@@ -65,7 +65,7 @@ def test_labels_follow_the_files_that_a_limit_picks(pair, data, tmp_path):
         np.save(tmp_path / f"{index:02}.npy", sample)
     labels = outputs(FloatExecutor(pair[0]), data).argmax(1)
     labels[1::4] = (labels[1::4] + 1) % 10
-    assert evaluated(pair, tmp_path, limit=10, labels=labels).top_k[0].float_share == 1
+    assert evaluated(pair, tmp_path, limit=10, labels=labels).top_k[1].float_value == 1
 
 
 @pytest.mark.parametrize(
@@ -90,8 +90,8 @@ def test_a_single_sigmoid_is_a_yes_or_no():
     logit = conv(net, net.dpu(ops.Reshape((1, 1, 256)), net.input()), 1)
     model = finished(net, net.cpu("Sigmoid", logit))
     labels = outputs(FloatExecutor(model), images()).ravel() > 0.5
-    (top,) = evaluated((model, quantized(model, images())[0]), images(), labels=labels).top_k
-    assert 0 < labels.mean() < 1 and top.float_share == 1 and top.int8_share > 0.9
+    (top,) = evaluated((model, quantized(model, images())[0]), images(), labels=labels).top_k.values()
+    assert 0 < labels.mean() < 1 and top.float_value == 1 and top.int8_value > 0.9
 
 
 @pytest.mark.parametrize(("scale", "offset", "seen"), [(2, -1, "-1..1"), (255, 0, "0..255")])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vaikit.errors import DataError
-from vaikit.records import Metric, TopK
+from vaikit.records import Metric
 from vaikit.runtime import Arrays
 
 _KS = (1, 5)
@@ -63,15 +63,15 @@ class Scoreboard:
 
     @property
     def metrics(self) -> list[Metric]:
-        tops = [Metric(f"top{top.k}", top.float_share, top.int8_share, self.labelled) for top in self.top_k]
-        return tops + ([] if self.agreement is None else [Metric("classes_kept", None, self.agreement, self._samples)])
+        kept = [] if self.agreement is None else [Metric("classes_kept", None, self.agreement, self._samples)]
+        return [*self.top_k.values(), *kept]
 
     @property
-    def top_k(self) -> tuple[TopK, ...]:
+    def top_k(self) -> dict[int, Metric]:
         if not self.labelled:
-            return ()
-        shares = (self._hits / self.labelled).tolist()
-        return tuple(TopK(k, *share) for k, share in zip(_KS, shares, strict=True) if k < self.classes)
+            return {}
+        shares = zip(_KS, (self._hits / self.labelled).tolist(), strict=True)
+        return {k: Metric(f"top{k}", exact, found, self.labelled) for k, (exact, found) in shares if k < self.classes}
 
     @property
     def agreement(self) -> float | None:

@@ -50,7 +50,7 @@ def evaluation_json(evaluation: Evaluation) -> dict[str, Any]:
         "output_agreement": accuracy.output_agreement,
         "metrics": _metrics(accuracy),
         "ranked_samples": evaluation.ranked_samples,
-        "top_k": [{"k": top.k, "float": top.float_share, "int8": top.int8_share} for top in evaluation.top_k],
+        "top_k": [{"k": k, "float": top.float_value, "int8": top.int8_value} for k, top in evaluation.top_k.items()],
         "agreement": evaluation.agreement,
         "input_ranges": accuracy.input_ranges,
         "layers": accuracy.layers,

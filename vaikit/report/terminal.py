@@ -7,17 +7,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from vaikit.records import (
-    Accuracy,
-    Check,
-    Evaluation,
-    LayerError,
-    Note,
-    PlacedSubgraph,
-    Placement,
-    Report,
-    TensorInfo,
-)
+from vaikit.records import Accuracy, Check, Evaluation, LayerError, Note, PlacedSubgraph, Placement, Report, TensorInfo
 from vaikit.report.causes import Cause, cpu_causes
 from vaikit.report.figures import byte_size, count, decibels, describe_share, duration, some
 from vaikit.report.names import short_names
@@ -99,9 +89,9 @@ def _print_notes(notes: Sequence[Note], most_infos: int | None = None) -> None:
 def _evaluation_rows(evaluation: Evaluation) -> Iterator[Row]:
     accuracy = evaluation.accuracy
     yield "Samples", f"{accuracy.samples:,}"
-    for top in evaluation.top_k:
-        change = (top.int8_share - top.float_share) * 100
-        yield f"Top-{top.k}", f"float {top.float_share:.2%}, int8 {top.int8_share:.2%} ({change:+.2f} points)"
+    for k, top in evaluation.top_k.items():
+        exact, found = top.float_value or 0, top.int8_value
+        yield f"Top-{k}", f"float {exact:.2%}, int8 {found:.2%} ({(found - exact) * 100:+.2f} points)"
     if evaluation.agreement is not None:
         yield "Agreement", f"int8 chooses the float model's class for {evaluation.agreement:.2%} of samples"
     yield from _task_rows(accuracy)
