@@ -130,6 +130,21 @@ def test_a_rebuilt_xmodel_keeps_the_names_that_the_folder_has(copy, tmp_path):
     assert xmodel.dpu_subgraphs(xmodel.read_xmodel(rebuilt))[0].inputs[0].name == "earlier_name"
 
 
+@pytest.mark.filterwarnings("ignore:Calibrated on SYNTHETIC")
+@pytest.mark.parametrize("step", ["Sigmoid(a)", "Transpose<perm=[0,1,3,2]>(a)"])
+def test_the_xmodel_takes_nothing_from_a_branch_that_may_not_run(tmp_path, step):
+    image = "float[1,12,12,12]"
+    text = f"""net ({image} x, bool c) => ({image} y) {{
+        a = Conv(x, w)
+        y = If(c) <then_branch = one () => ({image} p) {{ p = {step} }},
+                   else_branch = other () => ({image} q) {{ q = Neg(x) }}>
+    }}"""
+    model = models.write(tmp_path / "net.onnx", text, w=models.weights(12, 12, 1, 1, seed=1))
+    deployment = vaikit.compile(model, "ZCU104", placement="dpu", output=tmp_path / "out")
+    last = xmodel.read_xmodel(deployment.folder / "net.xmodel").ops[-1]
+    assert (last.type, last.name) == ("fix2float", "a_float")
+
+
 @pytest.mark.parametrize(
     ("tail", "final"),
     [

@@ -20,7 +20,7 @@ from vaikit.constraints.fallbacks import Fallback, is_reserved, set_fallback
 from vaikit.constraints.hardware import MAX_CHANNEL_GROUPS
 from vaikit.ir import ops
 from vaikit.ir.builder import rank
-from vaikit.ir.matching import computed_operands, is_op, only_reader, operand
+from vaikit.ir.matching import computed_operands, is_op, only_local_reader, operand
 from vaikit.ir.nodes import constant_of, dpu_node, known_shape, static_shape
 from vaikit.ir.shift_limits import MAX_CUT
 from vaikit.transforms.building.views import view_of
@@ -104,7 +104,7 @@ def fits_the_dpu(attention: Attention, target: Target) -> bool:
         return False
     if any(is_op(step, "Mul", "Div") and _factor(step) is None for step in attention.steps):
         return False
-    if not all(only_reader(node.outputs[0]) for node in (attention.scoring, *attention.steps)):
+    if not all(only_local_reader(node.outputs[0]) for node in (attention.scoring, *attention.steps)):
         return False
     if not all(is_op(operand(node).producer(), "IsNaN") for node in attention.after if is_op(node, "Where")):
         return False

@@ -13,7 +13,7 @@ from vaikit.constraints.fallbacks import is_reserved
 from vaikit.constraints.precision import needing_float
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS
 from vaikit.ir.builder import dims
-from vaikit.ir.matching import VIEWS, computed_operands, is_op, only_reader, operand, optional_operand
+from vaikit.ir.matching import VIEWS, computed_operands, is_op, only_local_reader, operand, optional_operand
 from vaikit.ir.nodes import constant_of, known_shape, static_shape
 
 # A narrower layer has too few channels for some to be outliers among the rest.
@@ -55,8 +55,8 @@ class Projection:
     def absorb(self) -> None:
         """Takes in the scales and shifts that alone read the layer's result, as the graph is now."""
         self.gain, self.offset, self.nodes = np.ones_like(self.own_bias), np.zeros_like(self.own_bias), [self.node]
-        while not self.is_convolution and (reader := only_reader(self.result)) is not None:
-            if reader.graph is not self.node.graph or (step := channel_affine(reader, len(self.gain))) is None:
+        while not self.is_convolution and (reader := only_local_reader(self.result)) is not None:
+            if (step := channel_affine(reader, len(self.gain))) is None:
                 return
             self.gain, self.offset = self.gain * step[0], self.offset * step[0] + step[1]
             self.nodes.append(reader)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from vaikit.compiler.variant import Variant
-from vaikit.ir.matching import VIEWS, only_reader, source_behind, transpose_order
+from vaikit.ir.matching import VIEWS, only_local_reader, source_behind, transpose_order
 from vaikit.ir.metadata import is_on_dpu
 from vaikit.ir.nodes import known_shape, static_shape
 from vaikit.ir.subgraphs import subgraphs
@@ -40,14 +40,14 @@ def _is_cpu_view(node: ir.Node) -> bool:
 def _views_after(value: ir.Value) -> list[ir.Value]:
     """Returns the value, and each of the views that follow it and that nothing else reads."""
     views = [value]
-    while (node := only_reader(views[-1])) and _is_cpu_view(node):
+    while (node := only_local_reader(views[-1])) and _is_cpu_view(node):
         views.append(node.outputs[0])
     return views
 
 
 def _final_operator(views: Sequence[ir.Value]) -> tuple[str, str] | None:
     """Returns the XIR type and the name of a last Sigmoid, or of a last Softmax over the DPU's channels."""
-    node = only_reader(views[-1])
+    node = only_local_reader(views[-1])
     if node is None or node.op_type not in ("Sigmoid", "Softmax"):
         return None
     result = _views_after(node.outputs[0])[-1]

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from vaikit.ir.export import to_standard_onnx
-from vaikit.ir.matching import is_op, made_by, only_reader, operand
+from vaikit.ir.matching import is_op, made_by, only_local_reader, operand
 from vaikit.ir.nodes import constant_of, known_shape, remove_dead_nodes, static_shape
 from vaikit.transforms.building.views import view_of
 from vaikit.transforms.transformers.editing import Editor
@@ -85,8 +85,8 @@ def _row_factors(node: ir.Node, op_type: str = "Mul") -> ir.Value | None:
 
 
 def _dequantize_by_row(editor: Editor, node: ir.Node, scale: np.ndarray) -> None:
-    product = only_reader(node.outputs[0])
-    if product is not None and product.graph is node.graph and (factors := _row_factors(product)) is not None:
+    product = only_local_reader(node.outputs[0])
+    if product is not None and (factors := _row_factors(product)) is not None:
         editor.before(product)
         scales = factors if scale == 1 else editor.op("Mul", factors, scale)
         editor.replace(product.outputs[0], _by_row(editor, "DequantizeLinear", operand(node), scales))
@@ -95,7 +95,7 @@ def _dequantize_by_row(editor: Editor, node: ir.Node, scale: np.ndarray) -> None
 def _quantized(editor: Editor, x: ir.Value, scale: np.ndarray) -> ir.Value:
     """Returns x as int8, from as far back as the nodes that only lead to it allow."""
     node = x.producer()
-    if node is not None and only_reader(x) is not None:
+    if node is not None and only_local_reader(x) is not None:
         if is_op(node, "Concat"):
             parts = [_quantized(editor, operand(node, index), scale) for index in range(len(node.inputs))]
             return editor.op("Concat", *parts, axis=node.attributes.get_int("axis"))

@@ -94,6 +94,12 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 
+def only_local_reader(value: ir.Value) -> ir.Node | None:
+    """Returns the `only_reader` unless it lies in a body, where it may run many times or never."""
+    reader = only_reader(value)
+    return reader if reader is not None and reader.graph is value.graph else None
+
+
 def sole_producer(value: ir.Value) -> ir.Node | None:
     """Returns the value's producer, if it has one reader only, so that the two can merge."""
     return value.producer() if len(value.uses()) == 1 and not value.is_graph_output() else None
