@@ -7,6 +7,7 @@ import pytest
 from tests.lower.building import B4096, Net, between_convolutions, rewritten
 from vaikit.compiler.passes import rewrite
 from vaikit.constraints import cpu_reasons
+from vaikit.constraints.cpu_operators import family_reason
 from vaikit.constraints.fallbacks import Fallback, set_fallback
 from vaikit.constraints.hardware import HARDWARE
 from vaikit.ir import ops
@@ -62,6 +63,13 @@ def test_reason(cause, build, found):
     assert found in reason.found
     assert reason.rule.endswith(".")
     assert reason.remedy.endswith(".")
+
+
+@pytest.mark.parametrize(
+    "phrase", ["an LSTM", "an STFT", "a GRU", "an Erf", "a OneHot", "a Unique", "an Xor", "an LpPool", "a Loop"]
+)
+def test_an_operator_has_the_article_that_its_sound_needs(phrase):
+    assert family_reason(ir.node(phrase.split()[1], []), at_an_end=False).found == f"This node is {phrase}."
 
 
 def test_every_reason_is_given_and_the_shape_option_is_named():

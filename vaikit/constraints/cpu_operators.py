@@ -1,5 +1,6 @@
 """These families of operators stay on the CPU, whatever their shapes."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +15,8 @@ _FUNCTION = "vaikit.function"
 _KEPT_EXACT = "vaikit.kept_exact"
 _TO_AN_END = "Move it before the first or after the last weight layer, where it adds no crossing."
 _AT_AN_END = "Nothing is needed: it does not lie between DPU layers, so it adds no crossing."
+# The article goes by sound. "OneHot" and "Unique" start with a consonant, and "LSTM" and "LpPool" are spelled out.
+_VOWEL_SOUND = re.compile(r"(?!One|Uni)[AEIOUX]|[FHLMNRS][A-Z]|Lp")
 
 
 @dataclass(frozen=True)
@@ -160,4 +163,4 @@ def family_reason(node: ir.Node, at_an_end: bool) -> Reason:
         family = replace(family, remedy=_AT_AN_END, is_benign=True)
     if family is LAYOUT:
         return family.reason(f"This node turns {shape_text(operand(node))} into {shape_text(node.outputs[0])}.")
-    return family.reason(f"This node is {'an' if node.op_type[0] in 'AEIO' else 'a'} {node.op_type}.")
+    return family.reason(f"This node is {'an' if _VOWEL_SOUND.match(node.op_type) else 'a'} {node.op_type}.")
