@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import soundfile
 
 import vaikit
 from examples import whisper
@@ -38,28 +39,50 @@ SPEECH_MODELS = {
     "whisper": "openai/whisper-tiny",
     "base-encoder": "openai/whisper-base",
 }
+WAVEFORM_MODELS = {"wav2vec2": "facebook/wav2vec2-base-960h"}
 PICTURE_MODELS = {"dinov2": "facebook/dinov2-small", "vit": "google/vit-base-patch16-224"}
 TEXT_MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "distilgpt2": "distilbert/distilgpt2",
     "distilbert": "distilbert/distilbert-base-uncased",
 }
-CASES = (*SPEECH_MODELS, *PICTURE_MODELS, *TEXT_MODELS)
+CASES = (*SPEECH_MODELS, *WAVEFORM_MODELS, *PICTURE_MODELS, *TEXT_MODELS)
 TOKENS, JUDGED, TIMINGS = 64, 8, 15
+CLIP_SAMPLES = 3 * whisper.RATE
 
 Arrays = dict[str, np.ndarray]
 
 
-def speech(folder: Path, work: Path, *, as_example: bool = False) -> tuple[Arrays, Arrays]:
-    """Calibration is on half recorded and half spoken clips, or else on all that the example speaks."""
+def raw_recordings(folder: Path) -> list[np.ndarray]:
     if not any(folder.glob("librivox/*.wav")):
         sys.exit(f"{folder} has no librivox/*.wav. Install Debian's pocketsphinx-testdata, or give it with --speech.")
-    raw = [np.fromfile(path, "<i2") / 32768 for path in sorted(folder.rglob("*.raw"))]
+    return [np.fromfile(path, "<i2") / 32768 for path in sorted(folder.rglob("*.raw"))]
+
+
+def speech(folder: Path, work: Path, *, as_example: bool = False) -> tuple[Arrays, Arrays]:
+    """Calibration is on half recorded and half spoken clips, or else on all that the example speaks."""
+    recorded = [np.pad(clip, (0, whisper.SAMPLES - len(clip)))[None] for clip in raw_recordings(folder)]
     spoken = [whisper.read_windows(path) for path in whisper.spoken_calibration(work)]
-    recorded = [np.pad(clip, (0, whisper.SAMPLES - len(clip)))[None] for clip in raw]
     calibration = spoken if as_example else recorded + spoken[::2]
     judged = map(whisper.read_windows, sorted([*folder.glob("librivox/*.wav"), *folder.glob("cards/*.wav")]))
     return {"audio": np.concatenate(calibration).astype(np.float32)}, {"audio": np.concatenate(list(judged))}
+
+
+def waveforms(folder: Path) -> tuple[Arrays, Arrays]:
+    """Calibration is on spoken digits, commands and playing cards, and the judged clips are from a novel."""
+
+    def clips(recordings: list[np.ndarray]) -> Arrays:
+        pieces = [
+            np.pad(each, (0, CLIP_SAMPLES))[start : start + CLIP_SAMPLES]
+            for each in recordings
+            for start in range(0, max(len(each) - CLIP_SAMPLES // 2, 1), CLIP_SAMPLES)
+        ]
+        return {"x": np.array([(each - each.mean()) / each.std() for each in pieces], np.float32)}
+
+    cards, novel = (
+        [soundfile.read(path)[0] for path in sorted(folder.glob(f"{name}/*.wav"))] for name in ("cards", "librivox")
+    )
+    return clips(raw_recordings(folder) + cards), clips(novel)
 
 
 def photographs(folder: Path) -> tuple[Arrays, Arrays]:
@@ -96,25 +119,28 @@ def export(case: str, example: Arrays, path: Path) -> None:
     """Picture models go through PyTorch's older exporter, and the others through its newer one."""
     import onnx_ir as ir
     import torch
-    from transformers import AutoModel, WhisperForConditionalGeneration
+    from transformers import AutoModel, AutoModelForCTC, WhisperForConditionalGeneration
 
     if case == "whisper":
         return whisper.export(SPEECH_MODELS[case], "en", path.parent)
     if name := SPEECH_MODELS.get(case):
         return ir.save(whisper.export_encoder(WhisperForConditionalGeneration.from_pretrained(name), name), path)
 
-    class LastHiddenState(torch.nn.Module):
+    class FirstOutput(torch.nn.Module):
+        """That is a speech recognizer's logits, and any other model's last hidden state."""
+
         def __init__(self) -> None:
             super().__init__()
-            self.model = AutoModel.from_pretrained((PICTURE_MODELS | TEXT_MODELS)[case])
+            kind = AutoModelForCTC if case in WAVEFORM_MODELS else AutoModel
+            self.model = kind.from_pretrained((WAVEFORM_MODELS | PICTURE_MODELS | TEXT_MODELS)[case])
             self.model.config.use_cache = False
 
         def forward(self, x: Any, mask: Any = None) -> Any:
-            return (self.model(x) if mask is None else self.model(x, attention_mask=mask)).last_hidden_state
+            return (self.model(x) if mask is None else self.model(x, attention_mask=mask))[0]
 
     inputs = tuple(torch.tensor(array[:1]) for array in example.values())
     names = {"input_names": list(example), "output_names": ["y"], "external_data": False, "verbose": False}
-    torch.onnx.export(LastHiddenState().eval(), inputs, path, dynamo=case in TEXT_MODELS, **names)
+    torch.onnx.export(FirstOutput().eval(), inputs, path, dynamo=case not in PICTURE_MODELS, **names)
 
 
 def each_sample(arrays: Arrays) -> list[Arrays]:
@@ -261,6 +287,8 @@ def main() -> None:
         (work := arguments.work / case).mkdir(parents=True, exist_ok=True)
         if case in PICTURE_MODELS:
             calibration, judged = photographs(arguments.photographs)
+        elif case in WAVEFORM_MODELS:
+            calibration, judged = waveforms(arguments.speech)
         elif case in TEXT_MODELS:
             calibration, judged = texts(TEXT_MODELS[case])
         else:

@@ -98,11 +98,18 @@ class Transformer(GraphBuilder):
         loud = np.where(np.arange(2 * WIDTH) % 50 == 7, 60, 1)
         x = self.dense(f"{name}_up", x, 2 * WIDTH, rows, loud)
         self.layer = f"{name}_gelu"
-        x = self.op("Mul", self.op("Mul", 0.5, x), self.op("Sum", 1.0, self.op("Erf", self.op("Div", x, 2**0.5))))
-        return self.dense(f"{name}_down", x, WIDTH, 1 / loud)
+        return self.dense(f"{name}_down", self.gelu(x), WIDTH, 1 / loud)
+
+    def gelu(self, x):
+        return self.op("Mul", self.op("Mul", 0.5, x), self.op("Sum", 1.0, self.op("Erf", self.op("Div", x, 2**0.5))))
+
+    def tokenize(self):
+        """Returns the model's input, and the tokens that are made of it."""
+        given = ir.val("x", ir.DataType.FLOAT, (1, self.length, WIDTH))
+        return given, given
 
     def save(self, path, blocks=2):
-        x = given = ir.val("x", ir.DataType.FLOAT, (1, self.length, WIDTH))
+        given, x = self.tokenize()
         loud = np.where(np.arange(WIDTH) % 30 == 3, 50, 1)
         for block in range(blocks):
             for name, part in ((f"a{block}", self.attention), (f"f{block}", self.feed_forward)):

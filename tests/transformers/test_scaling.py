@@ -2,11 +2,12 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import vaikit
 from tests.graph.building import parse, random, read, run
-from tests.transformers.models import SPELLINGS, TARGET, Transformer, in_float, prepared, sqnr, tokens
+from tests.transformers.models import SPELLINGS, TARGET, TOKENS, WIDTH, Transformer, in_float, prepared, sqnr, tokens
 from vaikit.ir.nodes import remove_dead_nodes
 from vaikit.transforms.transformers.editing import Editor
 from vaikit.transforms.transformers.preparation import Preparation
@@ -37,6 +38,26 @@ def test_outliers_cost_little(spelling, attention, tmp_path):
     assert sqnr(in_float(path, unseen), deployment.run(unseen)["y"]) > 30
     assert deployment.report["dpu_subgraphs"] == (6 if attention == "dpu" else 4)
     assert vaikit.inspect(path, "KV260", **flags)["dpu_subgraphs"] == deployment.report["dpu_subgraphs"]
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_a_neuron_that_calibration_never_woke_can_fire(activation, tmp_path):
+    """Each neuron rests seven spreads below zero, and wakes only for a token that lies along its weights."""
+    rng, wide = np.random.default_rng(0), 4 * WIDTH
+    up = rng.normal(size=(wide, WIDTH)) / wide**0.5
+
+    class Sleepy(Transformer):
+        def tokenize(self):
+            given = ir.val("x", ir.DataType.FLOAT, (1, TOKENS, wide))
+            sums = self.op("Add", self.op("MatMul", self.op("LayerNormalization", given, np.ones(wide)), up), -7.0)
+            fired = self.gelu(sums) if activation == "gelu" else self.op("Relu", sums)
+            return given, self.op("Add", fired, rng.normal(size=(TOKENS, WIDTH)))
+
+    path = Sleepy().save(tmp_path / "model.onnx", blocks=1)
+    calibration = rng.normal(size=(8, TOKENS, wide)).astype("f")
+    waking = (calibration[:1] + 14 * up.T[:TOKENS]).astype("f")
+    deployment = vaikit.compile(path, "KV260", calib=calibration, output=tmp_path / "out", placement="dpu")
+    assert sqnr(in_float(path, waking), deployment.run(waking)["y"]) > 25
 
 
 def test_values_that_are_also_an_output_are_not_rotated(tmp_path):

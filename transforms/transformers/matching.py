@@ -39,6 +39,10 @@ class Projection:
     offset: np.ndarray = field(init=False)
     nodes: list[ir.Node] = field(init=False)
     """These are the layer, and the scales and shifts after it."""
+    is_final: bool = False
+    """The result reaches no other product or norm, as a classifier's does not."""
+    is_rectified: bool = False
+    """A ReLU reads the result, or a smoothed one such as GELU."""
 
     @property
     def source(self) -> ir.Value:

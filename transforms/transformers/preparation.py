@@ -5,21 +5,25 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from vaikit.arch import Target
-from vaikit.constraints.fallbacks import Fallback, fallback_of, set_fallback
+from vaikit.constraints.fallbacks import Fallback, fallback_of, is_mere_view, set_fallback
 from vaikit.constraints.standard import CONVOLUTIONS, PRODUCTS
-from vaikit.ir.matching import is_op, upstream
+from vaikit.ir.matching import is_op, operand, source_behind, upstream
 from vaikit.ir.metadata import joined_layers
 from vaikit.ir.nodes import DOMAIN, FIX_POINT, bodies_of, remove_dead_nodes
 from vaikit.records import Rewrite
+from vaikit.transforms.curves import find_functions
 from vaikit.transforms.transformers.attention import DpuAttention, fits_the_dpu
 from vaikit.transforms.transformers.editing import Editor, Seen, scaled_layer_of
 from vaikit.transforms.transformers.heads import fold_head_rotation
 from vaikit.transforms.transformers.matching import Projection, attentions, is_transformer, projections
 from vaikit.transforms.transformers.scaling import ScaledLayers
 from vaikit.transforms.transformers.spectra import stft_as_product
+from vaikit.transforms.transformers.waveforms import unfold_waveform_stacks
 
 _DESCRIPTIONS = {
     "stft_as_product": "An STFT whose length is no power of two becomes a convolution in float, which is faster.",
+    "unfold_windows": "A convolution over a waveform's frames becomes a dense layer over its windows, so that each "
+    "window can have its own scale.",
     "rotate_heads": "Each head's values are rotated, in the weights on both sides, which spreads their outliers.",
     "scale_for_outliers": "The CPU scales and rotates a transformer layer's input, and scales its result, so that "
     "both fill int8's range.",
@@ -48,7 +52,9 @@ class Preparation:
                 if why := on_cpu.get(node.name or ""):
                     set_fallback(node, why)
             for scope in scopes:
-                self._group(scope, [each for each in projections(scope) if each.node.name not in on_cpu], rotated)
+                found = [each for each in projections(scope) if each.node.name not in on_cpu]
+                _mark_readers(found, scope, target)
+                self._group(found, rotated)
         if attention:
             self._attentions = [DpuAttention(each) for each in attentions(graph) if fits_the_dpu(each, target)]
 
@@ -63,6 +69,8 @@ class Preparation:
         for node in list(graph):
             if stft_as_product(editor, node):
                 self._record("stft_as_product", [node])
+        for node in unfold_waveform_stacks(editor, graph):
+            self._record("unfold_windows", [node])
         for node in graph.all_nodes():
             # ONNX defines GELU with a Sum, but onnxruntime fuses it into one pass only with an Add.
             if is_op(node, "Sum") and len(node.inputs) == 2:
@@ -70,13 +78,12 @@ class Preparation:
         remove_dead_nodes(graph)
         return rotated
 
-    def _group(self, scope: ir.Graph, found: list[Projection], rotated: set[ir.Value]) -> None:
+    def _group(self, found: list[Projection], rotated: set[ir.Value]) -> None:
         groups: dict[tuple[ir.Value, bool], list[Projection]] = {}
         for each in found:
             groups.setdefault((each.source, each.is_convolution), []).append(each)
-        finals = _finals(scope, found)
         for (source, _), group in groups.items():
-            self._layers.append(ScaledLayers(group, is_rotated=source in rotated, finals=finals))
+            self._layers.append(ScaledLayers(group, is_rotated=source in rotated))
 
     @property
     def _parts(self) -> list[ScaledLayers | DpuAttention]:
@@ -121,7 +128,11 @@ def left_on_cpu(placed: ir.Model) -> dict[str, Fallback | None]:
     return {name: fallback_of(node) for node in placed.graph.all_nodes() if (name := scaled_layer_of(node))}
 
 
-def _finals(graph: ir.Graph, found: list[Projection]) -> list[Projection]:
-    """Returns the projections whose results reach no other product or norm, such as a classifier."""
+def _mark_readers(found: list[Projection], graph: ir.Graph, target: Target) -> None:
+    """Tells each projection what becomes of its result, since that decides how much range it needs."""
     leading = upstream(graph, lambda node: is_op(node, *PRODUCTS, *CONVOLUTIONS, "LayerNormalization", "Loop"))
-    return [each for each in found if leading.isdisjoint(each.node.successors())]
+    read = [function.chain.root for function in find_functions(graph, target) if function.is_gated]
+    read += [operand(node) for node in graph if is_op(node, "Relu")]
+    rectified = {source_behind(value, is_mere_view) for value in read}
+    for each in found:
+        each.is_final, each.is_rectified = leading.isdisjoint(each.node.successors()), each.result in rectified

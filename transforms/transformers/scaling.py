@@ -39,9 +39,9 @@ _TINY = np.float32(1e-20)
 class ScaledLayers:
     """These projections read one value, so they share its scaling. `survey` and then `measure` see the data."""
 
-    def __init__(self, projections: Sequence[Projection], *, is_rotated: bool, finals: Sequence[Projection]) -> None:
-        """`is_rotated` says that the input comes rotated. No weights come after the projections in `finals`."""
-        self.projections, self._finals = projections, finals
+    def __init__(self, projections: Sequence[Projection], *, is_rotated: bool) -> None:
+        """`is_rotated` says that the input comes rotated."""
+        self.projections = projections
         first = projections[0]
         self._is_convolution, channels = first.is_convolution, first.weights.shape[-2]
         self._by_token = not self._is_convolution and not is_normalized(first.source)
@@ -130,12 +130,22 @@ class ScaledLayers:
         if self._is_convolution:  # A smooth picture or spectrum keeps far from the directions of most filters.
             spreads *= min(_HEADROOM * float(np.median(peaks / spreads)) / _NORMAL_PEAK, 1) or 1
         least = _LEAST_SPREADS_BY_TOKEN if self._by_token else _LEAST_SPREADS
-        if projection in self._finals:
+        if projection.is_final:
             # A class or a word that calibration never met will score as high as those that it did.
             least = max(least, _HEADROOM * float((peaks / spreads).max()))
         # The further a peak lies beyond a normal distribution's, the further other data may go past it.
         reach = np.maximum(peaks * _HEADROOM, 2 * peaks - _NORMAL_PEAK * spreads)
-        return np.maximum(reach, least * spreads).astype(np.float32)
+        return np.maximum(reach, least * spreads + self._depth_of_rest(projection)).astype(np.float32)
+
+    def _depth_of_rest(self, projection: Projection) -> np.ndarray | float:
+        """Returns how far each channel must rise from its mean before the ReLU after it lets anything through.
+
+        Most neurons rest far below zero. If its range ended near there, one that calibration never woke could not fire.
+        """
+        if not projection.is_rectified or self._by_token or self._is_convolution:
+            return 0
+        depth = np.maximum(-(self._centre(projection) * projection.gain + projection.offset), 0)
+        return np.divide(depth, np.abs(projection.gain), out=np.zeros_like(depth), where=projection.gain != 0)
 
     def _scaled_input(self, editor: Editor, step: float) -> tuple[ir.Value, ir.Value | None]:
         """Returns what the DPU reads, and each token's scale if there is one."""

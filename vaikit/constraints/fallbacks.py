@@ -48,6 +48,12 @@ class Fallback(Enum):
         "In int8, quiet values would round to zero, and the logarithm would magnify that error.",
         "Nothing is needed. The layers after the logarithm still go to the DPU.",
     )
+    WAVEFORM = _benign(
+        "Reads a waveform",
+        "A transformer that makes its tokens from raw sound has its first convolution in float.",
+        "In int8, quiet passages would round to zero, and a later norm would magnify that error.",
+        "Nothing is needed. The convolutions after this one still go to the DPU.",
+    )
     COORDINATES = _benign(
         "Sampling coordinates",
         "A grid of coordinates for warping an image is moved or transformed in float.",
@@ -140,6 +146,7 @@ class Fallback(Enum):
 _RESERVING = (
     Fallback.REQUESTED,
     Fallback.COMPLEX,
+    Fallback.WAVEFORM,
     Fallback.SCALING,
     Fallback.SOFTMAX_TABLE,
     Fallback.ACCURACY,
