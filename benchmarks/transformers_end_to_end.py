@@ -79,10 +79,10 @@ def waveforms(folder: Path) -> tuple[Arrays, Arrays]:
         ]
         return {"x": np.array([(each - each.mean()) / each.std() for each in pieces], np.float32)}
 
-    cards, novel = (
-        [soundfile.read(path)[0] for path in sorted(folder.glob(f"{name}/*.wav"))] for name in ("cards", "librivox")
-    )
-    return clips(raw_recordings(folder) + cards), clips(novel)
+    def read(part: str) -> list[np.ndarray]:
+        return [soundfile.read(path)[0] for path in sorted(folder.glob(f"{part}/*.wav"))]
+
+    return clips(raw_recordings(folder) + read("cards")), clips(read("librivox"))
 
 
 def photographs(folder: Path) -> tuple[Arrays, Arrays]:
