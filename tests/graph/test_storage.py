@@ -121,5 +121,5 @@ def test_stored_code_needs_trust_or_a_new_binding(tmp_path):
     with pytest.raises(ModelError, match="Python code for 'own'"):
         result()
     assert (result(trust=True), result(bindings={"own": f"{code}:negate"})) == (3, -3)
-    with pytest.raises(ModelError, match=r"--bind names 'owm'.*Did you mean 'own'"):
-        result(trust=True, bindings={"owm": f"{code}:negate"})
+    (note,) = read_model(path, ReadOptions(trust=True, bindings={"owm": f"{code}:negate"}))[1]
+    assert note.level == "warning" and "owm was not used" in note.text and "Did you mean 'own'" in note.text

@@ -62,6 +62,12 @@ def test_the_commands_take_their_flags(cli, stored):
     assert all(Path(name).exists() for name in ("page.html", "quantized.onnx", "quantized.xmodel", "stages"))
 
 
+def test_a_binding_that_fits_nothing_in_a_quantized_file_is_only_warned_of(cli, stored):
+    flags = ["--arch", "ZCU104", "--trust", "--bind", f"twist={stored}/twist.py:twist"]
+    cli("quantize", stored / "bound.onnx", *flags, "--calib", stored / "bound.in.npz", "-o", "quantized.onnx")
+    assert "PyFunc was not used" in cli("compile", "quantized.onnx", *flags, "--bind", "PyFunc=gather_tree").output
+
+
 def test_the_functions_take_their_arguments(stored, tmp_path):
     inputs = dict(np.load(stored / "bound.in.npz"))
     placing = {"name": "net", "shape": {"x": [(1, 8)]}, "inputs": ["x"], "outputs": ["y"], "trust": True, "cpu": []}

@@ -49,7 +49,7 @@ def read_source(source: Any, options: Options, progress: Progress) -> Source:
     elif isinstance(source, str | os.PathLike) and detect_format(source) is Format.XMODEL:
         found = _read_xmodel(Path(source), options)
     else:
-        found = Source(_read_variants(source, options))
+        found = _read_variants(source, options)
     for index, variant in enumerate(found.variants):
         variant.suffix = f"_shape{index}" if len(found.variants) > 1 else ""
     if found.is_finished:
@@ -62,15 +62,15 @@ def _is_deployment(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and listed_files(Path(source)) is not None
 
 
-def _read_variants(source: Any, options: Options) -> list[Variant]:
+def _read_variants(source: Any, options: Options) -> Source:
     variants = []
     for reading in options.variants():
         model, notes = read_model(source, reading)
         release_garbage(model)
         if has_history(model):
-            return [Variant(model, None, history_of(model, source), is_finished=True)]
+            return Source([Variant(model, None, history_of(model, source), is_finished=True)], notes=tuple(notes))
         variants.append(_imported(model, notes))
-    return variants
+    return Source(variants)
 
 
 def _imported(model: ir.Model, notes: list[Note]) -> Variant:

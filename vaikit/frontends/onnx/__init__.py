@@ -23,6 +23,6 @@ def read_onnx(path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
     """A file that vaikit stored comes back at the stage that it had reached."""
     proto = load_proto(path)
     if is_stored_model(proto):
-        return read_stored(proto, path, options), []
+        return read_stored(proto, path, options)
     with explained(f"{path} is damaged", "Export the model again.", MALFORMED, root_cause_of):
         return OnnxReader(source_model(proto), path, options).read()

@@ -7,14 +7,16 @@ import onnx_ir as ir
 
 from vaikit.errors import ModelError
 from vaikit.frontends.bindings import BUILT_IN, read_binding
-from vaikit.frontends.options import ReadOptions, check_names, resolve_shapes
+from vaikit.frontends.options import ReadOptions, resolve_shapes
 from vaikit.ir.interface import interface_of
 from vaikit.ir.metadata import layers_of
+from vaikit.ir.names import suggestion
 from vaikit.ir.nodes import is_python
 from vaikit.ir.storage import model_from_proto
+from vaikit.records import Note
 
 
-def read_stored(proto: onnx.ModelProto, path: Path, options: ReadOptions) -> ir.Model:
+def read_stored(proto: onnx.ModelProto, path: Path, options: ReadOptions) -> tuple[ir.Model, list[Note]]:
     model = model_from_proto(proto, path)
     shapes = {port.name: port.shape for port in interface_of(model).inputs}
     resolved = resolve_shapes(shapes, options)
@@ -24,16 +26,19 @@ def read_stored(proto: onnx.ModelProto, path: Path, options: ReadOptions) -> ir.
             "Give --inputs, --outputs and --shape with the original model."
         )
     nodes = [node for node in model.graph.all_nodes() if is_python(node)]
-    bindable = [name for node in nodes for name in _names(node)]
-    hint = "Any other binding needs the original model."
-    check_names("--bind", options.bindings, bindable, f"no Python function in {path}", hint)
     untrusted = [node for node in nodes if not _vouch(node, options)]
     if untrusted:
         raise ModelError(
             f"{path} holds Python code for {', '.join(repr(node.name) for node in untrusted)}. Pass --trust to let "
             "it run, or give the functions again with --bind NODE=file.py:function."
         )
-    return model
+    # A script may repeat the bindings that the file was made with, so one that fits nothing is no error.
+    bindable = [name for node in nodes for name in _names(node)]
+    return model, [
+        Note(f"--bind {name} was not used: {path} has no function of that name.{suggestion(name, bindable)}", "warning")
+        for name in options.bindings
+        if name not in bindable
+    ]
 
 
 def _names(node: ir.Node) -> tuple[str, ...]:
