@@ -12,6 +12,7 @@ import numpy as np
 
 import vaikit
 from benchmarks.accuracy.cases import quantize_with_quark
+from vaikit.compiler.options import named_or_given_preprocessing
 from vaikit.data import open_samples
 from vaikit.data.annotations import with_boxes
 from vaikit.deployment import verify
@@ -24,7 +25,6 @@ from vaikit.runtime.sessions import open_session
 
 _CALIBRATION_PICTURES = 32
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-_LETTERBOXED = {"scale": 1 / 255, "resize": "letterbox"}
 
 
 class _OnOnnxruntime(FloatExecutor):
@@ -76,7 +76,10 @@ def main() -> None:
 @click.argument("labels", type=_FOLDER)
 @click.option("--quantizer", "quantizers", multiple=True, default=["vaikit"], type=click.Choice(["vaikit", "quark"]))
 @click.option("--approximate", is_flag=True)
-def detector(model: Path, images: Path, labels: Path, quantizers: tuple[str, ...], approximate: bool) -> None:
+@click.option("--preprocess", default="unit", type=click.Choice(["unit", "yolox"]))
+def detector(
+    model: Path, images: Path, labels: Path, quantizers: tuple[str, ...], approximate: bool, preprocess: str
+) -> None:
     """Calibrates a YOLO on the last 32 pictures, and gives its mAP on the others. LABELS holds YOLO's text files."""
     pictures = sorted(images.glob("*.jpg"))
     with tempfile.TemporaryDirectory() as name:
@@ -85,13 +88,14 @@ def detector(model: Path, images: Path, labels: Path, quantizers: tuple[str, ...
         held_out = _copied(pictures[:-_CALIBRATION_PICTURES], folder / "images")
         _copied(labels.glob("*.txt"), folder / "labels")
         if "vaikit" in quantizers:
-            options = {"calib": calibration, "preprocess": "unit", "letterbox": True, "approximate": approximate}
+            options = {"calib": calibration, "preprocess": preprocess, "letterbox": True, "approximate": approximate}
             built = _compiled(model, folder, task="detect", **options)
             _print("vaikit", verify.evaluate(built, held_out, rank_layers=False).accuracy.metrics)
         if "quark" in quantizers:
             imported, _ = read_model(model)
+            letterboxed = named_or_given_preprocessing(preprocess, letterbox=True)
             first, second = (
-                open_samples(part, interface_of(imported), preprocessing=_LETTERBOXED)
+                open_samples(part, interface_of(imported), preprocessing=letterboxed)
                 for part in (calibration, held_out)
             )
             np.savez(folder / "data.npz", calibration=np.concatenate([x for feeds in first for x in feeds.values()]))
