@@ -38,3 +38,17 @@ def test_the_vocabulary_is_scaled_and_the_small_layer_stays(tmp_path):
     assert scaled == [["vocabulary"]]
     exact = plain_session(proto).run(None, {"memory": memory[:1]})[0]
     assert sqnr(exact, deployment.run(memory[:1])["scores"]) > 30
+
+
+def test_scores_that_move_together_keep_their_differences(tmp_path):
+    """Every word's weights share one column, which is twenty times what sets them apart."""
+    weights = {"small": random(WIDTH, WIDTH) / 8, "large": random(WIDTH, WORDS) + 20 * random(WIDTH, 1)}
+    constants = {"steps": np.array(3), "yes": np.array(True), "one": np.array([1]), "gain": np.ones(WIDTH, np.float32)}
+    proto = parse(DECODER, **constants, **weights)
+    (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    memory = random(9, 3, WIDTH)
+    deployment = vaikit.compile(tmp_path / "model.onnx", "KV260", calib=memory[1:], output=tmp_path / "out")
+    exact, found = plain_session(proto).run(None, {"memory": memory[:1]})[0], deployment.run(memory[:1])["scores"]
+    differences = exact - exact.mean(-1, keepdims=True)
+    assert deployment.report["dpu_subgraphs"] == 1
+    assert sqnr(differences, differences + (found - exact)) > 28

@@ -60,6 +60,25 @@ def test_a_neuron_that_calibration_never_woke_can_fire(activation, tmp_path):
     assert sqnr(in_float(path, waking), deployment.run(waking)["y"]) > 25
 
 
+@pytest.mark.parametrize(("gain", "min_sqnr"), [(0.5, None), (np.linspace(-2, 2, 200), 40)], ids=["scalar", "vector"])
+def test_the_column_that_a_final_layer_shares_stays_in_float(gain, min_sqnr, tmp_path):
+    class WithVocabulary(Transformer):
+        def norm(self, name, x, *loud):
+            x = super().norm(name, x, *loud)
+            if name != "last_norm":
+                return x
+            scores = self.op("MatMul", x, random(WIDTH, 200) + 20 * random(WIDTH, 1))
+            return self.op("Mul", self.op("Add", scores, random(200)), gain)
+
+    path, unseen = WithVocabulary().save(tmp_path / "model.onnx", blocks=1), tokens(1, seed=1)
+    exact = in_float(path, unseen)
+    assert sqnr(exact, run(prepared(path)[0], x=unseen)[0]) > 90
+    flags = {"calib": tokens(8, seed=0), "placement": "dpu", "min_sqnr": min_sqnr}
+    deployment = vaikit.compile(path, "KV260", output=tmp_path / "out", **flags)
+    errors = (deployment.run(unseen)["y"] - exact) / gain
+    assert errors.std(-1).mean() < 0.03 * (exact / gain).std(-1).mean()
+
+
 def test_values_that_are_also_an_output_are_not_rotated(tmp_path):
     proto = onnx.load(Transformer(fused=True).save(tmp_path / "model.onnx", blocks=1))
     split = next(node for node in proto.graph.node if node.op_type == "Split")

@@ -43,6 +43,8 @@ class Projection:
     """The result reaches no other product or norm, as a classifier's does not."""
     is_rectified: bool = False
     """A ReLU reads the result, or a smoothed one such as GELU."""
+    common: np.ndarray | None = None
+    """This column was taken out of every column of `weights`, so x @ common is to be added to `own_bias`."""
 
     @property
     def source(self) -> ir.Value:

@@ -20,7 +20,7 @@ from vaikit.ir.matching import attributes_of, computed_operands, is_op, operand
 from vaikit.ir.metadata import layers_of
 from vaikit.ir.nodes import constant_of, known_shape
 from vaikit.transforms.transformers.editing import LARGEST, Editor, Seen, given_position, giving, taking
-from vaikit.transforms.transformers.matching import Projection, channel_affine, is_normalized
+from vaikit.transforms.transformers.matching import LEAST_WIDTH, Projection, channel_affine, is_normalized
 from vaikit.transforms.transformers.rotations import RUN_TIME_BLOCK, hadamard, rotate, rotated
 
 _HEADROOM = 1.25
@@ -33,6 +33,8 @@ _LEAST_SPREADS = 6
 _LEAST_SPREADS_BY_TOKEN = 5.5
 # An input channel with weights this much larger or smaller than the median is worth a pass of the CPU to scale.
 _UNEVEN = 8
+# A final layer's mean column is worth a pass of the CPU if it holds this share of the weights' energy.
+_COMMON_SHARE = 0.1
 _TINY = np.float32(1e-20)
 
 
@@ -50,6 +52,9 @@ class ScaledLayers:
         self._mean, self._scale = np.zeros(channels, np.float32), np.ones(channels, np.float32)
         if self._by_token:
             self._scale = _evening_scales(projections)
+        elif not self._is_convolution:
+            for each in projections:
+                _take_out_common_column(each)
         self._input_peak, self._powers = 0.0, list[float]()
         self._peaks = [np.zeros(each.weights.shape[-1], np.float32) for each in projections]
 
@@ -81,10 +86,10 @@ class ScaledLayers:
 
     def measure(self, seen: Seen) -> None:
         """Finds the ranges, from all samples."""
-        rows = self._as_rows(seen[self.watched[0]])
-        if not len(rows):
+        centred = self._as_rows(seen[self.watched[0]]) - self._mean
+        if not len(centred):
             return
-        rows = (rows - self._mean) * self._scale
+        rows = centred * self._scale
         rows = np.abs(rows if self._rotation is None else rotated(rows, self._rotation))
         tokens = np.maximum(rows.max(1, keepdims=True), _TINY) if self._by_token else np.float32(1)
         rows /= tokens
@@ -92,24 +97,33 @@ class ScaledLayers:
         self._powers.append(float(np.vdot(rows, rows)) / rows.size)
         for each, peaks in zip(self.projections, self._peaks, strict=True):
             sums = self._as_rows(seen[each.node.outputs[0]]) - self._centre(each)
+            if each.common is not None:
+                sums -= centred @ each.common
             sums /= tokens
             np.maximum(peaks, np.abs(sums, out=sums).max(0), out=peaks)
 
     def _centre(self, projection: Projection) -> np.ndarray:
         """Returns the layer's result for the mean input."""
-        return projection.own_bias + (0 if self._is_convolution else self._mean @ projection.weights)
+        if self._is_convolution:
+            return projection.own_bias
+        common = 0 if projection.common is None else self._mean @ projection.common
+        return projection.own_bias + self._mean @ projection.weights + common
+
+    def _for_scaled_input(self, weights: np.ndarray) -> np.ndarray:
+        """Returns weights that undo the input's channel scales and its rotation."""
+        weights = weights / self._scale[:, None]
+        return weights if self._rotation is None else rotated(weights, self._rotation, -2)
 
     def rewrite(self, editor: Editor) -> None:
         step = (self._input_peak or 1) * (1 if self._by_token else _INPUT_HEADROOM) / LARGEST
         editor.before(self.projections[0].node)
         x, tokens = self._scaled_input(editor, step)
         for each, peaks in zip(self.projections, self._peaks, strict=True):
-            weights = each.weights / self._scale[:, None]
-            weights = weights if self._rotation is None else rotated(weights, self._rotation, -2)
+            weights = self._for_scaled_input(each.weights)
             each.absorb()
             editor.before(each.node, each.nodes)
             offset, position = self._centre(each) * each.gain + each.offset, given_position(each.nodes[-1])
-            if position is not None and tokens is None and not self._is_convolution:
+            if position is not None and tokens is None and each.common is None and not self._is_convolution:
                 # The DPU is to read this result again, so it writes it in that scale at once.
                 y = self._product(editor, each, x, weights * (step * each.gain))
                 editor.replace(each.result, editor.hand_on(editor.released("Add", y, offset), position))
@@ -120,6 +134,9 @@ class ScaledLayers:
             y = taking(editor.op("Mul", y, gain if tokens is None else tokens))
             y = y if tokens is None else editor.op("Mul", y, gain)
             y = editor.shifted(y, offset)
+            if each.common is not None:
+                common = editor.op("MatMul", x, self._for_scaled_input(each.common) * np.float32(step))
+                y = editor.op("Add", y, editor.op("Mul", common, _scalar_if_uniform(each.gain)))
             if position is not None:
                 giving(y, position)
             editor.replace(each.result, editor.move_axis(y, -1, 1) if self._is_convolution else y)
@@ -175,6 +192,20 @@ class ScaledLayers:
         return editor.move_axis(sums, 1, -1)
 
 
+def _take_out_common_column(projection: Projection) -> None:
+    """A vocabulary's scores rise and fall together by far more than they differ. That part would waste int8's range."""
+    weights = projection.weights
+    if not projection.is_final or weights.shape[1] < LEAST_WIDTH:
+        return
+    common = weights.mean(1, keepdims=True)
+    if np.vdot(common, common) * weights.shape[1] > _COMMON_SHARE * np.square(weights).sum():
+        projection.weights, projection.common = weights - common, common
+
+
+def _scalar_if_uniform(gain: np.ndarray) -> np.ndarray:
+    return gain[0] if (gain == gain[0]).all() else gain
+
+
 def _evening_scales(projections: Sequence[Projection]) -> np.ndarray:
     """Returns scales that make every input channel count alike in the results, or ones if they nearly do."""
     norms = np.sqrt(sum(np.square(each.weights * each.gain).sum(1) for each in projections))
@@ -203,7 +234,7 @@ def _affine(editor: Editor, x: ir.Value, gain: np.ndarray, offset: np.ndarray, r
             return editor.shaped(x, shape)
         else:
             break
-    x = editor.op("Mul", x, gain[0] if (gain == gain[0]).all() else gain)
+    x = editor.op("Mul", x, _scalar_if_uniform(gain))
     return editor.shaped(editor.shifted(x, offset), shape)
 
 
