@@ -122,7 +122,7 @@ def classifier(images: Path, name: str) -> None:
         built = _compiled(folder / "model.onnx", folder, calib=_copied(spread, folder / "calib"), preprocess="torch")
         every = _copied(pictures, folder / "images")
         result = verify.evaluate(built, every, labels=np.arange(len(pictures)), rank_layers=False)
-    _print("vaikit", (Metric(f"top-{top.k}", top.float_share, top.int8_share, len(pictures)) for top in result.top_k))
+    _print("vaikit", result.top_k.values())
     print(f"SQNR of the logits: {min(result.accuracy.output_sqnr_db.values()):.1f} dB")
 
 
