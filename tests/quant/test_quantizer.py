@@ -1,3 +1,4 @@
+import functools
 import tracemalloc
 
 import numpy as np
@@ -6,8 +7,9 @@ import pytest
 
 from tests.graph.building import Net, random
 from tests.quant.models import classifier, conv, decibels, finished, held_out_sqnr, images, outputs, quantized
-from vaikit.data import synthetic_samples
+from vaikit.data import open_samples, synthetic_samples
 from vaikit.errors import DataError, ModelError
+from vaikit.evaluate.evaluation import Subject, judge
 from vaikit.ir import ops
 from vaikit.ir.interface import State, interface_of
 from vaikit.ir.metadata import position_of, set_position
@@ -178,9 +180,13 @@ def test_a_collapse_is_blamed_on_its_layer():
     x = conv(net, net.input(), 4, name="fine")
     x = net.dpu(ops.Conv(), x, random(4, 1, 1, 4), np.full(4, 3000, "f"), name="lifted")
     x = net.cpu("Sub", x, net.constant(np.float32([3000])))
-    _, accuracy, _ = quantized(finished(net, conv(net, x, 4, name="last")), images())
+    model = finished(net, conv(net, x, 4, name="last"))
+    copy = model.clone()
+    samples = open_samples(images(), interface_of(model))
+    accuracy, notes = quantize(copy, samples, judge=functools.partial(judge, Subject(model, model, copy)))
     assert accuracy.layers[0].layers == ("lifted",) and accuracy.layers[0].harm_share > 0.9
     assert min(accuracy.output_sqnr_db.values()) < 10 and "--cpu lifted" in accuracy.layers[0].remedy
+    assert "COLLAPSED" in warnings_in(notes) and "--cpu lifted" in warnings_in(notes)
 
 
 @pytest.mark.parametrize(
