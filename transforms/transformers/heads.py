@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.analysis.evaluate import move
-from vaikit.ir.analysis.facts import stated_fact
+from vaikit.ir.analysis.evaluate import move_as_stated
 from vaikit.ir.matching import VIEWS, computed_operands, is_op, operand, source_behind
 from vaikit.ir.nodes import known_shape, static_shape
 from vaikit.transforms.transformers.attention import operands_of
@@ -66,8 +65,7 @@ def _spread(value: ir.Value, numbers: np.ndarray) -> dict[Use, np.ndarray]:
     """Follows an array of the value's shape through all that only moves it, to the uses that do more."""
     uses: dict[Use, np.ndarray] = {(None, id(value)): numbers} if value.is_graph_output() else {}
     for node, index in value.uses():
-        inputs, outputs = ([*map(stated_fact, values)] for values in (node.inputs, node.outputs))
-        moved = move(node, [numbers], inputs, outputs) if _moves(node) else None
+        moved = move_as_stated(node, numbers) if _moves(node) else None
         if moved is None:
             uses[node, index] = numbers
         for output, array in zip(node.outputs, moved or (), strict=False):

@@ -152,12 +152,13 @@ class ScaledLayers:
             least = max(least, _HEADROOM * float((peaks / spreads).max()))
         # The further a peak lies beyond a normal distribution's, the further other data may go past it.
         reach = np.maximum(peaks * _HEADROOM, 2 * peaks - _NORMAL_PEAK * spreads)
-        return np.maximum(reach, least * spreads + self._depth_of_rest(projection)).astype(np.float32)
+        return np.maximum(reach, least * spreads + self._distance_below_zero(projection)).astype(np.float32)
 
-    def _depth_of_rest(self, projection: Projection) -> np.ndarray | float:
+    def _distance_below_zero(self, projection: Projection) -> np.ndarray | float:
         """Returns how far each channel must rise from its mean before the ReLU after it lets anything through.
 
-        Most neurons rest far below zero. If its range ended near there, one that calibration never woke could not fire.
+        Most means lie far below zero. A channel that was never positive in calibration would be clipped before it
+        could be, unless its range covers this distance too.
         """
         if not projection.is_rectified or self._by_token or self._is_convolution:
             return 0
@@ -193,7 +194,10 @@ class ScaledLayers:
 
 
 def _take_out_common_column(projection: Projection) -> None:
-    """A vocabulary's scores rise and fall together by far more than they differ. That part would waste int8's range."""
+    """Moves the mean column of a last layer's weights into `common`, for the CPU to compute, if it is large.
+
+    A vocabulary's scores rise and fall together by far more than they differ. That part would waste int8's range.
+    """
     weights = projection.weights
     if not projection.is_final or weights.shape[1] < LEAST_WIDTH:
         return

@@ -28,8 +28,8 @@ _COPIES = 3
 
 def unfold_waveform_stacks(editor: Editor, graph: ir.Graph) -> list[ir.Node]:
     """Keeps each stack's first convolution in float, and makes dense layers of the others, which it returns."""
-    in_float, unfolded = needing_float(graph), []
-    for first in [node for node in graph if _reads_waveform(node) and node not in in_float]:
+    unfolded: list[ir.Node] = []
+    for first in [node for node in graph if _reads_waveform(node) and node not in needing_float(graph)]:
         for node in _stack_after(first):
             if not is_reserved(first):
                 set_fallback(first, Fallback.WAVEFORM)

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.analysis.evaluate import MOVEMENTS, move
-from vaikit.ir.analysis.facts import stated_fact
+from vaikit.ir.analysis.evaluate import MOVEMENTS, move_as_stated
 from vaikit.ir.matching import RESHAPES, optional_operand
 from vaikit.ir.metadata import real_constant
 from vaikit.ir.nodes import constant_of, static_shape
@@ -99,8 +98,8 @@ class RowTracer:
             return self._arithmetic(node, index)
         if op in (*GROUPWISE, "Conv", "MatMul"):
             return self._along_axis(node, index)
-        if op in MOVEMENTS:
-            return self.trace(first, _moved(node)[node.outputs.index(value)].ravel()[index])
+        if op in MOVEMENTS and (moved := move_as_stated(node, flat_indices(first))):
+            return self.trace(first, moved[node.outputs.index(value)].ravel()[index])
         raise NotByRow
 
     def _constant(self, table: np.ndarray) -> int:
@@ -198,14 +197,6 @@ def _offsets_and_columns(index: np.ndarray) -> tuple[np.ndarray, list[int]]:
 
 def flat_indices(value: ir.Value | None) -> np.ndarray:
     return np.arange(math.prod(_shape(value)), dtype=np.int32).reshape(_shape(value))
-
-
-def _moved(node: ir.Node) -> list[np.ndarray]:
-    """Applies an operator that only moves data to the flat indices of its input."""
-    inputs, outputs = ([stated_fact(value) for value in values] for values in (node.inputs, node.outputs))
-    if (moved := move(node, [flat_indices(node.inputs[0])], inputs, outputs)) is None:
-        raise NotByRow
-    return moved
 
 
 def _axis_and_weights(node: ir.Node, rank: int) -> tuple[int, np.ndarray | None]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from vaikit.errors import ModelError
 from vaikit.frontends.explanations import explained
 from vaikit.ir.names import suggestion
-from vaikit.ir.nodes import DOMAIN, PYTHON, constant_of
+from vaikit.ir.nodes import DOMAIN, PYTHON, constant_of, sizes_or
 from vaikit.runtime.functions import run_source
 
 BUILT_IN = {"gather_tree": Path(__file__).with_name("gather_tree.py")}
@@ -113,7 +113,7 @@ def _trial_input(value: ir.Value, name: str, unknown_size: int, random: np.rando
             f"Cannot try the function bound to {name!r}: the shape of its input {value.name!r} is unknown. "
             "Fix the model's input shapes with --shape."
         )
-    shape = [size if isinstance(size, int) else unknown_size for size in value.shape]
+    shape = sizes_or(value, unknown_size)
     if value.dtype.is_floating_point():
         return random.standard_normal(shape).astype(value.dtype.numpy())
     return np.zeros(shape, value.dtype.numpy())  # Zero is a valid index.

@@ -76,9 +76,8 @@ def can_widen(nodes: Sequence[ir.Node], widths: Widths, target: Target, moved: C
         return False
     for node in nodes:
         window, op = window_of(node), dpu_op(node)
-        if not fits_conv_engine(
-            math.prod(window.taps), widths.depth * window.image[3], target.channel_parallel, target
-        ):
+        taps, channels = math.prod(window.taps), widths.depth * window.image[3]
+        if not fits_conv_engine(taps, channels, target.channel_parallel, target):
             return False
         readers = (each for each in readers_beyond(node.outputs[0], _only_moves) if each not in moved)
         stays = any(is_on_dpu(each) or hands_on(each) for each in readers)

@@ -89,14 +89,8 @@ def quantize(
     if network.layers:
         # Made-up data cannot tell one attempt from another, and given positions leave them nothing to differ in.
         one_attempt = dataclasses.replace(effort, weight_noises=effort.weight_noises[:1], global_macs=0)
-        _fit(
-            network,
-            executor,
-            calibration,
-            held,
-            one_attempt if samples.synthetic or not needs_data else effort,
-            progress,
-        )
+        fitting = one_attempt if samples.synthetic or not needs_data else effort
+        _fit(network, executor, calibration, held, fitting, progress)
     del executor  # Each executor holds copies of the weights.
     for body in list(iterations):
         release_garbage(model)

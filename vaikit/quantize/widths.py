@@ -58,9 +58,8 @@ def worth_widening(
     chosen = []
     for layer, noise in noises.items():
         image, (_, rows, columns, channels) = layer.inputs[0], known_shape(layer.inputs[1])
-        if not (
-            isinstance(layer.op, ops.Conv) and fits_conv_engine(rows * columns, 2 * channels, _FEWEST_LANES, target)
-        ):
+        fits_twice = fits_conv_engine(rows * columns, 2 * channels, _FEWEST_LANES, target)
+        if not isinstance(layer.op, ops.Conv) or not fits_twice:
             continue
         # The low bits multiply a copy of the input whose step is 2**LOW_BITS times as large.
         left = noise / 4**LOW_BITS + weight_noise(layer, np.square(steps(image) * 2**LOW_BITS) / 12)

@@ -173,10 +173,8 @@ class ReferenceExecutor:
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Inputs and outputs are int8, by tensor name, with any size on axis 0."""
-        results = zip(
-            self.graph.outputs, self.compute([self._input(x, inputs) for x in self.graph.inputs]), strict=True
-        )
-        return {tensor.name: array.astype(np.int8, order="C") for tensor, array in results}
+        results = self.compute([self._input(x, inputs) for x in self.graph.inputs])
+        return {y.name: array.astype(np.int8, order="C") for y, array in zip(self.graph.outputs, results, strict=True)}
 
     def compute(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Inputs and outputs are float32 whole numbers, in the graph's order."""

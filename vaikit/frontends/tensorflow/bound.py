@@ -17,8 +17,9 @@ from vaikit.frontends.tensorflow.nodes import TfNode
 from vaikit.frontends.tensorflow.onnx_writer import describe
 from vaikit.frontends.tensorflow.raw_graph import Tensor
 from vaikit.frontends.tensorflow.values import Value
+from vaikit.ir.matching import attributes_of
 from vaikit.ir.names import suggestion
-from vaikit.ir.nodes import DOMAIN, PYTHON, constant_value
+from vaikit.ir.nodes import DOMAIN, PYTHON, constant_value, numpy_type, sizes_or
 
 PYTHON_CALLS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _GATHER_TREES = {"Addons>GatherTree", "GatherTree"}
@@ -56,7 +57,7 @@ def call_bound(context: Context, spec: str, inputs: Sequence[Value]) -> list[Ten
     known = [(values[0].dtype, values[0].shape)] if spec == _BACK_TRACE and values else None
     called = python_node(spec, values, title(node), known)
     types = [tf.as_dtype(dtype) for dtype in output_types(node.definition)]
-    types = types or [tf.as_dtype((value.dtype or ir.DataType.FLOAT).numpy()) for value in called.outputs]
+    types = types or [tf.as_dtype(numpy_type(value)) for value in called.outputs]
     if len(types) != len(called.outputs) or max(node.used or [0]) >= len(types):
         raise ModelError(
             f"The function bound to {title(node)!r} returns {len(called.outputs)} arrays, which is not the number of "
@@ -65,8 +66,7 @@ def call_bound(context: Context, spec: str, inputs: Sequence[Value]) -> list[Ten
     taken = all_types(node.definition)[: len(inputs)] if op_def(node.op) else [tensor.dtype for tensor in tensors]
     context.signatures[node] = taken, types
     specs = [(narrowed(dtype), _sure_shape(y, tensors)) for dtype, y in zip(types, called.outputs, strict=True)]
-    attributes = {name: attribute.value for name, attribute in called.attributes.items()}
-    return builder.node(PYTHON, tensors, specs, DOMAIN, **attributes)
+    return builder.node(PYTHON, tensors, specs, DOMAIN, **attributes_of(called))
 
 
 @lowers("CTCBeamSearchDecoder")
@@ -83,6 +83,6 @@ def _sure_shape(output: ir.Value, inputs: Sequence[Tensor]) -> list[int | None] 
     """Probes give integer inputs only zeros, which cannot show that a size depends on the data."""
     if output.shape is None:
         return None
-    dims = [size if isinstance(size, int) else None for size in output.shape]
+    dims = sizes_or(output, None)
     is_sure = any(x.dtype.is_floating or (x.shape.rank is not None and x.shape.as_list() == dims) for x in inputs)
     return dims if is_sure else [None] * len(dims)

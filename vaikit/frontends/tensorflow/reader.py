@@ -28,6 +28,7 @@ from vaikit.frontends.tensorflow.saved_model import read_saved_model
 from vaikit.frontends.tensorflow.source import PrunedGraph, listing, read_frozen, trace_function
 from vaikit.ir.analysis.batches import BatchVerdict, follow_batch, mixing_notes
 from vaikit.ir.interface import Interface, Port, set_interface
+from vaikit.ir.nodes import numpy_type
 from vaikit.records import Note
 
 # For one run in TensorFlow. The converted model, which runs on one thread, gets three times as long.
@@ -172,7 +173,7 @@ def _interface(source: PrunedGraph, attempt: _Attempt) -> Interface:
     for tensor, value in zip(source.outputs.values(), converted.model.graph.outputs, strict=False):
         node, _, index = tensor.partition(":")
         types = graph_def.output_types(nodes[node])
-        dtype = tf.as_dtype(types[int(index)] if types else (value.dtype or ir.DataType.FLOAT).numpy())
+        dtype = tf.as_dtype(types[int(index)] if types else numpy_type(value))
         outputs.append(port_of(value, _type_name(dtype), value.name in verdict.outputs))
     return Interface(tuple(inputs), tuple(outputs), converted.states, verdict.independent and not converted.states)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, Dim, Fact, slice_cuts
+from vaikit.ir.analysis.facts import SHAPE_LIKE_SIZE, Dim, Fact, slice_cuts, stated_fact
 from vaikit.ir.matching import VIEWS
 from vaikit.ir.nodes import bodies_of
 from vaikit.ir.sessions import probe_session
@@ -59,6 +59,11 @@ def evaluate(node: ir.Node, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> 
 def data_count(node: ir.Node) -> int:
     """Returns how many of a node's inputs are its data. The others are settings, which say where that goes."""
     return 1 if node.op_type in MOVEMENTS - {"Concat"} else len(node.inputs)
+
+
+def move_as_stated(node: ir.Node, array: np.ndarray) -> list[np.ndarray] | None:
+    """Moves an array as the node moves its first input, by the shapes and constants that the graph states."""
+    return move(node, [array], [*map(stated_fact, node.inputs)], [*map(stated_fact, node.outputs)])
 
 
 def move(node: ir.Node, arrays: Sequence, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> list[np.ndarray] | None:

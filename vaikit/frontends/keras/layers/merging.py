@@ -18,16 +18,16 @@ _OPERATORS = {"Add": "Add", "Average": "Add", "Subtract": "Sub", "Multiply": "Mu
 def common_type(call: LayerCall, values: list[ir.Value]) -> list[ir.Value]:
     """Casts to float if any value is, and else to the narrowest type that holds the others, as Keras 3 does."""
     types = [value.dtype for value in values if value.dtype is not None]
-    firm = [dtype for value in values if (dtype := _firm_type(call, value)) not in (None, BOOL)]
-    common = np.result_type(*(dtype.numpy() for dtype in firm or types))
+    strong = [dtype for value in values if (dtype := _strong_type(call, value)) not in (None, BOOL)]
+    common = np.result_type(*(dtype.numpy() for dtype in strong or types))
     if FLOAT in types or common.kind == "f":
         return [call.graph.cast(value, FLOAT) for value in values]
-    if call.keras3 and common == np.int64 and INT64 not in firm:  # It goes to 64 bits only if an operand has them.
+    if call.keras3 and common == np.int64 and INT64 not in strong:  # It goes to 64 bits only if an operand has them.
         common = np.dtype(np.int32)
     return [call.graph.cast(value, ir.DataType.from_numpy(common)) for value in values]
 
 
-def _firm_type(call: LayerCall, x: ir.Value) -> Any:
+def _strong_type(call: LayerCall, x: ir.Value) -> Any:
     """A literal takes the type of the other operands, and in Keras 2 so does any constant. A list holds int32."""
     if x.const_value is None or (call.keras3 and x.dtype != INT64):
         return x.dtype
